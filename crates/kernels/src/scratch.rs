@@ -1,0 +1,104 @@
+//! Memory that starts on a cache line, and its reuse between calls.
+
+use std::cell::RefCell;
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+
+use bytemuck::Pod;
+
+const ALIGNMENT: usize = 64;
+
+/// Aligned bytes, zero at first. They lie in a plain `Vec`, whose large allocations cost nothing until they are used.
+#[derive(Default)]
+pub(crate) struct Aligned(Vec<u8>);
+
+impl Aligned {
+    pub(crate) fn new<T>(length: usize) -> Self {
+        Self(vec![0; Self::bytes_for::<T>(length)])
+    }
+
+    fn bytes_for<T>(length: usize) -> usize {
+        length.saturating_mul(size_of::<T>()).saturating_add(ALIGNMENT)
+    }
+
+    #[inline]
+    fn start(&self) -> usize {
+        self.0.as_ptr().addr().wrapping_neg() % ALIGNMENT
+    }
+
+    #[inline]
+    pub(crate) fn values<T: Pod>(&self, length: usize) -> &[T] {
+        bytemuck::cast_slice(&self.0[self.start()..][..length * size_of::<T>()])
+    }
+
+    #[inline]
+    pub(crate) fn values_mut<T: Pod>(&mut self, length: usize) -> &mut [T] {
+        let start = self.start();
+        bytemuck::cast_slice_mut(&mut self.0[start..][..length * size_of::<T>()])
+    }
+}
+
+thread_local! {
+    /// A stack, so that a steady run finds at each depth the buffer that it grew there before.
+    static SPARE: RefCell<Vec<Aligned>> = const { RefCell::new(Vec::new()) };
+}
+
+/// A temporary slice, aligned to 64 bytes, that goes back to its thread's store when it is dropped.
+pub struct Scratch<T = f32> {
+    memory: Aligned,
+    length: usize,
+    element: PhantomData<T>,
+}
+
+impl<T: Pod> Scratch<T> {
+    /// `length` values, which hold whatever the last user left.
+    pub fn new(length: usize) -> Self {
+        let spare = SPARE.with_borrow_mut(Vec::pop).filter(|spare| spare.0.len() >= Aligned::bytes_for::<T>(length));
+        Self { memory: spare.unwrap_or_else(|| Aligned::new::<T>(length)), length, element: PhantomData }
+    }
+
+    pub fn filled(length: usize, value: T) -> Self {
+        let mut scratch = Self::new(length);
+        scratch.fill(value);
+        scratch
+    }
+}
+
+impl<T: Pod> Deref for Scratch<T> {
+    type Target = [T];
+
+    #[inline]
+    fn deref(&self) -> &[T] {
+        self.memory.values(self.length)
+    }
+}
+
+impl<T: Pod> DerefMut for Scratch<T> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [T] {
+        self.memory.values_mut(self.length)
+    }
+}
+
+impl<T> Drop for Scratch<T> {
+    fn drop(&mut self) {
+        // This fails only while the thread ends, and then the memory is simply freed.
+        _ = SPARE.try_with(|spare| spare.borrow_mut().push(std::mem::take(&mut self.memory)));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nested_buffers_are_aligned_distinct_and_reused() {
+        let addresses = || {
+            let (outer, inner) = (Scratch::<f32>::new(1000), Scratch::<u64>::new(3));
+            [outer.as_ptr().addr(), inner.as_ptr().addr()]
+        };
+        let first = addresses();
+        assert!(first[0] != first[1] && first.iter().all(|address| address % 64 == 0));
+        assert_eq!(addresses(), first);
+    }
+}
