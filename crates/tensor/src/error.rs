@@ -1,0 +1,23 @@
+use crate::DType;
+
+/// The result of an operation on a tensor.
+pub type Result<T> = std::result::Result<T, TensorError>;
+
+/// Why a tensor could not be made, read or written.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum TensorError {
+    #[error("the tensor holds {found}, but {wanted} is wanted")]
+    DType { found: DType, wanted: DType },
+    #[error("there are {found} values, but the shape {shape:?} needs {wanted}")]
+    Length { found: usize, wanted: usize, shape: Vec<usize> },
+    #[error("there is no memory for a {dtype} tensor of shape {shape:?}")]
+    TooLarge { dtype: DType, shape: Vec<usize> },
+    #[error("the shape has {0} dimensions, but at most {max} are supported", max = crate::MAX_RANK)]
+    Rank(usize),
+    #[error("the tensor is a strided view, but contiguous memory is wanted; call `contiguous` first")]
+    Strided,
+    #[error("{0}")]
+    View(String),
+}
