@@ -1,0 +1,137 @@
+use std::any::Any;
+use std::fmt;
+use std::sync::Arc;
+
+use demitasse_tensor::{Tensor, sharing};
+use parking_lot::{RwLock, RwLockReadGuard, RwLockWriteGuard};
+
+use crate::{Error, Result};
+
+/// Something other than a tensor that a blob can hold, such as a mutex, a counter or a queue.
+pub trait Object: Any + Send + Sync {
+    /// What to call it in an error: "a mutex".
+    fn description(&self) -> &'static str;
+}
+
+/// The contents of a blob.
+#[derive(Clone, Default)]
+#[allow(missing_docs)]
+pub enum Value {
+    /// Nothing has written the blob yet.
+    #[default]
+    Empty,
+    Tensor(Tensor),
+    Object(Arc<dyn Object>),
+}
+
+impl Value {
+    /// The tensor, if it is one.
+    #[inline]
+    pub fn as_tensor(&self) -> Option<&Tensor> {
+        match self {
+            Self::Tensor(tensor) => Some(tensor),
+            _ => None,
+        }
+    }
+
+    /// The tensor, or an error that names the blob.
+    #[inline]
+    pub fn tensor(&self, name: &str) -> Result<&Tensor> {
+        self.as_tensor().ok_or_else(|| Error::new(format!("{name:?} holds {self}, but a tensor is wanted")))
+    }
+
+    /// The tensor, for writing. Anything else is first replaced by an empty tensor.
+    #[inline]
+    pub fn make_tensor(&mut self) -> &mut Tensor {
+        match self {
+            Self::Tensor(tensor) => tensor,
+            _ => {
+                *self = Self::Tensor(Tensor::default());
+                self.make_tensor()
+            }
+        }
+    }
+
+    /// The object, if it is a `T`.
+    pub fn as_object<T: Object>(&self) -> Option<Arc<T>> {
+        match self {
+            Self::Object(object) => (object.clone() as Arc<dyn Any + Send + Sync>).downcast().ok(),
+            _ => None,
+        }
+    }
+}
+
+impl From<Tensor> for Value {
+    fn from(tensor: Tensor) -> Self {
+        Self::Tensor(tensor)
+    }
+}
+
+impl fmt::Display for Value {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Empty => f.write_str("nothing"),
+            Self::Tensor(tensor) => tensor.fmt(f),
+            Self::Object(object) => f.write_str(object.description()),
+        }
+    }
+}
+
+/// A place that holds one value. Clones are the same place.
+///
+/// An operator holds the locks of its blobs while it runs. Hold at most one yourself, and never wait for one while
+/// holding Python's GIL.
+#[derive(Clone, Default)]
+pub struct Blob(Arc<RwLock<Value>>);
+
+impl Blob {
+    /// Waits until no operator writes the blob.
+    #[inline]
+    pub fn read(&self) -> RwLockReadGuard<'_, Value> {
+        self.0.read()
+    }
+
+    /// Waits until no operator uses the blob.
+    #[inline]
+    pub fn write(&self) -> RwLockWriteGuard<'_, Value> {
+        self.0.write()
+    }
+
+    /// [`Self::read`], if that needs no waiting.
+    pub fn try_read(&self) -> Option<RwLockReadGuard<'_, Value>> {
+        self.0.try_read()
+    }
+
+    /// [`Self::write`], if that needs no waiting.
+    pub fn try_write(&self) -> Option<RwLockWriteGuard<'_, Value>> {
+        self.0.try_write()
+    }
+
+    /// Replaces the value, which ends any aliasing. The old one is released outside the lock.
+    pub fn set(&self, value: impl Into<Value>) {
+        let old = std::mem::replace(&mut *self.write(), value.into());
+        drop(old);
+    }
+
+    /// Gives the blob the tensor's values. If it is an alias of the same extent, they show in the other blobs too.
+    pub fn feed(&self, tensor: Tensor) -> Result<()> {
+        let mut value = self.write();
+        let old = match &mut *value {
+            Value::Tensor(held) if sharing::is_alias(held) => return Ok(held.copy_from(&tensor)?),
+            held => std::mem::replace(held, tensor.into()),
+        };
+        drop(value);
+        drop(old);
+        Ok(())
+    }
+
+    /// The tensor as it is now, untouched by later writes. `name` is for the error.
+    pub fn fetch(&self, name: &str) -> Result<Tensor> {
+        Ok(sharing::snapshot(self.read().tensor(name)?)?)
+    }
+
+    /// The same for all clones of a blob. Locks are taken in this order.
+    pub fn id(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
+    }
+}

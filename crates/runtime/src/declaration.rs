@@ -1,0 +1,301 @@
+use std::any::Any;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use demitasse_proto::OperatorDef;
+use demitasse_tensor::{Dim, Dims};
+
+use crate::onnx::Form;
+use crate::{
+    ArgumentInfo, Arguments, Call, Error, Example, Gradient, Inference, Port, Registry, Result, WorkspaceCall, ensure,
+};
+
+pub(crate) type Parsed = dyn Any + Send + Sync;
+type Kernel = dyn Fn(&Parsed, &Call<'_>) -> Result<()> + Send + Sync;
+type WorkspaceKernel = dyn Fn(&Parsed, &WorkspaceCall<'_>) -> Result<()> + Send + Sync;
+type ShapeRule = dyn Fn(&Parsed, &mut Inference<'_>) -> Result<()> + Send + Sync;
+type FlopsRule = dyn Fn(&Parsed, &Inference<'_>) -> Result<Dim> + Send + Sync;
+type GradientRule = dyn Fn(&mut Gradient<'_>) -> Result<()> + Send + Sync;
+type OnnxRule = dyn Fn(&Parsed, &Form<'_>) -> Result<()> + Send + Sync;
+type ExampleMaker = dyn Fn(Example) -> Example + Send + Sync;
+type UpdateRule = dyn Fn(usize, usize) -> bool + Send + Sync;
+
+/// The inputs or the outputs of an operator, written as in `"X, W, bias?"`, `"X..."` or `"X?..."`.
+///
+/// A name that ends in `?` is optional, and one that ends in `...` may repeat.
+#[derive(Clone, Copy, Debug)]
+pub struct Ports {
+    /// As declared.
+    pub text: &'static str,
+    /// The fewest allowed.
+    pub least: usize,
+    /// The most allowed.
+    pub most: usize,
+}
+
+impl Ports {
+    fn new(text: &'static str) -> Self {
+        let names = || text.split(',').filter(|name| !name.is_empty());
+        let most = if text.contains("...") { usize::MAX } else { names().count() };
+        Self { text, least: names().filter(|name| !name.contains('?')).count(), most }
+    }
+
+    fn check(&self, role: &str, found: &[String]) -> Result<()> {
+        let Self { text, least, most } = *self;
+        let count = found.len();
+        ensure!((least..=most).contains(&count), "it has {count} {role}, {found:?}, but takes [{text}]");
+        Ok(())
+    }
+}
+
+/// All that is known about one type of operator.
+#[derive(Clone)]
+pub struct Declaration {
+    /// The `type` by which nets name it.
+    pub name: String,
+    /// What it does, in a sentence or two.
+    pub doc: &'static str,
+    /// What it reads.
+    pub inputs: Ports,
+    /// What it writes.
+    pub outputs: Ports,
+    /// Whether the outputs follow from the inputs alone, with no other effect. Only then is it folded or dropped.
+    pub is_pure: bool,
+    pub(crate) parse: fn(&OperatorDef) -> Result<Box<Parsed>>,
+    describe: fn(&mut Vec<ArgumentInfo>),
+    pub(crate) updates: Option<Arc<UpdateRule>>,
+    pub(crate) kernel: Option<Arc<Kernel>>,
+    pub(crate) workspace_kernel: Option<Arc<WorkspaceKernel>>,
+    pub(crate) shape: Option<Arc<ShapeRule>>,
+    pub(crate) flops: Option<Arc<FlopsRule>>,
+    pub(crate) gradient: Option<Arc<GradientRule>>,
+    pub(crate) onnx: Option<Arc<OnnxRule>>,
+    examples: Vec<Arc<ExampleMaker>>,
+}
+
+impl Declaration {
+    /// The arguments that it reads.
+    pub fn arguments(&self) -> Vec<ArgumentInfo> {
+        let mut list = Vec::new();
+        (self.describe)(&mut list);
+        list
+    }
+
+    /// Small valid uses, which the sweep checks.
+    pub fn examples(&self) -> impl Iterator<Item = Example> {
+        self.examples.iter().map(|make| make(Example::new(&self.name, self.outputs.least)))
+    }
+
+    /// Whether the kernel can turn this input into this output without a second buffer.
+    #[inline]
+    pub fn updates(&self, input: usize, output: usize) -> bool {
+        self.updates.as_ref().is_some_and(|rule| rule(input, output))
+    }
+
+    /// Whether it works on blobs and their workspace, and not on values.
+    pub fn needs_workspace(&self) -> bool {
+        self.workspace_kernel.is_some()
+    }
+
+    /// Whether it says anything about its gradient, even that it has none.
+    pub fn has_gradient(&self) -> bool {
+        self.gradient.is_some()
+    }
+
+    /// Whether it has a shape function.
+    pub fn has_shape(&self) -> bool {
+        self.shape.is_some()
+    }
+
+    /// Whether it has an ONNX form.
+    pub fn has_onnx(&self) -> bool {
+        self.onnx.is_some()
+    }
+
+    /// Checks the number of inputs and outputs, and that no argument is given two values.
+    pub fn verify(&self, definition: &OperatorDef) -> Result<()> {
+        self.inputs.check("inputs", &definition.input)?;
+        self.outputs.check("outputs", &definition.output)?;
+        for (index, argument) in definition.arg.iter().enumerate() {
+            let conflicts =
+                definition.arg[..index].iter().any(|other| other.name == argument.name && other != argument);
+            ensure!(!conflicts, "the argument {:?} is given twice, with different values", argument.name());
+        }
+        Ok(())
+    }
+}
+
+/// A declaration in the making, for an operator with the arguments `A`. It is registered when dropped.
+pub struct Declare<'r, A> {
+    registry: &'r Registry,
+    declaration: Declaration,
+    aliases: Vec<String>,
+    arguments: PhantomData<A>,
+}
+
+fn typed<A: Arguments>(arguments: &Parsed) -> &A {
+    arguments.downcast_ref().expect("a declaration's rules and its parser share one type of arguments")
+}
+
+#[expect(clippy::return_self_not_must_use, reason = "dropping the builder is what registers the operator")]
+impl<'r, A: Arguments> Declare<'r, A> {
+    pub(crate) fn new(registry: &'r Registry, name: String, doc: &'static str) -> Self {
+        let declaration = Declaration {
+            name,
+            doc,
+            inputs: Ports::new("X"),
+            outputs: Ports::new("Y"),
+            is_pure: true,
+            parse: |definition| Ok(Box::new(A::parse(definition)?)),
+            describe: A::describe,
+            updates: None,
+            kernel: None,
+            workspace_kernel: None,
+            shape: None,
+            flops: None,
+            gradient: None,
+            onnx: None,
+            examples: Vec::new(),
+        };
+        Self { registry, declaration, aliases: Vec::new(), arguments: PhantomData }
+    }
+
+    /// The operator's name.
+    pub fn name(&self) -> &str {
+        &self.declaration.name
+    }
+
+    /// Registers it under another name too.
+    pub fn alias(mut self, name: impl Into<String>) -> Self {
+        self.aliases.push(name.into());
+        self
+    }
+
+    /// Names the inputs, as [`Ports`] describes. The default is one.
+    pub fn inputs(mut self, names: &'static str) -> Self {
+        self.declaration.inputs = Ports::new(names);
+        self
+    }
+
+    /// Names the outputs, as [`Ports`] describes. The default is one.
+    pub fn outputs(mut self, names: &'static str) -> Self {
+        self.declaration.outputs = Ports::new(names);
+        self
+    }
+
+    /// Lists the (input, output) pairs that the kernel handles with [`Call::update`] or [`Call::transform`].
+    ///
+    /// Any operator may be used in place; without this, the executor gives the output a second buffer.
+    pub fn updates(self, pairs: &'static [(usize, usize)]) -> Self {
+        self.updates_if(move |input, output| pairs.contains(&(input, output)))
+    }
+
+    /// [`Self::updates`], for any number of inputs.
+    pub fn updates_if(mut self, rule: impl Fn(usize, usize) -> bool + Send + Sync + 'static) -> Self {
+        self.declaration.updates = Some(Arc::new(rule));
+        self
+    }
+
+    /// Marks it as random, or as having state or effects beyond its outputs.
+    pub fn impure(mut self) -> Self {
+        self.declaration.is_pure = false;
+        self
+    }
+
+    /// The kernel.
+    pub fn run(mut self, kernel: impl Fn(&A, &Call<'_>) -> Result<()> + Send + Sync + 'static) -> Self {
+        self.declaration.kernel = Some(Arc::new(move |arguments, call| kernel(typed(arguments), call)));
+        self
+    }
+
+    /// A kernel that runs with no blob locked, because it aliases blobs, waits, runs sub-nets or calls Python.
+    pub fn run_in_workspace(
+        mut self,
+        kernel: impl Fn(&A, &WorkspaceCall<'_>) -> Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        self.declaration.workspace_kernel = Some(Arc::new(move |arguments, call| kernel(typed(arguments), call)));
+        self.impure()
+    }
+
+    /// The shape function.
+    pub fn shape(mut self, rule: impl Fn(&A, &mut Inference<'_>) -> Result<()> + Send + Sync + 'static) -> Self {
+        self.declaration.shape = Some(Arc::new(move |arguments, inference| rule(typed(arguments), inference)));
+        self
+    }
+
+    /// The first output has the first input's type, and a shape that follows from its shape.
+    pub fn shape_from(self, rule: impl Fn(&A, &[Dim]) -> Result<Dims> + Send + Sync + 'static) -> Self {
+        self.shape(move |arguments, facts| facts.set(0, facts.dtype(0)?, rule(arguments, facts.dims(0)?)?))
+    }
+
+    /// Each output has the type and shape of the input whose position stands here for it.
+    pub fn shape_like(self, inputs: &'static [usize]) -> Self {
+        self.shape(move |_, facts| {
+            let count = facts.output_count();
+            inputs.iter().take(count).enumerate().try_for_each(|(output, &input)| facts.set_like(output, input))
+        })
+    }
+
+    /// The number of floating-point operations, a multiply-add being two. The shape function has run before.
+    pub fn flops(mut self, rule: impl Fn(&A, &Inference<'_>) -> Result<Dim> + Send + Sync + 'static) -> Self {
+        self.declaration.flops = Some(Arc::new(move |arguments, inference| rule(typed(arguments), inference)));
+        self
+    }
+
+    /// The operators that compute its gradient.
+    pub fn gradient(mut self, rule: impl Fn(&mut Gradient<'_>) -> Result<()> + Send + Sync + 'static) -> Self {
+        self.declaration.gradient = Some(Arc::new(rule));
+        self
+    }
+
+    /// Its gradient is one operator, named as this one with `Gradient` after it.
+    pub fn gradient_operator(self, inputs: &'static [Port<'static>], outputs: &'static [Port<'static>]) -> Self {
+        self.gradient(move |gradient| {
+            let kind = format!("{}Gradient", gradient.definition().kind());
+            gradient.add(&kind, inputs, outputs).map(drop)
+        })
+    }
+
+    /// No gradient flows through it, and that is no error.
+    pub fn no_gradient(self) -> Self {
+        self.gradient(|_| Ok(()))
+    }
+
+    /// Its ONNX form.
+    pub fn onnx(mut self, rule: impl Fn(&A, &Form<'_>) -> Result<()> + Send + Sync + 'static) -> Self {
+        self.declaration.onnx = Some(Arc::new(move |arguments, form| rule(typed(arguments), form)));
+        self
+    }
+
+    /// Its ONNX form is one node of this type, with the same inputs and no attributes.
+    pub fn onnx_as(self, kind: impl Into<String>) -> Self {
+        let kind = kind.into();
+        self.onnx(move |_, form| form.set(0, form.node(&kind, form.inputs())))
+    }
+
+    /// [`Self::onnx_as`], under its own name.
+    pub fn onnx_same_name(self) -> Self {
+        let kind = self.name().to_owned();
+        self.onnx_as(kind)
+    }
+
+    /// Adds a small valid use. The sweep holds the shape function, the gradient and the ONNX form against the kernel
+    /// on each, so give one for each path.
+    pub fn example(mut self, make: impl Fn(Example) -> Example + Send + Sync + 'static) -> Self {
+        self.declaration.examples.push(Arc::new(make));
+        self
+    }
+}
+
+impl<A> Drop for Declare<'_, A> {
+    fn drop(&mut self) {
+        for name in self.aliases.drain(..).chain([self.declaration.name.clone()]) {
+            self.registry.insert(Declaration { name, ..self.declaration.clone() });
+        }
+    }
+}
+
+/// The error for a part that a declaration lacks.
+pub(crate) fn lacks(declaration: &Declaration, part: &str) -> Error {
+    Error::unsupported(format!("{} has no {part}", declaration.name))
+}

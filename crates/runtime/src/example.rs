@@ -1,0 +1,85 @@
+use demitasse_proto::{Argument, ArgumentValue, OperatorDef};
+use demitasse_tensor::{DType, Element, Tensor};
+use rand::SeedableRng;
+use rand::seq::SliceRandom;
+use rand_xoshiro::Xoshiro256PlusPlus;
+
+/// A small valid use of an operator. Its inputs are named `x0`, `x1` and so on, and its outputs `y0`, `y1`.
+#[derive(Clone)]
+pub struct Example {
+    /// The operator.
+    pub definition: OperatorDef,
+    /// Its inputs, in order.
+    pub inputs: Vec<Tensor>,
+    /// Whether the gradient is the derivative of the first output here, and can be held against finite differences.
+    pub is_differentiable: bool,
+}
+
+impl Example {
+    pub(crate) fn new(kind: &str, outputs: usize) -> Self {
+        let definition = OperatorDef::new(kind, [""; 0], [""; 0]);
+        Self { definition, inputs: Vec::new(), is_differentiable: true }.outputs(outputs)
+    }
+
+    /// Sets the number of outputs. The default is the fewest allowed.
+    #[must_use]
+    pub fn outputs(mut self, count: usize) -> Self {
+        self.definition.output = (0..count).map(|index| format!("y{index}")).collect();
+        self
+    }
+
+    /// Sets an argument.
+    #[must_use]
+    pub fn with(mut self, name: &str, value: impl ArgumentValue) -> Self {
+        self.definition.arg.push(Argument::new(name, value));
+        self
+    }
+
+    /// Adds an input.
+    #[must_use]
+    pub fn tensor(mut self, tensor: Tensor) -> Self {
+        self.definition.input.push(format!("x{}", self.inputs.len()));
+        self.inputs.push(tensor);
+        self
+    }
+
+    /// Adds an input with these values.
+    #[must_use]
+    pub fn values<T: Element>(self, shape: &[usize], values: &[T]) -> Self {
+        self.tensor(Tensor::from_slice(shape, values).expect("an example's values fill its shape"))
+    }
+
+    /// Adds a float32 input with values of both signs.
+    #[must_use]
+    pub fn floats(self, shape: &[usize]) -> Self {
+        self.between(shape, -2.0, 2.0)
+    }
+
+    /// Adds a float32 input with values in a range.
+    ///
+    /// They are shuffled, evenly spaced and off the round numbers, so that finite differences meet no tie and no kink.
+    #[must_use]
+    pub fn between(self, shape: &[usize], low: f32, high: f32) -> Self {
+        let (count, position) = (shape.iter().product::<usize>(), self.inputs.len());
+        let phase = 0.23 + 0.14 * (position % 5) as f32;
+        let mut values: Vec<_> = (0..count).map(|i| low + (high - low) * (i as f32 + phase) / count as f32).collect();
+        values.shuffle(&mut Xoshiro256PlusPlus::seed_from_u64(position as u64));
+        self.values(shape, &values)
+    }
+
+    /// Converts the last input to another type.
+    #[must_use]
+    pub fn cast(mut self, dtype: DType) -> Self {
+        if let Some(last) = self.inputs.last_mut() {
+            *last = last.cast(dtype).expect("an example casts numbers");
+        }
+        self
+    }
+
+    /// Leaves this example out of the gradient check.
+    #[must_use]
+    pub fn not_differentiable(mut self) -> Self {
+        self.is_differentiable = false;
+        self
+    }
+}

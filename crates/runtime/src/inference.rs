@@ -1,0 +1,185 @@
+use std::fmt;
+
+use demitasse_tensor::{DType, Dim, Dims, Extents, Tensor};
+
+use crate::operator::guarded;
+use crate::{Error, ErrorKind, Operator, Result, Value};
+
+/// What is known of a blob before the net runs.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Fact {
+    /// The type of its elements.
+    pub dtype: Option<DType>,
+    /// Its shape, if at least the rank is known.
+    pub dims: Option<Dims>,
+    /// Its values, if it is a constant.
+    pub value: Option<Tensor>,
+}
+
+impl Fact {
+    /// A tensor of this type and shape.
+    pub fn new(dtype: DType, shape: impl Extents) -> Self {
+        Self { dtype: Some(dtype), dims: Some(shape.dims().into()), value: None }
+    }
+
+    /// A tensor with the type and shape of `tensor`.
+    pub fn like(tensor: &Tensor) -> Self {
+        Self::new(tensor.dtype(), tensor.shape())
+    }
+
+    /// That very tensor.
+    pub fn constant(tensor: Tensor) -> Self {
+        let fact = Self::like(&tensor);
+        Self { value: Some(tensor), ..fact }
+    }
+
+    /// The size in bytes, if it is known.
+    pub fn bytes(&self) -> Option<usize> {
+        self.dims.as_ref()?.volume().known()?.checked_mul(self.dtype?.size())
+    }
+
+    /// The type, or the error [`ErrorKind::Undetermined`].
+    pub fn known_dtype(&self) -> Result<DType> {
+        self.dtype.ok_or_else(|| undetermined("the type of an input"))
+    }
+
+    /// The shape, or the error [`ErrorKind::Undetermined`].
+    pub fn known_dims(&self) -> Result<&[Dim]> {
+        self.dims.as_deref().ok_or_else(|| undetermined("the rank of an input"))
+    }
+
+    /// The values, or the error [`ErrorKind::Undetermined`].
+    pub fn known_value(&self) -> Result<&Tensor> {
+        self.value.as_ref().ok_or_else(|| undetermined("the value of an input"))
+    }
+}
+
+impl From<&Value> for Fact {
+    fn from(value: &Value) -> Self {
+        value.as_tensor().cloned().map(Self::constant).unwrap_or_default()
+    }
+}
+
+impl fmt::Display for Fact {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.dtype, &self.dims) {
+            (Some(dtype), Some(dims)) => write!(f, "{dtype} {dims:?}"),
+            (Some(dtype), None) => write!(f, "{dtype}"),
+            (None, Some(dims)) => write!(f, "{dims:?}"),
+            (None, None) => f.write_str("unknown"),
+        }
+    }
+}
+
+pub(crate) fn undetermined(what: &str) -> Error {
+    Error::of_kind(ErrorKind::Undetermined, format!("{what} is not known before the net runs"))
+}
+
+/// What a shape function sees.
+///
+/// Asking for something unknown gives an error that `?` may pass on: it ends the function, and only leaves the outputs
+/// not yet set unknown.
+pub struct Inference<'a> {
+    inputs: &'a [&'a Fact],
+    outputs: Vec<Fact>,
+}
+
+impl<'a> Inference<'a> {
+    /// The number of inputs.
+    pub fn input_count(&self) -> usize {
+        self.inputs.len()
+    }
+
+    /// The number of outputs.
+    pub fn output_count(&self) -> usize {
+        self.outputs.len()
+    }
+
+    /// All that is known of an input.
+    pub fn input(&self, input: usize) -> Result<&'a Fact> {
+        self.inputs.get(input).copied().ok_or_else(|| Error::new(format!("at least {} inputs are wanted", input + 1)))
+    }
+
+    /// The type of an input.
+    pub fn dtype(&self, input: usize) -> Result<DType> {
+        self.input(input)?.known_dtype()
+    }
+
+    /// The shape of an input.
+    pub fn dims(&self, input: usize) -> Result<&'a [Dim]> {
+        self.input(input)?.known_dims()
+    }
+
+    /// The values of a constant input.
+    pub fn value(&self, input: usize) -> Result<&'a Tensor> {
+        self.input(input)?.known_value()
+    }
+
+    /// The values of a constant input that holds sizes, axes or indices.
+    pub fn integers(&self, input: usize) -> Result<Vec<i64>> {
+        Ok(self.value(input)?.cast(DType::I64)?.to_vec()?)
+    }
+
+    /// The shape of an output that has been set.
+    pub fn output_dims(&self, output: usize) -> Result<&[Dim]> {
+        self.outputs.get(output).ok_or_else(|| undetermined("an output"))?.known_dims()
+    }
+
+    /// States an output. One that the operator does not have is ignored.
+    pub fn set(&mut self, output: usize, dtype: DType, shape: impl Extents) -> Result<()> {
+        self.set_fact(output, Fact::new(dtype, shape))
+    }
+
+    /// States that an output has the type and shape of an input.
+    pub fn set_like(&mut self, output: usize, input: usize) -> Result<()> {
+        let Fact { dtype, dims, .. } = self.input(input)?;
+        self.set_fact(output, Fact { dtype: *dtype, dims: dims.clone(), value: None })
+    }
+
+    /// States all that is known of an output.
+    pub fn set_fact(&mut self, output: usize, fact: Fact) -> Result<()> {
+        if let Some(slot) = self.outputs.get_mut(output) {
+            *slot = fact;
+        }
+        Ok(())
+    }
+}
+
+/// The work of one run of an operator. What is not known counts as zero.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct Cost {
+    pub flops: usize,
+    pub bytes_read: usize,
+    pub bytes_written: usize,
+}
+
+impl Operator {
+    /// What follows for the outputs from what is known of the inputs. An error means that the kernel would fail.
+    pub fn infer(&self, inputs: &[&Fact]) -> Result<Vec<Fact>> {
+        Ok(self.inference(inputs)?.outputs)
+    }
+
+    /// The work that it does on such inputs.
+    pub fn cost(&self, inputs: &[&Fact]) -> Result<Cost> {
+        let inference = self.inference(inputs)?;
+        let flops = self.declaration.flops.as_ref().and_then(|rule| rule(&*self.arguments, &inference).ok()?.known());
+        Ok(Cost {
+            flops: flops.unwrap_or(0),
+            bytes_read: inputs.iter().filter_map(|fact| fact.bytes()).fold(0, usize::saturating_add),
+            bytes_written: inference.outputs.iter().filter_map(Fact::bytes).fold(0, usize::saturating_add),
+        })
+    }
+
+    fn inference<'a>(&self, inputs: &'a [&'a Fact]) -> Result<Inference<'a>> {
+        let mut inference = Inference { inputs, outputs: vec![Fact::default(); self.definition().output.len()] };
+        let Some(rule) = &self.declaration.shape else { return Ok(inference) };
+        match guarded(|| rule(&*self.arguments, &mut inference)) {
+            Err(error) if error.kind() != ErrorKind::Undetermined => {
+                let found = self.definition().input.iter().zip(inputs).map(|(name, fact)| format!("{name:?} {fact}"));
+                Err(self.blame(error.note(format!("inputs: {}", found.collect::<Vec<_>>().join(", ")))))
+            }
+            _ => Ok(inference),
+        }
+    }
+}

@@ -1,0 +1,39 @@
+//! Workspaces, blobs and nets, and everything that an operator is declared with.
+//!
+//! An operator's life: its [`Declaration`] stands in a [`Registry`]; an `OperatorDef` makes it an [`Operator`] with
+//! parsed arguments; a [`Workspace`] binds that to blobs as a [`Step`]; and each run hands its kernel a [`Call`].
+
+extern crate self as demitasse_runtime;
+
+mod arguments;
+mod blob;
+mod call;
+pub mod data_type;
+mod declaration;
+mod error;
+mod example;
+mod gradient;
+mod inference;
+pub mod interrupt;
+mod net;
+pub mod onnx;
+mod operator;
+mod registry;
+mod step;
+mod workspace;
+
+pub use arguments::{ArgumentInfo, Arguments, FromArgument, read_argument};
+pub use blob::{Blob, Object, Value};
+pub use call::{Call, Transform, View};
+pub use declaration::{Declaration, Declare, Ports};
+pub use demitasse_derive::Arguments;
+pub use demitasse_proto::OperatorDef;
+pub use error::{Error, ErrorKind, Result, nearest};
+pub use example::Example;
+pub use gradient::{Grad, Gradient, Port};
+pub use inference::{Cost, Fact, Inference};
+pub use net::Net;
+pub use operator::{Operator, Source};
+pub use registry::Registry;
+pub use step::{Step, WorkspaceCall};
+pub use workspace::Workspace;

@@ -1,0 +1,56 @@
+use demitasse_proto::{NetDef, OperatorDef};
+
+use crate::{Operator, Result, Step, Workspace, interrupt};
+
+/// A net that is ready to run: names are resolved and arguments parsed.
+///
+/// Whatever its `type`, the operators run in order, and each spreads its own work over the threads.
+pub struct Net {
+    header: NetDef,
+    steps: Vec<Step>,
+}
+
+impl Net {
+    /// Binds `definition` to the blobs of `workspace`. Every input must exist or be written by an earlier operator.
+    pub fn new(workspace: &Workspace, mut definition: NetDef) -> Result<Self> {
+        let operators = std::mem::take(&mut definition.op).into_iter().enumerate();
+        let steps =
+            operators.map(|(index, operator)| bind(workspace, &definition, index, operator)).collect::<Result<_>>()?;
+        Ok(Self { header: definition, steps })
+    }
+
+    /// The definition, without its operators.
+    pub fn header(&self) -> &NetDef {
+        &self.header
+    }
+
+    /// The operators, in order.
+    pub fn steps(&self) -> &[Step] {
+        &self.steps
+    }
+
+    /// Runs each operator once. An interrupt stops it between two.
+    pub fn run(&self) -> Result<()> {
+        self.run_with(|_, step| step.run())
+    }
+
+    /// Like [`Self::run`], but leaves running each step to `run`, which can time or observe it.
+    pub fn run_with(&self, mut run: impl FnMut(usize, &Step) -> Result<()>) -> Result<()> {
+        let interrupt = interrupt::current();
+        self.steps.iter().enumerate().try_for_each(|(index, step)| {
+            interrupt.check()?;
+            run(index, step)
+        })
+    }
+}
+
+/// An operator without a device of its own has its net's.
+pub(crate) fn bind(workspace: &Workspace, net: &NetDef, index: usize, mut operator: OperatorDef) -> Result<Step> {
+    if let Some(inherited) = &net.device_option {
+        let own = operator.device_option.get_or_insert_with(|| inherited.clone());
+        own.device_type = own.device_type.or(inherited.device_type);
+        own.cuda_gpu_id = own.cuda_gpu_id.or(inherited.cuda_gpu_id);
+        own.random_seed = own.random_seed.or(inherited.random_seed);
+    }
+    Step::new(workspace, Operator::new(workspace.registry(), operator, Some(index))?)
+}

@@ -1,0 +1,291 @@
+//! What an operator states its ONNX form with. Forms are written for [`OPSET`].
+
+use std::cell::RefCell;
+
+use demitasse_tensor::{DType, Dim, Tensor};
+
+use crate::declaration::lacks;
+use crate::inference::undetermined;
+use crate::operator::guarded;
+use crate::{Fact, Operator, Result, data_type};
+
+/// The version of ONNX's operator set.
+pub const OPSET: i64 = 17;
+
+/// The value of a node's attribute.
+#[derive(Clone, Debug)]
+#[allow(missing_docs)]
+pub enum Attribute {
+    Int(i64),
+    Float(f32),
+    Text(String),
+    Ints(Vec<i64>),
+    Floats(Vec<f32>),
+    Tensor(Tensor),
+}
+
+macro_rules! attribute_from {
+    ($($type:ty => $convert:expr),*) => {$(
+        impl From<$type> for Attribute {
+            fn from(value: $type) -> Self {
+                ($convert as fn($type) -> Self)(value)
+            }
+        }
+    )*};
+}
+
+attribute_from! {
+    i64 => Self::Int,
+    i32 => |value| Self::Int(value.into()),
+    usize => |value| Self::Int(value as i64),
+    bool => |value| Self::Int(value.into()),
+    DType => |value| Self::Int(data_type::to_onnx(value).into()),
+    f32 => Self::Float,
+    &str => |value| Self::Text(value.into()),
+    Vec<i64> => Self::Ints,
+    Vec<usize> => |values| values.as_slice().into(),
+    &[usize] => |values| Self::Ints(values.iter().map(|&value| value as i64).collect()),
+    Vec<f32> => Self::Floats,
+    Tensor => Self::Tensor
+}
+
+/// Numbers a value of a [`Graph`].
+pub type WireId = usize;
+
+/// An ONNX node. An input that is `None` is left out.
+#[derive(Clone, Debug)]
+#[allow(missing_docs)]
+pub struct Node {
+    pub kind: String,
+    pub inputs: Vec<Option<WireId>>,
+    pub outputs: Vec<WireId>,
+    pub attributes: Vec<(&'static str, Attribute)>,
+}
+
+/// Where a value comes from.
+#[derive(Clone, Debug)]
+#[allow(missing_docs)]
+pub enum Origin {
+    Input,
+    Constant(Tensor),
+    /// The node at this position.
+    Node(usize),
+}
+
+/// The nodes that a net is lowered to, in order.
+#[derive(Default)]
+#[allow(missing_docs)]
+pub struct Graph {
+    pub nodes: Vec<Node>,
+    pub wires: Vec<Origin>,
+}
+
+impl Graph {
+    /// Adds a value.
+    pub fn wire(&mut self, origin: Origin) -> WireId {
+        self.wires.push(origin);
+        self.wires.len() - 1
+    }
+}
+
+/// What an operator's ONNX form sees: its inputs, what is known of them, and a graph to add nodes to.
+///
+/// Sizes may be symbols or unknown. Where a form cannot do without a number it asks [`Form::size`], and the export
+/// then fixes more of the model's input sizes.
+pub struct Form<'a> {
+    graph: RefCell<&'a mut Graph>,
+    inputs: &'a [WireId],
+    input_facts: &'a [&'a Fact],
+    output_facts: &'a [&'a Fact],
+    outputs: RefCell<Vec<Option<WireId>>>,
+}
+
+/// A value within a [`Form`].
+#[derive(Clone, Copy)]
+pub struct Wire<'f, 'a> {
+    form: &'f Form<'a>,
+    id: Option<WireId>,
+}
+
+impl<'a> Form<'a> {
+    fn wrap(&self, id: WireId) -> Wire<'_, 'a> {
+        Wire { form: self, id: Some(id) }
+    }
+
+    /// The number of inputs.
+    pub fn input_count(&self) -> usize {
+        self.inputs.len()
+    }
+
+    /// The number of outputs.
+    pub fn output_count(&self) -> usize {
+        self.output_facts.len()
+    }
+
+    /// An input, or [`Self::absent`] if the operator has fewer.
+    pub fn input(&self, input: usize) -> Wire<'_, 'a> {
+        Wire { form: self, id: self.inputs.get(input).copied() }
+    }
+
+    /// All the inputs.
+    pub fn inputs(&self) -> Vec<Wire<'_, 'a>> {
+        self.inputs.iter().map(|&id| self.wrap(id)).collect()
+    }
+
+    /// Stands for an optional input of a node that is left out.
+    pub fn absent(&self) -> Wire<'_, 'a> {
+        Wire { form: self, id: None }
+    }
+
+    /// All that is known of an input.
+    pub fn fact(&self, input: usize) -> &'a Fact {
+        self.input_facts[input]
+    }
+
+    /// The type of an input.
+    pub fn dtype(&self, input: usize) -> Result<DType> {
+        self.fact(input).known_dtype()
+    }
+
+    /// The shape of an input.
+    pub fn dims(&self, input: usize) -> Result<&'a [Dim]> {
+        self.fact(input).known_dims()
+    }
+
+    /// The shape of an output.
+    pub fn output_dims(&self, output: usize) -> Result<&'a [Dim]> {
+        self.output_facts[output].known_dims()
+    }
+
+    /// The values of a constant input that holds sizes, axes or indices.
+    pub fn integer_values(&self, input: usize) -> Result<Vec<i64>> {
+        Ok(self.fact(input).known_value()?.cast(DType::I64)?.to_vec()?)
+    }
+
+    /// A size as a number, at the price of fixing it.
+    pub fn size(&self, dim: Dim) -> Result<usize> {
+        dim.known().ok_or_else(|| undetermined("a size that its ONNX form needs"))
+    }
+
+    /// A constant.
+    pub fn constant(&self, tensor: Tensor) -> Wire<'_, 'a> {
+        self.wrap(self.graph.borrow_mut().wire(Origin::Constant(tensor)))
+    }
+
+    /// A constant int64 vector: a shape, axes or pads.
+    pub fn integers(&self, values: impl IntoIterator<Item = i64>) -> Wire<'_, 'a> {
+        self.constant(Tensor::vector(&values.into_iter().collect::<Vec<_>>()))
+    }
+
+    /// A constant scalar with the type of the first input.
+    pub fn scalar(&self, value: impl Into<f64>) -> Result<Wire<'_, 'a>> {
+        Ok(self.constant(Tensor::scalar(value.into()).cast(self.dtype(0)?)?))
+    }
+
+    /// Adds a node, and returns its first output.
+    pub fn node<'f>(&'f self, kind: &str, inputs: impl IntoIterator<Item = Wire<'f, 'a>>) -> Wire<'f, 'a> {
+        let mut inputs: Vec<_> = inputs.into_iter().map(|wire| wire.id).collect();
+        while inputs.pop_if(|input| input.is_none()).is_some() {}
+        let mut graph = self.graph.borrow_mut();
+        let position = graph.nodes.len();
+        let output = graph.wire(Origin::Node(position));
+        graph.nodes.push(Node { kind: kind.into(), inputs, outputs: vec![output], attributes: Vec::new() });
+        self.wrap(output)
+    }
+
+    /// States an output. One that the operator does not have is ignored; one left unset fails only if it is used.
+    pub fn set(&self, output: usize, wire: Wire<'_, 'a>) -> Result<()> {
+        if let Some(slot) = self.outputs.borrow_mut().get_mut(output) {
+            *slot = wire.id;
+        }
+        Ok(())
+    }
+}
+
+impl<'f, 'a> Wire<'f, 'a> {
+    fn edit_node(self, edit: impl FnOnce(&mut Graph, usize)) {
+        let mut graph = self.form.graph.borrow_mut();
+        let Some(Origin::Node(position)) = self.id.map(|id| &graph.wires[id]) else { panic!("the wire has no node") };
+        let position = *position;
+        edit(&mut graph, position);
+    }
+
+    /// Sets an attribute of the node that was just added for this value.
+    #[must_use]
+    pub fn with(self, name: &'static str, value: impl Into<Attribute>) -> Self {
+        self.edit_node(|graph, node| graph.nodes[node].attributes.push((name, value.into())));
+        self
+    }
+
+    /// Gives that node `count` outputs, and returns them.
+    pub fn outputs(self, count: usize) -> Vec<Self> {
+        let mut outputs = vec![self];
+        self.edit_node(|graph, node| {
+            for _ in 1..count {
+                let id = graph.wire(Origin::Node(node));
+                graph.nodes[node].outputs.push(id);
+                outputs.push(self.form.wrap(id));
+            }
+        });
+        outputs
+    }
+
+    /// Adds a node with this value as its only input.
+    #[must_use]
+    pub fn apply(self, kind: &str) -> Self {
+        self.form.node(kind, [self])
+    }
+
+    /// Adds a node with this value and one more as its inputs.
+    #[must_use]
+    pub fn combine(self, kind: &str, other: Self) -> Self {
+        self.form.node(kind, [self, other])
+    }
+
+    /// Adds a `Cast`.
+    #[must_use]
+    pub fn cast(self, dtype: DType) -> Self {
+        self.apply("Cast").with("to", dtype)
+    }
+
+    /// Adds a `Transpose`.
+    #[must_use]
+    pub fn transpose(self, axes: &[usize]) -> Self {
+        self.apply("Transpose").with("perm", axes)
+    }
+
+    /// Adds a `Reshape`, in which 0 keeps a size and -1 stands for the rest.
+    #[must_use]
+    pub fn reshape(self, shape: impl IntoIterator<Item = i64>) -> Self {
+        self.combine("Reshape", self.form.integers(shape))
+    }
+
+    /// Adds a `Reshape` to a shape that is computed, in which 0 means 0.
+    #[must_use]
+    pub fn reshape_to(self, shape: Self) -> Self {
+        self.combine("Reshape", shape).with("allowzero", 1)
+    }
+
+    /// Adds a `Shape` that gives the sizes of a range of axes.
+    #[must_use]
+    pub fn sizes(self, axes: std::ops::Range<usize>) -> Self {
+        self.apply("Shape").with("start", axes.start).with("end", axes.end)
+    }
+}
+
+impl Operator {
+    /// Adds its ONNX form to `graph`, and returns the value of each output that the form states.
+    pub fn lower(
+        &self,
+        graph: &mut Graph,
+        inputs: &[WireId],
+        input_facts: &[&Fact],
+        output_facts: &[&Fact],
+    ) -> Result<Vec<Option<WireId>>> {
+        let outputs = vec![None; output_facts.len()].into();
+        let form = Form { graph: graph.into(), inputs, input_facts, output_facts, outputs };
+        let rule = self.declaration.onnx.as_ref().ok_or_else(|| lacks(&self.declaration, "ONNX form"));
+        guarded(|| rule?(&*self.arguments, &form)).map_err(|error| self.blame(error))?;
+        Ok(form.outputs.into_inner())
+    }
+}

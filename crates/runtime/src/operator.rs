@@ -1,0 +1,192 @@
+use std::cell::Cell;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use demitasse_proto::OperatorDef;
+use demitasse_tensor::{Shape, Tensor, sharing};
+use parking_lot::Mutex;
+use rand::SeedableRng;
+use rand_xoshiro::Xoshiro256PlusPlus;
+use smallvec::SmallVec;
+
+use crate::call::Input;
+use crate::declaration::{Parsed, lacks};
+use crate::{Arguments, Call, Declaration, Error, Registry, Result, Value, ensure};
+
+/// Where an operator finds one of its inputs.
+#[derive(Clone, Copy)]
+pub enum Source<'a> {
+    /// In a value that is none of its outputs.
+    Value(&'a Value),
+    /// In the output at this position: the operator runs in place.
+    Output(usize),
+}
+
+/// One use of an operator, with its arguments parsed. Many threads may run it at once.
+pub struct Operator {
+    definition: OperatorDef,
+    index: Option<usize>,
+    pub(crate) declaration: Arc<Declaration>,
+    pub(crate) arguments: Box<Parsed>,
+    generator: Mutex<Option<Xoshiro256PlusPlus>>,
+    /// The second buffers of outputs that are written in place by a kernel that cannot do so.
+    spares: Mutex<Vec<Value>>,
+}
+
+/// Inputs that the kernel reads from somewhere other than their blob, by position.
+type StandIns = SmallVec<[(usize, Value); 1]>;
+
+impl Operator {
+    /// Checks `definition` against its declaration. `index` is its position in a net, for errors.
+    pub fn new(registry: &Registry, definition: OperatorDef, index: Option<usize>) -> Result<Self> {
+        let parse = || -> Result<_> {
+            let declaration = registry.get(definition.kind())?;
+            declaration.verify(&definition)?;
+            Ok(((declaration.parse)(&definition)?, declaration))
+        };
+        let (arguments, declaration) = parse().map_err(|error| error.in_operator(index, &definition))?;
+        Ok(Self { definition, index, declaration, arguments, generator: None.into(), spares: Vec::new().into() })
+    }
+
+    /// The operator as the net states it.
+    #[inline]
+    pub fn definition(&self) -> &OperatorDef {
+        &self.definition
+    }
+
+    /// The declaration of its type.
+    pub fn declaration(&self) -> &Declaration {
+        &self.declaration
+    }
+
+    /// The parsed arguments, if they are an `A`.
+    pub fn arguments<A: Arguments>(&self) -> Option<&A> {
+        self.arguments.downcast_ref()
+    }
+
+    /// Says that `error` happened in this operator.
+    pub fn blame(&self, error: Error) -> Error {
+        error.in_operator(self.index, &self.definition)
+    }
+
+    /// Runs it on tensors, and returns new outputs.
+    pub fn evaluate(&self, inputs: impl IntoIterator<Item = Tensor>) -> Result<Vec<Value>> {
+        let inputs: Vec<_> = inputs.into_iter().map(Value::from).collect();
+        let mut outputs = vec![Value::Empty; self.definition.output.len()];
+        self.run(&inputs.iter().map(Source::Value).collect::<Vec<_>>(), &mut outputs.iter_mut().collect::<Vec<_>>())?;
+        Ok(outputs)
+    }
+
+    /// Runs it, reusing the outputs' memory. Inputs may be strided, and may overlap the outputs.
+    pub fn run(&self, sources: &[Source<'_>], outputs: &mut [&mut Value]) -> Result<()> {
+        let (mut stand_ins, mut displaced) = (StandIns::new(), StandIns::new());
+        let result = self
+            .separate(sources, outputs, &mut stand_ins, &mut displaced)
+            .and_then(|()| self.call_kernel(sources, outputs, &stand_ins));
+        drop(stand_ins);
+        for (output, value) in displaced {
+            match result {
+                Ok(()) => self.spares.lock().push(value),
+                Err(_) => *outputs[output] = value,
+            }
+        }
+        result.map_err(|error| self.blame(error))
+    }
+
+    /// Finds a stand-in for each input that is strided or that an output would overwrite.
+    fn separate(
+        &self,
+        sources: &[Source<'_>],
+        outputs: &mut [&mut Value],
+        stand_ins: &mut StandIns,
+        displaced: &mut StandIns,
+    ) -> Result<()> {
+        let aliases: SmallVec<[&Tensor; 4]> =
+            outputs.iter().filter_map(|output| output.as_tensor()).filter(|tensor| sharing::is_alias(tensor)).collect();
+        for (index, alias) in aliases.iter().enumerate() {
+            ensure!(!aliases[..index].iter().any(|other| sharing::overlap(alias, other)), "two outputs share memory");
+        }
+        let mut to_displace = SmallVec::<[usize; 4]>::new();
+        for (input, source) in sources.iter().enumerate() {
+            let value = match *source {
+                Source::Value(value) => value,
+                Source::Output(output) if self.stays_in_place(sources, input, output, outputs[output]) => continue,
+                Source::Output(output) => &*outputs[output],
+            };
+            match (value, *source) {
+                (Value::Tensor(tensor), _)
+                    if !tensor.is_contiguous() || aliases.iter().any(|alias| sharing::overlap(alias, tensor)) =>
+                {
+                    stand_ins.push((input, tensor.deep_copy()?.into()));
+                }
+                (_, Source::Output(output)) => {
+                    stand_ins.push((input, value.clone()));
+                    if value.as_tensor().is_some() && !to_displace.contains(&output) {
+                        to_displace.push(output);
+                    }
+                }
+                _ => {}
+            }
+        }
+        drop(aliases);
+        for output in to_displace {
+            let spare = self.spares.lock().pop().unwrap_or_default();
+            displaced.push((output, std::mem::replace(outputs[output], spare)));
+        }
+        Ok(())
+    }
+
+    fn stays_in_place(&self, sources: &[Source<'_>], input: usize, output: usize, value: &Value) -> bool {
+        let readers = || sources.iter().filter(|source| matches!(source, Source::Output(other) if *other == output));
+        self.declaration.updates(input, output) && value.as_tensor().is_some() && readers().count() == 1
+    }
+
+    fn call_kernel(&self, sources: &[Source<'_>], outputs: &mut [&mut Value], stand_ins: &StandIns) -> Result<()> {
+        let kernel =
+            self.declaration.kernel.as_ref().ok_or_else(|| lacks(&self.declaration, "kernel that runs here"))?;
+        let mut call = Call { operator: self, inputs: SmallVec::new(), outputs: SmallVec::new() };
+        let mut stand_ins = stand_ins.iter().peekable();
+        for (input, source) in sources.iter().enumerate() {
+            call.inputs.push(match (stand_ins.next_if(|(position, _)| *position == input), *source) {
+                (Some((_, value)), _) | (None, Source::Value(value)) => Input::Value(value),
+                (None, Source::Output(output)) => {
+                    let tensor = outputs[output].make_tensor();
+                    Input::InOutput(tensor.dtype(), Shape::from_slice(tensor.shape()))
+                }
+            });
+        }
+        for output in outputs {
+            call.outputs.push(Cell::new(Some(&mut **output)));
+        }
+        guarded(|| kernel(&*self.arguments, &call)).map_err(|error| list_inputs(error, &call))
+    }
+
+    pub(crate) fn next_generator(&self) -> Xoshiro256PlusPlus {
+        let seed = self.definition.device_option.as_ref().and_then(|device| device.random_seed);
+        // Without a seed, each run draws afresh, so that forked processes do not repeat each other.
+        let Some(seed) = seed else { return Xoshiro256PlusPlus::from_os_rng() };
+        let mut generator = self.generator.lock();
+        Xoshiro256PlusPlus::from_rng(generator.get_or_insert_with(|| Xoshiro256PlusPlus::seed_from_u64(seed.into())))
+    }
+}
+
+/// Turns a panic into an error: a fault in one operator must not take the process or the workspace with it.
+#[inline]
+pub(crate) fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+        let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        Err(Error::new(format!("internal error: {}", text.unwrap_or("unknown"))).help("this is a bug in Demitasse"))
+    })
+}
+
+#[cold]
+fn list_inputs(error: Error, call: &Call<'_>) -> Error {
+    const MOST_LISTED: usize = 12;
+    let count = call.input_count();
+    let mut inputs: Vec<_> =
+        (0..count.min(MOST_LISTED)).map(|input| format!("{:?} {}", call.name(input), call.describe(input))).collect();
+    if count > MOST_LISTED {
+        inputs.push(format!("and {} more", count - MOST_LISTED));
+    }
+    if count == 0 { error } else { error.note(format!("inputs: {}", inputs.join(", "))) }
+}

@@ -1,0 +1,135 @@
+use std::collections::HashMap;
+
+use demitasse_proto::OperatorDef;
+use smallvec::SmallVec;
+
+use crate::operator::guarded;
+use crate::workspace::WeakWorkspace;
+use crate::{Blob, Error, Operator, Result, Source, Value, Workspace};
+
+/// What a kernel declared with `run_in_workspace` sees of one run. No blob is locked.
+#[allow(missing_docs)]
+pub struct WorkspaceCall<'a> {
+    pub workspace: &'a Workspace,
+    pub definition: &'a OperatorDef,
+    pub inputs: &'a [Blob],
+    pub outputs: &'a [Blob],
+}
+
+/// How a step uses one blob.
+#[derive(Clone, Copy)]
+enum Access {
+    /// It is the nth of the blobs that are only read.
+    Read(usize),
+    /// It is this output.
+    Write(usize),
+}
+
+/// An operator bound to the blobs of a workspace.
+pub struct Step {
+    operator: Operator,
+    workspace: WeakWorkspace,
+    inputs: SmallVec<[Blob; 4]>,
+    outputs: SmallVec<[Blob; 2]>,
+    /// Each blob once, in the order that all steps lock in, so that none can deadlock.
+    locks: SmallVec<[(Blob, Access); 4]>,
+    sources: SmallVec<[Access; 4]>,
+}
+
+impl Step {
+    /// Finds the operator's inputs, which must exist, and creates its outputs.
+    pub fn new(workspace: &Workspace, operator: Operator) -> Result<Self> {
+        let definition = operator.definition();
+        check_device(definition).map_err(|error| operator.blame(error))?;
+        let inputs: SmallVec<[Blob; 4]> = definition
+            .input
+            .iter()
+            .map(|name| workspace.blob(name))
+            .collect::<Result<_>>()
+            .map_err(|error| operator.blame(error))?;
+        let mut outputs: SmallVec<[Blob; 2]> =
+            definition.output.iter().map(|name| workspace.create_blob(name)).collect();
+
+        let mut locks = SmallVec::<[(Blob, Access); 4]>::new();
+        locks.extend(outputs.iter().enumerate().rev().map(|(output, blob)| (blob.clone(), Access::Write(output))));
+        locks.extend(inputs.iter().map(|blob| (blob.clone(), Access::Read(0))));
+        locks.sort_by_key(|(blob, _)| blob.id());
+        // Of outputs that name one blob, the last one writes it, and the others get blobs of their own.
+        let mut discarded = HashMap::new();
+        locks.dedup_by(|(blob, access), (kept, _)| {
+            if let (true, Access::Write(output)) = (blob.id() == kept.id(), *access) {
+                discarded.insert(output, Blob::default());
+            }
+            blob.id() == kept.id()
+        });
+        let reads = locks.iter_mut().filter(|(_, access)| matches!(access, Access::Read(_)));
+        reads.enumerate().for_each(|(position, (_, access))| *access = Access::Read(position));
+        let sources =
+            inputs.iter().map(|input| locks[locks.partition_point(|(blob, _)| blob.id() < input.id())].1).collect();
+        for (output, blob) in discarded {
+            outputs[output] = blob.clone();
+            locks.push((blob, Access::Write(output)));
+        }
+        Ok(Self { operator, workspace: workspace.downgrade(), inputs, outputs, locks, sources })
+    }
+
+    /// The operator.
+    pub fn operator(&self) -> &Operator {
+        &self.operator
+    }
+
+    /// The blobs that it reads.
+    pub fn inputs(&self) -> &[Blob] {
+        &self.inputs
+    }
+
+    /// The blobs that it writes.
+    pub fn outputs(&self) -> &[Blob] {
+        &self.outputs
+    }
+
+    /// Runs the operator, with its blobs locked.
+    pub fn run(&self) -> Result<()> {
+        if let Some(kernel) = &self.operator.declaration.workspace_kernel {
+            let run = || {
+                let workspace =
+                    &self.workspace.upgrade().ok_or_else(|| Error::new("its workspace no longer exists"))?;
+                let definition = self.operator.definition();
+                let call = WorkspaceCall { workspace, definition, inputs: &self.inputs, outputs: &self.outputs };
+                kernel(&*self.operator.arguments, &call)
+            };
+            return guarded(run).map_err(|error| self.operator.blame(error));
+        }
+        let mut reads = SmallVec::<[_; 6]>::new();
+        let mut writes = SmallVec::<[_; 6]>::new();
+        writes.resize_with(self.outputs.len(), || None);
+        for (blob, access) in &self.locks {
+            match *access {
+                Access::Read(_) => reads.push(blob.read()),
+                Access::Write(output) => writes[output] = Some(blob.write()),
+            }
+        }
+        let mut sources = SmallVec::<[Source<'_>; 6]>::new();
+        for access in &self.sources {
+            sources.push(match *access {
+                Access::Read(position) => Source::Value(&reads[position]),
+                Access::Write(output) => Source::Output(output),
+            });
+        }
+        let mut outputs = SmallVec::<[&mut Value; 6]>::new();
+        writes.iter_mut().flatten().for_each(|guard| outputs.push(guard));
+        self.operator.run(&sources, &mut outputs)
+    }
+}
+
+fn check_device(definition: &OperatorDef) -> Result<()> {
+    // MKLDNN and IDEEP name libraries that ran on the CPU.
+    let name = match definition.device_option.as_ref().and_then(|device| device.device_type).unwrap_or(0) {
+        0 | 2 | 5 => return Ok(()),
+        1 => "CUDA".into(),
+        6 => "HIP".into(),
+        other => format!("the device type {other}"),
+    };
+    Err(Error::unsupported(format!("it is placed on {name}, but only the CPU is available"))
+        .help("remove the device option, or open the model with demitasse.load(..., device=\"cpu\")"))
+}
