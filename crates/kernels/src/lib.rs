@@ -3,18 +3,43 @@
 //! Each kernel is written once, generic over an instruction set that is chosen at run time. The functions are safe:
 //! they check the extent of each slice on entry, and panic if it does not fit the sizes given. So callers validate
 //! what users give them first.
+//!
+//! The heavy kernels share one register tile (`tile`) that two reductions fill: `product` for matrix products and
+//! convolution, and `taps` for depthwise convolution and pooling.
 
 #![allow(unsafe_code)]
 
+mod blocks;
+mod channels;
+mod conv;
+mod epilogue;
+mod images;
 pub mod math;
+mod matmul;
+mod matrix;
 mod parallel;
-mod pool;
+mod pooling;
+mod product;
 mod scratch;
-#[expect(dead_code)]
 mod simd;
+mod staging;
+mod taps;
 #[cfg(test)]
 mod testing;
+mod tile;
+mod transpose;
+mod window;
+mod workers;
 
+pub use channels::Channels;
+pub use conv::{Filter, PackedConv, conv_weight_gradient};
+pub use epilogue::{Activation, Epilogue, Residual};
+pub use images::{Images, Layout, Order};
+pub use matmul::{PackedMatrix, matmul, matmul_packed, packing_pays};
+pub use matrix::Matrix;
 pub use parallel::{Rows, parallel_chunks_mut, parallel_for, parallel_zip_mut, task_count, threads, with_threads};
+pub use pooling::{Pooling, pool, pool_backward};
 pub use scratch::Scratch;
 pub use simd::{InstructionSet, vectorized, with_instruction_set};
+pub use transpose::transpose;
+pub use window::{Axis, Window};

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use crate::pool;
+use crate::workers;
 
 /// The least cost, in simple operations on one value, that repays handing a task to another thread.
 const MIN_TASK_COST: usize = 16_384;
@@ -90,7 +90,7 @@ pub fn parallel_for(tasks: usize, task: impl Fn(usize) + Sync) {
 
 fn run_tasks(tasks: usize, task: &(dyn Fn(usize) + Sync)) {
     match threads() {
-        threads if threads > 1 && tasks > 1 => with_threads(1, || pool::run(threads, tasks, task)),
+        threads if threads > 1 && tasks > 1 => with_threads(1, || workers::run(threads, tasks, task)),
         _ => (0..tasks).for_each(task),
     }
 }

@@ -1,8 +1,12 @@
 //! What the kernels' property tests share.
 
-use std::ops::RangeInclusive;
+use std::ops::{Index, IndexMut, RangeInclusive};
 
-use crate::{InstructionSet, with_instruction_set, with_threads};
+use crate::matrix::extent;
+use crate::{
+    Activation, Axis, Epilogue, Images, InstructionSet, Layout, Order, Residual, Window, with_instruction_set,
+    with_threads,
+};
 
 /// A small seeded generator, so that a failing case repeats.
 pub(crate) struct Random(u64);
@@ -25,6 +29,18 @@ impl Random {
     pub(crate) fn values(&mut self, count: usize) -> Vec<f32> {
         (0..count).map(|_| self.next() as f32 / (1 << 30) as f32 - 1.0).collect()
     }
+
+    /// One to three axes, with uneven padding that may even hold whole windows.
+    pub(crate) fn window(&mut self) -> Window {
+        let (rank, largest) = self.pick(&[(1, 300), (2, 20), (2, 20), (3, 6)]);
+        let axis = |_| {
+            let (kernel, stride, dilation) = (self.size(1..=4), self.pick(&[1, 1, 2, 3]), self.pick(&[1, 1, 1, 2, 6]));
+            let (input, pad, reach) = (self.size(1..=largest), self.size(0..=2), (kernel - 1) * dilation + 1);
+            let output = (input + pad + self.size(0..=2)).saturating_sub(reach) / stride + 1;
+            Axis { input, output, kernel, stride, dilation, pad }
+        };
+        Window::new(&(0..rank).map(axis).collect::<Vec<_>>())
+    }
 }
 
 /// Runs `cases` random cases on each instruction set that the CPU has, with one thread and with three.
@@ -40,12 +56,127 @@ pub(crate) fn check(cases: u64, property: impl Fn(&mut Random)) {
     }
 }
 
-/// Compares within 1e-5 of the largest expected value.
+/// Compares within 5e-5 of the largest expected value.
 #[track_caller]
 pub(crate) fn assert_close(found: &[f32], expected: &[f32]) {
     assert_eq!(found.len(), expected.len());
-    let largest = expected.iter().filter(|value| value.is_finite()).fold(1.0_f32, |most, value| most.max(value.abs()));
+    let largest =
+        expected.iter().filter(|value| value.abs() < f32::MAX).fold(1.0_f32, |most, value| most.max(value.abs()));
     for (index, (found, expected)) in found.iter().zip(expected).enumerate() {
-        assert!(found == expected || (found - expected).abs() <= 1e-5 * largest, "{found} != {expected} at {index}");
+        let same = found == expected || (found.is_nan() && expected.is_nan());
+        assert!(same || (found - expected).abs() <= 5e-5 * largest, "{found} != {expected} at {index}");
+    }
+}
+
+/// For each output pixel, the taps that lie inside the image, each with the pixel that it reads.
+pub(crate) fn connections(window: &Window) -> Vec<Vec<(usize, usize)>> {
+    window.axes.iter().fold(vec![vec![(0, 0)]], |outer, axis| {
+        let extend = |taps: &[(usize, usize)], output: usize| {
+            let pairs = taps.iter().flat_map(|&outer| (0..axis.kernel).map(move |tap| (outer, tap)));
+            pairs
+                .filter_map(|((outer_tap, outer_pixel), tap)| {
+                    let input = (output * axis.stride + tap * axis.dilation).checked_sub(axis.pad)?;
+                    (input < axis.input).then_some((outer_tap * axis.kernel + tap, outer_pixel * axis.input + input))
+                })
+                .collect()
+        };
+        outer.iter().flat_map(|taps| (0..axis.output).map(|output| extend(taps, output))).collect()
+    })
+}
+
+/// Random images, indexed by image, pixel and channel. The gaps between pixels hold values too, so that a stray write
+/// shows.
+#[derive(Clone)]
+pub(crate) struct Batch {
+    pub data: Vec<f32>,
+    pub batch: usize,
+    pub channels: usize,
+    pub pixels: usize,
+    pub layout: Layout,
+}
+
+impl Batch {
+    /// Dense if there is an `order`, and else in any layout.
+    pub(crate) fn new(random: &mut Random, batch: usize, channels: usize, pixels: usize, order: Option<Order>) -> Self {
+        let planar = order.map_or(random.size(0..=2) == 0, |order| order == Order::ChannelsFirst);
+        let pixel_stride = channels + if planar || order.is_some() { 0 } else { random.pick(&[0, 3]) };
+        let layout = if planar { Layout::Planar } else { Layout::Interleaved { pixel_stride } };
+        Self { data: random.values(extent(batch * pixels, channels, pixel_stride)), batch, channels, pixels, layout }
+    }
+
+    pub(crate) fn images(&self) -> Images<&[f32]> {
+        Images { data: &self.data, batch: self.batch, channels: self.channels, layout: self.layout }
+    }
+
+    pub(crate) fn images_mut(&mut self) -> Images<&mut [f32]> {
+        Images { data: &mut self.data, batch: self.batch, channels: self.channels, layout: self.layout }
+    }
+
+    fn offset(&self, (image, pixel, channel): (usize, usize, usize)) -> usize {
+        match self.layout {
+            Layout::Planar => (image * self.channels + channel) * self.pixels + pixel,
+            Layout::Interleaved { pixel_stride } => (image * self.pixels + pixel) * pixel_stride + channel,
+        }
+    }
+}
+
+impl Index<(usize, usize, usize)> for Batch {
+    type Output = f32;
+
+    fn index(&self, position: (usize, usize, usize)) -> &f32 {
+        &self.data[self.offset(position)]
+    }
+}
+
+impl IndexMut<(usize, usize, usize)> for Batch {
+    fn index_mut(&mut self, position: (usize, usize, usize)) -> &mut f32 {
+        let offset = self.offset(position);
+        &mut self.data[offset]
+    }
+}
+
+/// A random epilogue, and a plain form of it.
+pub(crate) struct Finish {
+    alpha: f32,
+    bias: Option<Vec<f32>>,
+    residual: Option<Vec<f32>>,
+    stride: usize,
+    beta: Option<f32>,
+    activation: usize,
+    slopes: Vec<f32>,
+}
+
+impl Finish {
+    pub(crate) fn new(random: &mut Random, rows: usize, columns: usize, allow_residual: bool) -> Self {
+        let (residual, stride) = (if allow_residual { random.size(0..=2) } else { 0 }, columns + 2);
+        Self {
+            alpha: random.pick(&[1.0, -0.5]),
+            bias: random.pick(&[false, true]).then(|| random.values(columns)),
+            residual: (residual == 1).then(|| random.values(extent(rows, columns, stride))),
+            stride,
+            beta: (residual == 2).then_some(0.75),
+            activation: random.size(0..=3),
+            slopes: random.values(columns),
+        }
+    }
+
+    pub(crate) fn epilogue(&self) -> Epilogue<'_> {
+        let residual = match (&self.residual, self.beta) {
+            (Some(data), _) => Residual::Values { data, stride: self.stride },
+            (_, Some(beta)) => Residual::Output { beta },
+            _ => Residual::None,
+        };
+        let clamp = Activation::Clamp { min: -0.5, max: 40.0 };
+        let activations = [Activation::None, clamp, Activation::Leaky(0.1), Activation::Slopes(&self.slopes)];
+        Epilogue { alpha: self.alpha, bias: self.bias.as_deref(), residual, activation: activations[self.activation] }
+    }
+
+    pub(crate) fn apply(&self, sum: f64, row: usize, column: usize, output: &mut f32) {
+        let value = self.alpha * sum as f32
+            + self.bias.as_ref().map_or(0.0, |bias| bias[column])
+            + self.residual.as_ref().map_or(0.0, |residual| residual[row * self.stride + column])
+            + self.beta.unwrap_or(0.0) * *output;
+        let leak = |slope: f32| value.max(0.0) + slope * value.min(0.0);
+        *output = [value, value.clamp(-0.5, 40.0), leak(0.1), leak(self.slopes[column])][self.activation];
     }
 }

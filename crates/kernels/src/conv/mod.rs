@@ -1,0 +1,264 @@
+//! Convolution in one to three dimensions.
+//!
+//! An output pixel is a row of a matrix product, and that row is read where it lies in the image: one run for each
+//! tap, or for each line of the window where its taps are contiguous. So nothing like `im2col` is built.
+
+mod packing;
+mod phases;
+#[cfg(test)]
+mod tests;
+mod weight_gradient;
+
+use std::array::from_fn;
+use std::ops::Range;
+
+use self::phases::{Phase, TapClasses};
+pub use self::weight_gradient::conv_weight_gradient;
+use crate::blocks::{Block, Workload};
+use crate::epilogue::Epilogue;
+use crate::images::{Images, Layout, Order};
+use crate::matrix::Matrix;
+use crate::product::{Packing, Runs};
+use crate::scratch::{Aligned, Scratch};
+use crate::staging::View;
+use crate::taps::{CHANNEL_GRAIN, Combine, slide};
+use crate::tile::{Grid, Target};
+use crate::window::{Span, Window};
+
+/// The shape of a convolution's weights.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Filter {
+    /// The channels of the input and of the output, over all groups.
+    pub inputs: usize,
+    pub outputs: usize,
+    pub groups: usize,
+    pub order: Order,
+}
+
+impl Filter {
+    fn check(&self, taps: usize, weights: usize) {
+        let divides = |channels: usize| channels.is_multiple_of(self.groups);
+        assert!(self.groups > 0 && divides(self.inputs) && divides(self.outputs), "{self:?} has uneven groups");
+        let needed = self.outputs.saturating_mul(self.inputs / self.groups).saturating_mul(taps);
+        assert_eq!(weights, needed, "the weights do not fit {self:?} with {taps} taps");
+    }
+
+    fn algorithm(&self) -> Algorithm {
+        let depthwise = self.groups > 1 && self.groups == self.inputs && self.groups == self.outputs;
+        if depthwise { Algorithm::Depthwise } else { Algorithm::Direct }
+    }
+
+    /// How far apart two taps, and two input channels, lie among the weights of one output channel.
+    fn steps(&self, taps: usize) -> (usize, usize) {
+        match self.order {
+            Order::ChannelsFirst => (1, taps),
+            Order::ChannelsLast => (self.inputs / self.groups, 1),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Algorithm {
+    /// The weights of a phase are `[group][panel][tap][channel][column]`.
+    Direct,
+    /// The weights of a phase are `[tap][channel]`.
+    Depthwise,
+}
+
+/// Weights that are packed for the algorithm which suits them. They serve images of any size and padding.
+pub struct PackedConv {
+    filter: Filter,
+    transposed: bool,
+    algorithm: Algorithm,
+    packing: Packing,
+    classes: [TapClasses; 3],
+    memory: Aligned,
+}
+
+impl PackedConv {
+    /// Packs `weights`, each times the `scale` of the channel that it helps to compute.
+    pub fn new(filter: Filter, window: &Window, weights: &[f32], scale: Option<&[f32]>) -> Self {
+        Self::build(filter, window, false, weights, scale)
+    }
+
+    /// Packs the transpose of the convolution that `filter` and `window` describe. It reads images shaped like that
+    /// convolution's output and writes ones shaped like its input: it is `ConvTranspose`, and the gradient by data.
+    pub fn transposed(filter: Filter, window: &Window, weights: &[f32], scale: Option<&[f32]>) -> Self {
+        Self::build(filter, window, true, weights, scale)
+    }
+
+    fn build(filter: Filter, window: &Window, transposed: bool, weights: &[f32], scale: Option<&[f32]>) -> Self {
+        filter.check(window.taps(), weights.len());
+        let mut conv = Self {
+            filter,
+            transposed,
+            algorithm: filter.algorithm(),
+            packing: Packing::current(),
+            classes: window.axes.map(|axis| TapClasses::new(&axis, transposed)),
+            memory: Aligned::default(),
+        };
+        conv.memory = Aligned::new::<f32>(conv.packed_length());
+        conv.repack(weights, scale);
+        conv
+    }
+
+    /// Whether these weights were packed for this filter, and for this window's kernel, strides and dilations.
+    pub fn fits(&self, filter: Filter, window: &Window) -> bool {
+        self.filter == filter && self.classes == window.axes.map(|axis| TapClasses::new(&axis, self.transposed))
+    }
+
+    /// The channels that are read and those that are written.
+    fn channels(&self) -> (usize, usize) {
+        let Filter { inputs, outputs, .. } = self.filter;
+        if self.transposed { (outputs, inputs) } else { (inputs, outputs) }
+    }
+
+    /// The same within one group.
+    fn group_channels(&self) -> (usize, usize) {
+        (self.channels().0 / self.filter.groups, self.channels().1 / self.filter.groups)
+    }
+
+    fn taps(&self) -> usize {
+        self.classes.iter().map(|classes| classes.kernel).product()
+    }
+
+    fn values_per_tap(&self) -> usize {
+        match self.algorithm {
+            Algorithm::Direct => self.channels().0 * self.packing.padded(self.group_channels().1),
+            Algorithm::Depthwise => self.filter.groups,
+        }
+    }
+
+    fn packed_length(&self) -> usize {
+        self.taps() * self.values_per_tap()
+    }
+
+    /// Convolves a batch. The two layouts may differ; a residual needs an interleaved output.
+    pub fn run(&self, window: &Window, mut input: Images<&[f32]>, mut output: Images<&mut [f32]>, epilogue: &Epilogue) {
+        assert!(self.fits(self.filter, window), "the weights were packed for another window");
+        let (sources, results) = self.channels();
+        let pixels = |window: &Window| {
+            let (inputs, outputs) = (window.input_pixels(), window.output_pixels());
+            if self.transposed { (outputs, inputs) } else { (inputs, outputs) }
+        };
+        input.check(output.batch, sources, pixels(window).0);
+        output.check(input.batch, results, pixels(window).1);
+
+        let window = &flatten(window, &mut input, &mut output);
+        let (source_pixels, result_pixels) = pixels(window);
+        let (groups, channel_grain, cost_per_value) = match self.algorithm {
+            Algorithm::Direct => {
+                (self.filter.groups, self.packing.width, 1 + self.taps() * self.group_channels().0 / 4)
+            }
+            Algorithm::Depthwise => (1, CHANNEL_GRAIN, self.taps()),
+        };
+        let workload = Workload {
+            size: window.axes.map(|axis| if self.transposed { axis.input } else { axis.output }),
+            inputs_per_pixel: sources * source_pixels.div_ceil(result_pixels.max(1)).min(self.taps()),
+            cost_per_value,
+            weights: self.packed_length(),
+            groups,
+            channel_grain,
+        };
+        workload.run(output, epilogue, &|block, channels, target| {
+            self.run_block(window, input.image(block.image, source_pixels), block, channels, target);
+        });
+    }
+
+    fn run_block(&self, window: &Window, image: Matrix, block: &Block, channels: Range<usize>, target: Target) {
+        let phases = |axis: usize| self.classes[axis].phases(window.axes[axis], block.ranges[axis].clone());
+        for z in phases(0) {
+            for y in phases(1) {
+                for x in phases(2) {
+                    let target = target.lattice([y.first, x.first], [y.step, x.step], [y.span.outputs, x.span.outputs]);
+                    // SAFETY: the phases divide the block, for which `Workload::run` gave a valid target.
+                    unsafe { self.run_phase(image, [z, y, x], channels.clone(), &target) };
+                }
+            }
+        }
+    }
+
+    /// # Safety
+    /// The target must be valid as for [`sweep`](crate::tile::sweep), and have the outputs of the phases.
+    unsafe fn run_phase(&self, image: Matrix, phases: [Phase; 3], channels: Range<usize>, target: &Target) {
+        let spans = phases.map(|phase| phase.span);
+        let taps: usize = spans.iter().map(|span| span.taps).product();
+        if taps == 0 || image.columns == 0 {
+            // SAFETY: nothing is read, and the caller vouches for the target.
+            return unsafe {
+                self.packing.multiply(Grid::rows(image.data.as_ptr(), 0), Runs::contiguous(0), &[], target)
+            };
+        }
+        let first = self.taps_before(phases.map(|phase| phase.class)) * self.values_per_tap();
+        let weights = &self.memory.values(self.packed_length())[first..][..taps * self.values_per_tap()];
+        match self.algorithm {
+            Algorithm::Depthwise => {
+                let steps = [spans[1].taps * spans[2].taps, spans[2].taps, 1].map(|taps| taps * self.filter.groups);
+                let combine = Combine::Weighted { weights: weights[channels.start..].as_ptr(), steps };
+                // SAFETY: the weights hold these channels for each tap, and the caller vouches for the target.
+                unsafe { slide(image.part(0..image.rows, channels), &spans, combine, target) };
+            }
+            // SAFETY: the caller vouches for the target.
+            Algorithm::Direct => unsafe { self.run_direct(image, &spans, weights, channels, target) },
+        }
+    }
+
+    /// # Safety
+    /// As for [`Self::run_phase`].
+    unsafe fn run_direct(
+        &self,
+        image: Matrix,
+        spans: &[Span; 3],
+        weights: &[f32],
+        channels: Range<usize>,
+        target: &Target,
+    ) {
+        let (sources, results) = self.group_channels();
+        let groups = channels.start / results..channels.end.div_ceil(results);
+        let view = View::padded(image.part(0..image.rows, groups.start * sources..groups.end * sources), spans);
+
+        let mut counts = spans.map(|span| span.taps);
+        let length =
+            if view.tap_steps[2] == sources { std::mem::replace(&mut counts[2], 1) * sources } else { sources };
+        let mut offsets = Scratch::new(counts.iter().product());
+        for (offset, tap) in offsets.iter_mut().zip(positions(counts)) {
+            *offset = (0..3).map(|axis| tap[axis] * view.tap_steps[axis]).sum();
+        }
+        let (runs, depth) = (Runs { offsets: &offsets, length, step: 1 }, offsets.len() * length);
+
+        for group in groups.clone() {
+            let own = channels.start.max(group * results)..channels.end.min((group + 1) * results);
+            let panels = &weights[depth * (group * self.packing.padded(results) + own.start - group * results)..];
+            let input = view.grid().shifted((group - groups.start) * sources);
+            let target = target.columns(own.start - channels.start..own.end - channels.start);
+            // SAFETY: a padded view holds every tap of every output, and the caller vouches for the target.
+            unsafe { self.packing.multiply(input, runs, panels, &target) };
+        }
+    }
+
+    /// The taps of all phases that are packed before this one.
+    fn taps_before(&self, class: [usize; 3]) -> usize {
+        let [depth, height, width] = &self.classes;
+        let before: [usize; 3] = from_fn(|axis| self.classes[axis].taps_before(class[axis]));
+        before[0] * height.kernel * width.kernel
+            + depth.taps(class[0]) * (before[1] * width.kernel + height.taps(class[1]) * before[2])
+    }
+}
+
+/// The positions in a box, with the last axis fastest.
+fn positions([depth, height, width]: [usize; 3]) -> impl Iterator<Item = [usize; 3]> {
+    (0..depth).flat_map(move |z| (0..height).flat_map(move |y| (0..width).map(move |x| [z, y, x])))
+}
+
+/// Without a neighbourhood, an image is one long line, and so is a whole batch that is interleaved.
+fn flatten<A, B>(window: &Window, first: &mut Images<A>, second: &mut Images<B>) -> Window {
+    if !window.is_pointwise() {
+        return *window;
+    }
+    let mut pixels = window.input_pixels();
+    if first.layout != Layout::Planar && second.layout != Layout::Planar {
+        pixels *= first.batch;
+        (first.batch, second.batch) = (1, 1);
+    }
+    Window::pointwise(pixels)
+}

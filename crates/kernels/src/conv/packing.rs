@@ -1,0 +1,98 @@
+//! Rearranges weights into the order in which the tiles read them.
+
+use super::{Algorithm, PackedConv, positions};
+use crate::matrix::Matrix;
+use crate::parallel::{SharedSlice, parallel_for, share, task_count};
+use crate::scratch::Scratch;
+
+impl PackedConv {
+    /// Takes new values for the weights, and allocates nothing.
+    pub fn repack(&mut self, weights: &[f32], scale: Option<&[f32]>) {
+        self.filter.check(self.taps(), weights.len());
+        assert!(scale.is_none_or(|scale| scale.len() == self.channels().1), "each channel needs one scale");
+        if weights.is_empty() {
+            return;
+        }
+        let mut memory = std::mem::take(&mut self.memory);
+        let mut rest: &mut [f32] = memory.values_mut(self.packed_length());
+        for class in positions(self.classes.map(|classes| classes.count())) {
+            let counts = std::array::from_fn(|axis| self.classes[axis].taps(class[axis]));
+            let mut taps = Scratch::new(counts.iter().product());
+            for (tap, index) in taps.iter_mut().zip(positions(counts)) {
+                let axes = self.classes.iter().zip(class.into_iter().zip(index));
+                *tap = axes.fold(0, |tap, (classes, (class, index))| tap * classes.kernel + classes.tap(class, index));
+            }
+            let phase;
+            (phase, rest) = rest.split_at_mut(taps.len() * self.values_per_tap());
+            match self.algorithm {
+                Algorithm::Direct => self.pack_panels(weights, scale, &taps, phase),
+                Algorithm::Depthwise => self.pack_depthwise(weights, scale, &taps, phase),
+            }
+        }
+        self.memory = memory;
+    }
+
+    fn pack_depthwise(&self, weights: &[f32], scale: Option<&[f32]>, taps: &[usize], phase: &mut [f32]) {
+        let kernel = self.taps();
+        for (row, tap) in phase.chunks_exact_mut(self.filter.groups).zip(taps) {
+            for (channel, packed) in row.iter_mut().enumerate() {
+                *packed = weights[channel * kernel + tap] * scale.map_or(1.0, |scale| scale[channel]);
+            }
+        }
+    }
+
+    fn pack_panels(&self, weights: &[f32], scale: Option<&[f32]>, taps: &[usize], phase: &mut [f32]) {
+        let ((sources, results), packing) = (self.group_channels(), self.packing);
+        let (depth, group_panels) = (taps.len() * sources, packing.panels(results));
+        let panels = self.filter.groups * group_panels;
+        let tasks = task_count(2 * phase.len()).min(panels);
+        let phase = SharedSlice::new(phase);
+        parallel_for(tasks, |task| {
+            for index in share(panels, tasks, task) {
+                let (group, panel) = (index / group_panels, index % group_panels);
+                let columns = packing.columns(panel..panel + 1, results);
+                let (start, width) = (group * packing.padded(results) + columns.start, packing.padded(columns.len()));
+                // SAFETY: the panels divide the phase between them, and each is packed by one task.
+                let panel = unsafe { std::slice::from_raw_parts_mut(phase.at(start * depth), width * depth) };
+                let group_weights = &weights[group * sources * results * self.taps()..];
+                self.gather(group_weights, taps, columns.clone(), panel);
+                if let Some(scale) = scale {
+                    let scale = &scale[group * results..][columns];
+                    for row in panel.chunks_exact_mut(width) {
+                        row.iter_mut().zip(scale).for_each(|(weight, scale)| *weight *= scale);
+                    }
+                }
+            }
+        });
+    }
+
+    /// Fills one panel. The columns that pad it stay zero.
+    fn gather(&self, weights: &[f32], taps: &[usize], columns: std::ops::Range<usize>, panel: &mut [f32]) {
+        let (sources, width) = (self.group_channels().0, self.packing.padded(columns.len()));
+        let (tap_step, input_step) = self.filter.steps(self.taps());
+        let output_step = self.taps() * self.filter.inputs / self.filter.groups;
+        if self.transposed {
+            for (rows, tap) in panel.chunks_exact_mut(sources * width).zip(taps) {
+                for (source, row) in rows.chunks_exact_mut(width).enumerate() {
+                    let values = &weights[source * output_step + tap * tap_step + columns.start * input_step..];
+                    for (column, packed) in row[..columns.len()].iter_mut().enumerate() {
+                        *packed = values[column * input_step];
+                    }
+                }
+            }
+            return;
+        }
+        let matrix = Matrix::new(&weights[columns.start * output_step..], columns.len(), output_step).transposed();
+        if input_step == 1 {
+            return matrix.copy_to(panel, width);
+        }
+        // Transposing first leaves whole rows to be put in order, and not single values.
+        let mut rows = Scratch::new(output_step * columns.len());
+        matrix.copy_to(&mut rows, columns.len());
+        for (target, tap) in panel.chunks_exact_mut(sources * width).zip(taps) {
+            let rows =
+                Matrix::strided(&rows[tap * columns.len()..], sources, columns.len(), input_step * columns.len());
+            rows.copy_to(target, width);
+        }
+    }
+}

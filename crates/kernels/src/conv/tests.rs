@@ -1,0 +1,93 @@
+use super::*;
+use crate::testing::{Batch, Finish, Random, assert_close, check, connections};
+use crate::window::Axis;
+
+struct Case {
+    filter: Filter,
+    window: Window,
+    weights: Vec<f32>,
+    input: Batch,
+    output: Batch,
+}
+
+impl Case {
+    fn new(random: &mut Random) -> Self {
+        let square =
+            |size, kernel| Window::new(&[Axis { input: size, output: size, kernel, pad: kernel / 2, ..Axis::UNIT }; 2]);
+        let (window, groups, inputs, outputs) = match random.size(0..=19) {
+            0 => (square(4, 3), 1, random.pick(&[130, 400]), random.size(60..=70)),
+            1 => (square(3, 1), 1, 2100, random.size(60..=70)),
+            2 => (square(37, 3), 1, 3, 35),
+            3..=4 => (square(random.size(1..=23), 1), random.size(1..=2), random.size(0..=30), random.size(0..=70)),
+            5..=9 => (random.window(), random.pick(&[2, 8, 19, 70]), 1, 1),
+            10..=13 => (random.window(), random.size(2..=3), random.size(1..=5), random.pick(&[1, 2, 8, 19])),
+            _ => (random.window(), 1, random.pick(&[1, 3, 8, 11]), random.pick(&[1, 5, 16, 27])),
+        };
+        let order = random.pick(&[Order::ChannelsFirst, Order::ChannelsLast]);
+        let filter = Filter { inputs: groups * inputs, outputs: groups * outputs, groups, order };
+        let batch = random.pick(&[0, 1, 1, 1, 2, 3]);
+        Self {
+            filter,
+            window,
+            weights: random.values(filter.outputs * inputs * window.taps()),
+            input: Batch::new(random, batch, filter.inputs, window.input_pixels(), None),
+            output: Batch::new(random, batch, filter.outputs, window.output_pixels(), None),
+        }
+    }
+
+    /// Visits each multiplication, with the positions of its input, its weight and its output.
+    fn for_each_product(&self, mut visit: impl FnMut((usize, usize, usize), usize, (usize, usize, usize))) {
+        let Filter { inputs, outputs, groups, order } = self.filter;
+        let (inputs, kernel) = (inputs / groups, self.window.taps());
+        for (pixel, taps) in connections(&self.window).iter().enumerate() {
+            for [image, output, input] in positions([self.input.batch, outputs, inputs]) {
+                for &(tap, source) in taps {
+                    let within =
+                        if order == Order::ChannelsFirst { input * kernel + tap } else { tap * inputs + input };
+                    let channel = output / (outputs / groups) * inputs + input;
+                    visit((image, source, channel), output * inputs * kernel + within, (image, pixel, output));
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn convolution_and_its_transpose_match_plain_loops() {
+    check(400, |random| {
+        let (case, transposed) = (Case::new(random), random.pick(&[false, true]));
+        let (source, before) = if transposed { (&case.output, &case.input) } else { (&case.input, &case.output) };
+        let (pixels, channels) = (before.pixels, before.channels);
+        let scale = random.pick(&[false, true]).then(|| random.values(channels));
+        let finish = Finish::new(random, before.batch * pixels, channels, before.layout != Layout::Planar);
+
+        let mut sums = vec![0.0; before.batch * pixels * channels];
+        case.for_each_product(|input, weight, output| {
+            let (from, (image, pixel, channel)) = if transposed { (output, input) } else { (input, output) };
+            let weight = case.weights[weight] * scale.as_ref().map_or(1.0, |scale| scale[channel]);
+            sums[(image * pixels + pixel) * channels + channel] += f64::from(source[from] * weight);
+        });
+        let (mut expected, mut found) = (before.clone(), before.clone());
+        for (sum, [image, pixel, channel]) in sums.into_iter().zip(positions([before.batch, pixels, channels])) {
+            finish.apply(sum, image * pixels + pixel, channel, &mut expected[(image, pixel, channel)]);
+        }
+
+        let mut conv =
+            PackedConv::build(case.filter, &case.window, transposed, &random.values(case.weights.len()), None);
+        conv.repack(&case.weights, scale.as_deref());
+        conv.run(&case.window, source.images(), found.images_mut(), &finish.epilogue());
+        assert_close(&found.data, &expected.data);
+    });
+}
+
+#[test]
+fn weight_gradient_matches_a_plain_loop() {
+    check(200, |random| {
+        let case = Case::new(random);
+        let mut expected = vec![0.0; case.weights.len()];
+        case.for_each_product(|input, weight, output| expected[weight] += case.input[input] * case.output[output]);
+        let mut found = case.weights.clone();
+        conv_weight_gradient(case.filter, &case.window, case.input.images(), case.output.images(), &mut found);
+        assert_close(&found, &expected);
+    });
+}

@@ -1,0 +1,174 @@
+//! Maximum and average pooling, and their gradients.
+
+use crate::blocks::Workload;
+use crate::epilogue::Epilogue;
+use crate::images::{Images, Layout, Order};
+use crate::math;
+use crate::parallel::parallel_chunks_mut;
+use crate::simd::vectorized;
+use crate::taps::{CHANNEL_GRAIN, Combine, slide};
+use crate::window::Window;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pooling {
+    /// Skips NaN, and gives `f32::MIN` for a window that holds nothing larger.
+    Max,
+    /// Divides by the size of the whole window if `count_padding`, and else by the part inside the image.
+    Average { count_padding: bool },
+}
+
+/// Pools each channel. The two layouts may differ.
+pub fn pool(kind: Pooling, window: &Window, input: Images<&[f32]>, output: Images<&mut [f32]>) {
+    let (pixels, channels) = (window.input_pixels(), output.channels);
+    input.check(output.batch, channels, pixels);
+    let whole_image = window.axes.iter().all(|axis| axis.output == 1 && axis.pad == 0 && axis.kernel == axis.input)
+        && window.axes.iter().all(|axis| axis.dilation == 1);
+    if whole_image && input.layout == Layout::Planar && output.layout == Layout::Planar {
+        return parallel_chunks_mut(&mut output.data[..output.batch * channels], 1, pixels, |planes, results| {
+            for (result, plane) in results.iter_mut().zip(input.data[planes.start * pixels..].chunks(pixels)) {
+                *result = match kind {
+                    Pooling::Max => math::max(plane).max(f32::MIN),
+                    Pooling::Average { .. } => math::sum(plane) / pixels as f32,
+                };
+            }
+        });
+    }
+
+    let (combine, alpha): (fn() -> Combine, f32) = match kind {
+        Pooling::Max => (|| Combine::Max, 1.0),
+        Pooling::Average { count_padding: false } => (|| Combine::Mean, 1.0),
+        Pooling::Average { count_padding: true } => (|| Combine::Sum, 1.0 / window.taps() as f32),
+    };
+    let workload = Workload {
+        size: window.axes.map(|axis| axis.output),
+        inputs_per_pixel: channels * pixels.div_ceil(window.output_pixels().max(1)),
+        cost_per_value: window.taps(),
+        weights: 0,
+        groups: 1,
+        channel_grain: CHANNEL_GRAIN,
+    };
+    workload.run(output, &Epilogue { alpha, ..Epilogue::default() }, &|block, channels, target| {
+        let spans = std::array::from_fn(|axis| window.axes[axis].span(block.ranges[axis].clone()));
+        // SAFETY: there are no weights, and the target is that of the block which the spans were made from.
+        unsafe { slide(input.image(block.image, pixels).part(0..pixels, channels), &spans, combine(), &target) };
+    });
+}
+
+/// The gradient of [`pool`] on dense tensors. Each input that equals a maximum gets all of that output's gradient.
+#[expect(clippy::too_many_arguments)]
+pub fn pool_backward(
+    kind: Pooling,
+    window: &Window,
+    order: Order,
+    channels: usize,
+    input: &[f32],
+    output: &[f32],
+    output_gradient: &[f32],
+    input_gradient: &mut [f32],
+) {
+    assert!(input.len() == input_gradient.len() && output.len() == output_gradient.len());
+    // A plane is an image with one channel.
+    let channels = if order == Order::ChannelsFirst { 1 } else { channels };
+    let (input_size, output_size) = (window.input_pixels() * channels, window.output_pixels() * channels);
+    let cost = output_size.saturating_mul(window.taps()).saturating_mul(if channels == 1 { 8 } else { 1 });
+    parallel_chunks_mut(input_gradient, input_size, cost, |images, input_gradient| {
+        input_gradient.fill(0.0);
+        for (image, input_gradient) in images.zip(input_gradient.chunks_mut(input_size)) {
+            let outputs = image * output_size..(image + 1) * output_size;
+            let values = (&input[image * input_size..][..input_size], &output[outputs.clone()]);
+            let output_gradient = &output_gradient[outputs];
+            vectorized(
+                #[inline(always)]
+                || match channels {
+                    1 => scatter(kind, window, 1, values, output_gradient, input_gradient),
+                    _ => scatter(kind, window, channels, values, output_gradient, input_gradient),
+                },
+            );
+        }
+    });
+}
+
+#[inline(always)]
+fn scatter(
+    kind: Pooling,
+    window: &Window,
+    channels: usize,
+    (input, output): (&[f32], &[f32]),
+    output_gradient: &[f32],
+    input_gradient: &mut [f32],
+) {
+    let [depth, height, width] = &window.axes;
+    let mut outputs = output.chunks_exact(channels).zip(output_gradient.chunks_exact(channels));
+    for planes in (0..depth.output).map(|z| depth.inputs(z)) {
+        for lines in (0..height.output).map(|y| height.inputs(y)) {
+            for (positions, (maxima, gradients)) in (0..width.output).map(|x| width.inputs(x)).zip(&mut outputs) {
+                let padding_counts = kind == Pooling::Average { count_padding: true };
+                let taps = if padding_counts { window.taps() } else { planes.len() * lines.len() * positions.len() };
+                let share = 1.0 / taps as f32;
+                for z in planes.clone() {
+                    for y in lines.clone() {
+                        for x in positions.clone() {
+                            let pixel = ((z * height.input + y) * width.input + x) * channels;
+                            let sums = input_gradient[pixel..][..channels].iter_mut().zip(gradients);
+                            if kind == Pooling::Max {
+                                for ((sum, &gradient), (value, most)) in sums.zip(input[pixel..].iter().zip(maxima)) {
+                                    *sum += if value == most { gradient } else { 0.0 };
+                                }
+                            } else {
+                                sums.for_each(|(sum, gradient)| *sum += share * gradient);
+                            }
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{Batch, assert_close, check, connections};
+
+    const KINDS: [Pooling; 3] =
+        [Pooling::Max, Pooling::Average { count_padding: false }, Pooling::Average { count_padding: true }];
+
+    #[test]
+    fn both_directions_match_plain_loops() {
+        check(150, |random| {
+            let window = if random.size(0..=5) == 0 { Window::global(random.size(1..=60)) } else { random.window() };
+            let (kind, batch, channels) = (random.pick(&KINDS), random.size(0..=2), random.pick(&[1, 3, 8, 21, 70]));
+            let order = random.pick(&[Order::ChannelsFirst, Order::ChannelsLast]);
+            let dense = random.pick(&[None, Some(order)]);
+            let mut images = |pixels| Batch::new(random, batch, channels, pixels, dense);
+            let (input, mut input_gradient) = (images(window.input_pixels()), images(window.input_pixels()));
+            let (mut output, output_gradient) = (images(window.output_pixels()), images(window.output_pixels()));
+
+            let (mut expected, mut expected_gradient) = (output.clone(), input_gradient.clone());
+            expected_gradient.data.fill(0.0);
+            for (pixel, taps) in connections(&window).iter().enumerate() {
+                for (image, channel) in (0..batch * channels).map(|index| (index / channels, index % channels)) {
+                    let values = taps.iter().map(|&(_, source)| input[(image, source, channel)]);
+                    let count = if kind == KINDS[2] { window.taps() } else { taps.len() } as f32;
+                    let pooled = match kind {
+                        Pooling::Max => values.fold(f32::MIN, f32::max),
+                        Pooling::Average { .. } => values.sum::<f32>() / count,
+                    };
+                    expected[(image, pixel, channel)] = pooled;
+                    for &(_, source) in taps {
+                        let is_largest = f32::from(input[(image, source, channel)] == pooled);
+                        let share = if kind == Pooling::Max { is_largest } else { 1.0 / count };
+                        expected_gradient[(image, source, channel)] += share * output_gradient[(image, pixel, channel)];
+                    }
+                }
+            }
+            pool(kind, &window, input.images(), output.images_mut());
+            assert_close(&output.data, &expected.data);
+            if dense.is_some() {
+                let (x, y, dy) = (&input.data, &output.data, &output_gradient.data);
+                pool_backward(kind, &window, order, channels, x, y, dy, &mut input_gradient.data);
+                assert_close(&input_gradient.data, &expected_gradient.data);
+            }
+        });
+    }
+}
