@@ -61,6 +61,8 @@ pub struct Declaration {
     pub outputs: Ports,
     /// Whether the outputs follow from the inputs alone, with no other effect. Only then is it folded or dropped.
     pub is_pure: bool,
+    /// Whether the first output always holds the first input's elements, in their order.
+    pub only_reshapes: bool,
     pub(crate) parse: fn(&OperatorDef) -> Result<Box<Parsed>>,
     describe: fn(&mut Vec<ArgumentInfo>),
     pub(crate) updates: Option<Arc<UpdateRule>>,
@@ -146,6 +148,7 @@ impl<'r, A: Arguments> Declare<'r, A> {
             inputs: Ports::new("X"),
             outputs: Ports::new("Y"),
             is_pure: true,
+            only_reshapes: false,
             parse: |definition| Ok(Box::new(A::parse(definition)?)),
             describe: A::describe,
             updates: None,
@@ -163,6 +166,11 @@ impl<'r, A: Arguments> Declare<'r, A> {
     /// The operator's name.
     pub fn name(&self) -> &str {
         &self.declaration.name
+    }
+
+    /// The registry, for a builder that also declares a gradient operator.
+    pub fn registry(&self) -> &'r Registry {
+        self.registry
     }
 
     /// Registers it under another name too.
@@ -194,6 +202,12 @@ impl<'r, A: Arguments> Declare<'r, A> {
     pub fn updates_if(mut self, rule: impl Fn(usize, usize) -> bool + Send + Sync + 'static) -> Self {
         self.declaration.updates = Some(Arc::new(rule));
         self
+    }
+
+    /// Says that it changes at most the shape of its first input, so that a compiled model need not run it.
+    pub fn only_reshapes(mut self) -> Self {
+        self.declaration.only_reshapes = true;
+        self.updates(&[(0, 0)])
     }
 
     /// Marks it as random, or as having state or effects beyond its outputs.

@@ -11,14 +11,16 @@ pub struct Example {
     pub definition: OperatorDef,
     /// Its inputs, in order.
     pub inputs: Vec<Tensor>,
-    /// Whether the gradient is the derivative of the first output here, and can be held against finite differences.
+    /// Whether the gradient is a true derivative here, and can be held against finite differences.
     pub is_differentiable: bool,
+    /// The output that the gradient flows back from.
+    pub gradient_output: usize,
 }
 
 impl Example {
     pub(crate) fn new(kind: &str, outputs: usize) -> Self {
         let definition = OperatorDef::new(kind, [""; 0], [""; 0]);
-        Self { definition, inputs: Vec::new(), is_differentiable: true }.outputs(outputs)
+        Self { definition, inputs: Vec::new(), is_differentiable: true, gradient_output: 0 }.outputs(outputs)
     }
 
     /// Sets the number of outputs. The default is the fewest allowed.
@@ -73,6 +75,13 @@ impl Example {
         if let Some(last) = self.inputs.last_mut() {
             *last = last.cast(dtype).expect("an example casts numbers");
         }
+        self
+    }
+
+    /// Checks the gradient of this output instead of the first.
+    #[must_use]
+    pub fn gradient_from(mut self, output: usize) -> Self {
+        self.gradient_output = output;
         self
     }
 
