@@ -5,9 +5,10 @@ use std::ops::Range;
 use crate::epilogue::Activation;
 use crate::images::Order;
 use crate::math::{self, centered_dot};
-use crate::parallel::{parallel_chunks_mut, parallel_zip_mut, task_count};
+use crate::parallel::{parallel_chunks_mut, parallel_zip_mut, share, task_count};
 use crate::scratch::Scratch;
-use crate::simd::vectorized;
+use crate::simd::{Simd, dispatch, vectorized};
+use crate::tile::each;
 
 /// The pixels that are summed in single precision before the sum moves into a double.
 const PIXELS_PER_SUM: usize = 64;
@@ -51,19 +52,13 @@ impl Channels {
         activation: Activation,
         output: &mut [f32],
     ) {
-        self.check(&[input.map_or(output.len(), <[f32]>::len), output.len()], &[scale.len(), shift.len()]);
-        let (min, max) = match activation {
-            Activation::Clamp { min, max } => (min, max),
-            _ => (f32::NEG_INFINITY, f32::INFINITY),
-        };
-        let clamp = Activation::Clamp { min, max };
-        self.map([input], [scale, shift], output, move |[x], [scale, shift]| clamp.apply(x * scale + shift, 0));
         match activation {
-            Activation::Leaky(_) => self.map([None], [], output, move |[x], []| activation.apply(x, 0)),
-            Activation::Slopes(slopes) => {
-                self.map([None], [slopes], output, |[x], [a]| if x < 0.0 { a * x } else { x })
+            Activation::None => self.map([input], [scale, shift], output, Clamped(f32::NEG_INFINITY, f32::INFINITY)),
+            Activation::Clamp { min, max } => self.map([input], [scale, shift], output, Clamped(min, max)),
+            Activation::Leaky(slope) => {
+                self.map([input], [scale, shift, &Scratch::filled(self.channels, slope)], output, Leaky);
             }
-            Activation::None | Activation::Clamp { .. } => {}
+            Activation::Slopes(slopes) => self.map([input], [scale, shift, slopes], output, Leaky),
         }
     }
 
@@ -76,40 +71,62 @@ impl Channels {
         [a_scale, b_center, b_scale, shift]: [&[f32]; 4],
         output: &mut [f32],
     ) {
-        let factors = [a_scale, b_center, b_scale, shift];
-        self.check(&[a.map_or(output.len(), <[f32]>::len), b.len(), output.len()], &factors.map(<[f32]>::len));
-        self.map([a, Some(b)], factors, output, |[a, b], [a_scale, b_center, b_scale, shift]| {
-            a * a_scale + (b - b_center) * b_scale + shift
-        });
+        self.map([a, Some(b)], [a_scale, b_center, b_scale, shift], output, Blend);
     }
 
-    /// Computes each output from the inputs at its position and the factors of its channel. Only the first input may
-    /// be missing, and then the output stands in for it.
+    /// Computes each output from the inputs at its position and the factors of its channel. The output stands in for
+    /// an input that is missing.
     fn map<const INPUTS: usize, const FACTORS: usize>(
         self,
         inputs: [Option<&[f32]>; INPUTS],
         factors: [&[f32]; FACTORS],
         output: &mut [f32],
-        function: impl Fn([f32; INPUTS], [f32; FACTORS]) -> f32 + Sync + Copy,
+        formula: impl Formula<INPUTS, FACTORS>,
     ) {
+        self.check(&inputs.map(|input| input.map_or(output.len(), <[f32]>::len)), &factors.map(<[f32]>::len));
+        self.check(&[output.len()], &[]);
         let length = if self.plane == 1 { self.channels } else { self.plane };
         parallel_chunks_mut(output, length, length, |rows, output| {
-            vectorized(
-                #[inline(always)]
-                || {
-                    for (row, output) in rows.zip(output.chunks_exact_mut(length)) {
-                        let inputs = inputs.map(|input| input.map(|input| &input[row * length..][..length]));
-                        if self.plane == 1 {
-                            let factors = factors.map(|factors| &factors[..length]);
-                            map_row(inputs, output, |values, at| function(values, factors.map(|factors| factors[at])));
-                        } else {
-                            let factors = factors.map(|factors| factors[row % self.channels]);
-                            map_row(inputs, output, |values, _| function(values, factors));
-                        }
-                    }
-                },
-            );
+            let output = output.as_mut_ptr();
+            let inputs =
+                inputs.map(|input| input.map_or(output.cast_const(), |all| all[rows.start * length..].as_ptr()));
+            // SAFETY: all batches hold these rows, and all factors every channel, as checked above.
+            unsafe { dispatch!(|simd| self.map_rows(simd, rows, inputs, factors, output, formula)) }
         });
+    }
+
+    /// # Safety
+    /// The pointers must point to the first of `rows`, which are pixels or planes, and the factors hold each channel.
+    #[inline(always)]
+    unsafe fn map_rows<S: Simd, const INPUTS: usize, const FACTORS: usize>(
+        self,
+        simd: S,
+        rows: Range<usize>,
+        inputs: [*const f32; INPUTS],
+        factors: [&[f32]; FACTORS],
+        output: *mut f32,
+        formula: impl Formula<INPUTS, FACTORS>,
+    ) {
+        let length = if self.plane == 1 { self.channels } else { self.plane };
+        let (mut values, mut own) = ([simd.zero(); INPUTS], [simd.zero(); FACTORS]);
+        for (index, row) in rows.enumerate() {
+            if self.plane != 1 {
+                each!(f in FACTORS, own[f] = simd.splat(factors[f][row % self.channels]));
+            }
+            let mut column = 0;
+            while column < length {
+                let (at, rest) = (index * length + column, length - column);
+                // SAFETY: no access goes beyond the row.
+                unsafe {
+                    if self.plane == 1 {
+                        each!(f in FACTORS, own[f] = simd.load_up_to(factors[f].as_ptr().add(column), rest));
+                    }
+                    each!(i in INPUTS, values[i] = simd.load_up_to(inputs[i].add(at), rest));
+                    simd.store_up_to(output.add(at), formula.apply(simd, values, own), rest);
+                }
+                column += S::LANES;
+            }
+        }
     }
 
     /// The sum of each channel.
@@ -203,7 +220,7 @@ impl Channels {
             let mut partial = Scratch::new(channels);
             let partial = &mut partial[..];
             for (part, totals) in range.zip(totals.chunks_exact_mut(channels)) {
-                let pixels = crate::parallel::share(self.images, parts, part);
+                let pixels = share(self.images, parts, part);
                 vectorized(
                     #[inline(always)]
                     || {
@@ -224,24 +241,39 @@ impl Channels {
     }
 }
 
-#[inline(always)]
-fn map_row<const INPUTS: usize>(
-    inputs: [Option<&[f32]>; INPUTS],
-    output: &mut [f32],
-    function: impl Fn([f32; INPUTS], usize) -> f32,
-) {
-    let length = output.len();
-    let row = |index: usize| &inputs[index].unwrap_or_default()[..length];
-    if inputs[0].is_some() {
-        let rows: [&[f32]; INPUTS] = std::array::from_fn(row);
-        for (at, output) in (0..length).zip(output) {
-            *output = function(rows.map(|row| row[at]), at);
-        }
-    } else {
-        let rows: [&[f32]; INPUTS] = std::array::from_fn(|index| if index == 0 { &[] } else { row(index) });
-        for (at, output) in (0..length).zip(output) {
-            *output = function(std::array::from_fn(|index| if index == 0 { *output } else { rows[index][at] }), at);
-        }
+trait Formula<const INPUTS: usize, const FACTORS: usize>: Copy + Sync {
+    fn apply<S: Simd>(self, simd: S, inputs: [S::Vector; INPUTS], factors: [S::Vector; FACTORS]) -> S::Vector;
+}
+
+#[derive(Clone, Copy)]
+struct Clamped(f32, f32);
+
+impl Formula<1, 2> for Clamped {
+    #[inline(always)]
+    fn apply<S: Simd>(self, simd: S, [x]: [S::Vector; 1], [scale, shift]: [S::Vector; 2]) -> S::Vector {
+        simd.min(simd.splat(self.1), simd.max(simd.splat(self.0), simd.mul_add(x, scale, shift)))
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Leaky;
+
+impl Formula<1, 3> for Leaky {
+    #[inline(always)]
+    fn apply<S: Simd>(self, simd: S, [x]: [S::Vector; 1], [scale, shift, slope]: [S::Vector; 3]) -> S::Vector {
+        let y = simd.mul_add(x, scale, shift);
+        simd.select_less(y, simd.zero(), simd.mul(y, slope), y)
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Blend;
+
+impl Formula<2, 4> for Blend {
+    #[inline(always)]
+    fn apply<S: Simd>(self, simd: S, [a, b]: [S::Vector; 2], factors: [S::Vector; 4]) -> S::Vector {
+        let [a_scale, b_center, b_scale, shift] = factors;
+        simd.mul_add(a, a_scale, simd.mul_add(simd.sub(b, b_center), b_scale, shift))
     }
 }
 

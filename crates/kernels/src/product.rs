@@ -163,7 +163,9 @@ impl<S: Simd> Reduction<S> for Product<'_> {
         let mut ahead = if self.upcoming.is_empty() { weights } else { self.upcoming.start };
         self.upcoming.start = self.upcoming.start.wrapping_add(offsets.len() * (length / UNROLL) * CACHE_LINE);
 
-        let mut tile = [[simd.zero(); VECTORS]; ROWS];
+        // A tile one vector wide has too few sums to hide the FMA's latency, so odd steps go to a second one.
+        let mut tiles = [[[simd.zero(); VECTORS]; ROWS]; 2];
+        let odd = usize::from(VECTORS == 1);
         // SAFETY: the caller vouches for the runs, and the panel holds `width` values for each of their values.
         unsafe {
             for &offset in offsets {
@@ -171,18 +173,26 @@ impl<S: Simd> Reduction<S> for Product<'_> {
                 if step == 1 {
                     while remaining >= UNROLL {
                         simd.prefetch(ahead);
-                        each!(k in UNROLL, accumulate(simd, &mut tile, inputs, at + k, weights.add(k * width)));
+                        each!(k in UNROLL, accumulate(simd, &mut tiles[k & odd], inputs, at + k, weights.add(k * width)));
                         (at, remaining) = (at + UNROLL, remaining - UNROLL);
                         (weights, ahead) = (weights.add(UNROLL * width), ahead.wrapping_add(CACHE_LINE));
                     }
                 }
+                while VECTORS == 1 && remaining >= 2 {
+                    accumulate(simd, &mut tiles[0], inputs, at, weights);
+                    accumulate(simd, &mut tiles[1], inputs, at + step, weights.add(width));
+                    (at, weights, remaining) = (at.wrapping_add(2 * step), weights.add(2 * width), remaining - 2);
+                }
                 for _ in 0..remaining {
-                    accumulate(simd, &mut tile, inputs, at, weights);
+                    accumulate(simd, &mut tiles[0], inputs, at, weights);
                     (at, weights) = (at.wrapping_add(step), weights.add(width));
                 }
             }
         }
-        tile
+        if VECTORS == 1 {
+            each!(r in ROWS, tiles[0][r][0] = simd.add(tiles[0][r][0], tiles[1][r][0]));
+        }
+        tiles[0]
     }
 }
 
