@@ -63,6 +63,10 @@ pub struct Declaration {
     pub is_pure: bool,
     /// Whether the first output always holds the first input's elements, in their order.
     pub only_reshapes: bool,
+    /// The inputs that stay on the CPU when the operator is placed on another device.
+    pub host_inputs: &'static [usize],
+    /// The outputs that do.
+    pub host_outputs: &'static [usize],
     pub(crate) parse: fn(&OperatorDef) -> Result<Box<Parsed>>,
     describe: fn(&mut Vec<ArgumentInfo>),
     pub(crate) updates: Option<Arc<UpdateRule>>,
@@ -149,6 +153,8 @@ impl<'r, A: Arguments> Declare<'r, A> {
             outputs: Ports::new("Y"),
             is_pure: true,
             only_reshapes: false,
+            host_inputs: &[],
+            host_outputs: &[],
             parse: |definition| Ok(Box::new(A::parse(definition)?)),
             describe: A::describe,
             updates: None,
@@ -213,6 +219,12 @@ impl<'r, A: Arguments> Declare<'r, A> {
     /// Marks it as random, or as having state or effects beyond its outputs.
     pub fn impure(mut self) -> Self {
         self.declaration.is_pure = false;
+        self
+    }
+
+    /// Lists the inputs and outputs that stay on the CPU wherever the operator is placed, such as sizes.
+    pub fn on_host(mut self, inputs: &'static [usize], outputs: &'static [usize]) -> Self {
+        (self.declaration.host_inputs, self.declaration.host_outputs) = (inputs, outputs);
         self
     }
 

@@ -18,6 +18,8 @@ pub enum ErrorKind {
     Io,
     /// The user stopped the run.
     Interrupted,
+    /// An operator ran as it should, and its answer is that it failed.
+    Failed,
     /// A shape or a value is not known before the net runs.
     Undetermined,
 }

@@ -1,6 +1,9 @@
-use demitasse_proto::{NetDef, OperatorDef};
+use std::sync::Arc;
 
-use crate::{Operator, Result, Step, Workspace, interrupt};
+use demitasse_proto::{NetDef, OperatorDef};
+use parking_lot::RwLock;
+
+use crate::{Observer, Operator, Result, Step, Workspace, interrupt};
 
 /// A net that is ready to run: names are resolved and arguments parsed.
 ///
@@ -8,6 +11,7 @@ use crate::{Operator, Result, Step, Workspace, interrupt};
 pub struct Net {
     header: NetDef,
     steps: Vec<Step>,
+    pub(crate) observers: RwLock<Vec<Arc<dyn Observer>>>,
 }
 
 impl Net {
@@ -16,7 +20,7 @@ impl Net {
         let operators = std::mem::take(&mut definition.op).into_iter().enumerate();
         let steps =
             operators.map(|(index, operator)| bind(workspace, &definition, index, operator)).collect::<Result<_>>()?;
-        Ok(Self { header: definition, steps })
+        Ok(Self { header: definition, steps, observers: RwLock::default() })
     }
 
     /// The definition, without its operators.
@@ -31,7 +35,7 @@ impl Net {
 
     /// Runs each operator once. An interrupt stops it between two.
     pub fn run(&self) -> Result<()> {
-        self.run_with(|_, step| step.run())
+        if self.is_watched() { self.run_watched() } else { self.run_with(|_, step| step.run()) }
     }
 
     /// Like [`Self::run`], but leaves running each step to `run`, which can time or observe it.

@@ -172,7 +172,7 @@ impl Operator {
 
 /// Turns a panic into an error: a fault in one operator must not take the process or the workspace with it.
 #[inline]
-pub(crate) fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+pub fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
         let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
         Err(Error::new(format!("internal error: {}", text.unwrap_or("unknown"))).help("this is a bug in Demitasse"))

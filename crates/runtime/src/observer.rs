@@ -1,0 +1,83 @@
+//! Watching the runs of a net.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use demitasse_tensor::Tensor;
+
+use crate::{Blob, Error, Net, Result, Step};
+
+/// Is told of each run of a net that it is attached to, on the thread that ran it.
+pub trait Observer: Send + Sync {
+    /// The operator at `index` has run.
+    fn operator_ran(&self, index: usize, time: Duration);
+    /// The whole net has run.
+    fn net_ran(&self, time: Duration);
+}
+
+static FINITE_RESULTS: AtomicBool = AtomicBool::new(false);
+
+/// Makes it an error, in all workspaces, for an operator to turn finite inputs into an infinity or a NaN.
+///
+/// This is for finding where training diverges, and reads every input and output once more.
+pub fn require_finite_results(required: bool) {
+    FINITE_RESULTS.store(required, Relaxed);
+}
+
+impl Net {
+    /// Attaches an observer, which sees the runs that start from now on.
+    pub fn observe(&self, observer: Arc<dyn Observer>) {
+        self.observers.write().push(observer);
+    }
+
+    /// Detaches an observer, and says whether it was attached.
+    pub fn remove_observer(&self, observer: &Arc<dyn Observer>) -> bool {
+        self.observers.write().extract_if(.., |attached| Arc::ptr_eq(attached, observer)).count() > 0
+    }
+
+    /// The number of attached observers.
+    pub fn observer_count(&self) -> usize {
+        self.observers.read().len()
+    }
+
+    pub(crate) fn is_watched(&self) -> bool {
+        FINITE_RESULTS.load(Relaxed) || self.observer_count() > 0
+    }
+
+    pub(crate) fn run_watched(&self) -> Result<()> {
+        let observers = self.observers.read().clone();
+        let net_start = Instant::now();
+        self.run_with(|index, step| {
+            let start = Instant::now();
+            step.run_checked()?;
+            let time = start.elapsed();
+            observers.iter().for_each(|observer| observer.operator_ran(index, time));
+            Ok(())
+        })?;
+        let time = net_start.elapsed();
+        observers.iter().for_each(|observer| observer.net_ran(time));
+        Ok(())
+    }
+}
+
+impl Step {
+    /// [`Self::run`], with the check that [`require_finite_results`] may have asked for.
+    pub fn run_checked(&self) -> Result<()> {
+        // An operator without inputs may well be meant to fill a blob with infinities.
+        let applies = FINITE_RESULTS.load(Relaxed) && !self.inputs().is_empty() && self.inputs().iter().all(is_finite);
+        self.run()?;
+        match applies.then(|| self.outputs().iter().position(|blob| !is_finite(blob))).flatten() {
+            Some(output) => {
+                let name = &self.operator().definition().output[output];
+                Err(self.operator().blame(Error::new(format!("{name:?} got an infinity or a NaN from finite inputs"))))
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+fn is_finite(blob: &Blob) -> bool {
+    let values = blob.read().as_tensor().filter(|tensor| tensor.dtype().is_float()).map(Tensor::to_f64s);
+    values.and_then(Result::ok).is_none_or(|values| values.iter().all(|value| value.is_finite()))
+}
