@@ -1,0 +1,210 @@
+//! NumPy arrays as tensors, and tensors as arrays.
+
+#![allow(unsafe_code)]
+
+use std::ffi::{c_int, c_void};
+use std::ptr;
+
+use demitasse_proto::{Message, TensorProto};
+use demitasse_runtime::saved;
+use demitasse_tensor::{ByteString, DType, Tensor, sharing};
+use numpy::npyffi::{self, NPY_ARRAY_WRITEABLE, NPY_TYPES, NpyTypes, PY_ARRAY_API, npy_intp};
+use numpy::{PyArray1, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyString, PyTuple};
+
+use crate::error::OrRaise;
+
+/// Each type that NumPy has too, with NumPy's kind letter and type number.
+const TYPES: [(DType, u8, NPY_TYPES); 12] = [
+    (DType::F32, b'f', NPY_TYPES::NPY_FLOAT),
+    (DType::F64, b'f', NPY_TYPES::NPY_DOUBLE),
+    (DType::F16, b'f', NPY_TYPES::NPY_HALF),
+    (DType::I32, b'i', NPY_TYPES::NPY_INT),
+    (DType::I64, b'i', if size_of::<std::ffi::c_long>() == 8 { NPY_TYPES::NPY_LONG } else { NPY_TYPES::NPY_LONGLONG }),
+    (DType::I16, b'i', NPY_TYPES::NPY_SHORT),
+    (DType::I8, b'i', NPY_TYPES::NPY_BYTE),
+    (DType::U8, b'u', NPY_TYPES::NPY_UBYTE),
+    (DType::U16, b'u', NPY_TYPES::NPY_USHORT),
+    (DType::U32, b'u', NPY_TYPES::NPY_UINT),
+    (
+        DType::U64,
+        b'u',
+        if size_of::<std::ffi::c_long>() == 8 { NPY_TYPES::NPY_ULONG } else { NPY_TYPES::NPY_ULONGLONG },
+    ),
+    (DType::Bool, b'b', NPY_TYPES::NPY_BOOL),
+];
+
+/// A copy of an array of any strides and byte order. Arrays of text or objects become tensors of strings.
+pub fn tensor_from_array(array: &Bound<'_, PyUntypedArray>) -> PyResult<Tensor> {
+    let mut tensor = Tensor::default();
+    match Numbers::of(array)? {
+        Some(numbers) => numbers.copy_to(&mut tensor)?,
+        None => tensor = strings_from_array(array)?,
+    }
+    Ok(tensor)
+}
+
+/// An array of numbers that lie side by side, in the machine's byte order.
+pub struct Numbers<'py> {
+    array: Bound<'py, PyUntypedArray>,
+    dtype: DType,
+}
+
+impl<'py> Numbers<'py> {
+    /// The array itself where it has that form, and otherwise a copy. `None` if it holds text or objects.
+    pub fn of(array: &Bound<'py, PyUntypedArray>) -> PyResult<Option<Self>> {
+        let (py, descriptor) = (array.py(), array.dtype());
+        let (kind, size) = (descriptor.kind(), descriptor.itemsize());
+        if b"SUOT".contains(&kind) {
+            return Ok(None);
+        }
+        let Some(&(dtype, ..)) = TYPES.iter().find(|row| row.1 == kind && row.0.size() == size) else {
+            return Err(PyRuntimeError::new_err(format!("the array holds {descriptor}, which no tensor can")));
+        };
+        if !array.is_exact_instance_of::<PyUntypedArray>() {
+            refuse_masked(array)?;
+        }
+        if array.is_c_contiguous() && descriptor.is_native_byteorder() != Some(false) {
+            return Ok(Some(Self { array: array.clone(), dtype }));
+        }
+        let numpy = py.import(intern!(py, "numpy"))?;
+        let array = numpy.call_method1(intern!(py, "asarray"), (array, dtype.name(), "C"))?.cast_into()?;
+        Ok(Some(Self { array, dtype }))
+    }
+
+    /// Gives `tensor` the array's type, shape and values, in the memory that it has where possible.
+    pub fn copy_to(&self, tensor: &mut Tensor) -> PyResult<()> {
+        tensor.reset(self.dtype, self.array.shape()).or_raise()?;
+        let target = tensor.as_mut_bytes().or_raise()?;
+        // SAFETY: the array is contiguous with this shape and element size, so it has as many bytes as the tensor, and
+        // holding the GIL keeps it from being resized. `copy` allows the array to be a view of this very tensor.
+        unsafe { ptr::copy((*self.array.as_array_ptr()).fields.data.cast(), target.as_mut_ptr(), target.len()) };
+        Ok(())
+    }
+}
+
+/// The values under a mask are arbitrary, and a tensor has no way to say so.
+fn refuse_masked(array: &Bound<'_, PyUntypedArray>) -> PyResult<()> {
+    match array.py().import("numpy.ma")?.call_method1("is_masked", (array,))?.is_truthy()? {
+        true => Err(PyRuntimeError::new_err("the array has masked values; choose them with .filled(value) first")),
+        false => Ok(()),
+    }
+}
+
+/// The bytes of a `bytes`, or the UTF-8 of a `str`.
+pub fn byte_string(value: &Bound<'_, PyAny>) -> Option<PyResult<ByteString>> {
+    match (value.cast::<PyBytes>(), value.cast::<PyString>()) {
+        (Ok(bytes), _) => Some(Ok(bytes.as_bytes().to_vec())),
+        (_, Ok(text)) => Some(text.to_str().map(|text| text.as_bytes().to_vec())),
+        _ => None,
+    }
+}
+
+fn strings_from_array(array: &Bound<'_, PyUntypedArray>) -> PyResult<Tensor> {
+    let string = |item: PyResult<Bound<'_, PyAny>>| {
+        let item = item?;
+        byte_string(&item).unwrap_or_else(|| {
+            let found = item.get_type().name()?;
+            Err(PyRuntimeError::new_err(format!("an array of objects must hold bytes or str, but this has {found}")))
+        })
+    };
+    let strings: Vec<_> = array.getattr("flat")?.try_iter()?.map(string).collect::<PyResult<_>>()?;
+    Tensor::from_slice(array.shape(), &strings).or_raise()
+}
+
+/// A new array with the tensor's values. Strings become `bytes` objects, and bfloat16, which NumPy lacks, float32.
+pub fn array_from_tensor<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Bound<'py, PyUntypedArray>> {
+    match tensor.dtype() {
+        DType::BF16 => return array_from_tensor(py, &tensor.cast(DType::F32).or_raise()?),
+        _ if !tensor.is_contiguous() => return array_from_tensor(py, &tensor.contiguous().or_raise()?),
+        DType::String => {
+            let strings = tensor.as_slice::<ByteString>().or_raise()?.iter();
+            let flat = PyArray1::from_iter(py, strings.map(|string| PyBytes::new(py, string).into_any().unbind()));
+            return Ok(flat.call_method1("reshape", (PyTuple::new(py, tensor.shape())?,))?.cast_into()?);
+        }
+        _ => {}
+    }
+    let bytes = tensor.as_bytes().or_raise()?;
+    // SAFETY: with no address given, NumPy allocates a contiguous array of the tensor's shape and element size.
+    unsafe {
+        let array = new_array(py, tensor, ptr::null_mut())?;
+        ptr::copy_nonoverlapping(bytes.as_ptr(), (*array.as_array_ptr()).fields.data.cast(), bytes.len());
+        Ok(array)
+    }
+}
+
+/// Keeps a tensor's memory alive for the arrays that view it.
+#[pyclass(frozen, module = "demitasse._native")]
+struct ArrayMemory(#[expect(dead_code, reason = "held for its destructor")] Tensor);
+
+/// Memory that an array may write for as long as it likes.
+pub struct Exported {
+    tensor: Tensor,
+    first: usize,
+}
+
+impl Exported {
+    /// From now on, writes to `tensor` show in the array and the other way round.
+    pub fn new(tensor: &mut Tensor) -> demitasse_runtime::Result<Self> {
+        if !tensor.is_contiguous() {
+            *tensor = tensor.contiguous()?;
+        }
+        let (tensor, first) = sharing::export(tensor)?;
+        Ok(Self { tensor, first: first.expose_provenance() })
+    }
+
+    pub fn into_array(self, py: Python<'_>) -> PyResult<Bound<'_, PyUntypedArray>> {
+        let owner = Bound::new(py, ArrayMemory(self.tensor.clone()))?;
+        // SAFETY: `export` gave the address of a contiguous, writable tensor, whose memory `owner` keeps alive. The
+        // array takes over our reference to `owner`, even if setting it as the base fails.
+        unsafe {
+            let array = new_array(py, &self.tensor, ptr::with_exposed_provenance_mut(self.first))?;
+            match PY_ARRAY_API.PyArray_SetBaseObject(py, array.as_array_ptr(), owner.into_ptr()) {
+                0 => Ok(array),
+                _ => Err(PyErr::fetch(py)),
+            }
+        }
+    }
+}
+
+/// A contiguous array with the type and shape of `like`, on `data`, or on new memory if that is null.
+///
+/// # Safety
+/// Unless it is null, `data` must be valid for all elements as long as the array is used.
+unsafe fn new_array<'py>(py: Python<'py>, like: &Tensor, data: *mut c_void) -> PyResult<Bound<'py, PyUntypedArray>> {
+    let Some(&(.., number)) = TYPES.iter().find(|row| row.0 == like.dtype()) else {
+        return Err(PyRuntimeError::new_err(format!("NumPy has no type for {}", like.dtype())));
+    };
+    let flags = if data.is_null() { 0 } else { NPY_ARRAY_WRITEABLE };
+    // SAFETY: a tensor's sizes fit an `isize`, and NumPy only reads them. It returns a new array or sets an exception.
+    unsafe {
+        let array = PY_ARRAY_API.PyArray_New(
+            py,
+            npyffi::get_type_object(py, NpyTypes::PyArray_Type),
+            like.rank() as c_int,
+            like.shape().as_ptr().cast::<npy_intp>().cast_mut(),
+            number as c_int,
+            ptr::null_mut(),
+            data,
+            0,
+            flags,
+            ptr::null_mut(),
+        );
+        Ok(Bound::from_owned_ptr_or_err(py, array)?.cast_into_unchecked())
+    }
+}
+
+/// The array that a serialized `TensorProto` holds.
+#[pyfunction]
+pub fn array_from_proto<'py>(py: Python<'py>, tensor: &[u8]) -> PyResult<Bound<'py, PyUntypedArray>> {
+    array_from_tensor(py, &saved::tensor_from_proto(&TensorProto::decode(tensor).or_raise()?).or_raise()?)
+}
+
+/// An array as a serialized `TensorProto`.
+#[pyfunction]
+pub fn array_to_proto(array: &Bound<'_, PyUntypedArray>) -> PyResult<Vec<u8>> {
+    Ok(saved::tensor_to_proto(&tensor_from_array(array)?).or_raise()?.encode())
+}

@@ -1,0 +1,167 @@
+//! `Blob`, and how values cross between Python and blobs.
+
+use std::sync::Arc;
+
+use demitasse_proto::{BlobProto, DeviceOption, Message, TensorProto};
+use demitasse_runtime::saved::{self, PlainString};
+use demitasse_runtime::{self as runtime, Value};
+use demitasse_tensor::{ByteString, Tensor, sharing};
+use numpy::PyUntypedArray;
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+
+use crate::array::{Numbers, array_from_tensor, byte_string, tensor_from_array};
+use crate::error::OrRaise;
+use crate::gil::released;
+use crate::tensor_view::TensorView;
+
+/// A place in a workspace that holds one value.
+#[pyclass(frozen, module = "demitasse._native")]
+pub struct Blob {
+    pub name: String,
+    pub blob: runtime::Blob,
+}
+
+#[pymethods]
+impl Blob {
+    /// Copies in an array, a string or a `TensorProto`.
+    #[pyo3(signature = (arg, device_option = None))]
+    fn feed(&self, arg: &Bound<'_, PyAny>, device_option: Option<&Bound<'_, PyAny>>) -> PyResult<bool> {
+        feed(&self.name, || self.blob.clone(), arg, device_option).map(|()| true)
+    }
+
+    /// A copy of the value.
+    fn fetch<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        fetch(py, &self.name, &self.blob)
+    }
+
+    fn is_tensor(&self, py: Python<'_>) -> PyResult<bool> {
+        Ok(current_value(py, &self.blob)?.as_tensor().is_some())
+    }
+
+    /// The blob as a tensor, which it becomes when it is first used as one.
+    fn tensor(&self) -> TensorView {
+        TensorView::new(&self.name, &self.blob)
+    }
+
+    /// The blob as the tensor that it must already be.
+    fn as_tensor(&self, py: Python<'_>) -> PyResult<TensorView> {
+        current_value(py, &self.blob)?.tensor(&self.name).or_raise()?;
+        Ok(self.tensor())
+    }
+
+    /// Drops the value.
+    fn reset(&self, py: Python<'_>) {
+        py.detach(|| self.blob.set(Value::Empty));
+    }
+
+    /// The memory that the value takes.
+    fn size_in_bytes(&self, py: Python<'_>) -> PyResult<usize> {
+        let value = current_value(py, &self.blob)?;
+        if let Some(string) = value.as_object::<PlainString>() {
+            return Ok(string.0.len());
+        }
+        let tensor = value.tensor(&self.name).or_raise()?;
+        let text: usize = tensor.as_slice::<ByteString>().unwrap_or_default().iter().map(Vec::len).sum();
+        Ok(tensor.len() * tensor.dtype().size() + text)
+    }
+
+    /// The value as a serialized `BlobProto` of that name.
+    fn serialize(&self, py: Python<'_>, name: &str) -> PyResult<Vec<u8>> {
+        released(py, || Ok(saved::value_to_proto(name, &self.blob.read())?.encode())).or_raise()
+    }
+
+    /// Takes the value of a serialized `BlobProto`.
+    fn deserialize(&self, py: Python<'_>, serialized: &[u8]) -> PyResult<()> {
+        released(py, || store(&self.blob, saved::value_from_proto(BlobProto::decode(serialized)?)?)).or_raise()
+    }
+}
+
+/// A clone of the value. It waits, if it has to, without the GIL.
+pub fn current_value(py: Python<'_>, blob: &runtime::Blob) -> PyResult<Value> {
+    match blob.try_read() {
+        Some(value) => Ok(value.clone()),
+        None => released(py, || Ok(blob.read().clone())).or_raise(),
+    }
+}
+
+fn store(blob: &runtime::Blob, value: Value) -> runtime::Result<()> {
+    match value {
+        Value::Tensor(tensor) => return blob.feed(tensor),
+        other => blob.set(other),
+    }
+    Ok(())
+}
+
+/// Copies `value` into a blob, which is only asked for once the value is known to be good.
+pub fn feed(
+    name: &str,
+    blob: impl FnOnce() -> runtime::Blob,
+    value: &Bound<'_, PyAny>,
+    device_option: Option<&Bound<'_, PyAny>>,
+) -> PyResult<()> {
+    if let Some(option) = device_option {
+        require_cpu(name, option)?;
+    }
+    let py = value.py();
+    let Some(numbers) = value.cast::<PyUntypedArray>().ok().map(Numbers::of).transpose()?.flatten() else {
+        let (value, blob) = (convert(name, value)?, blob());
+        return released(py, || store(&blob, value)).or_raise();
+    };
+    let blob = blob();
+    // The usual case: the blob is free and its memory is its own, so that memory is used again.
+    if let Some(Value::Tensor(tensor)) = blob.try_write().as_deref_mut()
+        && !sharing::is_alias(tensor)
+        && sharing::foreign_owner(tensor).is_none()
+    {
+        return numbers.copy_to(tensor);
+    }
+    let mut tensor = Tensor::default();
+    numbers.copy_to(&mut tensor)?;
+    released(py, || blob.feed(tensor)).or_raise()
+}
+
+fn convert(name: &str, value: &Bound<'_, PyAny>) -> PyResult<Value> {
+    if let Ok(array) = value.cast::<PyUntypedArray>() {
+        return Ok(tensor_from_array(array)?.into());
+    }
+    if let Some(string) = byte_string(value) {
+        return Ok(Value::Object(Arc::new(PlainString(string?))));
+    }
+    let found = value.get_type().name()?;
+    if found == "TensorProto" {
+        return Ok(saved::tensor_from_proto(&decode::<TensorProto>(value)?).or_raise()?.into());
+    }
+    Err(PyRuntimeError::new_err(format!(
+        "{name:?} was given a {found}, but takes a NumPy array, a string or a TensorProto\nhelp: pass np.asarray(value)"
+    )))
+}
+
+/// Reads a Python message, or its bytes.
+fn decode<M: Message>(message: &Bound<'_, PyAny>) -> PyResult<M> {
+    match message.cast::<PyBytes>() {
+        Ok(bytes) => M::decode(bytes.as_bytes()).or_raise(),
+        Err(_) => M::decode(message.call_method0(intern!(message.py(), "SerializeToString"))?.extract()?).or_raise(),
+    }
+}
+
+fn require_cpu(name: &str, device_option: &Bound<'_, PyAny>) -> PyResult<()> {
+    match demitasse_graph::Device::from(&decode::<DeviceOption>(device_option)?) {
+        demitasse_graph::Device::Cpu => Ok(()),
+        other => {
+            Err(PyRuntimeError::new_err(format!("{name:?} is to be fed on {other}, but only the CPU is available")))
+        }
+    }
+}
+
+/// A copy of a blob's value. As in Caffe2, one that Python has no form for gives a description, in bytes.
+pub fn fetch<'py>(py: Python<'py>, name: &str, blob: &runtime::Blob) -> PyResult<Bound<'py, PyAny>> {
+    let value = current_value(py, blob)?;
+    match (value.as_tensor(), value.as_object::<PlainString>()) {
+        (Some(tensor), _) => Ok(array_from_tensor(py, tensor)?.into_any()),
+        (_, Some(string)) => Ok(PyBytes::new(py, &string.0).into_any()),
+        _ => Ok(PyBytes::new(py, format!("{name}, a blob that holds {value}.").as_bytes()).into_any()),
+    }
+}

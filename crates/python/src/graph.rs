@@ -1,0 +1,184 @@
+//! The algorithms on nets. Messages cross as bytes.
+
+use std::collections::HashMap;
+
+use demitasse_graph::ssa::{self, Assignment};
+use demitasse_graph::{Backward, Differentiate, PartialClone, Placement, Renames};
+use demitasse_proto::{DeviceOption, Message, NetDef, OperatorDef};
+use demitasse_runtime::{Grad, Result, guarded};
+use pyo3::exceptions::{PyAssertionError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
+
+use crate::error::{OrRaise, from_exception};
+use crate::registry;
+
+type Encoded = Vec<Vec<u8>>;
+
+fn decode_all<M: Message>(messages: &[PyBackedBytes]) -> Result<Vec<M>> {
+    messages.iter().map(|bytes| Ok(M::decode(bytes)?)).collect()
+}
+
+fn encode_all(messages: &[impl Message]) -> Encoded {
+    messages.iter().map(Message::encode).collect()
+}
+
+/// A gradient in Python is `None`, or one of these.
+#[derive(FromPyObject, IntoPyObject)]
+pub enum Blobs {
+    Dense(String),
+    Sparse(String, String),
+}
+
+fn to_grad(blobs: Option<Blobs>) -> Grad {
+    match blobs {
+        None => Grad::None,
+        Some(Blobs::Dense(values)) => Grad::Dense(values),
+        Some(Blobs::Sparse(indices, values)) => Grad::Sparse { indices, values },
+    }
+}
+
+fn from_grad(grad: Grad) -> Option<Blobs> {
+    match grad {
+        Grad::None => None,
+        Grad::Dense(values) => Some(Blobs::Dense(values)),
+        Grad::Sparse { indices, values } => Some(Blobs::Sparse(indices, values)),
+    }
+}
+
+/// Gradient functions by operator type. As in Caffe2, a built-in gradient comes first.
+#[derive(FromPyObject)]
+pub struct Makers<'py>(HashMap<String, Bound<'py, PyAny>>);
+
+impl Differentiate for Makers<'_> {
+    fn differentiate(&self, operator: &OperatorDef, output_grads: &[Grad]) -> Result<(Vec<OperatorDef>, Vec<Grad>)> {
+        match (registry().differentiate(operator, output_grads), self.0.get(operator.kind())) {
+            (Err(_), Some(maker)) => {
+                let given: Vec<_> = output_grads.iter().cloned().map(from_grad).collect();
+                let made = maker.call1((operator.encode(), given)).and_then(|made| made.extract());
+                let (operators, grads): (Vec<PyBackedBytes>, Vec<Option<Blobs>>) = made.map_err(from_exception)?;
+                Ok((decode_all(&operators)?, grads.into_iter().map(to_grad).collect()))
+            }
+            (built_in, _) => built_in,
+        }
+    }
+}
+
+#[pyfunction]
+pub fn operator_gradient(
+    operator: &[u8],
+    output_gradients: Vec<Option<Blobs>>,
+    makers: Makers<'_>,
+) -> PyResult<(Encoded, Vec<Option<Blobs>>)> {
+    let given: Vec<_> = output_gradients.into_iter().map(to_grad).collect();
+    let (operators, grads) = guarded(|| makers.differentiate(&OperatorDef::decode(operator)?, &given)).or_raise()?;
+    Ok((encode_all(&operators), grads.into_iter().map(from_grad).collect()))
+}
+
+type Located = Vec<(String, Option<Blobs>)>;
+
+#[pyfunction]
+pub fn backward_pass(
+    operators: Vec<PyBackedBytes>,
+    seeds: Located,
+    seed_device: Option<&[u8]>,
+    makers: Makers<'_>,
+) -> PyResult<(Encoded, Located)> {
+    let forward = decode_all(&operators).or_raise()?;
+    demitasse_graph::check_stop_gradients(&forward).map_err(|error| PyValueError::new_err(error.to_string()))?;
+    let backward = Backward {
+        seeds: seeds.into_iter().map(|(name, blobs)| (name, to_grad(blobs))).collect(),
+        seed_device: seed_device.map(DeviceOption::decode).transpose().or_raise()?,
+    };
+    let pass = guarded(|| backward.build(&forward, &makers)).or_raise()?;
+    Ok((encode_all(&pass.operators), pass.gradients.into_iter().map(|(name, grad)| (name, from_grad(grad))).collect()))
+}
+
+type Versions = Vec<(String, usize)>;
+type Ssa = Vec<(Versions, Versions)>;
+
+fn borrowed(versions: &Versions) -> Vec<ssa::Versioned<'_>> {
+    versions.iter().map(|(name, version)| (name.as_str(), *version)).collect()
+}
+
+fn owned<'a>(versions: impl IntoIterator<Item = ssa::Versioned<'a>>) -> Versions {
+    versions.into_iter().map(|(name, version)| (name.into(), version)).collect()
+}
+
+#[pyfunction]
+pub fn single_assignment(net: &[u8], versions: HashMap<String, usize>) -> PyResult<(Ssa, Versions)> {
+    let net = NetDef::decode(net).or_raise()?;
+    let inputs = net.external_input.iter().map(|name| (name.as_str(), 0));
+    let mut versions = inputs.chain(versions.iter().map(|(name, &version)| (name.as_str(), version))).collect();
+    let assignments = ssa::assignments(&net.op, &mut versions);
+    let mut last = owned(versions);
+    last.sort();
+    Ok((assignments.into_iter().map(|each| (owned(each.inputs), owned(each.outputs))).collect(), last))
+}
+
+#[pyfunction]
+pub fn operators_between(ssa: Ssa, inputs: Versions, outputs: Versions) -> Vec<usize> {
+    let assignments: Vec<_> = ssa
+        .iter()
+        .map(|(inputs, outputs)| Assignment { inputs: borrowed(inputs), outputs: borrowed(outputs) })
+        .collect();
+    ssa::operators_between(&assignments, &borrowed(&inputs), &borrowed(&outputs)).into_iter().collect()
+}
+
+#[pyfunction]
+pub fn clone_net(
+    net: &[u8],
+    renames: Renames,
+    positions: Vec<usize>,
+    update_external_blobs: bool,
+) -> PyResult<Vec<u8>> {
+    let net = NetDef::decode(net).or_raise()?;
+    Ok(demitasse_graph::clone_net(&net, &positions, &renames, update_external_blobs).or_raise()?.encode())
+}
+
+type Names = Vec<String>;
+
+/// Programs expect an `AssertionError` where the part cannot be cut out.
+#[pyfunction]
+pub fn plan_partial_clone(
+    net: &[u8],
+    prefix: &str,
+    inputs: Vec<(String, String)>,
+    outputs: Names,
+) -> PyResult<(Vec<usize>, Renames, Names, Names)> {
+    let part = PartialClone::new(&NetDef::decode(net).or_raise()?, prefix, &inputs, &outputs);
+    let part = part.map_err(|error| PyAssertionError::new_err(error.to_string()))?;
+    Ok((part.positions, part.renames, part.external_inputs, part.external_outputs))
+}
+
+#[pyfunction]
+pub fn operator_devices(operator: &[u8]) -> PyResult<(Encoded, Encoded)> {
+    let operator = OperatorDef::decode(operator).or_raise()?;
+    let [inputs, outputs] = demitasse_graph::blob_devices(registry(), &operator).or_raise()?;
+    Ok((encode_all(&inputs), encode_all(&outputs)))
+}
+
+type Devices = Vec<(String, Vec<u8>)>;
+type Copies = Vec<(String, Vec<u8>, String)>;
+
+#[pyfunction]
+pub fn inject_copies(
+    net: &[u8],
+    devices: Devices,
+    copies: Copies,
+    placeholders: Names,
+) -> PyResult<(Vec<u8>, Devices, Copies)> {
+    let mut placement = Placement::default();
+    for (name, device) in devices {
+        placement.devices.insert(name, DeviceOption::decode(&device).or_raise()?);
+    }
+    for (name, device, copy) in copies {
+        placement.copies.entry(name).or_default().insert((&DeviceOption::decode(&device).or_raise()?).into(), copy);
+    }
+    let net = placement.inject_copies(registry(), NetDef::decode(net).or_raise()?, &placeholders).or_raise()?;
+    let devices = placement.devices.into_iter().map(|(name, device)| (name, device.encode())).collect();
+    let copies = placement.copies.into_iter().flat_map(|(name, copies)| {
+        copies.into_iter().map(move |(device, copy)| (name.clone(), DeviceOption::from(device).encode(), copy))
+    });
+    Ok((net.encode(), devices, copies.collect()))
+}

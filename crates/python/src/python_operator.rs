@@ -1,0 +1,68 @@
+//! The `Python` operator, which calls a function on its blobs.
+
+use std::sync::OnceLock;
+
+use demitasse_proto::Message;
+use demitasse_runtime::{Arguments, Blob, Error, Gradient, Port, Registry, Result, WorkspaceCall};
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+
+use crate::error::from_exception;
+use crate::tensor_view::TensorView;
+use crate::workspace::Workspace;
+
+static FACTORY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+
+/// Sets, once, the function that finds the function of a serialized operator.
+#[pyfunction]
+pub fn set_python_operator_factory(py: Python<'_>, factory: Py<PyAny>) {
+    FACTORY.get_or_init(py, || factory);
+}
+
+#[derive(Arguments)]
+struct PythonCall {
+    /// The outputs whose gradients the gradient function gets, if not all.
+    grad_output_indices: Vec<usize>,
+    /// The inputs whose gradients it writes, if not all.
+    grad_input_indices: Vec<usize>,
+    /// It is found at the first run, since finding it can unpickle: merely reading a net must not run its code.
+    #[state]
+    function: OnceLock<Py<PyAny>>,
+}
+
+pub fn register(operators: &Registry) {
+    let declare = |name, doc| {
+        operators.declare_as::<PythonCall>(name, doc).inputs("X?...").outputs("Y?...").run_in_workspace(run)
+    };
+    declare("Python", "Calls a Python function with its inputs and outputs.").gradient(gradient);
+    declare("PythonGradient", "Calls the gradient function of a `Python` operator.");
+}
+
+fn run(operator: &PythonCall, call: &WorkspaceCall<'_>) -> Result<()> {
+    let views = |names: &[String], blobs: &[Blob]| -> Vec<_> {
+        names.iter().zip(blobs).map(|(name, blob)| TensorView::new(name, blob)).collect()
+    };
+    let (inputs, outputs) = (views(&call.definition.input, call.inputs), views(&call.definition.output, call.outputs));
+    let attached = Python::try_attach(|py| {
+        let factory = FACTORY.get(py).ok_or_else(|| Error::new("import caffe2.python.core to run Python operators"))?;
+        let function = match operator.function.get() {
+            Some(function) => function,
+            None => {
+                let found = factory.call1(py, (call.definition.encode(),)).map_err(from_exception)?;
+                operator.function.get_or_init(|| found)
+            }
+        };
+        function.call1(py, (inputs, outputs, Workspace(call.workspace.clone()))).map(drop).map_err(from_exception)
+    });
+    attached.unwrap_or_else(|| Err(Error::new("Python is shutting down")))
+}
+
+fn gradient(gradient: &mut Gradient<'_>) -> Result<()> {
+    let PythonCall { grad_output_indices, grad_input_indices, .. } = gradient.arguments()?;
+    let or_all = |chosen: Vec<usize>, count| if chosen.is_empty() { (0..count).collect() } else { chosen }.into_iter();
+    let (inputs, outputs) = (gradient.input_count(), gradient.output_count());
+    let forward = (0..inputs).map(Port::In).chain((0..outputs).map(Port::Out));
+    let reads: Vec<_> = forward.chain(or_all(grad_output_indices, outputs).map(Port::OutGrad)).collect();
+    let writes: Vec<_> = or_all(grad_input_indices, inputs).map(Port::InGrad).collect();
+    gradient.add("PythonGradient", &reads, &writes).map(drop)
+}

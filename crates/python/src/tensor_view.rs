@@ -1,0 +1,80 @@
+//! `TensorCPU`: the tensor in a blob, to be read and written where it lies.
+
+use demitasse_runtime::{Blob, Error, Result, data_type};
+use demitasse_tensor::{DType, Tensor, element_count};
+use numpy::PyUntypedArray;
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+
+use crate::array::{Exported, array_from_tensor};
+use crate::blob::{current_value, feed};
+use crate::error::OrRaise;
+use crate::gil::released;
+
+/// The tensor in a blob. Python operators get their inputs and outputs in this form.
+#[pyclass(frozen, name = "TensorCPU", module = "demitasse._native")]
+pub struct TensorView {
+    name: String,
+    blob: Blob,
+}
+
+impl TensorView {
+    pub fn new(name: &str, blob: &Blob) -> Self {
+        Self { name: name.into(), blob: blob.clone() }
+    }
+
+    fn change<T: Send>(&self, py: Python<'_>, change: impl FnOnce(&mut Tensor) -> Result<T> + Send) -> PyResult<T> {
+        released(py, || change(self.blob.write().make_tensor())).or_raise()
+    }
+
+    fn tensor(&self, py: Python<'_>) -> PyResult<Tensor> {
+        Ok(current_value(py, &self.blob)?.make_tensor().clone())
+    }
+}
+
+#[pymethods]
+impl TensorView {
+    /// An array on the tensor's own memory, or a copy if it holds strings.
+    ///
+    /// It stays valid when the blob is resized or dropped, but no longer shows the blob then.
+    #[getter]
+    fn data<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyUntypedArray>> {
+        let export = |tensor: &mut Tensor| (tensor.dtype() != DType::String).then(|| Exported::new(tensor)).transpose();
+        match self.change(py, export)? {
+            Some(exported) => exported.into_array(py),
+            None => self.fetch(py),
+        }
+    }
+
+    #[getter]
+    fn shape<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        PyTuple::new(py, self.tensor(py)?.shape())
+    }
+
+    /// Changes the shape and keeps the type, which is float32 at first. The values stay if their number does.
+    fn reshape(&self, py: Python<'_>, shape: Vec<usize>) -> PyResult<()> {
+        self.change(py, |tensor| match element_count(tensor.dtype(), &shape)? == tensor.len() {
+            true => Ok(tensor.reshape(&shape)?),
+            false => Ok(tensor.reset(tensor.dtype(), &shape)?),
+        })
+    }
+
+    /// Takes on a shape and a `DataType`, with arbitrary values.
+    fn init(&self, py: Python<'_>, dims: Vec<usize>, data_type: i32) -> PyResult<()> {
+        self.change(py, |tensor| match data_type::from_caffe2(data_type) {
+            None => Err(Error::new(format!("{data_type} is not the number of a DataType"))),
+            Some(DType::String) => Err(Error::new("strings cannot be written in place; use feed")),
+            Some(dtype) => Ok(tensor.reset(dtype, &dims)?),
+        })
+    }
+
+    /// Copies in an array.
+    fn feed(&self, value: &Bound<'_, PyUntypedArray>) -> PyResult<()> {
+        feed(&self.name, || self.blob.clone(), value, None)
+    }
+
+    /// A copy of the values.
+    fn fetch<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyUntypedArray>> {
+        array_from_tensor(py, &self.tensor(py)?)
+    }
+}

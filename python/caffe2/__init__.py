@@ -1,0 +1,1 @@
+"""The Caffe2 API, served by Demitasse."""

@@ -1,0 +1,1 @@
+"""Builds and runs Caffe2 nets. Start with `core` and `workspace`."""

@@ -1,0 +1,156 @@
+"""The low-level interface, which programs reach as `workspace.C`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from caffe2.python._workspace_object import StringifyBlobName, StringifyNetName, Workspace, named
+from demitasse import _native
+from demitasse._native import BackgroundPlan, Blob, Net, Observer, OpSchema, TensorCPU
+
+__all__ = ["BackgroundPlan", "Blob", "Net", "Observer", "OpSchema", "TensorCPU", "Workspace"]
+
+has_cuda_support = has_hip_support = has_gpu_support = False
+has_mkldnn = use_mkldnn = use_rocm = use_trt = has_fbgemm = is_asan = False
+define_caffe2_no_operator_schema = False
+
+
+def global_init(args: Sequence[str]) -> None:
+    """Takes Caffe2's command-line flags. All but one tuned its allocator, logging or executors, and have no effect.
+
+    `--caffe2_operator_throw_if_fp_exceptions` makes it an error to compute an infinity or a NaN from finite inputs.
+    """
+    for flag, _, value in (argument.partition("=") for argument in args):
+        if flag == "--caffe2_operator_throw_if_fp_exceptions":
+            _native.require_finite_results(value.lower() in ("", "1", "true"))
+
+
+def registered_operators() -> list[str]:
+    return _native.operator_names()
+
+
+def op_registry_key(op_type: str, engine: str) -> str:
+    return op_type if engine in ("", "DEFAULT") else f"{op_type}_ENGINE_{engine}"
+
+
+def workspaces() -> list[str]:
+    return sorted(named.by_name)
+
+
+def current_workspace() -> str:
+    return named.name
+
+
+def switch_workspace(name: str | bytes | Workspace, create_if_missing: bool | None = None) -> None:
+    if isinstance(name, Workspace):
+        named.current = name
+        return
+    name = name.decode() if isinstance(name, bytes) else name
+    if name not in named.by_name:
+        if not create_if_missing:
+            raise RuntimeError(f'there is no workspace "{name}", only {workspaces()}; pass True to create it')
+        named.by_name[name] = Workspace()
+    named.name, named.current = name, named.by_name[name]
+
+
+def create_child_workspace(parent_ws_name: str, child_ws_name: str) -> None:
+    """Adds a named workspace that shares another's blobs."""
+    if parent_ws_name not in named.by_name:
+        raise RuntimeError(f'there is no workspace "{parent_ws_name}", only {workspaces()}')
+    named.by_name[child_ws_name] = Workspace(named.by_name[parent_ws_name])
+
+
+def reset_workspace(root_folder: str | None = None) -> bool:
+    named.current = named.by_name[named.name] = Workspace()
+    named.current._root_folder = root_folder or "."
+    return True
+
+
+def root_folder() -> str:
+    return named.current._root_folder
+
+
+def blobs() -> list[str]:
+    return named.current._handle.blob_names()
+
+
+def local_blobs() -> list[str]:
+    return named.current._handle.local_blob_names()
+
+
+def has_blob(name: Any) -> bool:
+    return named.current.has_blob(name)
+
+
+def create_blob(name: Any) -> bool:
+    named.current.create_blob(name)
+    return True
+
+
+def _blob(name: Any) -> Blob:
+    return named.current._handle.blob(StringifyBlobName(name))
+
+
+def reset_blob(name: Any) -> None:
+    """Empties a blob, and frees its memory."""
+    _blob(name).reset()
+
+
+def serialize_blob(name: Any) -> bytes:
+    """The blob as the bytes of a `BlobProto`."""
+    return _blob(name).serialize(StringifyBlobName(name))
+
+
+def deserialize_blob(name: Any, serialized: bytes) -> None:
+    named.current.create_blob(name).deserialize(serialized)
+
+
+def get_blob_size_bytes(name: Any) -> int:
+    return _blob(name).size_in_bytes()
+
+
+def nets() -> list[str]:
+    return list(named.current.nets)
+
+
+def _net(name: Any) -> Net:
+    return named.current._handle.net(StringifyNetName(name))
+
+
+def delete_net(name: Any) -> None:
+    named.current._handle.remove_net(StringifyNetName(name))
+
+
+def add_observer_to_net(net_name: Any, observer_type: str) -> Observer:
+    return _net(net_name).add_observer(observer_type)
+
+
+def remove_observer_from_net(net_name: Any, observer: Observer) -> None:
+    _net(net_name).remove_observer(observer)
+
+
+def num_observers_on_net(net_name: Any) -> int:
+    return _net(net_name).observer_count()
+
+
+def benchmark_net_once(name: Any) -> float:
+    """The microseconds that one run takes."""
+    return _net(name).time(1) * 1e6
+
+
+def benchmark_net(name: Any, warmup_runs: int, main_runs: int, run_individual: bool) -> list[float]:
+    """Prints and returns the milliseconds per run, followed by those of each operator if `run_individual`."""
+    if warmup_runs < 0 or main_runs < 1:
+        raise RuntimeError(f"cannot time {main_runs} runs after {warmup_runs} to warm up")
+    net = _net(name)
+    net.run(warmup_runs)
+    total = net.time(main_runs) * 1e3 / main_runs
+    print(f'Net "{name}": {total:.4f} ms per run')
+    if not run_individual:
+        return [total]
+    operators = [(kind, seconds * 1e3 / main_runs) for kind, seconds in net.time_operators(main_runs)]
+    by_kind: dict[str, list[float]] = {}
+    for kind, milliseconds in operators:
+        by_kind.setdefault(kind, []).append(milliseconds)
+    for kind, times in sorted(by_kind.items(), key=lambda item: -sum(item[1])):
+        print(f"{sum(times):12.4f} ms  {len(times):5} x {kind}")
+    return [total, *(milliseconds for _, milliseconds in operators)]
