@@ -28,6 +28,7 @@ pub(crate) fn binary<'r>(
 ) -> Declare<'r, Broadcast> {
     ops.declare_as::<Broadcast>(name, doc)
         .inputs("A, B")
+        .elementwise()
         .shape(move |rule, facts| {
             facts.set(0, dtype.map_or_else(|| facts.dtype(0), Ok)?, rule.align(facts.dims(0)?, facts.dims(1)?)?.result)
         })

@@ -44,7 +44,8 @@ impl Broadcast {
 
     pub(crate) fn align_legacy(&self, a: &[Dim], b: &[Dim]) -> Result<Aligned> {
         let mut padded = Dims::from_elem(Dim::ONE, a.len());
-        if b.volume() != 1 {
+        let may_be_scalar = b.len() > a.len() && b.iter().all(|size| size.may_equal(1));
+        if b.volume() != 1 && !may_be_scalar {
             ensure!(b.len() <= a.len(), "with broadcast=1, {b:?} cannot have more dimensions than {a:?}");
             let first = match (self.axis, &self.axis_str) {
                 (-1, None) => a.len() - b.len(),

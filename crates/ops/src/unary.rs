@@ -18,6 +18,7 @@ pub(crate) trait DeclareUnary {
 impl DeclareUnary for Registry {
     fn unary_as<A: Arguments>(&self, name: &str, doc: &'static str) -> Declare<'_, A> {
         self.declare_as(name, doc)
+            .elementwise()
             .updates(&[(0, 0)])
             .shape_like(&[0])
             .flops(|_, facts| Ok(facts.dims(0)?.volume()))

@@ -67,6 +67,8 @@ pub struct Declaration {
     pub host_inputs: &'static [usize],
     /// The outputs that do.
     pub host_outputs: &'static [usize],
+    /// Whether each output element depends only on the input elements that are broadcast to its position.
+    pub is_elementwise: bool,
     pub(crate) parse: fn(&OperatorDef) -> Result<Box<Parsed>>,
     describe: fn(&mut Vec<ArgumentInfo>),
     pub(crate) updates: Option<Arc<UpdateRule>>,
@@ -153,6 +155,7 @@ impl<'r, A: Arguments> Declare<'r, A> {
             outputs: Ports::new("Y"),
             is_pure: true,
             only_reshapes: false,
+            is_elementwise: false,
             host_inputs: &[],
             host_outputs: &[],
             parse: |definition| Ok(Box::new(A::parse(definition)?)),
@@ -214,6 +217,12 @@ impl<'r, A: Arguments> Declare<'r, A> {
     pub fn only_reshapes(mut self) -> Self {
         self.declaration.only_reshapes = true;
         self.updates(&[(0, 0)])
+    }
+
+    /// Says that it works element by element, so that a compiled model can run it in any layout.
+    pub fn elementwise(mut self) -> Self {
+        self.declaration.is_elementwise = true;
+        self
     }
 
     /// Marks it as random, or as having state or effects beyond its outputs.

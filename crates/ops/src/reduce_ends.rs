@@ -1,0 +1,120 @@
+//! Reductions over a tensor's first or last dimensions, each of which may stop at a length of its own.
+
+use demitasse_runtime::Port::{In, InGrad, Out, OutGrad};
+use demitasse_runtime::{Arguments, Call, Error, Registry, Result, ensure};
+use demitasse_tensor::{Dim, Extents, Number, Shape};
+
+use crate::reduce::{Reducer, reduce, reduced};
+
+#[derive(Arguments)]
+struct Ends {
+    #[default(1)]
+    num_reduce_dim: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum End {
+    Front,
+    Back,
+}
+
+impl End {
+    fn axes(self, op: &Ends, rank: usize) -> Result<Shape> {
+        let count = op.num_reduce_dim;
+        ensure!(count <= rank, "num_reduce_dim is {count}, but there are only {rank} dimensions");
+        Ok(match self {
+            Self::Front => (0..count).collect(),
+            Self::Back => (rank - count..rank).collect(),
+        })
+    }
+
+    /// For each result, the indices of the values of input `x` that it takes in. The lengths are input `lengths`, if any.
+    fn members(
+        self,
+        call: &Call<'_>,
+        axes: &[usize],
+        x: usize,
+        lengths: usize,
+    ) -> Result<impl Iterator<Item = impl ExactSizeIterator<Item = usize>>> {
+        let shape = call.shape(x)?;
+        let size: usize = axes.iter().map(|&axis| shape[axis]).product();
+        let results: usize = (0..shape.len()).filter(|axis| !axes.contains(axis)).map(|axis| shape[axis]).product();
+        let lengths = (lengths < call.input_count()).then(|| call.integers(lengths)).transpose()?;
+        if let Some(lengths) = &lengths {
+            let fits = lengths.len() == results && lengths.iter().all(|&length| (0..=size as i64).contains(&length));
+            ensure!(fits, "there must be {results} lengths, each from 0 to {size}");
+        }
+        Ok((0..results).map(move |result| {
+            (0..lengths.as_ref().map_or(size, |lengths| lengths[result] as usize)).map(move |step| match self {
+                Self::Front => step * results + result,
+                Self::Back => result * size + step,
+            })
+        }))
+    }
+
+    fn forward<T: Number>(self, call: &Call<'_>, reducer: Reducer, axes: &[usize]) -> Result<()> {
+        let (x, mut taken) = (call.input::<T>(0)?, Vec::new());
+        let y = call.output::<T>(0, reduced(x.shape.dims(), axes, false))?;
+        for (y, members) in y.chunks_mut(1).zip(self.members(call, axes, 0, 1)?) {
+            taken.clear();
+            taken.extend(members.map(|index| x[index]));
+            reducer.apply(&taken, &[taken.len().into()], y, &[Dim::ONE]);
+        }
+        Ok(())
+    }
+
+    fn backward<T: Number>(self, call: &Call<'_>, reducer: Reducer, axes: &[usize]) -> Result<()> {
+        let (dy, is_max) = (call.input::<T>(0)?, reducer == Reducer::Max);
+        let wanted = reduced(call.dims(1)?, axes, false).volume();
+        let saved = is_max.then(|| Ok::<_, Error>((call.input::<T>(1)?, call.input::<T>(2)?))).transpose()?;
+        ensure!(
+            wanted == dy.len() && saved.as_ref().is_none_or(|(_, y)| wanted == y.len()),
+            "dY and Y must have {wanted} elements"
+        );
+        let dx = call.output::<T>(0, call.shape(1)?)?;
+        dx.fill(T::default());
+        for (result, members) in self.members(call, axes, 1, 2 + usize::from(is_max))?.enumerate() {
+            let count = members.len();
+            for index in members {
+                let (x, y) = saved.as_ref().map_or((0.0, 0.0), |(x, y)| (x[index].to_f64(), y[result].to_f64()));
+                dx[index] = T::from_f64(dy[result].to_f64() * reducer.slope(x, y, count));
+            }
+        }
+        Ok(())
+    }
+}
+
+pub(crate) fn register(ops: &Registry) {
+    for (end, doc) in [
+        (End::Front, "Reduces the first `num_reduce_dim` dimensions, each result over its own length if given."),
+        (End::Back, "Reduces the last `num_reduce_dim` dimensions, each result over its own length if given."),
+    ] {
+        for reducer in [Reducer::Sum, Reducer::Mean, Reducer::Max] {
+            let name = format!("Reduce{end:?}{reducer:?}");
+            let backward = format!("{name}Gradient");
+            ops.declare_as::<Ends>(&backward, "The gradient of the reduction of that name.")
+                .inputs(if reducer == Reducer::Max { "dY, X, Y, lengths?" } else { "dY, X, lengths?" })
+                .shape_like(&[1])
+                .run(move |op, call| by_dtype!(call, 0, T => end.backward::<T>(call, reducer, &end.axes(op, call.dims(1)?.len())?)));
+            ops.declare_as::<Ends>(name, doc)
+                .inputs("X, lengths?")
+                .shape_from(move |op, dims| Ok(reduced(dims, &end.axes(op, dims.len())?, false)))
+                .run(move |op, call| match (end.axes(op, call.dims(0)?.len())?, call.input_count()) {
+                    (axes, 1) => reduce(call, reducer, &axes, false),
+                    (axes, _) => by_dtype!(call, 0, T => end.forward::<T>(call, reducer, &axes)),
+                })
+                .gradient(move |gradient| {
+                    let mut inputs = vec![OutGrad(0), In(0)];
+                    inputs.extend((reducer == Reducer::Max).then_some(Out(0)));
+                    inputs.extend((1..gradient.input_count()).map(In));
+                    gradient.add(&backward, &inputs, &[InGrad(0)]).map(drop)
+                })
+                .onnx(move |op, form| match form.input_count() {
+                    1 => form.set(0, reducer.onnx(form, &end.axes(op, form.dims(0)?.len())?, false)),
+                    _ => Err(Error::unsupported("it has no ONNX form with lengths")),
+                })
+                .example(|example| example.floats(&[2, 3, 2]).with("num_reduce_dim", 2))
+                .example(|example| example.floats(&[3, 3]).values(&[3], &[1, 3, 2]));
+        }
+    }
+}
