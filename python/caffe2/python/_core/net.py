@@ -22,7 +22,7 @@ from caffe2.python.utils import MakeArgument
 from demitasse import _native
 
 if TYPE_CHECKING:
-    from caffe2.python.schema import Field  # type: ignore[import-not-found]
+    from caffe2.python.schema import Field
 
 _FILLS_BY_DTYPE = {"int32": "GivenTensorIntFill", "int64": "GivenTensorInt64Fill", "bool": "GivenTensorBoolFill"}
 _SEGMENT_REDUCERS = {"sum": "UnsortedSegmentSum", "mean": "UnsortedSegmentMean"}

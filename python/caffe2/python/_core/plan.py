@@ -22,12 +22,12 @@ class ExecutionStep:
 
     _step_names_used: ClassVar[UniqueNames] = UniqueNames()
 
-    def __init__(self, name: str, nets: Net | Iterable[Net] | None = None, num_iter: int | None = None) -> None:
+    def __init__(self, name: str, nets: Any = None, num_iter: int | None = None) -> None:
         self._step = caffe2_pb2.ExecutionStep(name=name or ExecutionStep._step_names_used.claim("step"))
         self._nets: dict[str, Net] = {}
         self._substeps: list[Any] = []
         self._is_used = False
-        for net in [nets] if isinstance(nets, Net) else () if nets is None else nets:
+        for net in [nets] if isinstance(nets, Net) else nets or []:
             if _remember(self._nets, net):
                 self._step.network.append(net.Name())
         if num_iter is not None:
@@ -211,13 +211,12 @@ class Plan:
 
 def to_execution_step(step_or_nets: Any, default_name: str | None = None) -> ExecutionStep:
     """A step as it is, or a step that runs a net, a list or what a `NetBuilder` has built."""
-    from caffe2.python.net_builder import NetBuilder  # type: ignore[import-not-found]
+    from caffe2.python.net_builder import NetBuilder
 
     if isinstance(step_or_nets, ExecutionStep):
         return step_or_nets
     if isinstance(step_or_nets, NetBuilder):
-        name = default_name or step_or_nets.name
-        return execution_step(name, step_or_nets.get(), should_stop_blob=step_or_nets._stop_blob)
+        return step_or_nets._to_step(default_name or step_or_nets.name)
     return execution_step(default_name or "", step_or_nets)
 
 
