@@ -159,6 +159,7 @@ pub(crate) fn register(ops: &Registry) {
         .alias("DepthConcat")
         .inputs("X...")
         .outputs("Y, sizes?")
+        .on_host(&[], &[1])
         .shape(|op, facts| {
             let parts = (0..facts.input_count()).map(|input| facts.dims(input)).collect::<Result<Vec<_>>>()?;
             let (_, dims, lengths) = op.join(&parts)?;
@@ -188,6 +189,7 @@ pub(crate) fn register(ops: &Registry) {
     ops.declare::<Split>("Cuts a tensor along an axis, into equal parts or into those that `split` lists.")
         .alias("DepthSplit")
         .inputs("X, split?")
+        .on_host(&[1], &[])
         .outputs("Y...")
         .shape(|op, facts| {
             let given = (facts.input_count() == 2).then(|| listed_dims(facts, 1, sizes)).transpose()?;

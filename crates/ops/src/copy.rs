@@ -79,13 +79,18 @@ pub(crate) fn register(ops: &Registry) {
         .inputs("X, like")
         .example(move |example| vector(vector(example)));
     identity(ops, "CopyCPUToGPU", "A copy on the operator's GPU.")
+        .on_host(&[0], &[])
         .gradient(|gradient| copy_back(gradient, "CopyGPUToCPU"))
         .example(vector);
     identity(ops, "CopyGPUToCPU", "A copy on the CPU.")
+        .on_host(&[], &[0])
         .gradient(|gradient| copy_back(gradient, "CopyCPUToGPU"))
         .example(vector);
-    identity(ops, "CopyFromCPUInput", "A copy on the operator's device.").example(vector);
-    identity(ops, "EnsureCPUOutput", "A copy on the CPU, from any device.").no_gradient().example(vector);
+    identity(ops, "CopyFromCPUInput", "A copy on the operator's device.").on_host(&[0], &[]).example(vector);
+    identity(ops, "EnsureCPUOutput", "A copy on the CPU, from any device.")
+        .on_host(&[], &[0])
+        .no_gradient()
+        .example(vector);
     identity(ops, "StopGradient", "A copy through which no gradient flows.").no_gradient().example(vector);
     identity(ops, "EnsureDense", "A copy whose gradient is made dense.")
         .gradient(|gradient| match gradient.output_grad(0) {

@@ -316,8 +316,10 @@ class Struct(Field):
             left = merged.get(name)
             if isinstance(left, List) and isinstance(right, List):
                 merged[name] = List(left.items + right.items, left.lengths)
-            elif left is None or (isinstance(left, Struct) and isinstance(right, Struct)):
-                merged[name] = right if left is None else left + right
+            elif isinstance(left, Struct) and isinstance(right, Struct):
+                merged[name] = left + right
+            elif left is None:
+                merged[name] = right
             else:
                 raise TypeError(f'both have a field "{name}", and a {type(left).__name__} cannot be merged')
         return Struct(*merged.items())
@@ -328,13 +330,13 @@ class Struct(Field):
             return NotImplemented
         kept = []
         for name, left in self.fields.items():
-            right = other.fields.get(name)
+            right: Any = other.fields.get(name)
             if right is not None and type(left) is not type(right):
                 raise TypeError(f'"{name}" is a {type(left).__name__} here, but a {type(right).__name__} there')
             if right is None:
                 kept.append((name, left))
             elif isinstance(left, Struct) and isinstance(right, Struct) and (rest := left - right):
                 kept.append((name, rest))
-            elif isinstance(left, List) and isinstance(left.items, Struct) and (rest := left.items - right.items):  # type: ignore[attr-defined]
+            elif isinstance(left, List) and isinstance(left.items, Struct) and (rest := left.items - right["values"]):
                 kept.append((name, List(rest, left.lengths)))
         return Struct(*kept)

@@ -160,7 +160,7 @@ class TaskOutputList:
 
 
 class Task(context.Managed):
-    """A step to run on one node, in `num_instances` threads. Give the step, or write it with `ops` in a `with` block."""
+    """A step to run on one node, in `num_instances` threads. Give the step, or write it in a `with` block."""
 
     TASK_SETUP = "task_setup"
     TASK_INSTANCE_SETUP = "task_instance_setup"

@@ -460,7 +460,7 @@ def _same_blobs(existing: "Field | None", record: "Field") -> bool:
     return existing is None or set(existing.field_blobs()) == set(record.field_blobs())
 
 
-def _renamed_record(record: "Field | None", renames: Mapping[str, str], net: Net) -> "Field | None":
+def _renamed_record(record: "Field | None", renames: Mapping[str, str], net: Net) -> Any:
     if record is None:
         return None
     from caffe2.python import schema
