@@ -40,9 +40,13 @@ impl PackedMatrix {
         packed
     }
 
+    pub fn shape(&self) -> [usize; 2] {
+        [self.rows, self.columns]
+    }
+
     /// Takes the values of another matrix, in the same memory if it has the same shape.
     pub fn repack(&mut self, matrix: Matrix) {
-        if (matrix.rows, matrix.columns) != (self.rows, self.columns) {
+        if [matrix.rows, matrix.columns] != self.shape() {
             return *self = Self::new(matrix);
         }
         let (packing, depth) = (self.packing, self.rows);

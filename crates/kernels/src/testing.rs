@@ -37,7 +37,7 @@ impl Random {
             let (kernel, stride, dilation) = (self.size(1..=4), self.pick(&[1, 1, 2, 3]), self.pick(&[1, 1, 1, 2, 6]));
             let (input, pad, reach) = (self.size(1..=largest), self.size(0..=2), (kernel - 1) * dilation + 1);
             let output = (input + pad + self.size(0..=2)).saturating_sub(reach) / stride + 1;
-            Axis { input, output, kernel, stride, dilation, pad }
+            Axis { input, output, kernel, stride, dilation, pad: pad as isize - self.pick(&[0, 0, 0, 1]) }
         };
         Window::new(&(0..rank).map(axis).collect::<Vec<_>>())
     }
@@ -75,7 +75,7 @@ pub(crate) fn connections(window: &Window) -> Vec<Vec<(usize, usize)>> {
             let pairs = taps.iter().flat_map(|&outer| (0..axis.kernel).map(move |tap| (outer, tap)));
             pairs
                 .filter_map(|((outer_tap, outer_pixel), tap)| {
-                    let input = (output * axis.stride + tap * axis.dilation).checked_sub(axis.pad)?;
+                    let input = (output * axis.stride + tap * axis.dilation).checked_add_signed(-axis.pad)?;
                     (input < axis.input).then_some((outer_tap * axis.kernel + tap, outer_pixel * axis.input + input))
                 })
                 .collect()

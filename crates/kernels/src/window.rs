@@ -12,7 +12,8 @@ pub struct Axis {
     pub kernel: usize,
     pub stride: usize,
     pub dilation: usize,
-    pub pad: usize,
+    /// A negative one skips inputs.
+    pub pad: isize,
 }
 
 impl Axis {
@@ -36,7 +37,7 @@ impl Axis {
             taps: self.kernel,
             stride: self.stride,
             dilation: self.dilation,
-            origin: (outputs.start * self.stride) as isize - self.pad as isize,
+            origin: (outputs.start * self.stride) as isize - self.pad,
         }
     }
 
@@ -63,7 +64,7 @@ impl Window {
         for axis in &all {
             assert!(axis.kernel > 0 && axis.stride > 0 && axis.dilation > 0, "{axis:?} is no window");
             let parts = [axis.output.saturating_mul(axis.stride), axis.kernel.saturating_mul(axis.dilation)];
-            assert!(parts.into_iter().chain([axis.input, axis.pad]).all(|part| part <= usize::MAX / 8));
+            assert!(parts.into_iter().chain([axis.input, axis.pad.unsigned_abs()]).all(|part| part <= usize::MAX / 8));
         }
         Self { axes: all }
     }

@@ -60,8 +60,9 @@ impl TapClasses {
             if !self.reversed {
                 return Phase { first, step, class: 0, span: axis.span(outputs.clone()) };
             }
-            let padded = outputs.start + first + axis.pad;
-            let found = (0..self.count()).find(|class| class * axis.dilation % step == padded % step);
+            let padded = (outputs.start + first) as isize + axis.pad;
+            let residue = padded.rem_euclid(step as isize) as usize;
+            let found = (0..self.count()).find(|class| class * axis.dilation % step == residue);
             let class = found.unwrap_or(0);
             let span = Span {
                 input: axis.output,
@@ -69,7 +70,7 @@ impl TapClasses {
                 taps: found.map_or(0, |class| self.taps(class)),
                 stride: 1,
                 dilation: self.period * axis.dilation / step,
-                origin: (padded as isize - (self.tap(class, 0) * axis.dilation) as isize) / step as isize,
+                origin: (padded - (self.tap(class, 0) * axis.dilation) as isize) / step as isize,
             };
             Phase { first, step, class, span }
         })

@@ -12,8 +12,9 @@ struct Case {
 
 impl Case {
     fn new(random: &mut Random) -> Self {
-        let square =
-            |size, kernel| Window::new(&[Axis { input: size, output: size, kernel, pad: kernel / 2, ..Axis::UNIT }; 2]);
+        let square = |size, kernel| {
+            Window::new(&[Axis { input: size, output: size, kernel, pad: kernel as isize / 2, ..Axis::UNIT }; 2])
+        };
         let (window, groups, inputs, outputs) = match random.size(0..=19) {
             0 => (square(4, 3), 1, random.pick(&[130, 400]), random.size(60..=70)),
             1 => (square(3, 1), 1, 2100, random.size(60..=70)),
