@@ -9,12 +9,19 @@ mod arithmetic;
 mod axes;
 mod broadcast;
 mod concat;
+mod conv;
 mod copy;
 mod fill;
+mod fully_connected;
 mod gather;
+mod images;
 mod logic;
 mod math;
+mod matmul;
+mod normalization;
+mod packed;
 mod pad;
+mod pool;
 mod prelu;
 mod random;
 mod reduce;
@@ -23,10 +30,12 @@ mod resample;
 mod reshape;
 mod resize;
 mod slice;
+mod softmax;
 mod tile;
 mod transpose;
 mod unary;
 mod variadic;
+mod window;
 
 use std::sync::LazyLock;
 
@@ -34,12 +43,18 @@ pub use activation::{Clip, LeakyRelu, ReluN};
 pub use axes::Order;
 pub use broadcast::Broadcast;
 pub use concat::{Concat, Split};
+pub use conv::{Conv, ConvGeometry, ConvTranspose};
 use demitasse_runtime::Registry;
+pub use fully_connected::{FullyConnected, FullyConnectedGeometry};
 pub use math::Scale;
+pub use matmul::{BatchMatMul, MatMul};
+pub use normalization::{AffineChannel, SpatialBN};
+pub use pool::{Pool, PoolGeometry};
 pub use prelu::PRelu;
 pub use random::Dropout;
 pub use reduce::Reduce;
 pub use transpose::{ChannelShuffle, Transpose};
+pub use window::WindowArguments;
 
 /// The operators of this process: the built-in ones, and any that have been declared in it since.
 pub fn registry() -> &'static Registry {
@@ -49,12 +64,17 @@ pub fn registry() -> &'static Registry {
         alias::register(&ops);
         arithmetic::register(&ops);
         concat::register(&ops);
+        conv::register(&ops);
         copy::register(&ops);
         fill::register(&ops);
+        fully_connected::register(&ops);
         gather::register(&ops);
         logic::register(&ops);
         math::register(&ops);
+        matmul::register(&ops);
+        normalization::register(&ops);
         pad::register(&ops);
+        pool::register(&ops);
         prelu::register(&ops);
         random::register(&ops);
         reduce::register(&ops);
@@ -62,6 +82,7 @@ pub fn registry() -> &'static Registry {
         reshape::register(&ops);
         resize::register(&ops);
         slice::register(&ops);
+        softmax::register(&ops);
         tile::register(&ops);
         transpose::register(&ops);
         variadic::register(&ops);

@@ -1,0 +1,74 @@
+//! `AffineChannel`, which is a batch norm that has been frozen.
+
+use demitasse_kernels::Scratch;
+use demitasse_runtime::Port::{In, InGrad, OutGrad};
+use demitasse_runtime::{Arguments, Call, Registry, Result, ensure};
+use demitasse_tensor::{Dim, Extents};
+
+use super::{parts, per_channel, scale_and_shift};
+use crate::axes::Order;
+
+/// The arguments of `AffineChannel`.
+#[derive(Arguments)]
+pub struct AffineChannel {
+    /// Where the images keep their channels.
+    #[default(Order::Nchw)]
+    pub order: Order,
+    #[default(false)]
+    is_learnable: bool,
+}
+
+impl AffineChannel {
+    fn run(&self, call: &Call<'_>) -> Result<()> {
+        let channels = self.order.channels(call.shape(0)?)?;
+        let (scale, bias) = (per_channel(call, 1, channels.count())?, per_channel(call, 2, channels.count())?);
+        let (x, y) = parts(call.transform(0, 0)?);
+        scale_and_shift(channels, x, scale, bias, y);
+        Ok(())
+    }
+
+    fn run_backward(&self, call: &Call<'_>) -> Result<()> {
+        let wanted = if self.is_learnable { (3, 3) } else { (2, 1) };
+        let found = (call.input_count(), call.output_count());
+        ensure!(found == wanted, "it has {found:?} inputs and outputs, but this is_learnable needs {wanted:?}");
+        let (channels, last) = (self.order.channels(call.shape(0)?)?, call.input_count() - 1);
+        let (scale, zeros) = (per_channel(call, last, channels.count())?, Scratch::filled(channels.count(), 0.0));
+        let (dy, dx) = parts(call.transform(0, 0)?);
+        if self.is_learnable {
+            call.expect_shape(1, call.shape(0)?)?;
+            let (dscale, dbias) = (call.output(1, call.shape(last)?)?, call.output(2, call.shape(last)?)?);
+            channels.gradient_sums(dy.unwrap_or(dx), &call.input(1)?, &zeros, dbias, dscale);
+        }
+        scale_and_shift(channels, dy, scale, &zeros, dx);
+        Ok(())
+    }
+}
+
+pub(super) fn register(ops: &Registry) {
+    ops.declare::<AffineChannel>("Multiplies each channel by its scale, and adds its bias.")
+        .inputs("X, scale, bias")
+        .updates(&[(0, 0)])
+        .run(AffineChannel::run)
+        .shape_like(&[0])
+        .flops(|_, facts| Ok(Dim::from(2) * facts.dims(0)?.volume()))
+        .gradient(|gradient| {
+            let (inputs, outputs): (&[_], &[_]) = match gradient.arguments::<AffineChannel>()?.is_learnable {
+                true => (&[OutGrad(0), In(0), In(1)], &[InGrad(0), InGrad(1), InGrad(2)]),
+                false => (&[OutGrad(0), In(1)], &[InGrad(0)]),
+            };
+            gradient.add("AffineChannelGradient", inputs, outputs).map(drop)
+        })
+        .onnx(|op, form| {
+            let rank = form.dims(0)?.len();
+            let [scale, bias] = [1, 2].map(|input| op.order.per_channel(form.input(input), rank));
+            form.set(0, form.input(0).combine("Mul", scale).combine("Add", bias))
+        })
+        .example(|e| e.floats(&[2, 3, 2, 2]).floats(&[3]).floats(&[3]))
+        .example(|e| e.floats(&[2, 2, 3]).floats(&[3]).floats(&[3]).with("order", "NHWC").with("is_learnable", 1));
+    ops.declare_as::<AffineChannel>("AffineChannelGradient", "The gradient of `AffineChannel`.")
+        .inputs("dY, X?, scale")
+        .outputs("dX, dscale?, dbias?")
+        .updates(&[(0, 0)])
+        .run(AffineChannel::run_backward)
+        .shape_like(&[0, 2, 2]);
+}
