@@ -76,7 +76,9 @@ fn every_pure_operator_is_swept() {
     let mut reached = Vec::new();
     for declaration in registry().names().iter().map(|name| registry().get(name).unwrap()) {
         for example in declaration.examples() {
-            let backward = declaration.differentiate(&example.definition, &[Grad::Dense("dy".into())]);
+            let mut output_grads = vec![Grad::None; example.gradient_output];
+            output_grads.push(Grad::Dense("dy".into()));
+            let backward = declaration.differentiate(&example.definition, &output_grads);
             reached.extend(
                 backward.into_iter().flat_map(|(operators, _)| operators).map(|operator| operator.kind().to_owned()),
             );
