@@ -1,11 +1,16 @@
-//! Net in, net out: gradients, copies of nets and their parts, and copies between devices.
+//! Algorithms on whole nets: gradients, shapes, ONNX export, copies of nets and their parts, and copies between devices.
 
 mod backward;
 mod cloning;
+mod dataflow;
 mod devices;
+mod export;
 mod gradient_blobs;
+mod onnx_file;
 pub mod ssa;
 
 pub use backward::{Backward, BackwardPass, Differentiate, check_stop_gradients};
 pub use cloning::{PartialClone, Renames, clone_net, rename_blobs};
+pub use dataflow::{Dataflow, Node, ValueId};
 pub use devices::{Device, Placement, blob_devices};
+pub use export::export_onnx;

@@ -1,0 +1,77 @@
+//! Telling what a file is from its first bytes.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use crate::{Error, Result, text};
+
+/// Enough to get past any comment that opens a text file.
+const HEAD: usize = 4096;
+
+/// What a file seems to hold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Content {
+    Empty,
+    Picture,
+    Npy,
+    Zip,
+    Gzip,
+    LfsPointer,
+    WebPage,
+    Onnx,
+    Text,
+    /// Anything else, a binary net included.
+    Binary,
+}
+
+impl Content {
+    /// Reads the start of a file.
+    pub fn of_file(path: &Path) -> Result<Self> {
+        let mut head = Vec::with_capacity(HEAD);
+        File::open(path).and_then(|file| file.take(HEAD as u64).read_to_end(&mut head)).map_err(Error::io(path))?;
+        Ok(Self::of(&head))
+    }
+
+    pub(crate) fn of(bytes: &[u8]) -> Self {
+        let head = &bytes[..bytes.len().min(HEAD)];
+        let decoded = text::decode(head);
+        match head {
+            [] => Self::Empty,
+            [0x93, b'N', b'U', b'M', b'P', b'Y', ..] => Self::Npy,
+            [b'P', b'K', 3 | 5, 4 | 6, ..] => Self::Zip,
+            [0x1F, 0x8B, ..] => Self::Gzip,
+            // A net has no integer in field 1, where ONNX has its version.
+            [0x08, 1..32, ..] => Self::Onnx,
+            _ if !text::is_printable(&decoded) => image::guess_format(head).map_or(Self::Binary, |_| Self::Picture),
+            _ if decoded.starts_with("version https://git-lfs") => Self::LfsPointer,
+            _ if decoded.trim_start().starts_with('<') => Self::WebPage,
+            _ => Self::Text,
+        }
+    }
+
+    /// The error for a file with this content, where `wanted` should have been.
+    pub fn instead_of(self, wanted: &str, path: &Path) -> Error {
+        let found = match self {
+            Self::Empty => "empty",
+            Self::Picture => "an image",
+            Self::Npy => "a NumPy array",
+            Self::Zip => "a zip archive",
+            Self::Gzip => "compressed by gzip",
+            Self::LfsPointer => "a Git LFS pointer",
+            Self::WebPage => "a web page",
+            Self::Onnx => "an ONNX model",
+            Self::Text => "text",
+            Self::Binary => "in a format that is not known",
+        };
+        let error = Error::new(path, format!("the file is {found}, but {wanted} is wanted"));
+        match self {
+            Self::Empty => error.help("if it was downloaded, download it again"),
+            Self::Zip | Self::Gzip => error.help("unpack it first"),
+            Self::LfsPointer => error.help("run `git lfs pull` in its repository to get the real file"),
+            Self::WebPage => error.help("download the raw file, not the page that shows it"),
+            _ => error,
+        }
+    }
+}

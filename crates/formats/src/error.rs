@@ -1,0 +1,34 @@
+use std::fmt::Display;
+use std::path::Path;
+
+/// The result of reading or writing a file.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// What is wrong with a file.
+#[derive(Debug, thiserror::Error)]
+#[error("{place}: {problem}")]
+pub struct Error {
+    /// The file's name.
+    pub place: String,
+    /// What was found.
+    pub problem: String,
+    /// What to do about it.
+    pub help: Option<String>,
+    /// Whether the system refused, as opposed to the content being wrong.
+    pub is_io: bool,
+}
+
+impl Error {
+    pub(crate) fn new(path: &Path, problem: impl Display) -> Self {
+        Self { place: path.display().to_string(), problem: problem.to_string(), help: None, is_io: false }
+    }
+
+    /// Turns the system's error on `path` into ours.
+    pub fn io(path: &Path) -> impl Fn(std::io::Error) -> Self {
+        move |error| Self { is_io: true, ..Self::new(path, error) }
+    }
+
+    pub(crate) fn help(self, help: impl Into<String>) -> Self {
+        Self { help: Some(help.into()), ..self }
+    }
+}

@@ -1,0 +1,16 @@
+//! Model files, arrays, images and labels. A file's format is told from its content, never from its name.
+
+mod content;
+mod error;
+mod labels;
+mod nets;
+mod npy;
+mod picture;
+mod text;
+
+pub use content::Content;
+pub use error::{Error, Result};
+pub use labels::read_labels;
+pub use nets::{NetFile, NetFiles};
+pub use npy::{read_npy, read_npz, write_npy, write_npz};
+pub use picture::Picture;

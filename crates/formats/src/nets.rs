@@ -1,0 +1,162 @@
+//! Reading nets, and telling a model's init net from its predict net.
+
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+
+use demitasse_proto::{Message, NetDef, OperatorDef};
+
+use crate::{Content, Error, Result, text};
+
+/// The operators of a net, each decoded only when it is asked for.
+pub type Operators<'a> = Box<dyn ExactSizeIterator<Item = Result<OperatorDef>> + 'a>;
+
+/// A net in the binary or the text format.
+pub struct NetFile<B = Vec<u8>> {
+    /// What to call it in an error.
+    pub path: PathBuf,
+    /// Its content.
+    pub bytes: B,
+}
+
+impl NetFile {
+    /// Reads a file that may be a net.
+    pub fn read(path: &Path) -> Result<Self> {
+        match Content::of_file(path)? {
+            Content::Text | Content::Binary => {
+                Ok(Self { path: path.into(), bytes: std::fs::read(path).map_err(Error::io(path))? })
+            }
+            other => Err(other.instead_of("a Caffe2 net", path)),
+        }
+    }
+}
+
+impl<B: AsRef<[u8]>> NetFile<B> {
+    /// The net without its operators, and those.
+    pub fn open(&self) -> Result<(NetDef, Operators<'_>)> {
+        let bytes = self.bytes.as_ref();
+        let damaged = |error| {
+            Error::new(&self.path, format!("it is not a whole Caffe2 net: {error}"))
+                .help("if it was downloaded, it may be cut off")
+        };
+        // A binary net with nothing but a name is printable too, so text that fails gets a second reading.
+        let as_text = match Content::of(bytes) {
+            Content::Text => Some(NetDef::from_text(&text::decode(bytes))),
+            Content::Binary | Content::Empty => None,
+            other => return Err(other.instead_of("a Caffe2 net", &self.path)),
+        };
+        match (as_text, NetDef::decode_streaming(bytes)) {
+            (Some(Ok(mut net)), _) => {
+                let operators = std::mem::take(&mut net.op);
+                Ok((net, Box::new(operators.into_iter().map(Ok))))
+            }
+            (Some(Err(error)), binary) if binary.as_ref().ok().is_none_or(|(header, _)| header.encode() != bytes) => {
+                Err(Error::new(&self.path, error))
+            }
+            (_, binary) => {
+                let (header, operators) = binary.map_err(damaged)?;
+                Ok((header, Box::new(operators.map(move |operator| operator.map_err(damaged)))))
+            }
+        }
+    }
+
+    /// The whole net.
+    pub fn decode(&self) -> Result<NetDef> {
+        let (header, operators) = self.open()?;
+        Ok(NetDef { op: operators.collect::<Result<_>>()?, ..header })
+    }
+
+    /// Whether one of its first operators reads a blob that it has not written, as a predict net does.
+    fn takes_input(&self, most_operators: usize) -> Result<bool> {
+        let ((header, operators), mut written) = (self.open()?, HashSet::new());
+        if operators.len() == 0 && header.name.is_none() {
+            return Err(Error::new(&self.path, "it holds no net"));
+        }
+        for operator in operators.take(most_operators) {
+            let operator = operator?;
+            if operator.r#type.is_none() {
+                return Err(Error::new(&self.path, "it is a protobuf message, but not a Caffe2 net"));
+            } else if operator.input.iter().any(|name| !written.contains(name)) {
+                return Ok(true);
+            }
+            written.extend(operator.output);
+        }
+        Ok(false)
+    }
+}
+
+/// The nets of one model.
+#[allow(missing_docs)]
+pub struct NetFiles {
+    pub init: Option<NetFile>,
+    pub predict: NetFile,
+}
+
+impl NetFiles {
+    /// Finds them among files, in any order, and folders. A predict net alone must be named as a file.
+    pub fn find(paths: &[impl AsRef<Path>]) -> Result<Self> {
+        let Some(first) = paths.first().map(AsRef::as_ref) else {
+            return Err(Error::new(Path::new("the model"), "no file or folder is given"));
+        };
+        let mut candidates = Vec::new();
+        for path in paths.iter().map(AsRef::as_ref) {
+            list(path, &mut candidates)?;
+        }
+        candidates.sort();
+        candidates.dedup_by(|a, b| a.1 == b.1);
+
+        let (mut inits, mut predicts, mut refusals) = (Vec::new(), Vec::new(), Vec::new());
+        for (_, path, is_named) in &candidates {
+            // Once the predict net is found, a larger one that starts with a fill is not decoded whole just to be sure.
+            let depth = if predicts.is_empty() { usize::MAX } else { 1 };
+            match NetFile::read(path).and_then(|file| Ok((file.takes_input(depth)?, file))) {
+                Ok((true, file)) => predicts.push(file),
+                Ok((false, file)) => inits.push(file),
+                Err(error) if *is_named => return Err(error),
+                Err(error) => refusals.push(error),
+            }
+        }
+
+        for (role, files) in [("predict", &predicts), ("init", &inits)] {
+            if files.len() > 1 {
+                let names: Vec<_> = files.iter().map(|file| &file.path).collect();
+                return Err(Error::new(first, format!("there are {} {role} nets: {names:?}", names.len()))
+                    .help("name the two files to use"));
+            }
+        }
+        let in_folder = candidates.iter().any(|(_, _, is_named)| !is_named);
+        match (inits.pop(), predicts.pop()) {
+            (None, Some(_)) if in_folder => Err(missing(first, "init net, which holds the weights", refusals)),
+            (init, Some(predict)) => Ok(Self { init, predict }),
+            (_, None) => Err(missing(first, "predict net, which computes outputs from inputs", refusals)),
+        }
+    }
+}
+
+/// Adds a file, or the files of a folder, each with its size and whether the user named it.
+fn list(path: &Path, files: &mut Vec<(u64, PathBuf, bool)>) -> Result<()> {
+    let metadata = path.metadata().map_err(Error::io(path))?;
+    if !metadata.is_dir() {
+        files.push((metadata.len(), path.into(), true));
+        return Ok(());
+    }
+    for entry in path.read_dir().map_err(Error::io(path))? {
+        let path = entry.map_err(Error::io(path))?.path();
+        if let Some(metadata) = path.metadata().ok().filter(|metadata| metadata.is_file()) {
+            files.push((metadata.len(), path, false));
+        }
+    }
+    Ok(())
+}
+
+/// The error for a net that was not found. It tells why the files whose names suggest a net were passed over.
+fn missing(place: &Path, net: &str, refusals: Vec<Error>) -> Error {
+    let mut error = Error::new(place, format!("there is no {net}"));
+    for refusal in refusals {
+        let name = Path::new(&refusal.place).file_name().unwrap_or_default().to_string_lossy();
+        if [".pb", ".prototxt", ".model", "init", "predict"].iter().any(|part| name.contains(part)) {
+            error.problem += &format!("\n{refusal}");
+            error.help = refusal.help.or(error.help);
+        }
+    }
+    error
+}
