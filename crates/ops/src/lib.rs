@@ -31,6 +31,7 @@ mod reshape;
 mod resize;
 mod slice;
 mod softmax;
+mod spatial_loss;
 mod tile;
 mod transpose;
 mod unary;
@@ -83,6 +84,7 @@ pub fn registry() -> &'static Registry {
         resize::register(&ops);
         slice::register(&ops);
         softmax::register(&ops);
+        spatial_loss::register(&ops);
         tile::register(&ops);
         transpose::register(&ops);
         variadic::register(&ops);

@@ -12,7 +12,7 @@ use crate::matmul::flattened;
 /// The cost of a softmax for each value, in simple operations.
 const COST: usize = 8;
 /// Keeps the logarithm of a probability finite.
-const LEAST_PROBABILITY: f32 = 1e-20;
+pub(crate) const LEAST_PROBABILITY: f32 = 1e-20;
 
 /// The number of rows and their length, when the dimensions from `axis` on make a row.
 #[inline]
@@ -21,7 +21,7 @@ pub(crate) fn rows_from(shape: &[usize], axis: i64) -> Result<(usize, usize)> {
     Ok((before.iter().product(), after.iter().product()))
 }
 
-fn softmax(x: &[f32], y: &mut [f32], length: usize) {
+pub(crate) fn softmax(x: &[f32], y: &mut [f32], length: usize) {
     parallel_chunks_mut(y, length, COST * length, |rows, y| {
         math::softmax(&x[rows.start * length..][..y.len()], y, length)
     });
