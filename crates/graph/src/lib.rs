@@ -7,6 +7,8 @@ mod devices;
 mod export;
 mod gradient_blobs;
 mod onnx_file;
+mod predictor;
+mod shapes;
 pub mod ssa;
 
 pub use backward::{Backward, BackwardPass, Differentiate, check_stop_gradients};
@@ -14,3 +16,5 @@ pub use cloning::{PartialClone, Renames, clone_net, rename_blobs};
 pub use dataflow::{Dataflow, Node, ValueId};
 pub use devices::{Device, Placement, blob_devices};
 pub use export::export_onnx;
+pub use predictor::extract_predictor;
+pub use shapes::infer_shapes;

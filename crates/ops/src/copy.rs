@@ -92,6 +92,11 @@ pub(crate) fn register(ops: &Registry) {
         .no_gradient()
         .example(vector);
     identity(ops, "StopGradient", "A copy through which no gradient flows.").no_gradient().example(vector);
+    ops.declare_as::<()>("ZeroGradient", "Does nothing, and gives its input a gradient of zeros.")
+        .outputs("")
+        .run(|_, _| Ok(()))
+        .gradient(|gradient| gradient.add("ConstantFill", &[In(0)], &[InGrad(0)]).map(drop))
+        .example(vector);
     identity(ops, "EnsureDense", "A copy whose gradient is made dense.")
         .gradient(|gradient| match gradient.output_grad(0) {
             Grad::Sparse { indices, values } => {

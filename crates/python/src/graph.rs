@@ -152,6 +152,20 @@ pub fn plan_partial_clone(
 }
 
 #[pyfunction]
+pub fn extract_predictor(
+    net: &[u8],
+    inputs: Names,
+    outputs: Names,
+    disabled: Names,
+    renames: Renames,
+) -> PyResult<Vec<u8>> {
+    let net = NetDef::decode(net).or_raise()?;
+    let mut predictor = demitasse_graph::extract_predictor(&net, &inputs, &outputs, &disabled).or_raise()?;
+    demitasse_graph::rename_blobs(&mut predictor, &renames);
+    Ok(predictor.encode())
+}
+
+#[pyfunction]
 pub fn operator_devices(operator: &[u8]) -> PyResult<(Encoded, Encoded)> {
     let operator = OperatorDef::decode(operator).or_raise()?;
     let [inputs, outputs] = demitasse_graph::blob_devices(registry(), &operator).or_raise()?;

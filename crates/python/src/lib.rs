@@ -30,8 +30,8 @@ mod _native {
         blob::Blob,
         error::set_operator_error_hook,
         graph::{
-            backward_pass, clone_net, inject_copies, operator_devices, operator_gradient, operators_between,
-            plan_partial_clone, single_assignment,
+            backward_pass, clone_net, extract_predictor, inject_copies, operator_devices, operator_gradient,
+            operators_between, plan_partial_clone, single_assignment,
         },
         net::Net,
         observer::Observer,

@@ -158,14 +158,7 @@ impl Workspace {
                 None => self.0.blob_names().into_iter().map(present).collect::<runtime::Result<_>>()?,
             };
             for net in &nets {
-                for (index, definition) in NetDef::decode(net)?.op.into_iter().enumerate() {
-                    let operator = Operator::new(self.0.registry(), definition, Some(index))?;
-                    let (definition, unknown) = (operator.definition(), Fact::default());
-                    let inputs: Vec<_> =
-                        definition.input.iter().map(|name| facts.get(name).unwrap_or(&unknown)).collect();
-                    let outputs = operator.infer(&inputs)?;
-                    facts.extend(definition.output.iter().cloned().zip(outputs));
-                }
+                demitasse_graph::infer_shapes(self.0.registry(), NetDef::decode(net)?, &mut facts)?;
             }
             let known = |(name, fact): (String, Fact)| {
                 Some((name, fact.dims?.sizes()?.to_vec(), data_type::to_caffe2(fact.dtype?)?))

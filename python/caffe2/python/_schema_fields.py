@@ -330,13 +330,17 @@ class Struct(Field):
             return NotImplemented
         kept = []
         for name, left in self.fields.items():
-            right: Any = other.fields.get(name)
+            right = other.fields.get(name)
             if right is not None and type(left) is not type(right):
                 raise TypeError(f'"{name}" is a {type(left).__name__} here, but a {type(right).__name__} there')
             if right is None:
                 kept.append((name, left))
             elif isinstance(left, Struct) and isinstance(right, Struct) and (rest := left - right):
                 kept.append((name, rest))
-            elif isinstance(left, List) and isinstance(left.items, Struct) and (rest := left.items - right["values"]):
+            elif isinstance(left, List) and isinstance(right, List) and (rest := _remaining_items(left, right)):
                 kept.append((name, List(rest, left.lengths)))
         return Struct(*kept)
+
+
+def _remaining_items(left: List, right: List) -> Struct:
+    return left.items - right.items if isinstance(left.items, Struct) else Struct()

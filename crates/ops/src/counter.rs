@@ -1,0 +1,127 @@
+//! Counters and locks, which threads share through blobs.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
+
+use demitasse_runtime::{Arguments, Call, Declare, Object, Registry, Result, Value, ensure};
+use demitasse_tensor::{Bool, DType, Element, Tensor};
+
+struct Counter(AtomicI64);
+
+impl Object for Counter {
+    fn description(&self) -> &'static str {
+        "a counter"
+    }
+}
+
+/// An operator holds the locks of all its blobs while it runs, so this only has to exist.
+struct Mutex;
+
+impl Object for Mutex {
+    fn description(&self) -> &'static str {
+        "a mutex"
+    }
+}
+
+#[derive(Arguments)]
+struct StartCount {
+    #[default(0)]
+    init_count: i64,
+}
+
+fn create(call: &Call<'_>, object: impl Object) -> Result<()> {
+    *call.output_value(0)? = Value::Object(Arc::new(object));
+    Ok(())
+}
+
+/// An operator that reads or changes a counter, and may report one value.
+fn counting<'r, A: Arguments, T: Element>(
+    ops: &'r Registry,
+    name: &str,
+    doc: &'static str,
+    count: fn(&A, &AtomicI64) -> T,
+) -> Declare<'r, A> {
+    ops.declare_as::<A>(name, doc).inputs("counter").impure().shape(|_, facts| facts.set(0, T::DTYPE, [0usize; 0])).run(
+        move |op, call| {
+            let result = count(op, &call.object::<Counter>(0)?.0);
+            if let Some([output]) = call.optional_output::<T>(0, [0usize; 0])? {
+                *output = result;
+            }
+            Ok(())
+        },
+    )
+}
+
+fn advance(iteration: &mut Tensor, name: &str) -> Result<()> {
+    ensure!(
+        iteration.dtype() == DType::I64 && iteration.len() == 1,
+        "{name:?} is {iteration}, but one int64 is wanted"
+    );
+    let count = &mut iteration.as_mut_slice::<i64>()?[0];
+    ensure!((0..i64::MAX).contains(count), "{name:?} is {count}, which cannot be the number of an iteration");
+    *count += 1;
+    Ok(())
+}
+
+pub(crate) fn register(ops: &Registry) {
+    ops.declare_as::<()>("CreateMutex", "A mutex.")
+        .inputs("")
+        .outputs("mutex")
+        .impure()
+        .run(|_, call| create(call, Mutex));
+
+    ops.declare_as::<StartCount>("CreateCounter", "A counter that many threads can change at once.")
+        .inputs("")
+        .outputs("counter")
+        .impure()
+        .run(|op, call| create(call, Counter(op.init_count.into())));
+
+    counting(ops, "CountUp", "Adds one, and gives the count before.", |_: &(), count| count.fetch_add(1, SeqCst));
+    counting(ops, "CountDown", "Takes one off, and says whether the count was used up before.", |_: &(), count| {
+        Bool::from(count.fetch_sub(1, SeqCst) <= 0)
+    });
+    counting(ops, "CheckCounterDone", "Whether the count is used up.", |_: &(), count| {
+        Bool::from(count.load(SeqCst) <= 0)
+    });
+    counting(ops, "RetrieveCount", "The count.", |_: &(), count| count.load(SeqCst));
+    counting(ops, "ResetCounter", "Sets the count, and gives the one before.", |op: &StartCount, count| {
+        count.swap(op.init_count, SeqCst)
+    })
+    .outputs("previous?");
+
+    ops.declare_as::<()>(
+        "Iter",
+        "Adds one to the number of the iteration. With no input, its output starts from zero.",
+    )
+    .inputs("iteration?")
+    .outputs("iteration")
+    .updates(&[(0, 0)])
+    .on_host(&[0], &[0])
+    .impure()
+    .no_gradient()
+    .shape(|_, facts| if facts.input_count() == 0 { facts.set(0, DType::I64, [1usize]) } else { facts.set_like(0, 0) })
+    .run(|_, call| {
+        if call.input_count() == 1 {
+            return advance(call.update_tensor(0, 0)?, call.name(0));
+        }
+        let output = call.output_value(0)?;
+        if matches!(output, Value::Empty) {
+            *output = Tensor::vector(&[0i64]).into();
+        }
+        advance(output.make_tensor(), &call.definition().output[0])
+    })
+    .example(|example| example.values(&[1], &[4i64]));
+
+    ops.declare_as::<()>("AtomicIter", "Adds one to the number of the iteration, for many threads at once.")
+        .inputs("mutex, iteration")
+        .outputs("iteration")
+        .updates(&[(1, 0)])
+        .on_host(&[0, 1], &[0])
+        .impure()
+        .no_gradient()
+        .shape_like(&[1])
+        .run(|_, call| {
+            call.object::<Mutex>(0)?;
+            advance(call.update_tensor(1, 0)?, call.name(1))
+        });
+}

@@ -1,0 +1,1 @@
+"""The functions behind `brew`. Each adds a layer to a `ModelHelper`, with its parameters."""

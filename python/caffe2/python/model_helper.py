@@ -1,0 +1,223 @@
+"""`ModelHelper`: a net, the net that initializes it, and its parameters."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from caffe2.proto import caffe2_pb2
+from caffe2.python import core, scope
+from caffe2.python._core.registry import REGISTERED_OPERATORS, require_operator
+from caffe2.python.helpers.db_input import db_input
+from caffe2.python.modeling.parameter_info import ParameterInfo, ParameterTags
+from caffe2.python.modeling.parameter_sharing import _normalize_namescope, parameter_sharing_context
+from demitasse import _native
+
+# Called directly on a model, these get no parameters made for them, which is easily overlooked.
+_OPERATORS_WITH_PARAMETERS = {"Conv", "ConvTranspose", "FC", "GroupNorm", "InstanceNorm", "SpatialBN"}
+_INIT_MARK = "/param_init_net"
+
+
+class ModelHelper:
+    """Holds `net` and `param_init_net`, and keeps track of the parameters that `brew` creates in them.
+
+    With `param_model`, it shares that model's parameters and init net. Operators called on it go to `net`.
+    """
+
+    def __init__(
+        self,
+        name: str | None = None,
+        init_params: bool = True,
+        allow_not_known_ops: bool = True,
+        skip_sparse_optim: bool = False,
+        param_model: "ModelHelper | None" = None,
+        arg_scope: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.name = name or "model"
+        self.net = core.Net(self.name)
+        self.param_init_net: core.Net = param_model.param_init_net if param_model else core.Net(f"{self.name}_init")
+        self.params: list[Any] = param_model.params if param_model else []
+        self.param_to_grad: dict[Any, Any] = param_model.param_to_grad if param_model else {}
+        self._computed_params: list[Any] = param_model._computed_params if param_model else []
+        self._parameters_info: dict[Any, ParameterInfo] = param_model._parameters_info if param_model else {}
+        self.weights: list[Any] = []
+        self.biases: list[Any] = []
+        self._devices: list[int] = []
+        self.gradient_ops_added = False
+        self.init_params = init_params
+        self.allow_not_known_ops = allow_not_known_ops
+        self.skip_sparse_optim = skip_sparse_optim
+        self._arg_scope = {"order": "NCHW", "use_cudnn": True, "cudnn_exhaustive_search": False, **(arg_scope or {})}
+
+    @property
+    def arg_scope(self) -> dict[str, Any]:
+        """The keywords that `brew` gives to every helper that can take them."""
+        return self._arg_scope
+
+    def get_name(self) -> str:
+        return self.name
+
+    def Proto(self) -> caffe2_pb2.NetDef:
+        return self.net.Proto()
+
+    def InitProto(self) -> caffe2_pb2.NetDef:
+        return self.param_init_net.Proto()
+
+    def GetDevices(self) -> list[int]:
+        assert self._devices, "only a model that was parallelized has devices"
+        return self._devices
+
+    def RunAllOnGPU(self, *args: Any, **kwargs: Any) -> None:
+        for net in self.param_init_net, self.net:
+            net.RunAllOnGPU(*args, **kwargs)
+
+    def __getattr__(self, op_type: str) -> Any:
+        if op_type.startswith("_"):
+            raise AttributeError(op_type)
+        require_operator(op_type)
+        if op_type in _OPERATORS_WITH_PARAMETERS:
+            problem = f"model.{op_type} creates no parameters; use brew, or model.net.{op_type} if they exist"
+            if not self.allow_not_known_ops:
+                raise AttributeError(problem)
+            logging.getLogger(__name__).warning(problem)
+        return getattr(self.net, op_type)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*super().__dir__(), *REGISTERED_OPERATORS})
+
+    # Parameters
+
+    def create_param(self, param_name: Any, shape: Sequence[int], initializer: Any, tags: Any = None) -> Any:
+        """Creates a parameter, or returns the one of that name. A string is subject to scopes and to sharing."""
+        is_full_name = isinstance(param_name, core.BlobReference)
+        name = str(param_name) if is_full_name else parameter_sharing_context.get_parameter_name(param_name)
+        if (existing := self._parameters_info.get(name)) is not None:
+            fits = existing.shape is None or list(existing.shape) == list(shape)
+            assert fits, f'the parameter "{name}" has the shape {existing.shape}, but is wanted with {shape}'
+            return existing.blob
+        info = self._parameters_info[name] = initializer.create_param(
+            core.BlobReference(name), self.param_init_net, shape
+        )
+        self.AddParameter(info.blob, tags)
+        return info.blob
+
+    def AddParameter(self, param: core.BlobReference, tags: Any = None) -> None:
+        """Registers a blob that exists. `tags` is one or several of `ParameterTags`."""
+        assert isinstance(param, core.BlobReference), f"a parameter is a BlobReference, not {type(param).__name__}"
+        given = {tags} if isinstance(tags, str) else set(tags or [])
+        (self._computed_params if ParameterTags.COMPUTED_PARAM in given else self.params).append(param)
+        for tag, group in (ParameterTags.WEIGHT, self.weights), (ParameterTags.BIAS, self.biases):
+            if tag in given:
+                group.append(param)
+
+    def get_param_info(self, param: Any) -> ParameterInfo | None:
+        return self._parameters_info.get(param)
+
+    @staticmethod
+    def _within(params: Iterable[Any], namescope: str | None) -> list[Any]:
+        prefix = scope.CurrentNameScope() if namescope is None else _normalize_namescope(namescope)
+        return [param for param in params if str(param).startswith(prefix)]
+
+    def GetParams(self, namescope: str | None = None, top_scope: bool = False) -> list[Any]:
+        """The trained parameters within a name scope, by default the current one."""
+        return self._within(self.params, namescope)
+
+    def GetComputedParams(self, namescope: str | None = None) -> list[Any]:
+        """The parameters that operators update themselves, such as running means."""
+        return self._within(self._computed_params, namescope)
+
+    def GetAllParams(self, namescope: str | None = None) -> list[Any]:
+        return self.GetParams(namescope) + self.GetComputedParams(namescope)
+
+    def _Validate(self) -> list[str]:
+        return sorted(name for name, count in Counter(map(str, self.params)).items() if count > 1)
+
+    def Validate(self) -> None:
+        assert not self._Validate(), f"these parameters were added more than once: {self._Validate()}"
+
+    # Gradients
+
+    def AddGradientOperators(self, *args: Any, **kwargs: Any) -> dict[Any, Any]:
+        """As for `Net`. It also fills `param_to_grad`."""
+        if self.gradient_ops_added:
+            raise RuntimeError(f'the model "{self.name}" has its gradient operators already')
+        self.Validate()
+        self.grad_map = self.net.AddGradientOperators(*args, **kwargs)
+        self.gradient_ops_added = True
+        self.param_to_grad = self.get_param_to_grad(self.params)
+        for param, gradient in self.param_to_grad.items():
+            self._parameters_info.setdefault(param, ParameterInfo(None, core.BlobReference(param))).grad = gradient
+        return self.grad_map
+
+    def _require_gradients(self) -> None:
+        if not self.gradient_ops_added:
+            raise RuntimeError(f'call AddGradientOperators on the model "{self.name}" first')
+
+    def get_param_to_grad(self, params: Iterable[Any]) -> dict[Any, Any]:
+        """The gradients of those parameters that have one."""
+        self._require_gradients()
+        return {param: self.grad_map[param] for param in params if param in self.grad_map}
+
+    def GetOptimizationParamInfo(self, params: Iterable[Any] | None = None) -> list[ParameterInfo]:
+        """The parameters that an optimizer should update."""
+        self._require_gradients()
+        gradients = self.get_param_to_grad(params) if params else self.param_to_grad
+        skipped = core.GradientSlice if self.skip_sparse_optim else ()
+        return [self._parameters_info[param] for param, grad in gradients.items() if not isinstance(grad, skipped)]
+
+    # Input
+
+    def CreateDB(self, blob_out: Any, db: str, db_type: str, **kwargs: Any) -> Any:
+        return self.param_init_net.CreateDB([], blob_out, db=db, db_type=db_type, **kwargs)
+
+    def TensorProtosDBInput(
+        self, unused_blob_in: Any, blob_out: Any, batch_size: int, db: str, db_type: str, **kwargs: Any
+    ) -> Any:
+        assert not unused_blob_in, "the reader is created here; to use another, call model.net.TensorProtosDBInput"
+        return db_input(self, blob_out, batch_size, db, db_type, **kwargs)
+
+    # Both nets as one
+
+    def GetCompleteNet(self) -> core.Net:
+        """The init net followed by the main net, marked so that `ConstructInitTrainNetfromNet` can part them."""
+        complete = self.param_init_net.Clone(f"{self.name}_complete_net")
+        for operator in complete.Proto().op:
+            operator.debug_info += _INIT_MARK
+        if self.Proto().HasField("type"):
+            complete.Proto().type = self.Proto().type
+        return complete.AppendNet(self.net)
+
+    def ConstructInitTrainNetfromNet(self, net: core.Net) -> None:
+        is_init = [operator.debug_info.endswith(_INIT_MARK) for operator in net.Proto().op]
+        parts = ([index for index, marked in enumerate(is_init) if marked == wanted] for wanted in (True, False))
+        self.param_init_net, self.net = (
+            net.Clone(f"{net}/generated_{kind}", op_id_mask=positions, update_external_list=True)
+            for kind, positions in zip(["param_init_net", "net"], parts, strict=True)
+        )
+
+
+def ExtractPredictorNet(
+    net_proto: caffe2_pb2.NetDef,
+    input_blobs: Iterable[Any],
+    output_blobs: Iterable[Any],
+    device: caffe2_pb2.DeviceOption | None = None,
+    renames: Mapping[Any, Any] | None = None,
+    disabled_inputs: Iterable[Any] | None = None,
+) -> tuple[core.Net, list[str]]:
+    """The forward operators that compute the outputs from the inputs, and the parameters to save with them.
+
+    Operators that read one of `disabled_inputs` are left out, and `device` replaces every operator's device.
+    """
+    inputs, outputs = list(map(str, input_blobs)), list(map(str, output_blobs))
+    names = {str(old): str(new) for old, new in (renames or {}).items()}
+    disabled = list(map(str, disabled_inputs or []))
+    predictor = caffe2_pb2.NetDef.FromString(
+        _native.extract_predictor(net_proto.SerializeToString(), inputs, outputs, disabled, names)
+    )
+    predictor.name = f"{net_proto.name}_predict"
+    if device is not None:
+        nets = [predictor]
+        for operator in (operator for net in nets for operator in net.op):
+            operator.device_option.MergeFrom(core.DeviceOption(device.device_type, device.device_id))
+            nets.extend(argument.n for argument in operator.arg if argument.HasField("n"))
+    return core.Net(predictor, inplace=True), predictor.external_input[len(set(inputs)) :]

@@ -1,0 +1,1 @@
+"""How the parameters of a model are described, initialized and shared."""
