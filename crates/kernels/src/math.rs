@@ -3,7 +3,7 @@
 //! The functions are within a few units in the last place, and right for infinities, NaN and underflow. Their
 //! polynomials are least-squares fits at Chebyshev nodes, with the highest power first.
 
-use crate::simd::{Simd, dispatch};
+use crate::simd::{InstructionSet, Simd, dispatch};
 
 /// `(exp(r) - 1 - r) / r²` for `|r| <= ln(2) / 2`.
 const EXP: [f32; 5] = [1.3940346e-3, 8.366577e-3, 4.1666366e-2, 1.6666543e-1, 0.5];
@@ -218,7 +218,7 @@ pub fn softmax(input: &[f32], output: &mut [f32], row_length: usize) {
 
 /// The softmax of each row of `row_length` values.
 pub fn softmax_in_place(values: &mut [f32], row_length: usize) {
-    dispatch!(|simd| {
+    dispatch!(InstructionSet::for_length(row_length), |simd| {
         for row in values.chunks_mut(row_length.max(1)) {
             softmax_row(simd, row);
         }

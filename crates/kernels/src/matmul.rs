@@ -8,7 +8,7 @@ use crate::matrix::{Matrix, extent};
 use crate::parallel::{SharedSlice, parallel_chunks_mut, parallel_for, share, task_count, threads};
 use crate::product::{MIN_BLOCK_ROWS, Packing, ROW_BLOCK, Runs, WEIGHT_BLOCK};
 use crate::scratch::{Aligned, Scratch};
-use crate::simd::{Simd, dispatch};
+use crate::simd::{InstructionSet, Simd, dispatch};
 use crate::tile::{Grid, TILE_ROWS, Target, each};
 
 /// With no more rows than this, a product is bound by reading the right side, so packing it would double the time.
@@ -71,7 +71,7 @@ pub fn matmul(left: Matrix, right: Matrix, output: &mut [f32], stride: usize, ep
     }
     let unpacked = |columns: Range<usize>| {
         if right.column_major && !left.column_major && depth > 0 {
-            dispatch!(|simd| job.dot_products(simd, right, columns));
+            dispatch!(InstructionSet::for_length(depth), |simd| job.dot_products(simd, right, columns));
         } else if right.column_major || columns.len() < 16 {
             job.plain_sums(right, columns);
         } else {

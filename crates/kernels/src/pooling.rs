@@ -21,9 +21,7 @@ pub enum Pooling {
 pub fn pool(kind: Pooling, window: &Window, input: Images<&[f32]>, output: Images<&mut [f32]>) {
     let (pixels, channels) = (window.input_pixels(), output.channels);
     input.check(output.batch, channels, pixels);
-    let whole_image = window.axes.iter().all(|axis| axis.output == 1 && axis.pad == 0 && axis.kernel == axis.input)
-        && window.axes.iter().all(|axis| axis.dilation == 1);
-    if whole_image && input.layout == Layout::Planar && output.layout == Layout::Planar {
+    if window.is_global() && input.layout == Layout::Planar && output.layout == Layout::Planar {
         return parallel_chunks_mut(&mut output.data[..output.batch * channels], 1, pixels, |planes, results| {
             for (result, plane) in results.iter_mut().zip(input.data[planes.start * pixels..].chunks(pixels)) {
                 *result = match kind {
@@ -70,6 +68,13 @@ pub fn pool_backward(
     // A plane is an image with one channel.
     let channels = if order == Order::ChannelsFirst { 1 } else { channels };
     let (input_size, output_size) = (window.input_pixels() * channels, window.output_pixels() * channels);
+    if channels == 1 && kind != Pooling::Max && window.is_global() {
+        return parallel_chunks_mut(input_gradient, input_size, input_size, |planes, input_gradient| {
+            for (plane, gradient) in input_gradient.chunks_mut(input_size).zip(&output_gradient[planes]) {
+                plane.fill(gradient / input_size as f32);
+            }
+        });
+    }
     let cost = output_size.saturating_mul(window.taps()).saturating_mul(if channels == 1 { 8 } else { 1 });
     parallel_chunks_mut(input_gradient, input_size, cost, |images, input_gradient| {
         input_gradient.fill(0.0);

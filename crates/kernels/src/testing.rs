@@ -180,3 +180,46 @@ impl Finish {
         *output = [value, value.clamp(-0.5, 40.0), leak(0.1), leak(self.slopes[column])][self.activation];
     }
 }
+
+/// Ends each buffer of `f32` at an unreadable page, so that a kernel which reads past the end crashes its test.
+#[cfg(target_os = "linux")]
+mod fence {
+    use std::alloc::{GlobalAlloc, Layout, System};
+
+    /// A multiple of every page size in use.
+    const PAGE: usize = 64 * 1024;
+
+    struct Fenced;
+
+    #[global_allocator]
+    static ALLOCATOR: Fenced = Fenced;
+
+    // SAFETY: each fenced block has a mapping of its own, and ends on a page, which aligns a whole number of values.
+    unsafe impl GlobalAlloc for Fenced {
+        unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+            let (usable, flags) = (layout.size().next_multiple_of(PAGE), libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+            // SAFETY: the layout is passed on, or a new mapping is made and the block placed inside it.
+            unsafe {
+                if layout.align() != align_of::<f32>() {
+                    return System.alloc(layout);
+                }
+                let start = libc::mmap(std::ptr::null_mut(), usable + PAGE, libc::PROT_NONE, flags, -1, 0);
+                if start == libc::MAP_FAILED || libc::mprotect(start, usable, libc::PROT_READ | libc::PROT_WRITE) != 0 {
+                    return std::ptr::null_mut();
+                }
+                start.cast::<u8>().add(usable - layout.pad_to_align().size())
+            }
+        }
+
+        unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+            let usable = layout.size().next_multiple_of(PAGE);
+            // SAFETY: this undoes what `alloc` did for the same layout.
+            unsafe {
+                if layout.align() != align_of::<f32>() {
+                    return System.dealloc(block, layout);
+                }
+                libc::munmap(block.sub(usable - layout.pad_to_align().size()).cast(), usable + PAGE);
+            }
+        }
+    }
+}

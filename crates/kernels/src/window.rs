@@ -94,6 +94,11 @@ impl Window {
         self.product(|axis| axis.kernel)
     }
 
+    /// Whether the only output reads each input once, and no padding.
+    pub fn is_global(&self) -> bool {
+        self.axes.iter().all(|axis| (axis.output, axis.pad, axis.kernel, axis.dilation) == (1, 0, axis.input, 1))
+    }
+
     pub(crate) fn is_pointwise(&self) -> bool {
         self.axes.iter().all(Axis::is_pointwise)
     }

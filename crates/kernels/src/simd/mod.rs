@@ -196,6 +196,16 @@ impl InstructionSet {
         CURRENT.get().unwrap_or_else(Self::choose_fastest)
     }
 
+    /// [`Self::current`], or a narrower set if rows of `length` values would leave half of each vector empty.
+    #[inline]
+    pub(crate) fn for_length(length: usize) -> Self {
+        match (Self::current().0, length) {
+            #[cfg(target_arch = "x86_64")]
+            (Token::Avx512(avx512), ..=8) => Self(Token::Avx2(avx512.narrow())),
+            (token, _) => Self(token),
+        }
+    }
+
     #[cold]
     fn choose_fastest() -> Self {
         let fastest = Self::available().last().unwrap_or(Self(Token::Portable(portable::Portable)));
@@ -235,15 +245,8 @@ pub fn with_instruction_set<R>(set: InstructionSet, body: impl FnOnce() -> R) ->
 #[inline(always)]
 pub fn vectorized<R>(body: impl FnOnce() -> R) -> R {
     #[cfg(target_arch = "x86_64")]
-    {
-        let avx2 = match InstructionSet::current().0 {
-            Token::Portable(_) => None,
-            Token::Avx2(avx2) => Some(avx2),
-            Token::Avx512(avx512) => Some(avx512.narrow()),
-        };
-        if let Some(avx2) = avx2 {
-            return avx2.enter(body);
-        }
+    if let Token::Avx2(avx2) = InstructionSet::for_length(0).0 {
+        return avx2.enter(body);
     }
     body()
 }
