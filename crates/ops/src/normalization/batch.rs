@@ -110,7 +110,8 @@ impl SpatialBN {
         let inverse = computed(count, |c| if self.is_test { self.inverse_deviation(spread[c]) } else { spread[c] });
         let (dy, dx) = parts(call.transform(2, 0)?);
         let (dscale, dbias) = (call.output::<f32>(1, call.shape(1)?)?, call.output::<f32>(2, call.shape(1)?)?);
-        if self.num_batches > 1 {
+        // An empty batch has no part in the shared sums, and gets zeros from its own.
+        if self.num_batches > 1 && !x.is_empty() {
             for (input, output) in [(5, &mut *dscale), (6, &mut *dbias)] {
                 let sums = per_channel(call, input, count)?;
                 output.iter_mut().zip(sums).for_each(|(output, sum)| *output = sum / self.num_batches as f32);
