@@ -9,8 +9,8 @@ pub(crate) fn decode(bytes: &[u8]) -> String {
     let text = match bytes {
         [0xFF, 0xFE, 0, 0, ..] => utf32(bytes, u32::from_le_bytes),
         [0, 0, 0xFE, 0xFF, ..] => utf32(bytes, u32::from_be_bytes),
-        [0xFF, 0xFE, ..] | [1.., 0, _, 0, ..] => utf16(bytes, u16::from_le_bytes),
-        [0xFE, 0xFF, ..] | [0, 1.., 0, ..] => utf16(bytes, u16::from_be_bytes),
+        [0xFF, 0xFE, ..] | [1..=255, 0, _, 0, ..] => utf16(bytes, u16::from_le_bytes),
+        [0xFE, 0xFF, ..] | [0, 1..=255, 0, ..] => utf16(bytes, u16::from_be_bytes),
         _ => string_from_bytes(bytes),
     };
     text.trim_start_matches('\u{FEFF}').trim_end_matches('\x1A').replace("\r\n", "\n").replace('\r', "\n")
