@@ -64,7 +64,7 @@ struct Gelu {
 
 /// Unlike `f32::clamp`, this cannot panic; like it, it lets NaN through.
 #[inline(always)]
-pub(crate) fn clamp(x: f32, low: f32, high: f32) -> f32 {
+pub fn clamp(x: f32, low: f32, high: f32) -> f32 {
     let x = if x < low { low } else { x };
     if x > high { high } else { x }
 }

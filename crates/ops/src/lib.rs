@@ -44,7 +44,7 @@ mod window;
 
 use std::sync::LazyLock;
 
-pub use activation::{Clip, LeakyRelu, ReluN};
+pub use activation::{Clip, LeakyRelu, ReluN, clamp};
 pub use axes::Order;
 pub use broadcast::Broadcast;
 pub use concat::{Concat, Split};

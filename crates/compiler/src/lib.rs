@@ -1,0 +1,26 @@
+//! Turns a net with frozen weights into a [`Model`].
+//!
+//! For each shape of input, the net becomes a plan in five passes:
+//!
+//! 1. `Dataflow::propagate` finds every shape and folds the constants.
+//! 2. `lower` picks a fast form for each operator that has one, with the channels last.
+//! 3. `route` composes chains of concatenations, splits and shuffles.
+//! 4. `fuse` moves normalisation, sums and activations into the convolutions before them.
+//! 5. `memory` lets values lie inside one another, and shares buffers between those that do not live together.
+
+mod execute;
+mod fuse;
+mod graph;
+mod interpreter;
+mod lower;
+mod memory;
+mod model;
+mod plan;
+mod program;
+mod route;
+mod signature;
+mod tail;
+
+pub use execute::Timing;
+pub use model::{Model, Options};
+pub use signature::Port;

@@ -1,0 +1,329 @@
+//! A model's weights, inputs and state, shared between the threads that run it.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use demitasse_graph::{Dataflow, ValueId, export_onnx};
+use demitasse_kernels::with_threads;
+use demitasse_proto::onnx::ModelProto;
+use demitasse_proto::{NetDef, OperatorDef};
+use demitasse_runtime::{Error, Fact, Registry, Result, Value, Workspace, guarded};
+use demitasse_tensor::{Tensor, sharing};
+use parking_lot::Mutex;
+
+use crate::execute::{Arena, Timing};
+use crate::interpreter::Interpreter;
+use crate::plan::Packings;
+use crate::program::{Program, Structure};
+use crate::signature::{Fills, Port, Readers};
+
+/// How to open a model.
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// The blobs to return, in place of those that the net declares or leaves unread.
+    pub outputs: Option<Vec<String>>,
+    /// Zero for the process's default.
+    pub threads: usize,
+}
+
+/// What feeding a name does.
+#[derive(Clone, Copy)]
+enum Role {
+    /// It is the variable at this position.
+    Variable(usize),
+    Weight(ValueId),
+    /// No output depends on it.
+    Unused,
+}
+
+/// A net with frozen weights and declared outputs. Any number of threads may run it at once.
+pub struct Model {
+    structure: Structure,
+    roles: HashMap<String, Role>,
+    inputs: Vec<Port>,
+    outputs: Vec<Port>,
+    threads: usize,
+    program: Mutex<Arc<Program>>,
+    /// What each variable holds when it is not fed.
+    remembered: Mutex<Vec<Option<Value>>>,
+    arenas: Mutex<Vec<Arena>>,
+    interpreter: Option<Interpreter>,
+}
+
+/// Drops the device from an operator and from the nets in its arguments.
+fn move_to_cpu(operator: &mut OperatorDef) {
+    operator.device_option.iter_mut().for_each(|device| (device.device_type, device.cuda_gpu_id) = (None, None));
+    for net in
+        operator.arg.iter_mut().flat_map(|argument| argument.n.as_deref_mut().into_iter().chain(&mut argument.nets))
+    {
+        net.device_option = None;
+        net.op.iter_mut().for_each(move_to_cpu);
+    }
+}
+
+impl Model {
+    /// Runs the init net's operators as they arrive, and prepares the predict net. Everything runs on the CPU.
+    pub fn new(
+        registry: &'static Registry,
+        init: &mut dyn Iterator<Item = Result<OperatorDef>>,
+        mut predict: NetDef,
+        options: &Options,
+    ) -> Result<Self> {
+        predict.op.iter_mut().for_each(move_to_cpu);
+        let mut flow = Dataflow::new(registry, std::mem::take(&mut predict.op))?;
+        let (workspace, mut fills) = (Workspace::new(registry), Fills::default());
+        let operators = init.map(|operator| {
+            let mut operator = operator?;
+            move_to_cpu(&mut operator);
+            fills.note(&operator);
+            Ok(operator)
+        });
+        workspace.run_streamed(&NetDef::default(), operators).map_err(|error| error.note("it is in the init net"))?;
+
+        let names = options.outputs.clone().unwrap_or_else(|| Readers::new(&flow).outputs(&flow, &predict));
+        if let Some(name) = names.iter().find(|name| flow.last(name).is_none() && workspace.find_blob(name).is_none()) {
+            return Err(Error::new(format!("the output {name:?} is no blob of the net")).suggest(name, &flow.names));
+        }
+        let outputs = names.iter().map(|name| flow.read(name)).collect();
+        with_threads(options.threads, || Self::assemble(flow, outputs, workspace, &predict, &fills, options.threads))
+    }
+
+    fn assemble(
+        flow: Dataflow,
+        outputs: Vec<ValueId>,
+        workspace: Workspace,
+        header: &NetDef,
+        fills: &Fills,
+        threads: usize,
+    ) -> Result<Self> {
+        let mut values = vec![None; flow.names.len()];
+        for &source in &flow.sources {
+            values[source] = workspace.find_blob(&flow.names[source]).map(|blob| blob.read().clone());
+        }
+        let mut inputs = Readers::new(&flow).inputs(&flow, header, fills, &values);
+        let needs_workspace = flow.nodes.iter().any(|node| node.operator.declaration().needs_workspace());
+        let used = if needs_workspace { flow.sources.clone() } else { used_sources(&flow, &outputs) };
+        inputs.retain(|input| used.contains(input));
+        let weight = |source: ValueId| {
+            let is_fixed = !inputs.contains(&source) && flow.successor(source).is_none();
+            values[source].as_ref().and_then(Value::as_tensor).filter(|_| is_fixed).cloned()
+        };
+        let weights: Vec<_> = used.iter().filter_map(|&source| Some((source, weight(source)?))).collect();
+        let variables: Vec<_> = used.iter().copied().filter(|&source| weight(source).is_none()).collect();
+
+        let known = workspace.blob_names().into_iter().chain(header.external_input.iter().cloned());
+        let known = known.chain(flow.sources.iter().map(|&source| flow.names[source].clone()));
+        let mut roles: HashMap<_, _> = known.map(|name| (name, Role::Unused)).collect();
+        roles.extend(weights.iter().map(|&(source, _)| (flow.names[source].clone(), Role::Weight(source))));
+        roles.extend(
+            variables
+                .iter()
+                .enumerate()
+                .map(|(position, &source)| (flow.names[source].clone(), Role::Variable(position))),
+        );
+
+        let interpreter = needs_workspace.then(|| Interpreter::new(workspace, &flow)).transpose()?;
+        let remembered = variables.iter().map(|&variable| values[variable].clone()).collect();
+        let results =
+            outputs.iter().copied().chain(variables.iter().filter_map(|&variable| flow.successor(variable))).collect();
+        let structure = Structure { flow, variables, results, packings: Packings::default() };
+        let program = Program::new(&structure, weights.into_iter())?;
+
+        let (flow, readers) = (&structure.flow, Readers::new(&structure.flow));
+        let describe = |&variable: &ValueId| readers.describe(variable, values[variable].as_ref(), &program.facts);
+        // A guess about an input that turns out not to fit only leaves the outputs' shapes unknown.
+        let facts = program.facts_for(&structure, &structure.variables.iter().map(describe).collect::<Vec<_>>());
+        let facts = facts.as_ref().unwrap_or(&program.facts);
+        Ok(Self {
+            inputs: inputs.iter().map(|input| Port::new(&flow.names[*input], &describe(input))).collect(),
+            outputs: outputs.iter().map(|&output| Port::new(&flow.names[output], &facts[output])).collect(),
+            structure,
+            roles,
+            threads,
+            program: Mutex::new(Arc::new(program)),
+            remembered: Mutex::new(remembered),
+            arenas: Mutex::default(),
+            interpreter,
+        })
+    }
+
+    /// The blobs that are meant to be fed.
+    pub fn inputs(&self) -> &[Port] {
+        &self.inputs
+    }
+
+    /// The blobs that a run returns.
+    pub fn outputs(&self) -> &[Port] {
+        &self.outputs
+    }
+
+    /// Runs once, and returns the outputs in order. If `timings` is given, it gets an entry for each step.
+    ///
+    /// A weight that is fed keeps that value. So does a blob that the net reads and then overwrites, and runs that
+    /// read such state take turns.
+    pub fn run(&self, feeds: &[(&str, Tensor)], timings: Option<&mut Vec<Timing>>) -> Result<Vec<Tensor>> {
+        guarded(|| {
+            with_threads(self.threads, || match &self.interpreter {
+                Some(interpreter) => {
+                    feeds.iter().try_for_each(|(name, _)| self.role(name).map(drop))?;
+                    interpreter.run(feeds, &self.outputs, timings)
+                }
+                None => self.run_compiled(feeds, timings),
+            })
+        })
+    }
+
+    fn run_compiled(&self, feeds: &[(&str, Tensor)], timings: Option<&mut Vec<Timing>>) -> Result<Vec<Tensor>> {
+        let Structure { flow, variables, .. } = &self.structure;
+        let (program, fed) = self.accept(feeds, true)?;
+        let overwritten = || (0..variables.len()).filter(|&position| flow.successor(variables[position]).is_some());
+        let remembered = self.remembered.lock();
+        let (values, unfed) = self.complete(&fed, &remembered)?;
+        let turn = overwritten().any(|position| fed[position].is_none()).then_some(remembered);
+
+        let mut arena = self.arenas.lock().pop().unwrap_or_default();
+        let results = program.plan(&self.structure, &values).and_then(|plan| plan.run(&values, &mut arena, timings));
+        self.arenas.lock().push(arena);
+        let mut results = results.map_err(|error| match unfed {
+            Some(name) => error.help(format!("the input {name:?} was not fed, so it holds its placeholder")),
+            None => error,
+        })?;
+
+        // A result can be an input itself, whose memory may be the caller's.
+        for result in &mut results {
+            if let Value::Tensor(tensor) = result {
+                *tensor = sharing::snapshot(tensor)?;
+            }
+        }
+        let state = results.split_off(self.outputs.len());
+        if !state.is_empty() {
+            let mut remembered = turn.unwrap_or_else(|| self.remembered.lock());
+            overwritten().zip(state).for_each(|(position, value)| remembered[position] = Some(value));
+        }
+        results.iter().zip(&self.outputs).map(|(value, output)| value.tensor(&output.name).cloned()).collect()
+    }
+
+    fn role(&self, name: &str) -> Result<Role> {
+        self.roles.get(name).copied().ok_or_else(|| {
+            let inputs: Vec<_> = self.inputs.iter().map(|input| &input.name).collect();
+            match self.structure.flow.last(name) {
+                Some(_) => Error::new(format!(
+                    "{name:?} is written by the net before it is read, so feeding it would do nothing"
+                )),
+                None => Error::new(format!("the model has no blob {name:?}")).suggest(name, self.roles.keys()),
+            }
+            .note(format!("its inputs are {inputs:?}"))
+        })
+    }
+
+    /// Sorts the feeds into the program for these weights, which is the model's own from now on if `keep`, and a value
+    /// for each variable that is fed.
+    fn accept(&self, feeds: &[(&str, Tensor)], keep: bool) -> Result<(Arc<Program>, Vec<Option<Value>>)> {
+        let (mut fed, mut weights) = (vec![None; self.structure.variables.len()], HashMap::new());
+        for (name, tensor) in feeds {
+            match self.role(name)? {
+                Role::Variable(position) => fed[position] = Some(tensor.contiguous()?.into()),
+                Role::Weight(source) => _ = weights.insert(source, tensor),
+                Role::Unused => {}
+            }
+        }
+        let mut current = self.program.lock();
+        weights.retain(|&source, tensor| current.facts[source].value.as_ref() != Some(tensor));
+        if weights.is_empty() {
+            return Ok((current.clone(), fed));
+        }
+        let old = self
+            .structure
+            .flow
+            .sources
+            .iter()
+            .filter_map(|&source| Some((source, current.facts[source].value.clone()?)));
+        let new = weights
+            .into_iter()
+            .map(|(source, tensor)| Ok((source, sharing::snapshot(tensor)?)))
+            .collect::<Result<Vec<_>>>()?;
+        let program = Arc::new(Program::new(&self.structure, old.chain(new))?);
+        if keep {
+            *current = program.clone();
+        }
+        Ok((program, fed))
+    }
+
+    /// A value for every variable, and the name of an input that fell back on its placeholder.
+    fn complete(&self, fed: &[Option<Value>], remembered: &[Option<Value>]) -> Result<(Vec<Value>, Option<&str>)> {
+        let (mut values, mut unfed) = (Vec::new(), None);
+        for ((fed, remembered), &variable) in fed.iter().zip(remembered).zip(&self.structure.variables) {
+            let name = self.structure.flow.names[variable].as_str();
+            let value = fed.as_ref().or(remembered.as_ref());
+            values.push(value.cloned().ok_or_else(|| Error::new(format!("the input {name:?} was not fed")))?);
+            if fed.is_none() && self.inputs.iter().any(|input| input.name == name) {
+                unfed = Some(name);
+            }
+        }
+        Ok((values, unfed))
+    }
+
+    /// What follows from inputs like these, without running: the outputs, and the floating-point operations.
+    pub fn analyze(&self, examples: &[(&str, Tensor)]) -> Result<(Vec<Port>, usize)> {
+        let (program, fed) = self.accept(examples, false)?;
+        let (values, _) = self.complete(&fed, &self.remembered.lock())?;
+        let variables: Vec<_> =
+            values.iter().map(|value| value.as_tensor().map(Fact::like).unwrap_or_default()).collect();
+        let (facts, Structure { flow, results, .. }) =
+            (program.facts_for(&self.structure, &variables)?, &self.structure);
+        let costs = flow
+            .needed(results, &facts, false)
+            .into_iter()
+            .map(|node| Ok(node.operator.cost(&node.input_facts(&facts))?.flops));
+        let outputs = self.outputs.iter().zip(results).map(|(output, &value)| Port::new(&output.name, &facts[value]));
+        Ok((outputs.collect(), costs.sum::<Result<usize>>()?))
+    }
+
+    /// The model in ONNX. Its inputs are the blobs that `examples` names, weights included, in that order.
+    pub fn to_onnx(&self, examples: &[(&str, Tensor)]) -> Result<ModelProto> {
+        let Structure { flow, variables, results, .. } = &self.structure;
+        let (program, mut facts, mut inputs) =
+            (self.program.lock().clone(), vec![Fact::default(); flow.names.len()], Vec::new());
+        flow.sources.iter().for_each(|&source| facts[source] = program.facts[source].clone());
+        for (name, tensor) in examples {
+            let source = match self.role(name)? {
+                Role::Variable(position) => variables[position],
+                Role::Weight(source) => source,
+                Role::Unused => continue,
+            };
+            facts[source] = Fact::like(tensor);
+            inputs.push(source);
+        }
+        if let Some(&missing) = variables.iter().find(|variable| !inputs.contains(variable)) {
+            let error = Error::new(format!("there is no example for the input {:?}", flow.names[missing]));
+            return Err(match flow.successor(missing) {
+                Some(_) => error.help(
+                    "the net overwrites it, and ONNX keeps no state: give it as an input, and ask for it as an output",
+                ),
+                None => error,
+            });
+        }
+        guarded(|| export_onnx(flow, &facts, &inputs, &results[..self.outputs.len()]))
+    }
+}
+
+/// The sources that the outputs depend on, in this run or through the state that it leaves.
+fn used_sources(flow: &Dataflow, outputs: &[ValueId]) -> Vec<ValueId> {
+    let (unknown, mut wanted) = (vec![Fact::default(); flow.names.len()], outputs.to_vec());
+    loop {
+        let read: HashSet<_> = flow
+            .needed(&wanted, &unknown, true)
+            .into_iter()
+            .flat_map(|node| &node.inputs)
+            .chain(&wanted)
+            .copied()
+            .collect();
+        let sources: Vec<_> = flow.sources.iter().copied().filter(|source| read.contains(source)).collect();
+        let count = wanted.len();
+        wanted.truncate(outputs.len());
+        wanted.extend(sources.iter().filter_map(|&source| flow.successor(source)));
+        if wanted.len() == count {
+            return sources;
+        }
+    }
+}

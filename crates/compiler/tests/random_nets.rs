@@ -1,0 +1,182 @@
+//! Compiled models against the same nets run operator by operator, on random graphs that mix every fast form.
+
+use demitasse_compiler::{Model, Options};
+use demitasse_ops::registry;
+use demitasse_proto::{NetDef, OperatorDef};
+use demitasse_runtime::Workspace;
+use demitasse_tensor::Tensor;
+use rand::prelude::*;
+
+/// Builds a net, and runs each operator as it is added.
+struct Builder {
+    random: StdRng,
+    workspace: Workspace,
+    order: &'static str,
+    init: Vec<OperatorDef>,
+    predict: Vec<OperatorDef>,
+    images: Vec<String>,
+}
+
+impl Builder {
+    fn tensor(&mut self, shape: &[usize], low: f32) -> Tensor {
+        let values: Vec<f32> = (0..shape.iter().product()).map(|_| self.random.random_range(low..1.0)).collect();
+        Tensor::from_slice(shape, &values).unwrap()
+    }
+
+    fn weight(&mut self, shape: &[usize], low: f32) -> String {
+        let (name, values) = (format!("w{}", self.init.len()), self.tensor(shape, low).to_vec::<f32>().unwrap());
+        self.init
+            .push(OperatorDef::new("GivenTensorFill", [""; 0], [&name]).with("shape", shape).with("values", values));
+        self.workspace.run_operator_once(self.init.last().unwrap().clone()).unwrap();
+        name
+    }
+
+    fn shape(&self, name: &str) -> Vec<usize> {
+        self.workspace.fetch(name).unwrap().shape().to_vec()
+    }
+
+    fn axis(&self) -> usize {
+        if self.order == "NCHW" { 1 } else { 3 }
+    }
+
+    fn add(
+        &mut self,
+        kind: &str,
+        inputs: &[&String],
+        outputs: usize,
+        arguments: impl FnOnce(OperatorDef) -> OperatorDef,
+    ) -> Vec<String> {
+        let names: Vec<_> = (0..outputs).map(|output| format!("v{}_{output}", self.predict.len())).collect();
+        self.predict.push(arguments(OperatorDef::new(kind, inputs.iter().copied(), &names)));
+        self.workspace.run_operator_once(self.predict.last().unwrap().clone()).unwrap();
+        names
+    }
+
+    /// Mostly a recent image, so that chains form.
+    fn pick(&mut self, fits: impl Fn(&[usize]) -> bool) -> String {
+        let fitting: Vec<_> = self.images.iter().filter(|name| fits(&self.shape(name))).cloned().collect();
+        let recent = if self.random.random_bool(0.6) { 1 } else { 5 };
+        fitting[fitting.len().saturating_sub(recent)..].choose(&mut self.random).unwrap().clone()
+    }
+
+    fn conv(&mut self, x: &String, channels: usize) -> Vec<String> {
+        let (order, kernel) = (self.order, *[1, 3].choose(&mut self.random).unwrap());
+        let (group, outputs) =
+            *[(1, channels), (1, 6), (1, 17), (channels, channels)].choose(&mut self.random).unwrap();
+        let transposed = self.random.random_bool(0.15) && group == 1;
+        let mut shape = vec![if transposed { channels } else { outputs }, kernel, kernel];
+        shape.insert(self.axis(), if transposed { outputs } else { channels / group });
+        let (weights, bias) = (self.weight(&shape, -1.0), self.weight(&[outputs], -1.0));
+        let inputs = &[x, &weights, &bias][..self.random.random_range(2..=3)];
+        let y = self.add(if transposed { "ConvTranspose" } else { "Conv" }, inputs, 1, |op| {
+            op.with("kernel", kernel).with("pad", kernel / 2).with("group", group).with("order", order)
+        });
+        self.add("Scale", &[&y[0]], 1, |op| {
+            op.with("scale", 2.0 / ((kernel * kernel * channels / group) as f32).sqrt())
+        })
+    }
+
+    fn grow(&mut self) {
+        let (x, order, axis) = (self.pick(|_| true), self.order, self.axis());
+        let (shape, x) = (self.shape(&x), &x);
+        let channels = shape[axis];
+        let made = match self.random.random_range(0..20) {
+            0..4 => self.conv(x, channels),
+            4 => {
+                let [scale, bias, mean, variance] = [-1.0, -1.0, -1.0, 0.5].map(|low| self.weight(&[channels], low));
+                self.add("SpatialBN", &[x, &scale, &bias, &mean, &variance], 1, |op| {
+                    op.with("is_test", 1).with("order", order)
+                })
+            }
+            5 | 6 => {
+                let kind = ["Relu", "Clip", "LeakyRelu", "Tanh", "Dropout", "Copy"].choose(&mut self.random).unwrap();
+                self.add(kind, &[x], 1, |op| op.with("min", -0.5).with("max", 0.7).with("is_test", 1))
+            }
+            7 => {
+                let (kind, factors) =
+                    (["Add", "Sub", "Mul", "Div"].choose(&mut self.random).unwrap(), self.weight(&[channels], 0.5));
+                self.add(kind, &[x, &factors], 1, |op| op.with("broadcast", 1).with("axis", axis))
+            }
+            8..11 => {
+                let (kind, other) = (
+                    ["Add", "Sum", "SumRelu", "Sub", "Max"].choose(&mut self.random).unwrap(),
+                    self.pick(|other| other == shape),
+                );
+                self.add(kind, &[x, &other], 1, |op| op)
+            }
+            11..14 if channels < 40 => {
+                let others: Vec<_> =
+                    (0..self.random.random_range(0..3)).map(|_| self.pick(|other| other[axis] < 40)).collect();
+                let parts: Vec<_> = others.iter().chain([x]).collect();
+                self.add("Concat", &parts, 2, |op| op.with("axis", axis))[..1].to_vec()
+            }
+            14 | 15 if channels > 1 => {
+                let first = self.random.random_range(1..channels);
+                self.add("Split", &[x], 2, |op| op.with("axis", axis).with("split", [first, channels - first]))
+            }
+            16 if channels % 2 == 0 => {
+                self.add("ChannelShuffle", &[x], 1, |op| op.with("group", 2).with("order", order))
+            }
+            16 if channels % 3 == 0 && axis == 1 => {
+                let grouped = self
+                    .add("Reshape", &[x], 2, |op| op.with("shape", [shape[0], 3, channels / 3, shape[2], shape[3]]));
+                let swapped = self.add("Transpose", &[&grouped[0]], 1, |op| op.with("axes", [0, 2, 1, 3, 4]));
+                self.add("Reshape", &[&swapped[0]], 2, |op| op.with("shape", shape))[..1].to_vec()
+            }
+            17 => {
+                let spatial = if axis == 1 { [2, 3] } else { [1, 2] };
+                let mean = match self.random.random() {
+                    true => self.add("ReduceMean", &[x], 1, |op| op.with("axes", spatial)),
+                    false => self.add("AveragePool", &[x], 1, |op| op.with("global_pooling", 1).with("order", order)),
+                };
+                let gate = self.add("Sigmoid", &[&mean[0]], 1, |op| op);
+                self.add("Mul", &[&gate[0], x], 1, |op| op)
+            }
+            18 => {
+                let [there, back] = if axis == 1 { ["NCHW2NHWC", "NHWC2NCHW"] } else { ["NHWC2NCHW", "NCHW2NHWC"] };
+                let (turned, slopes) = (self.add(there, &[x], 1, |op| op), self.weight(&[channels], -1.0));
+                let y = self.add("PRelu", &[&turned[0], &slopes], 1, |op| {
+                    op.with("order", if axis == 1 { "NHWC" } else { "NCHW" })
+                });
+                self.add(back, &[&y[0]], 1, |op| op)
+            }
+            _ => {
+                let kind = ["MaxPool", "AveragePool"].choose(&mut self.random).unwrap();
+                self.add(kind, &[x], 1, |op| op.with("kernel", 3).with("pad", 1).with("order", order))
+            }
+        };
+        self.images.extend(made);
+    }
+}
+
+#[test]
+fn compiled_models_agree_with_plain_runs() {
+    for seed in 0..400 {
+        let (workspace, order) = (Workspace::new(registry()), if seed % 4 == 0 { "NHWC" } else { "NCHW" });
+        let mut net = Builder {
+            random: StdRng::seed_from_u64(seed),
+            workspace,
+            order,
+            init: vec![],
+            predict: vec![],
+            images: vec!["data".into()],
+        };
+        let data = net.tensor(if order == "NCHW" { &[2, 4, 3, 5] } else { &[2, 3, 5, 4] }, -1.0);
+        net.workspace.feed("data", data.clone()).unwrap();
+        (0..24).for_each(|_| net.grow());
+
+        let outputs: Vec<_> = (0..3).map(|_| net.pick(|_| true)).collect();
+        let options = Options { outputs: Some(outputs.clone()), threads: 2 };
+        let predict = NetDef { op: net.predict, ..NetDef::default() };
+        let model = Model::new(registry(), &mut net.init.into_iter().map(Ok), predict, &options).unwrap();
+        // The first run leaves other values in the buffers.
+        model.run(&[("data", Tensor::zeros(data.dtype(), data.shape()).unwrap())], None).unwrap();
+        for (name, found) in outputs.iter().zip(model.run(&[("data", data)], None).unwrap()) {
+            let wanted = net.workspace.fetch(name).unwrap();
+            assert_eq!(found.shape(), wanted.shape(), "seed {seed}, {name}");
+            let (found, wanted) = (found.to_f64s().unwrap(), wanted.to_f64s().unwrap());
+            let largest = wanted.iter().fold(1.0, |largest, value| value.abs().max(largest));
+            assert!(found.iter().zip(&wanted).all(|(a, b)| (a - b).abs() <= 1e-4 * largest), "seed {seed}, {name}");
+        }
+    }
+}
