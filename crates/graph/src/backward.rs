@@ -179,10 +179,12 @@ impl<'a> Walk<'a> {
         }
         self.check_still_there(position, assignment, output_grads, &operators, &grads)?;
 
-        // In place, the gradient of the input replaces that of the output, in the result and under its name.
+        // The gradient of a blob's earlier value may now take the place of this one.
         for (&(name, version), grad) in assignment.outputs.iter().zip(output_grads) {
-            if assignment.inputs.contains(&(name, version - 1)) {
+            if self.first_readers.contains_key(&(name, version - 1)) {
                 blobs_of(grad).for_each(|blob| self.blobs.release(blob));
+            }
+            if assignment.inputs.contains(&(name, version - 1)) {
                 self.pass.gradients.remove(name);
             }
         }
