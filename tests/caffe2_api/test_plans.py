@@ -102,3 +102,16 @@ def test_task_instances_share_only_what_the_task_set_up():
             total = final_output(ops.RetrieveCount(shared))
     LocalSession().run(group)
     assert (total.fetch(), workspace.Blobs()) == (6, total.names)
+
+
+def test_private_tasks_may_use_the_same_names():
+    outputs = []
+    with TaskGroup() as group:
+        for value in range(2):
+            with Task():
+                scratch = ops.Const(value, "scratch")
+                with ops.loop(200):
+                    ops.Copy(scratch, "other")
+                outputs.append(final_output(ops.Copy(scratch)))
+    LocalSession().run(group)
+    assert [output.fetch() for output in outputs] == [0, 1]

@@ -96,7 +96,7 @@ pub(crate) fn register(ops: &Registry) {
         .outputs("")
         .run(|_, _| Ok(()))
         .gradient(|gradient| gradient.add("ConstantFill", &[In(0)], &[InGrad(0)]).map(drop))
-        .example(vector);
+        .example(move |example| vector(example).not_differentiable());
     identity(ops, "EnsureDense", "A copy whose gradient is made dense.")
         .gradient(|gradient| match gradient.output_grad(0) {
             Grad::Sparse { indices, values } => {

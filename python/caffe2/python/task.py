@@ -260,6 +260,11 @@ class Task(context.Managed):
         return f"Task(name={self.name}, node={self.node}, outputs={self._outputs})"
 
 
+def _in_its_workspace(task: Task) -> core.ExecutionStep:
+    is_private = task.workspace_type() != WorkspaceType.GLOBAL
+    return core.execution_step(f"{task.name}:workspace", task.get_step(), create_workspace=is_private)
+
+
 class TaskGroup(context.Managed):
     """Tasks that run at the same time. Those made inside its `with` block join it."""
 
@@ -326,7 +331,7 @@ class TaskGroup(context.Managed):
             for node in dict.fromkeys(nodes.values()):
                 tasks = [task for task in self.tasks() if nodes[task.node] == node]
                 reporters = [step for place, step in self._reporters if nodes.get(place) == node]
-                steps = [*reporters, *(task.get_step() for task in tasks)]
+                steps = [*reporters, *map(_in_its_workspace, tasks)]
                 before, after = get_setup_nets(TaskGroup.LOCAL_SETUP, steps, self)
                 body = core.execution_step(f"{node}:body", steps, concurrent_substeps=True)
                 outputs = [output for task in tasks for output in task.outputs()]
