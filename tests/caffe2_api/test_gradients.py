@@ -66,6 +66,12 @@ def test_an_overwritten_blob_names_both_operators():
         net.AddGradientOperators(["y"])
 
 
+@pytest.mark.parametrize(("kind", "inputs"), [("Sin", ["x"]), ("FC", ["x", "w", "b"])])
+def test_an_operator_cannot_overwrite_the_input_that_its_gradient_needs(kind, inputs):
+    with pytest.raises(RuntimeError, match='needs the input "x", which it overwrites'):
+        core.GradientRegistry.GetBackwardPass([core.CreateOperator(kind, inputs, "x")], ["x"])
+
+
 def test_stop_gradient_cuts_a_branch_and_must_be_used():
     net = core.Net("stopped")
     net.Mul([net.StopGradient("x", "frozen"), "w"], "y")

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use demitasse_proto::{DeviceOption, NetDef, OperatorDef};
-use demitasse_runtime::{Error, Grad, Registry, Result};
+use demitasse_runtime::{Declaration, Error, Grad, Registry, Result};
 
 use crate::gradient_blobs::{GradientBlobs, blobs_of};
 use crate::ssa::{self, Assignment, Versioned};
@@ -24,8 +24,31 @@ impl Differentiate for Registry {
         let blame = |error: Error| error.in_operator(None, operator);
         let declaration = self.get(operator.kind()).map_err(blame)?;
         declaration.verify(operator).map_err(|error| blame(error.within("it does not fit its schema")))?;
+        if let Some(name) = lost_input(&declaration, operator, output_grads) {
+            let lost = Error::new(format!("its gradient needs the input {name:?}, which it overwrites"));
+            return Err(blame(lost.help("give its output a name of its own")));
+        }
         declaration.differentiate(operator, output_grads)
     }
+}
+
+/// An input that an operator overwrites although its gradient needs the values.
+///
+/// Gradients of copies, of sums and of Python operators list inputs that they need at most the shape of, and nets
+/// use those in place freely. A sum cannot be told from a product here, so `Mul` goes unchecked, as in Caffe2.
+fn lost_input<'a>(declaration: &Declaration, operator: &'a OperatorDef, output_grads: &[Grad]) -> Option<&'a String> {
+    let combines_elements = declaration.is_elementwise && declaration.inputs.most > 1;
+    if combines_elements || declaration.only_reshapes || declaration.needs_workspace() {
+        return None;
+    }
+    let mut in_place = operator.output.iter().enumerate().filter(|(_, name)| operator.input.contains(name));
+    let is_needed = |&(output, name): &(usize, &String)| {
+        let mut apart = operator.clone();
+        apart.output[output].push_str(" (output)");
+        let gradient = declaration.differentiate(&apart, output_grads);
+        gradient.is_ok_and(|(operators, _)| operators.iter().any(|operator| operator.input.contains(name)))
+    };
+    in_place.find(is_needed).map(|(_, name)| name)
 }
 
 /// What to differentiate.

@@ -42,6 +42,7 @@ messages! {
 const OPTIONAL: i32 = 1;
 const REQUIRED: i32 = 2;
 const REPEATED: i32 = 3;
+const HIGHEST_NUMBER: u32 = (1 << 29) - 1;
 
 /// Caffe2's messages as a serialized `google.protobuf.FileDescriptorProto`.
 pub fn file_descriptor() -> Vec<u8> {
@@ -65,7 +66,7 @@ fn messages_in(parent: &str) -> Vec<MessageDescriptor> {
     let described = MESSAGES.iter().filter_map(|message| {
         Some(MessageDescriptor {
             name: Some(name_in(parent, message.name)?),
-            field: message.fields.iter().map(describe_field).collect(),
+            field: message.fields.iter().flat_map(describe_with_alias).collect(),
             nested_type: messages_in(message.name),
             enum_type: enums_in(message.name),
             unknown: Vec::new(),
@@ -89,6 +90,14 @@ fn enums_in(parent: &str) -> Vec<EnumDescriptor> {
         })
     });
     described.collect()
+}
+
+/// Other libraries' text parsers accept only declared names, so an alias is declared too, under a number of its own.
+fn describe_with_alias(field: &FieldSchema) -> impl Iterator<Item = FieldDescriptor> {
+    let described = describe_field(field);
+    let number = Some(HIGHEST_NUMBER - field.number);
+    let alias = field.alias.map(|name| FieldDescriptor { name: Some(name.into()), number, ..described.clone() });
+    std::iter::once(described).chain(alias)
 }
 
 fn describe_field(field: &FieldSchema) -> FieldDescriptor {

@@ -6,26 +6,16 @@ the protobuf versions near the one that generated them.
 
 from typing import Any
 
-from google.protobuf import descriptor_pb2, descriptor_pool
+from google.protobuf import descriptor_pool
 from google.protobuf.internal import builder
 
 from demitasse import _native
 
 _GPU_FIELD, _GPU_ALIAS = "cuda_gpu_id", "device_id"
-_HIGHEST_FIELD_NUMBER = 2**29 - 1
-
-
-def _register_schema() -> Any:
-    file = descriptor_pb2.FileDescriptorProto.FromString(_native.file_descriptor())
-    device_option = next(message for message in file.message_type if message.name == "DeviceOption")
-    # `text_format` only accepts names that the schema declares. This field itself is never set.
-    alias = device_option.field.add(name=_GPU_ALIAS, number=_HIGHEST_FIELD_NUMBER)
-    alias.label, alias.type = alias.LABEL_OPTIONAL, alias.TYPE_INT32
-    return descriptor_pool.Default().AddSerializedFile(file.SerializeToString())  # type: ignore[no-untyped-call]
 
 
 def _redirect_gpu_alias(message_class: Any) -> None:
-    """Makes the name that later editions of Caffe2 gave to field 2 reach that field."""
+    """Makes the name that later editions of Caffe2 gave to field 2 reach that field, and never its own."""
 
     def redirected(method: Any) -> Any:
         return lambda self, name, *rest: method(self, _GPU_FIELD if name == _GPU_ALIAS else name, *rest)
@@ -41,7 +31,7 @@ def _redirect_gpu_alias(message_class: Any) -> None:
         setattr(message_class, name, redirected(getattr(message_class, name)))
 
 
-DESCRIPTOR = _register_schema()
+DESCRIPTOR = descriptor_pool.Default().AddSerializedFile(_native.file_descriptor())
 builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, __name__, globals())
 _redirect_gpu_alias(globals()["DeviceOption"])
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
+from google.protobuf import text_format
 from google.protobuf.message import DecodeError, Message
 
 from caffe2.proto import caffe2_pb2
@@ -92,8 +93,6 @@ def CaffeBlobToNumpyArray(blob: Any) -> "NDArray[np.float32]":
 
 def TryReadProtoWithClass(cls: Any, s: str | bytes) -> Any:
     """Parses a message from text or, failing that, from the binary format."""
-    from google.protobuf import text_format  # slow to import, and rarely needed
-
     try:
         return text_format.Parse(s, cls())
     except (text_format.ParseError, UnicodeDecodeError):
