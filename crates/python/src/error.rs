@@ -2,8 +2,8 @@
 
 use std::error::Error as _;
 
-use demitasse_runtime::Error;
-use pyo3::exceptions::PyRuntimeError;
+use demitasse_runtime::{Error, ErrorKind};
+use pyo3::exceptions::{PyOSError, PyRuntimeError};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
@@ -14,6 +14,9 @@ pub fn to_exception(error: impl Into<Error>) -> PyErr {
     let error = error.into();
     if let Some(raised) = error.source().and_then(|source| source.downcast_ref::<PyErr>()) {
         return Python::attach(|py| raised.clone_ref(py));
+    }
+    if error.kind() == ErrorKind::Io {
+        return PyOSError::new_err(error.to_string());
     }
     // Programs written for Caffe2 look for these two words.
     let prefix = if error.is_from_operator() { "enforce fail in " } else { "" };

@@ -3,13 +3,16 @@
 mod array;
 mod blob;
 mod error;
+mod examples;
 mod gil;
 mod graph;
+mod model;
 mod net;
 mod observer;
 mod plan;
 mod python_operator;
 mod schema;
+mod tensor;
 mod tensor_view;
 mod workspace;
 
@@ -29,15 +32,18 @@ mod _native {
         array::{array_from_proto, array_to_proto},
         blob::Blob,
         error::set_operator_error_hook,
+        examples::operator_examples,
         graph::{
             backward_pass, clone_net, extract_predictor, inject_copies, operator_devices, operator_gradient,
             operators_between, plan_partial_clone, single_assignment,
         },
+        model::{Model, command, external_blobs},
         net::Net,
         observer::Observer,
         plan::BackgroundPlan,
         python_operator::set_python_operator_factory,
         schema::{OpSchema, OpSchemaArgument},
+        tensor::Tensor,
         tensor_view::TensorView,
         workspace::Workspace,
     };

@@ -9,6 +9,7 @@ import numpy as np
 
 from caffe2.proto import caffe2_pb2
 from caffe2.python import _import_c_extension, scope
+from caffe2.python._predictor import Predictor as Predictor
 from caffe2.python._tracebacks import operator_tracebacks as operator_tracebacks
 from caffe2.python._workspace_object import StringifyBlobName as StringifyBlobName
 from caffe2.python._workspace_object import StringifyNetName as StringifyNetName

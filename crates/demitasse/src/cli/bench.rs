@@ -1,0 +1,164 @@
+//! `demitasse bench`.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use clap::Args;
+use demitasse_compiler::Timing;
+use demitasse_kernels::InstructionSet;
+use demitasse_runtime::{Result, ensure};
+use serde_json::{Value, json};
+
+use super::Subject;
+use super::report::{Report, progress_bar, table};
+use crate::loader::file_error;
+
+const FEWEST_RUNS: usize = 5;
+/// Steps are timed in runs of their own, so that reading the clock does not count toward the latency.
+const MOST_PROFILED_RUNS: usize = 25;
+
+#[derive(Args)]
+pub(super) struct Bench {
+    /// How long to keep running
+    #[arg(long, default_value_t = 2.0)]
+    seconds: f64,
+    /// List every step, not the totals of each kind
+    #[arg(long)]
+    steps: bool,
+    /// Write one run as a trace for chrome://tracing or Perfetto
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
+    #[command(flatten)]
+    subject: Subject,
+}
+
+/// One line of the table.
+#[derive(Default)]
+struct Row {
+    kind: String,
+    /// A step's output, or the number of steps of this kind.
+    detail: String,
+    milliseconds: f64,
+    flops: usize,
+}
+
+fn milliseconds<T>(work: impl FnOnce() -> Result<T>) -> Result<(T, f64)> {
+    let start = Instant::now();
+    Ok((work()?, start.elapsed().as_secs_f64() * 1e3))
+}
+
+/// The value at this fraction of the way from the least to the greatest.
+fn quantile(values: &mut [f64], fraction: f64) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[((values.len() - 1) as f64 * fraction).round() as usize]
+}
+
+impl Bench {
+    pub fn execute(&self) -> Result<Report> {
+        ensure!(
+            self.seconds.is_finite() && self.seconds >= 0.0,
+            "--seconds is {}, but must be zero or more",
+            self.seconds
+        );
+        let ((model, files), load) = milliseconds(|| {
+            let (nets, files) = self.subject.find()?;
+            Ok((self.subject.load(nets)?, files))
+        })?;
+        let mut feeds = self.subject.inputs.feeds(&model, &files)?;
+        feeds.invent_the_rest(&model)?;
+        let feeds = feeds.borrowed();
+        let (_, first) = milliseconds(|| model.0.run(&feeds, None))?;
+
+        let (bar, start, mut times) = (progress_bar("timing", 100), Instant::now(), Vec::new());
+        while times.len() < FEWEST_RUNS || start.elapsed().as_secs_f64() < self.seconds {
+            times.push(milliseconds(|| model.0.run(&feeds, None))?.1);
+            bar.set_position((100.0 * start.elapsed().as_secs_f64() / self.seconds).min(100.0) as u64);
+        }
+        let mut profiles = vec![Vec::new(); (times.len() / 2).min(MOST_PROFILED_RUNS)];
+        profiles.iter_mut().try_for_each(|timings| model.0.run(&feeds, Some(timings)).map(drop))?;
+        drop(bar);
+        if let Some(path) = &self.trace {
+            write_trace(path, &profiles[profiles.len() - 1])?;
+        }
+
+        let [least, median, slow] = [0.0, 0.5, 0.9].map(|fraction| quantile(&mut times, fraction));
+        let (threads, set) = (
+            self.subject.threads.map_or_else(demitasse_kernels::threads, usize::from),
+            InstructionSet::current().name(),
+        );
+        let (steps, inputs) = (step_rows(&profiles), feeds.iter().map(|(name, tensor)| format!("{name:?} {tensor}")));
+        let kinds = totals(&steps);
+        let text = format!(
+            "{}, on {threads} thread{} with {set}\n\
+             median {median:.3} ms over {} runs (fastest {least:.3}, 90% within {slow:.3})\n\
+             loading took {load:.0} ms, and the first run {first:.0} ms\n\n{}",
+            inputs.collect::<Vec<_>>().join(", "),
+            if threads == 1 { "" } else { "s" },
+            times.len(),
+            if self.steps { rows_text(&steps, "writes") } else { rows_text(&kinds, "steps") },
+        );
+        let json = json!({
+            "inputs": feeds.iter().map(|(name, tensor)| json!({ "name": name, "shape": tensor.shape() })).collect::<Vec<_>>(),
+            "threads": threads,
+            "instruction_set": set,
+            "runs": times.len(),
+            "milliseconds": { "median": median, "min": least, "p90": slow, "load": load, "first_run": first },
+            "steps": steps.iter().map(|row| {
+                json!({ "operators": row.kind, "output": row.detail, "milliseconds": row.milliseconds, "flops": row.flops })
+            }).collect::<Vec<_>>(),
+        });
+        Ok(Report { text, json })
+    }
+}
+
+/// Each step with its median time.
+fn step_rows(profiles: &[Vec<Timing>]) -> Vec<Row> {
+    let row = |(position, step): (usize, &Timing)| {
+        let mut times: Vec<_> =
+            profiles.iter().filter_map(|run| Some(run.get(position)?.duration.as_secs_f64() * 1e3)).collect();
+        Row {
+            kind: step.kind.clone(),
+            detail: step.output.clone(),
+            milliseconds: quantile(&mut times, 0.5),
+            flops: step.flops,
+        }
+    };
+    profiles[0].iter().enumerate().map(row).collect()
+}
+
+/// The sum for each kind of step, the slowest first.
+fn totals(steps: &[Row]) -> Vec<Row> {
+    let mut kinds = BTreeMap::<_, Vec<&Row>>::new();
+    steps.iter().for_each(|step| kinds.entry(&step.kind).or_default().push(step));
+    let total = |(kind, steps): (&String, Vec<&Row>)| Row {
+        kind: kind.clone(),
+        detail: steps.len().to_string(),
+        milliseconds: steps.iter().map(|step| step.milliseconds).sum(),
+        flops: steps.iter().map(|step| step.flops).sum(),
+    };
+    let mut rows: Vec<_> = kinds.into_iter().map(total).collect();
+    rows.sort_by(|a, b| b.milliseconds.total_cmp(&a.milliseconds));
+    rows
+}
+
+fn rows_text(rows: &[Row], detail: &str) -> String {
+    let total: f64 = rows.iter().map(|row| row.milliseconds).sum();
+    let cells = |row: &Row| {
+        let rate = (row.flops > 0).then(|| format!("{:.1}", row.flops as f64 / row.milliseconds / 1e6));
+        let share = format!("{:.1}%", 100.0 * row.milliseconds / total);
+        vec![format!("{:.3}", row.milliseconds), share, rate.unwrap_or_default(), row.kind.clone(), row.detail.clone()]
+    };
+    let heading = ["ms", "share", "GFLOP/s", "operators", detail].map(String::from).to_vec();
+    table(">>><<", &[heading].into_iter().chain(rows.iter().map(cells)).collect::<Vec<_>>())
+}
+
+fn write_trace(path: &Path, timings: &[Timing]) -> Result<()> {
+    let event = |step: &Timing| {
+        let [start, duration] = [step.start - timings[0].start, step.duration].map(|time| time.as_secs_f64() * 1e6);
+        let details = json!({ "output": step.output, "flops": step.flops });
+        json!({ "name": step.kind, "ph": "X", "ts": start, "dur": duration, "pid": 0, "tid": 0, "args": details })
+    };
+    let trace = json!({ "traceEvents": timings.iter().map(event).collect::<Vec<Value>>() });
+    std::fs::write(path, trace.to_string()).map_err(demitasse_formats::Error::io(path)).map_err(file_error)
+}

@@ -1,0 +1,112 @@
+//! The `demitasse` command. The Python wheel starts it through [`main`] too.
+
+mod bench;
+mod inputs;
+mod inspect;
+mod pictures;
+mod report;
+mod run;
+
+use std::ffi::OsString;
+use std::io::Write;
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand};
+use demitasse_formats::{Content, NetFiles};
+use demitasse_runtime::{Result, guarded};
+
+use self::report::{Report, progress_bar};
+use crate::loader::file_error;
+use crate::{Loader, Model};
+
+/// Runs, inspects and times Caffe2 models.
+#[derive(Parser)]
+#[command(name = "demitasse", bin_name = "demitasse", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// Print the result as JSON
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a model on images or arrays, and print the top classes or save the outputs
+    Run(run::Run),
+    /// Show a model's inputs, outputs, operators, parameters and FLOPs
+    Inspect(inspect::Inspect),
+    /// Time a model, and each of its operators
+    Bench(bench::Bench),
+}
+
+/// What every command is told of the model.
+#[derive(Args)]
+struct Subject {
+    /// The model, as a folder or as its nets in any order, and any images, .npy or .npz files to feed it
+    #[arg(required = true, value_name = "PATH")]
+    paths: Vec<PathBuf>,
+    /// Return this blob in place of the model's outputs; may be repeated
+    #[arg(long = "blob", value_name = "NAME")]
+    blobs: Vec<String>,
+    /// Threads to use [default: DEMITASSE_NUM_THREADS, OMP_NUM_THREADS, or all available]
+    #[arg(long, value_name = "COUNT")]
+    threads: Option<std::num::NonZeroUsize>,
+    #[command(flatten)]
+    inputs: inputs::InputOptions,
+}
+
+impl Subject {
+    /// The model's nets, and the paths that hold data.
+    fn find(&self) -> Result<(NetFiles, Vec<PathBuf>)> {
+        let is_data =
+            |path: &PathBuf| matches!(Content::of_file(path), Ok(Content::Picture | Content::Npy | Content::Zip));
+        let (mut data, mut nets): (Vec<_>, Vec<_>) = self.paths.iter().cloned().partition(is_data);
+        if nets.is_empty() {
+            nets.append(&mut data);
+        }
+        Ok((NetFiles::find(&nets).map_err(file_error)?, data))
+    }
+
+    fn load(&self, files: NetFiles) -> Result<Model> {
+        let mut loader = Loader::new().threads(self.threads.map_or(0, usize::from));
+        if !self.blobs.is_empty() {
+            loader = loader.outputs(&self.blobs);
+        }
+        let bar = progress_bar("loading", 0);
+        loader.open(files.init.as_ref(), files.predict.decode().map_err(file_error)?, |done, total| {
+            bar.set_length(total as u64);
+            bar.set_position(done as u64);
+        })
+    }
+}
+
+/// Runs the command with these arguments, of which the first is its own name, and returns its exit code.
+pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
+    let cli = match Cli::try_parse_from(arguments) {
+        Ok(cli) => cli,
+        Err(error) => {
+            _ = error.print();
+            return error.exit_code() as u8;
+        }
+    };
+    let result = guarded(|| match &cli.command {
+        Command::Run(command) => command.execute(),
+        Command::Inspect(command) => command.execute(),
+        Command::Bench(command) => command.execute(),
+    });
+    // A reader that has gone, as after `| head`, is no fault of the command's, so a failed write is ignored.
+    match result {
+        Ok(Report { text, json }) => {
+            _ = if cli.json { writeln!(std::io::stdout(), "{json:#}") } else { write!(std::io::stdout(), "{text}") };
+            0
+        }
+        Err(error) => {
+            if cli.json {
+                _ = writeln!(std::io::stdout(), "{:#}", serde_json::json!({ "error": error.to_string() }));
+            }
+            _ = writeln!(std::io::stderr(), "error: {error}");
+            1
+        }
+    }
+}

@@ -1,0 +1,81 @@
+use std::path::Path;
+
+use demitasse_compiler::Options;
+use demitasse_formats::{NetFile, NetFiles};
+use demitasse_proto::NetDef;
+use demitasse_runtime::{Error, ErrorKind, Result};
+
+use crate::Model;
+
+/// Opens the model in a folder, or a predict net that needs no weights. [`Loader`] has the options.
+pub fn load(path: impl AsRef<Path>) -> Result<Model> {
+    Loader::new().load([path])
+}
+
+/// Opens models, with options. Everything runs on the CPU, whichever device the nets name.
+///
+/// ```no_run
+/// let model = demitasse::Loader::new().outputs(["pool10"]).threads(2).load(["init_net.pb", "predict_net.pb"])?;
+/// # Ok::<(), demitasse::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+pub struct Loader {
+    options: Options,
+}
+
+impl Loader {
+    /// The default options.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Makes the model return these blobs. The default is those that the net declares, or else leaves unread.
+    #[must_use]
+    pub fn outputs(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.options.outputs = Some(names.into_iter().map(Into::into).collect());
+        self
+    }
+
+    /// Limits the threads that one run uses.
+    ///
+    /// The default, which zero also asks for, is `DEMITASSE_NUM_THREADS`, then `OMP_NUM_THREADS`, then the number of
+    /// CPUs that the process may use.
+    #[must_use]
+    pub fn threads(mut self, count: usize) -> Self {
+        self.options.threads = count;
+        self
+    }
+
+    /// Finds an init net and a predict net among files, in any order, and folders.
+    pub fn load(&self, paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<Model> {
+        let NetFiles { init, predict } = NetFiles::find(&Vec::from_iter(paths)).map_err(file_error)?;
+        self.open(init.as_ref(), predict.decode().map_err(file_error)?, |_, _| {})
+    }
+
+    /// Reads the two nets from memory, each in the binary or the text format.
+    pub fn load_bytes(&self, init_net: &[u8], predict_net: &[u8]) -> Result<Model> {
+        let predict = NetFile { path: "the predict net".into(), bytes: predict_net }.decode().map_err(file_error)?;
+        self.open(Some(&NetFile { path: "the init net".into(), bytes: init_net }), predict, |_, _| {})
+    }
+
+    /// `progress` hears how many of how many operators of the init net have run.
+    pub(crate) fn open(
+        &self,
+        init: Option<&NetFile<impl AsRef<[u8]>>>,
+        predict: NetDef,
+        progress: impl Fn(usize, usize),
+    ) -> Result<Model> {
+        let operators = init.map(NetFile::open).transpose().map_err(file_error)?.map(|(_, operators)| operators);
+        let total = operators.as_ref().map_or(0, ExactSizeIterator::len);
+        let mut operators = operators.into_iter().flatten().enumerate().map(|(done, operator)| {
+            progress(done, total);
+            operator.map_err(file_error)
+        });
+        demitasse_compiler::Model::new(demitasse_ops::registry(), &mut operators, predict, &self.options).map(Model)
+    }
+}
+
+pub(crate) fn file_error(error: demitasse_formats::Error) -> Error {
+    let converted = Error::of_kind(if error.is_io { ErrorKind::Io } else { ErrorKind::Invalid }, error.to_string());
+    error.help.into_iter().fold(converted, Error::help)
+}

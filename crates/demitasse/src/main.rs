@@ -1,0 +1,5 @@
+//! The `demitasse` command.
+
+fn main() -> std::process::ExitCode {
+    demitasse::cli::main(std::env::args_os()).into()
+}

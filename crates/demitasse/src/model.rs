@@ -1,0 +1,94 @@
+use std::fmt;
+use std::ops::Index;
+use std::path::Path;
+
+use demitasse_proto::Message;
+use demitasse_runtime::{Error, Result};
+use demitasse_tensor::Tensor;
+
+use crate::Port;
+use crate::loader::file_error;
+
+/// A compiled net with its weights. Any number of threads may run it at once.
+pub struct Model(pub(crate) demitasse_compiler::Model);
+
+impl Model {
+    /// The blobs that are meant to be fed.
+    pub fn inputs(&self) -> &[Port] {
+        self.0.inputs()
+    }
+
+    /// The blobs that a run returns.
+    pub fn outputs(&self) -> &[Port] {
+        self.0.outputs()
+    }
+
+    /// Runs the net. The first run with each shape of input also compiles it for that shape.
+    ///
+    /// A weight may be fed too, and keeps that value. A blob that the net reads and then overwrites is state that lasts
+    /// to the next run, and runs that read state take turns.
+    pub fn run<'a>(&self, inputs: impl IntoIterator<Item = (&'a str, Tensor)>) -> Result<Outputs> {
+        let tensors = self.0.run(&Vec::from_iter(inputs), None)?;
+        Ok(Outputs(self.outputs().iter().map(|port| port.name.clone()).zip(tensors).collect()))
+    }
+
+    /// Writes the model as an ONNX file whose inputs are those of `examples`.
+    ///
+    /// Only their types and shapes matter. The batch size and the sizes of images stay free where the net allows.
+    pub fn to_onnx<'a>(
+        &self,
+        path: impl AsRef<Path>,
+        examples: impl IntoIterator<Item = (&'a str, Tensor)>,
+    ) -> Result<()> {
+        let (path, bytes) = (path.as_ref(), self.0.to_onnx(&Vec::from_iter(examples))?.encode());
+        if i32::try_from(bytes.len()).is_err() {
+            return Err(Error::unsupported(format!(
+                "the model takes {} bytes, but an ONNX file holds 2 GB",
+                bytes.len()
+            )));
+        }
+        std::fs::write(path, bytes).map_err(demitasse_formats::Error::io(path)).map_err(file_error)
+    }
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Model").field("inputs", &self.inputs()).field("outputs", &self.outputs()).finish()
+    }
+}
+
+/// The results of a run, in the order of [`Model::outputs`]. Index it by position or by name.
+#[derive(Clone, Debug)]
+pub struct Outputs(Vec<(String, Tensor)>);
+
+impl Outputs {
+    /// The output of that name.
+    pub fn get(&self, name: &str) -> Option<&Tensor> {
+        self.0.iter().find(|(known, _)| known == name).map(|(_, tensor)| tensor)
+    }
+}
+
+impl Index<usize> for Outputs {
+    type Output = Tensor;
+
+    fn index(&self, position: usize) -> &Tensor {
+        &self.0[position].1
+    }
+}
+
+impl Index<&str> for Outputs {
+    type Output = Tensor;
+
+    fn index(&self, name: &str) -> &Tensor {
+        self.get(name).unwrap_or_else(|| panic!("the model has no output {name:?}"))
+    }
+}
+
+impl IntoIterator for Outputs {
+    type Item = (String, Tensor);
+    type IntoIter = std::vec::IntoIter<Self::Item>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.0.into_iter()
+    }
+}

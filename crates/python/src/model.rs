@@ -1,0 +1,75 @@
+//! `Model`, which `demitasse.load` and `workspace.Predictor` wrap.
+
+use std::path::PathBuf;
+
+use demitasse::{Loader, Port};
+use demitasse_proto::NetDef;
+use demitasse_tensor::Tensor as Values;
+use pyo3::prelude::*;
+
+use crate::error::OrRaise;
+use crate::gil::released;
+use crate::tensor::{Tensor, values_of};
+
+type PortFields = (String, Option<&'static str>, Option<Vec<Option<usize>>>);
+type Feeds<'py> = Vec<(String, Bound<'py, PyAny>)>;
+
+#[pyclass(frozen, module = "demitasse._native")]
+pub struct Model(demitasse::Model);
+
+fn loader(outputs: Option<Vec<String>>, threads: usize) -> Loader {
+    outputs.into_iter().fold(Loader::new().threads(threads), Loader::outputs)
+}
+
+fn fields(ports: &[Port]) -> Vec<PortFields> {
+    ports.iter().map(|port| (port.name.clone(), port.dtype.map(|dtype| dtype.name()), port.shape.clone())).collect()
+}
+
+fn converted<'a>(feeds: &'a Feeds<'_>) -> PyResult<Vec<(&'a str, Values)>> {
+    feeds.iter().map(|(name, value)| Ok((name.as_str(), values_of(value, name)?))).collect()
+}
+
+#[pymethods]
+impl Model {
+    #[staticmethod]
+    fn load(py: Python<'_>, paths: Vec<PathBuf>, outputs: Option<Vec<String>>, threads: usize) -> PyResult<Self> {
+        released(py, || loader(outputs, threads).load(paths)).map(Self).or_raise()
+    }
+
+    #[staticmethod]
+    fn from_bytes(py: Python<'_>, init: &[u8], predict: &[u8], outputs: Option<Vec<String>>) -> PyResult<Self> {
+        released(py, || loader(outputs, 0).load_bytes(init, predict)).map(Self).or_raise()
+    }
+
+    fn inputs(&self) -> Vec<PortFields> {
+        fields(self.0.inputs())
+    }
+
+    fn outputs(&self) -> Vec<PortFields> {
+        fields(self.0.outputs())
+    }
+
+    fn run(&self, py: Python<'_>, feeds: Feeds<'_>) -> PyResult<Vec<Tensor>> {
+        let inputs = converted(&feeds)?;
+        let outputs = released(py, || self.0.run(inputs.iter().cloned())).or_raise()?;
+        Ok(outputs.into_iter().map(|(_, values)| Tensor::from(values)).collect())
+    }
+
+    fn to_onnx(&self, py: Python<'_>, path: PathBuf, examples: Feeds<'_>) -> PyResult<()> {
+        let examples = converted(&examples)?;
+        released(py, || self.0.to_onnx(path, examples.iter().cloned())).or_raise()
+    }
+}
+
+/// The `external_input` and `external_output` of a serialized net, found without decoding its operators.
+#[pyfunction]
+pub fn external_blobs(net: &[u8]) -> PyResult<(Vec<String>, Vec<String>)> {
+    let (header, _) = NetDef::decode_streaming(net).or_raise()?;
+    Ok((header.external_input, header.external_output))
+}
+
+/// Runs the `demitasse` command, and returns its exit code.
+#[pyfunction]
+pub fn command(py: Python<'_>, arguments: Vec<std::ffi::OsString>) -> u8 {
+    py.detach(|| demitasse::cli::main(arguments))
+}

@@ -1,0 +1,95 @@
+"""Loading and running models."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from demitasse import _native
+from demitasse._native import Tensor
+
+_Path = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or an output of a model. What the net does not tell, and a size that is free, is `None`."""
+
+    name: str
+    dtype: str | None
+    shape: tuple[int | None, ...] | None
+
+
+def _ports(fields: Iterable[tuple[str, str | None, Sequence[int | None] | None]]) -> tuple[Port, ...]:
+    return tuple(Port(name, dtype, None if shape is None else tuple(shape)) for name, dtype, shape in fields)
+
+
+class Model:
+    """A compiled net with its weights, as `load` returns it. Any number of threads may run it at once."""
+
+    def __init__(self, compiled: _native.Model) -> None:
+        self._compiled = compiled
+        self._inputs = _ports(compiled.inputs())
+        self._outputs = _ports(compiled.outputs())
+
+    @property
+    def inputs(self) -> tuple[Port, ...]:
+        """The blobs that are meant to be fed."""
+        return self._inputs
+
+    @property
+    def outputs(self) -> tuple[Port, ...]:
+        """The blobs that a run returns."""
+        return self._outputs
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
+        """Runs the net on arrays or tensors, given by name.
+
+        A weight may be fed too, and keeps that value. A blob that the net reads and then overwrites is state that
+        lasts to the next run.
+        """
+        results = self._compiled.run(_named(inputs))
+        return {port.name: result for port, result in zip(self._outputs, results, strict=True)}
+
+    def __call__(self, *inputs: Any) -> Tensor | tuple[Tensor, ...]:
+        """Runs the net on its inputs in order, and returns its output, or a tuple if it has several."""
+        names = [port.name for port in self._inputs]
+        if len(inputs) != len(names):
+            raise TypeError(f"the model takes the inputs {names}, but {len(inputs)} were given")
+        results = self._compiled.run(list(zip(names, inputs, strict=True)))
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def to_onnx(self, path: _Path, inputs: Mapping[str, Any]) -> None:
+        """Writes an ONNX file that takes inputs like these. Batch and image sizes stay free where the net allows."""
+        self._compiled.to_onnx(path, _named(inputs))
+
+    def __repr__(self) -> str:
+        inputs, outputs = ([port.name for port in ports] for ports in (self._inputs, self._outputs))
+        return f"<demitasse.Model from {inputs} to {outputs}>"
+
+
+def _named(inputs: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    if not isinstance(inputs, Mapping):
+        raise TypeError(f"the inputs are a {type(inputs).__name__}, but a dict from names to arrays is wanted")
+    return [(str(name), value) for name, value in inputs.items()]
+
+
+def load(
+    *paths: _Path | Iterable[_Path],
+    outputs: str | Iterable[str] | None = None,
+    threads: int | None = None,
+    device: str = "cpu",
+) -> Model:
+    """Opens a Caffe2 model: a folder, or its init net and predict net in any order, binary or text.
+
+    `outputs` names the blobs to return; the default is those that the net declares, or else leaves unread.
+    `threads` limits one run; the default is `DEMITASSE_NUM_THREADS`, then `OMP_NUM_THREADS`, then the CPU affinity.
+    `device="cpu"` overrides whichever device the nets name.
+    """
+    if str(device) != "cpu":
+        raise ValueError(f"the device is {device!r}, but only 'cpu' is supported")
+    if threads is not None and threads < 1:
+        raise ValueError(f"threads is {threads}, but must be at least 1")
+    files = [file for path in paths for file in ([path] if isinstance(path, str | os.PathLike) else path)]
+    names = [outputs] if isinstance(outputs, str) else None if outputs is None else [str(name) for name in outputs]
+    return Model(_native.Model.load(files, names, threads or 0))
