@@ -1,0 +1,72 @@
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from nets import WEIGHTS, assert_close, classify_in_torch, fill, op, random, write_model
+
+import demitasse
+from caffe2.proto import caffe2_pb2
+from caffe2.python import workspace
+from demitasse import _native
+
+WITH_FORMS = [name for name in workspace.RegisteredOperators() if _native.operator_examples(name)[0]]
+
+
+def export(model, inputs, folder):
+    model.to_onnx(folder / "model.onnx", inputs)
+    onnx.checker.check_model(folder / "model.onnx", full_check=True)
+    return onnxruntime.InferenceSession(folder / "model.onnx")
+
+
+@pytest.mark.parametrize("name", WITH_FORMS)
+def test_each_form_agrees_with_its_kernel(name, tmp_path):
+    exported = 0
+    for number, (definition, arrays) in enumerate(_native.operator_examples(name)[1]):
+        operator, blobs = caffe2_pb2.OperatorDef.FromString(definition), workspace.C.Workspace()
+        arrays = dict(zip(operator.input, arrays, strict=True))
+        for blob, array in arrays.items():
+            blobs.create_blob(blob).feed(array)
+        blobs.run(operator)
+        # The first input varies, and so do other floats. Integers after it are sizes or axes, as a net would hold.
+        inputs = {blob: array for blob, array in arrays.items() if blob == "x0" or array.dtype.kind in "fO"}
+        fills = [fill(blob, array) for blob, array in arrays.items() if blob not in inputs]
+        # A constant needs no form, so an operator without inputs is checked only by being folded.
+        folder = write_model(tmp_path / str(number), [operator], init=fills)
+        paths = [folder / "init_net.pb", folder / "predict_net.pb"]
+        if not inputs:
+            continue
+        for output in operator.output:
+            try:
+                session = export(demitasse.load(paths, outputs=output), inputs, folder)
+            except RuntimeError as error:
+                assert "ONNX" in str(error) or "training" in str(error), error
+                continue
+            (found,) = session.run(None, {port.name: inputs[port.name] for port in session.get_inputs()})
+            assert_close(found, blobs.fetch_blob(output), 1e-3 if found.dtype == np.float16 else 2e-5)
+            exported += 1
+    assert exported or not any(arrays for _, arrays in _native.operator_examples(name)[1])
+
+
+def test_batch_and_image_sizes_stay_free(folder):
+    session = export(demitasse.load(folder), {"data": random(1, 3, 16, 16)}, folder)
+    assert [isinstance(size, str) for size in session.get_inputs()[0].shape] == [True, False, True, True]
+    assert session.get_outputs()[0].shape == ["N", 7]
+    data = random(3, 3, 23, 13)
+    assert_close(session.run(["scores"], {"data": data})[0], classify_in_torch(data))
+
+
+def test_sizes_that_the_net_needs_are_fixed(tmp_path):
+    folder = write_model(tmp_path, [op("FC", ["x", "w", "b"], "y")], {"w": random(4, 12), "b": random(4)})
+    assert export(demitasse.load(folder), {"x": random(2, 3, 2, 2)}, folder).get_inputs()[0].shape == ["N", 3, 2, 2]
+
+
+def test_a_weight_among_the_examples_becomes_an_input(folder):
+    inputs = {"data": random(1, 3, 9, 9), "fc_b": WEIGHTS["fc_b"] + 1}
+    (scores,) = export(demitasse.load(folder), inputs, folder).run(None, inputs)
+    assert_close(scores, classify_in_torch(inputs["data"], fc_b=inputs["fc_b"]))
+
+
+def test_state_is_refused_and_not_frozen(tmp_path):
+    folder = write_model(tmp_path, [op("Add", ["total", "x"], "total")], {"total": random(2)})
+    with pytest.raises(RuntimeError, match="ONNX keeps no state"):
+        demitasse.load(folder).to_onnx(folder / "model.onnx", {"x": random(2)})
