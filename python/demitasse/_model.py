@@ -79,12 +79,14 @@ def load(
     outputs: str | Iterable[str] | None = None,
     threads: int | None = None,
     device: str = "cpu",
+    trusted: bool = False,
 ) -> Model:
     """Opens a Caffe2 model: a folder, or its init net and predict net in any order, binary or text.
 
     `outputs` names the blobs to return; the default is those that the net declares, or else leaves unread.
     `threads` limits one run; the default is `DEMITASSE_NUM_THREADS`, then `OMP_NUM_THREADS`, then the CPU affinity.
     `device="cpu"` overrides whichever device the nets name.
+    `trusted` allows operators that run code, such as `Python`; by default a model that has one is refused.
     """
     if str(device) != "cpu":
         raise ValueError(f"the device is {device!r}, but only 'cpu' is supported")
@@ -92,4 +94,4 @@ def load(
         raise ValueError(f"threads is {threads}, but must be at least 1")
     files = [file for path in paths for file in ([path] if isinstance(path, str | os.PathLike) else path)]
     names = [outputs] if isinstance(outputs, str) else None if outputs is None else [str(name) for name in outputs]
-    return Model(_native.Model.load(files, names, threads or 0))
+    return Model(_native.Model.load(files, names, threads or 0, trusted))

@@ -142,3 +142,12 @@ def test_wrong_names_get_the_nearest(folder, tmp_path):
         demitasse.load(write_model(tmp_path / "other", [op("ReLU", "x", "y")]))
     with pytest.raises(OSError, match="absent"):
         demitasse.load(tmp_path / "absent")
+
+
+def test_python_operators_need_trust(tmp_path):
+    net = core.Net("doubling")
+    net.Python(lambda inputs, outputs: outputs[0].feed(2 * inputs[0].data))("x", "y")
+    folder = write_model(tmp_path, net.Proto().op)
+    with pytest.raises(RuntimeError, match="can run code"):
+        demitasse.load(folder)
+    assert_close(demitasse.load(folder, trusted=True)(DATA), 2 * DATA)

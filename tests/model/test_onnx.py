@@ -30,14 +30,13 @@ def test_each_form_agrees_with_its_kernel(name, tmp_path):
         # The first input varies, and so do other floats. Integers after it are sizes or axes, as a net would hold.
         inputs = {blob: array for blob, array in arrays.items() if blob == "x0" or array.dtype.kind in "fO"}
         fills = [fill(blob, array) for blob, array in arrays.items() if blob not in inputs]
-        # A constant needs no form, so an operator without inputs is checked only by being folded.
         folder = write_model(tmp_path / str(number), [operator], init=fills)
-        paths = [folder / "init_net.pb", folder / "predict_net.pb"]
+        # An operator without inputs is folded, so its form is never used.
         if not inputs:
             continue
         for output in operator.output:
             try:
-                session = export(demitasse.load(paths, outputs=output), inputs, folder)
+                session = export(demitasse.load(folder, outputs=output), inputs, folder)
             except RuntimeError as error:
                 assert "ONNX" in str(error) or "training" in str(error), error
                 continue
@@ -64,6 +63,14 @@ def test_a_weight_among_the_examples_becomes_an_input(folder):
     inputs = {"data": random(1, 3, 9, 9), "fc_b": WEIGHTS["fc_b"] + 1}
     (scores,) = export(demitasse.load(folder), inputs, folder).run(None, inputs)
     assert_close(scores, classify_in_torch(inputs["data"], fc_b=inputs["fc_b"]))
+
+
+def test_an_example_that_no_output_needs_is_still_an_input(tmp_path):
+    folder, inputs = (
+        write_model(tmp_path, [op("Relu", "a", "y"), op("Relu", "b", "z")]),
+        {"a": random(2), "b": random(2)},
+    )
+    assert_close(export(demitasse.load(folder, outputs="y"), inputs, folder).run(None, inputs)[0], inputs["a"].clip(0))
 
 
 def test_state_is_refused_and_not_frozen(tmp_path):

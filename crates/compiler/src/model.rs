@@ -24,6 +24,8 @@ pub struct Options {
     pub outputs: Option<Vec<String>>,
     /// Zero for the process's default.
     pub threads: usize,
+    /// Whether the nets may run code and touch files.
+    pub trusted: bool,
 }
 
 /// What feeding a name does.
@@ -50,15 +52,21 @@ pub struct Model {
     interpreter: Option<Interpreter>,
 }
 
-/// Drops the device from an operator and from the nets in its arguments.
-fn move_to_cpu(operator: &mut OperatorDef) {
+/// Drops the device from an operator and from the nets in its arguments, and refuses those that need a lacking trust.
+fn admit(registry: &Registry, operator: &mut OperatorDef, trusted: bool) -> Result<()> {
+    if !trusted && registry.find(operator.kind()).is_some_and(|declaration| declaration.needs_trust) {
+        let error =
+            Error::new("it can run code or touch files").help("load the model as trusted if you know its source");
+        return Err(error.in_operator(None, operator));
+    }
     operator.device_option.iter_mut().for_each(|device| (device.device_type, device.cuda_gpu_id) = (None, None));
     for net in
         operator.arg.iter_mut().flat_map(|argument| argument.n.as_deref_mut().into_iter().chain(&mut argument.nets))
     {
         net.device_option = None;
-        net.op.iter_mut().for_each(move_to_cpu);
+        net.op.iter_mut().try_for_each(|inner| admit(registry, inner, trusted))?;
     }
+    Ok(())
 }
 
 impl Model {
@@ -69,12 +77,12 @@ impl Model {
         mut predict: NetDef,
         options: &Options,
     ) -> Result<Self> {
-        predict.op.iter_mut().for_each(move_to_cpu);
+        predict.op.iter_mut().try_for_each(|operator| admit(registry, operator, options.trusted))?;
         let mut flow = Dataflow::new(registry, std::mem::take(&mut predict.op))?;
         let (workspace, mut fills) = (Workspace::new(registry), Fills::default());
         let operators = init.map(|operator| {
             let mut operator = operator?;
-            move_to_cpu(&mut operator);
+            admit(registry, &mut operator, options.trusted)?;
             fills.note(&operator);
             Ok(operator)
         });
@@ -286,11 +294,10 @@ impl Model {
             (self.program.lock().clone(), vec![Fact::default(); flow.names.len()], Vec::new());
         flow.sources.iter().for_each(|&source| facts[source] = program.facts[source].clone());
         for (name, tensor) in examples {
-            let source = match self.role(name)? {
-                Role::Variable(position) => variables[position],
-                Role::Weight(source) => source,
-                Role::Unused => continue,
-            };
+            self.role(name)?;
+            let source = flow.sources.iter().copied().find(|&source| flow.names[source] == *name);
+            let source =
+                source.ok_or_else(|| Error::new(format!("the net never reads {name:?}, so it can be no input")))?;
             facts[source] = Fact::like(tensor);
             inputs.push(source);
         }

@@ -46,6 +46,13 @@ impl Loader {
         self
     }
 
+    /// Allows operators that run code or touch files. By default a model that has one is refused.
+    #[must_use]
+    pub fn trusted(mut self, trusted: bool) -> Self {
+        self.options.trusted = trusted;
+        self
+    }
+
     /// Finds an init net and a predict net among files, in any order, and folders.
     pub fn load(&self, paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<Model> {
         let NetFiles { init, predict } = NetFiles::find(&Vec::from_iter(paths)).map_err(file_error)?;

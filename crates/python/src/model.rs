@@ -32,13 +32,19 @@ fn converted<'a>(feeds: &'a Feeds<'_>) -> PyResult<Vec<(&'a str, Values)>> {
 #[pymethods]
 impl Model {
     #[staticmethod]
-    fn load(py: Python<'_>, paths: Vec<PathBuf>, outputs: Option<Vec<String>>, threads: usize) -> PyResult<Self> {
-        released(py, || loader(outputs, threads).load(paths)).map(Self).or_raise()
+    fn load(
+        py: Python<'_>,
+        paths: Vec<PathBuf>,
+        outputs: Option<Vec<String>>,
+        threads: usize,
+        trusted: bool,
+    ) -> PyResult<Self> {
+        released(py, || loader(outputs, threads).trusted(trusted).load(paths)).map(Self).or_raise()
     }
 
     #[staticmethod]
     fn from_bytes(py: Python<'_>, init: &[u8], predict: &[u8], outputs: Option<Vec<String>>) -> PyResult<Self> {
-        released(py, || loader(outputs, 0).load_bytes(init, predict)).map(Self).or_raise()
+        released(py, || loader(outputs, 0).trusted(true).load_bytes(init, predict)).map(Self).or_raise()
     }
 
     fn inputs(&self) -> Vec<PortFields> {

@@ -32,7 +32,12 @@ struct PythonCall {
 
 pub fn register(operators: &Registry) {
     let declare = |name, doc| {
-        operators.declare_as::<PythonCall>(name, doc).inputs("X?...").outputs("Y?...").run_in_workspace(run)
+        operators
+            .declare_as::<PythonCall>(name, doc)
+            .inputs("X?...")
+            .outputs("Y?...")
+            .needs_trust()
+            .run_in_workspace(run)
     };
     declare("Python", "Calls a Python function with its inputs and outputs.").gradient(gradient);
     declare("PythonGradient", "Calls the gradient function of a `Python` operator.");

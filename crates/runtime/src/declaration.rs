@@ -69,6 +69,8 @@ pub struct Declaration {
     pub host_outputs: &'static [usize],
     /// Whether each output element depends only on the input elements that are broadcast to its position.
     pub is_elementwise: bool,
+    /// Whether it can run code or touch files, which a model from a stranger must not.
+    pub needs_trust: bool,
     pub(crate) parse: fn(&OperatorDef) -> Result<Box<Parsed>>,
     describe: fn(&mut Vec<ArgumentInfo>),
     pub(crate) updates: Option<Arc<UpdateRule>>,
@@ -155,6 +157,7 @@ impl<'r, A: Arguments> Declare<'r, A> {
             outputs: Ports::new("Y"),
             is_pure: true,
             only_reshapes: false,
+            needs_trust: false,
             is_elementwise: false,
             host_inputs: &[],
             host_outputs: &[],
@@ -222,6 +225,12 @@ impl<'r, A: Arguments> Declare<'r, A> {
     /// Says that it works element by element, so that a compiled model can run it in any layout.
     pub fn elementwise(mut self) -> Self {
         self.declaration.is_elementwise = true;
+        self
+    }
+
+    /// Says that it can run code or touch files. A loaded model may use it only if the caller trusts the model.
+    pub fn needs_trust(mut self) -> Self {
+        self.declaration.needs_trust = true;
         self
     }
 

@@ -188,8 +188,8 @@ pub fn nearest(wrong: &str, names: impl IntoIterator<Item = impl AsRef<str>>) ->
     let wrong = simplified(wrong);
     let distance = |name: &str| {
         let name = simplified(name);
-        // A forgotten name scope is as likely as a typing error.
-        if name.rsplit('/').next() == wrong.rsplit('/').next() { 1 } else { strsim::osa_distance(&wrong, &name) }
+        // A forgotten name scope is likelier than a typing error.
+        if name.rsplit('/').next() == wrong.rsplit('/').next() { 0 } else { strsim::osa_distance(&wrong, &name) }
     };
     let (distance, name) = names.into_iter().map(|name| (distance(name.as_ref()), name.as_ref().to_owned())).min()?;
     (distance <= wrong.len().div_ceil(3)).then_some(name)
@@ -201,7 +201,7 @@ mod tests {
 
     #[test]
     fn only_close_names_are_suggested() {
-        let names = ["Relu", "Conv", "gpu_0/data"];
+        let names = ["Elu", "Relu", "Conv", "gpu_0/data"];
         let cases = [("relu", Some("Relu")), ("Cnov", Some("Conv")), ("data", Some("gpu_0/data")), ("Softmax", None)];
         for (wrong, wanted) in cases {
             assert_eq!(nearest(wrong, names).as_deref(), wanted);

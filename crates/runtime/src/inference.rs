@@ -157,12 +157,14 @@ pub struct Cost {
 impl Operator {
     /// What follows for the outputs from what is known of the inputs. An error means that the kernel would fail.
     pub fn infer(&self, inputs: &[&Fact]) -> Result<Vec<Fact>> {
-        Ok(self.inference(inputs)?.outputs)
+        let (inference, verdict) = self.inference(inputs);
+        verdict.map(|()| inference.outputs)
     }
 
-    /// The work that it does on such inputs.
+    /// The work that it does on such inputs. As in Caffe2, they need only be right enough to give the output's shape.
     pub fn cost(&self, inputs: &[&Fact]) -> Result<Cost> {
-        let inference = self.inference(inputs)?;
+        let (inference, verdict) = self.inference(inputs);
+        verdict.or_else(|error| inference.output_dims(0).map(drop).or(Err(error)))?;
         let flops = self.declaration.flops.as_ref().and_then(|rule| rule(&*self.arguments, &inference).ok()?.known());
         Ok(Cost {
             flops: flops.unwrap_or(0),
@@ -171,15 +173,16 @@ impl Operator {
         })
     }
 
-    fn inference<'a>(&self, inputs: &'a [&'a Fact]) -> Result<Inference<'a>> {
+    fn inference<'a>(&self, inputs: &'a [&'a Fact]) -> (Inference<'a>, Result<()>) {
         let mut inference = Inference { inputs, outputs: vec![Fact::default(); self.definition().output.len()] };
-        let Some(rule) = &self.declaration.shape else { return Ok(inference) };
-        match guarded(|| rule(&*self.arguments, &mut inference)) {
+        let Some(rule) = &self.declaration.shape else { return (inference, Ok(())) };
+        let verdict = match guarded(|| rule(&*self.arguments, &mut inference)) {
             Err(error) if error.kind() != ErrorKind::Undetermined => {
                 let found = self.definition().input.iter().zip(inputs).map(|(name, fact)| format!("{name:?} {fact}"));
                 Err(self.blame(error.note(format!("inputs: {}", found.collect::<Vec<_>>().join(", ")))))
             }
-            _ => Ok(inference),
-        }
+            _ => Ok(()),
+        };
+        (inference, verdict)
     }
 }

@@ -6,7 +6,7 @@ mod transposed;
 use demitasse_kernels::{Epilogue, Filter, PackedConv, Window};
 use demitasse_runtime::onnx::Form;
 use demitasse_runtime::{Arguments, Call, Error, Inference, Registry, Result, ensure};
-use demitasse_tensor::{Dim, Dims, Extents, Shape, Tensor};
+use demitasse_tensor::{DType, Dim, Dims, Extents, Shape, Tensor};
 
 pub use self::transposed::ConvTranspose;
 use crate::axes::Order;
@@ -51,6 +51,7 @@ impl Conv {
     pub fn geometry(&self, input: &[usize], weights: &[usize]) -> Result<ConvGeometry> {
         let order = self.window.order;
         let output = known(&self.output_dims(input.dims(), weights.dims())?)?;
+        self.check_channels(input.dims(), weights.dims(), false)?;
         let (batch, inputs, spatial) = order.split(input)?;
         let filter = Filter { inputs, outputs: weights[0], groups: self.group, order: order.into() };
         Ok(ConvGeometry { batch, filter, window: self.slides(input.dims(), weights.dims())?.window(spatial)?, output })
@@ -70,8 +71,9 @@ impl Conv {
         self.window.slides(&self.kernels(input, weights)?)
     }
 
-    fn check_channels(&self, input: &[Dim], weights: &[Dim], wanted: Dim) -> Result<()> {
+    fn check_channels(&self, input: &[Dim], weights: &[Dim], transposed: bool) -> Result<()> {
         let (order, group) = (self.window.order, self.group);
+        let wanted = if transposed { weights[0] } else { order.split(weights)?.1 * group.into() };
         let divides = group > 0 && weights[0].known().is_none_or(|count| count.is_multiple_of(group));
         ensure!(divides, "the weights {weights:?} cannot be cut into {group} groups");
         let found = input[order.channel_axis(input.len())];
@@ -139,9 +141,8 @@ impl Convolution for Conv {
 
     fn output_dims(&self, input: &[Dim], weights: &[Dim]) -> Result<Dims> {
         let (order, slides) = (self.window.order, self.slides(input, weights)?);
-        let ((batch, _, spatial), (outputs, per_group, _)) = (order.split(input)?, order.split(weights)?);
-        self.check_channels(input, weights, per_group * self.group.into())?;
-        Ok(order.join(batch, outputs, &slides.output(spatial)?))
+        let (batch, _, spatial) = order.split(input)?;
+        Ok(order.join(batch, weights[0], &slides.output(spatial)?))
     }
 
     fn resolve(&self, input: &[usize], weights: &[usize]) -> Result<ConvGeometry> {
@@ -165,7 +166,9 @@ fn run<C: Convolution>(op: &C, call: &Call<'_>) -> Result<()> {
 }
 
 fn shape<C: Convolution>(op: &C, facts: &mut Inference<'_>) -> Result<()> {
-    facts.set(0, facts.dtype(0)?, op.output_dims(facts.dims(0)?, facts.dims(1)?)?)
+    let (input, weights) = (facts.dims(0)?, facts.dims(1)?);
+    facts.set(0, DType::F32, op.output_dims(input, weights)?)?;
+    op.common().check_channels(input, weights, C::TRANSPOSED)
 }
 
 /// Each weight meets each pixel of `images` once.

@@ -26,6 +26,7 @@ impl ConvTranspose {
     pub fn geometry(&self, input: &[usize], weights: &[usize]) -> Result<ConvGeometry> {
         let order = self.conv.window.order;
         let output = known(&self.output_dims(input.dims(), weights.dims())?)?;
+        self.conv.check_channels(input.dims(), weights.dims(), true)?;
         let ((batch, outputs, narrow), (_, inputs, wide)) = (order.split(input)?, order.split(&output)?);
         let (slides, _) = self.slides(input.dims(), weights.dims())?;
         let filter = Filter { inputs, outputs, groups: self.conv.group, order: order.into() };
@@ -82,8 +83,7 @@ impl Convolution for ConvTranspose {
 
     fn output_dims(&self, input: &[Dim], weights: &[Dim]) -> Result<Dims> {
         let (order, (slides, adjs)) = (self.conv.window.order, self.slides(input, weights)?);
-        let ((batch, _, spatial), (inputs, per_group, _)) = (order.split(input)?, order.split(weights)?);
-        self.conv.check_channels(input, weights, inputs)?;
+        let ((batch, _, spatial), (_, per_group, _)) = (order.split(input)?, order.split(weights)?);
         let mut sizes = Dims::new();
         for ((slide, adj), size) in slides.0.iter().zip(adjs).zip(spatial) {
             let cropped = slide.stride + slide.pads.iter().flatten().sum::<usize>();
