@@ -139,7 +139,7 @@ pub fn parallel_zip_mut<D: Rows>(rows: usize, row_cost: usize, data: D, task: im
     }
 }
 
-/// Mutable data that can be cut by rows: a slice, an optional one, or a tuple of those.
+/// Mutable data that can be cut by rows: a slice, an optional one, or a tuple or an array of those.
 pub trait Rows: Sized {
     #[doc(hidden)]
     type Shared: Sync;
@@ -197,6 +197,19 @@ impl<D: Rows> Rows for Option<D> {
     unsafe fn take(shared: &Self::Shared, rows: Range<usize>) -> Self {
         // SAFETY: the caller's promise holds for the content.
         shared.as_ref().map(|shared| unsafe { D::take(shared, rows) })
+    }
+}
+
+impl<D: Rows, const N: usize> Rows for [D; N] {
+    type Shared = [D::Shared; N];
+
+    fn share(self, rows: usize) -> Self::Shared {
+        self.map(|data| data.share(rows))
+    }
+
+    unsafe fn take(shared: &Self::Shared, rows: Range<usize>) -> Self {
+        // SAFETY: the caller's promise holds for each member.
+        shared.each_ref().map(|shared| unsafe { D::take(shared, rows.clone()) })
     }
 }
 

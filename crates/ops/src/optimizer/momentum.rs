@@ -1,0 +1,125 @@
+//! Steps that turn the gradient into the amount to subtract from the parameter.
+
+use demitasse_kernels::{parallel_zip_mut, vectorized};
+use demitasse_runtime::{Arguments, Call, Registry, Result};
+
+use super::step;
+use super::update::{Update, map};
+
+#[derive(Arguments, Clone, Copy)]
+pub(super) struct Momentum {
+    #[default(0.0)]
+    pub(super) momentum: f32,
+    #[default(false)]
+    pub(super) nesterov: bool,
+}
+
+#[derive(Arguments)]
+struct DecayingMomentum {
+    #[flatten]
+    momentum: Momentum,
+    #[default(0.0)]
+    weight_decay: f32,
+}
+
+#[derive(Arguments)]
+struct RmsProp {
+    #[default(0.9)]
+    decay: f32,
+    #[default(0.0)]
+    momentum: f32,
+    #[default(1e-5)]
+    epsilon: f32,
+}
+
+impl Momentum {
+    /// The step, the new moment and the new weight.
+    #[inline(always)]
+    pub(super) fn advance(self, rate: f32, [gradient, old_moment, weight]: [f32; 3]) -> [f32; 3] {
+        let moment = self.momentum * old_moment + rate * gradient;
+        let step = if self.nesterov { (1.0 + self.momentum) * moment - self.momentum * old_moment } else { moment };
+        [step, moment, weight - step]
+    }
+}
+
+/// Applies `rule` to inputs of one size, each of which is updated into the output at its place in the list.
+fn transform<const N: usize>(
+    call: &Call<'_>,
+    inputs: [usize; N],
+    rule: impl Fn([f32; N]) -> [f32; N] + Sync + Copy,
+) -> Result<()> {
+    let update = Update::new(call, 0, None, 0)?;
+    let tables = update.tables::<N>(call, std::array::from_fn(|output| (inputs[output], output)))?;
+    parallel_zip_mut(update.width, N, tables, |range, tables| {
+        vectorized(
+            #[inline(always)]
+            || map(tables, range.len(), move |values, _| rule(values)),
+        );
+    });
+    Ok(())
+}
+
+/// A step whose gradient, moment and parameter are updated, with the rate standing between them.
+fn with_parameter<'r, A: Arguments>(
+    ops: &'r Registry,
+    name: &str,
+    doc: &'static str,
+    inputs: &'static str,
+) -> demitasse_runtime::Declare<'r, A> {
+    step(ops, name, doc, (inputs, "step, moment, param"), 2).updates(&[(0, 0), (1, 1), (3, 2)]).shape_like(&[0, 1, 3])
+}
+
+pub(super) fn register(ops: &Registry) {
+    let doc = "Adds the scaled gradient to what is kept of the moment, and gives the step to subtract.";
+    step::<Momentum>(ops, "MomentumSGD", doc, ("grad, moment, lr", "step, moment"), 2).run(|&op, call| {
+        let rate = call.scalar(2)?;
+        transform(call, [0, 1], move |[gradient, moment]| {
+            let [step, moment, _] = op.advance(rate, [gradient, moment, 0.0]);
+            [step, moment]
+        })
+    });
+
+    let inputs = "grad, moment, lr, param";
+    with_parameter::<Momentum>(
+        ops,
+        "MomentumSGDUpdate",
+        "`MomentumSGD`, with the step subtracted from `param`.",
+        inputs,
+    )
+    .run(|&op, call| {
+        let rate = call.scalar(2)?;
+        transform(call, [0, 1, 3], move |values| op.advance(rate, values))
+    });
+
+    let doc = "`MomentumSGDUpdate`, with `weight_decay` times the parameter added to the gradient.";
+    with_parameter::<DecayingMomentum>(ops, "FP32MomentumSGDUpdate", doc, inputs).run(|op, call| {
+        let (rate, DecayingMomentum { momentum, weight_decay }) = (call.scalar(2)?, op);
+        transform(call, [0, 1, 3], move |[gradient, moment, weight]| {
+            momentum.advance(rate, [gradient + weight_decay * weight, moment, weight])
+        })
+    });
+
+    let doc = "`MomentumSGDUpdate` on the rows that `indices` names.";
+    with_parameter::<Momentum>(ops, "SparseMomentumSGDUpdate", doc, "grad, moment, lr, param, indices").run(
+        |&op, call| {
+            let (update, rate) = (Update::new(call, 3, Some(4), 0)?, call.scalar(2)?);
+            let ([moments, weights], steps) = (update.tables(call, [(1, 1), (3, 2)])?, call.update::<f32>(0, 0)?);
+            for (_, row, part) in update.spans() {
+                let rows = [&mut steps[part], &mut moments[row.clone()], &mut weights[row]];
+                map(rows, update.width, |values, _| op.advance(rate, values));
+            }
+            Ok(())
+        },
+    );
+
+    let doc = "`MomentumSGD` on gradients that are divided by the root of their average square.";
+    step::<RmsProp>(ops, "RmsProp", doc, ("grad, squares, moment, lr", "step, squares, moment"), 3).run(|op, call| {
+        let (rate, RmsProp { decay, momentum, epsilon }) = (call.scalar::<f32>(3)?, op);
+        let (decay, momentum, epsilon) = (*decay, *momentum, *epsilon);
+        transform(call, [0, 1, 2], move |[gradient, squares, moment]| {
+            let squares = squares + (1.0 - decay) * (gradient * gradient - squares);
+            let moment = momentum * moment + rate * gradient / (epsilon + squares).sqrt();
+            [moment, squares, moment]
+        })
+    });
+}

@@ -1,0 +1,95 @@
+//! Adjusting a rate or a gradient by norms.
+
+use demitasse_kernels::math::dot;
+use demitasse_runtime::{Arguments, Registry, ensure};
+use demitasse_tensor::DType;
+
+use super::squared_norm;
+use super::update::state;
+use crate::indices::expect_count;
+
+#[derive(Arguments)]
+struct Lars {
+    #[default(0.5)]
+    offset: f32,
+    #[default(0.02)]
+    lr_min: f32,
+}
+
+#[derive(Arguments)]
+struct LearningRateAdaption {
+    #[default(0.01)]
+    lr_alpha: f32,
+    #[default(true)]
+    normalized_lr_adaption: bool,
+}
+
+#[derive(Arguments)]
+struct ClipTensorByScaling {
+    threshold: f32,
+}
+
+fn norm(values: &[f32]) -> f32 {
+    squared_norm(values).sqrt()
+}
+
+pub(super) fn register(ops: &Registry) {
+    ops.declare::<Lars>("A factor for one layer's rate, from the ratio of its weights' norm to its gradient's.")
+        .inputs("param, grad, weight_decay, trust, lr_max")
+        .outputs("factor")
+        .shape(|_, facts| facts.set(0, DType::F32, [1usize]))
+        .run(|op, call| {
+            let (weights, gradient) = (call.input::<f32>(0)?, call.input::<f32>(1)?);
+            expect_count(call, 1, weights.len())?;
+            let (decay, trust, most) = (call.scalar::<f32>(2)?, call.scalar::<f32>(3)?, call.scalar::<f32>(4)?);
+            let size = norm(&weights);
+            let factor = if size > 0.0 { trust / (norm(&gradient) / size + decay + op.offset) } else { 1.0 };
+            call.output(0, [1usize])?.fill(factor.min(most).max(op.lr_min));
+            Ok(())
+        })
+        .example(|example| {
+            (0..3).fold(example.floats(&[4]).floats(&[4]), |example, _| example.between(&[1], 0.0, 1.0))
+        });
+
+    ops.declare::<LearningRateAdaption>("Changes the rate by how well the gradient agrees with the step's direction.")
+        .inputs("lr, grad, direction")
+        .outputs("lr")
+        .updates(&[(0, 0)])
+        .shape_like(&[0])
+        .no_gradient()
+        .run(|op, call| {
+            const LEAST_NORM: f32 = 1e-12;
+            let (gradient, direction) = (call.input::<f32>(1)?, call.input::<f32>(2)?);
+            expect_count(call, 2, gradient.len())?;
+            let rate = &mut state::<f32>(call, 0, 0, 1)?[0];
+            let scale = match op.normalized_lr_adaption {
+                true => *rate / (norm(&gradient).max(LEAST_NORM) * norm(&direction).max(LEAST_NORM)),
+                false => 1.0,
+            };
+            *rate -= op.lr_alpha * scale * dot(&gradient, &direction);
+            Ok(())
+        })
+        .example(|example| example.floats(&[1]).floats(&[4]).floats(&[4]));
+
+    ops.declare::<ClipTensorByScaling>("Scales `X` down so that its `norm` is at most `threshold`, times `factor`.")
+        .inputs("X, norm, factor?")
+        .updates(&[(0, 0)])
+        .shape_like(&[0])
+        .run(|op, call| {
+            ensure!(op.threshold > 0.0, "threshold is {}, but must be positive", op.threshold);
+            let limit = op.threshold * if call.input_count() > 2 { call.scalar(2)? } else { 1.0 };
+            let (norm, values) = (call.scalar::<f32>(1)?, call.update::<f32>(0, 0)?);
+            if norm > limit {
+                values.iter_mut().for_each(|value| *value *= limit / norm);
+            }
+            Ok(())
+        })
+        .onnx(|op, form| {
+            let scalar = |input: usize| form.input(input).reshape([]);
+            let limit = form.scalar(op.threshold)?;
+            let limit = if form.input_count() > 2 { limit.combine("Mul", scalar(2)) } else { limit };
+            let scaled = form.input(0).combine("Mul", limit.combine("Div", scalar(1)));
+            form.set(0, form.node("Where", [scalar(1).combine("Greater", limit), scaled, form.input(0)]))
+        })
+        .example(|example| example.floats(&[2, 3]).values(&[1], &[3f32]).with("threshold", 0.5f32));
+}

@@ -1,0 +1,84 @@
+//! Writing to some rows of a table, and finding which rows those are.
+
+use demitasse_runtime::{Call, Registry, Result, ensure};
+use demitasse_tensor::{DType, Dim, Number, by_size};
+
+use crate::optimizer::update::Update;
+
+fn weighted_sum(call: &Call<'_>) -> Result<()> {
+    ensure!(call.input_count() % 2 == 1, "it has {} inputs, but each of the slices needs a weight", call.input_count());
+    let (update, own_weight) = (Update::new(call, 0, Some(2), 3)?, call.scalar::<f32>(1)?);
+    let table = call.update::<f32>(0, 0)?;
+    if own_weight != 1.0 {
+        update.spans().for_each(|(_, row, _)| table[row].iter_mut().for_each(|value| *value *= own_weight));
+    }
+    for input in (3..call.input_count()).step_by(2) {
+        let (slices, weight) = (call.input::<f32>(input)?, call.scalar::<f32>(input + 1)?);
+        crate::indices::expect_count(call, input, call.tensor(3)?.len())?;
+        update.by_elements([&mut *table], &slices, move |[value], added| [value + weight * added]);
+    }
+    Ok(())
+}
+
+fn assign(call: &Call<'_>) -> Result<()> {
+    let (update, slices, dtype) = (Update::new(call, 0, Some(1), 2)?, call.tensor(2)?, call.dtype(0)?);
+    if slices.dtype() != dtype {
+        return Err(call.wrong_dtype(2, &[dtype]));
+    }
+    let table = call.update_tensor(0, 0)?;
+    by_size!(dtype, T => {
+        let (table, slices) = (table.bits_mut::<T>()?, slices.bits::<T>()?);
+        update.spans().for_each(|(_, row, part)| table[row].clone_from_slice(&slices[part]));
+    });
+    Ok(())
+}
+
+fn unique<T: Number + Ord>(call: &Call<'_>) -> Result<()> {
+    let values = call.input::<T>(0)?;
+    ensure!(values.shape.len() == 1, "{:?} is {}, but a vector is wanted", call.name(0), call.describe(0));
+    let mut distinct = values.to_vec();
+    distinct.sort_unstable();
+    distinct.dedup();
+    call.output(0, [distinct.len()])?.copy_from_slice(&distinct);
+    for (place, value) in call.optional_output::<i32>(1, values.shape)?.into_iter().flatten().zip(values.data) {
+        *place = distinct.partition_point(|other| other < value) as i32;
+    }
+    Ok(())
+}
+
+pub(crate) fn register(ops: &Registry) {
+    ops.declare_as::<()>("ScatterWeightedSum", "`WeightedSum` on the rows of `table` that `indices` names.")
+        .inputs("table, table_weight, indices, slices, weight, more_slices_and_weights?...")
+        .outputs("table")
+        .updates(&[(0, 0)])
+        .shape_like(&[0])
+        .run(|(), call| weighted_sum(call))
+        .example(|example| example.floats(&[3, 2]).floats(&[1]).values(&[3], &[2, 0, 2]).floats(&[3, 2]).floats(&[1]));
+
+    ops.declare_as::<()>("ScatterAssign", "Replaces the rows of `table` that `indices` names. The last one wins.")
+        .inputs("table, indices, slices")
+        .outputs("table")
+        .updates(&[(0, 0)])
+        .shape_like(&[0])
+        .run(|(), call| assign(call))
+        .onnx(|(), form| {
+            let indices = form.input(1).cast(DType::I64).combine("Unsqueeze", form.integers([-1]));
+            form.set(0, form.node("ScatterND", [form.input(0), indices, form.input(2)]))
+        })
+        .example(|example| example.floats(&[3, 2]).values(&[2], &[2, 0]).floats(&[2, 2]));
+
+    ops.declare_as::<()>("Unique", "The distinct values in ascending order, and where each input value is among them.")
+        .inputs("indices")
+        .outputs("distinct, places?")
+        .shape(|(), facts| {
+            facts.set(0, facts.dtype(0)?, [Dim::UNKNOWN])?;
+            if facts.output_count() > 1 { facts.set(1, DType::I32, facts.dims(0)?) } else { Ok(()) }
+        })
+        .run(|(), call| by_dtype!(call, 0, [i32, i64], T => unique::<T>(call)))
+        .onnx(|(), form| {
+            let results = form.input(0).cast(DType::I64).apply("Unique").outputs(3);
+            form.set(0, results[0].cast(form.dtype(0)?))?;
+            if form.output_count() > 1 { form.set(1, results[2].cast(DType::I32)) } else { Ok(()) }
+        })
+        .example(|example| example.values(&[4], &[3, 1, 3, 2]).outputs(2));
+}

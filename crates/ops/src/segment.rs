@@ -1,0 +1,396 @@
+//! Reducing groups of rows to one row each.
+//!
+//! An operator's name says whether `indices` picks the rows first (`Sparse`), how they are grouped, and how a group
+//! is reduced. Its inputs are the data, then the weights and the indices if it has them, and then the groups.
+
+use demitasse_kernels::{parallel_chunks_mut, prefetch, vectorized};
+use demitasse_runtime::Port::{In, InGrad, Named, OutGrad};
+use demitasse_runtime::onnx::Form;
+use demitasse_runtime::{Arguments, Call, Example, Grad, Gradient, Registry, Result, ensure, fail, read_argument};
+use demitasse_tensor::{DType, Dim, Dims, Extents, Number, f16};
+
+use crate::indices::{Indices, PREFETCH_DISTANCE, expect_count, rows_and_width};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Grouping {
+    /// Runs of consecutive rows, given by their lengths.
+    Lengths,
+    /// Each row has the number of its group, and the numbers ascend from zero with no gap.
+    SortedSegment,
+    /// Each row has the number of its group.
+    UnsortedSegment,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Reducer {
+    Sum,
+    WeightedSum,
+    Mean,
+}
+
+#[derive(Clone, Copy)]
+struct Kind {
+    is_sparse: bool,
+    grouping: Grouping,
+    reducer: Reducer,
+}
+
+#[derive(Arguments)]
+struct Segments {
+    num_segments: Option<i64>,
+}
+
+impl Segments {
+    fn count(&self) -> Option<usize> {
+        self.num_segments?.try_into().ok()
+    }
+}
+
+/// The groups of one run, and the factor on each row.
+struct Groups<'a> {
+    kind: Kind,
+    /// Lengths, or else the number of each row's group.
+    values: Indices<'a>,
+    count: usize,
+    rows: usize,
+    weights: Option<&'a [f32]>,
+    /// Kept only for a mean over numbered groups.
+    sizes: Vec<usize>,
+}
+
+impl<'a> Groups<'a> {
+    fn new(kind: Kind, call: &Call<'a>, input: usize, weights: usize, count: Option<usize>) -> Result<Self> {
+        let name = call.name(input);
+        ensure!(call.shape(input)?.len() == 1, "{name:?} is {}, but a vector is wanted", call.describe(input));
+        let limit = count.filter(|_| kind.grouping != Grouping::Lengths).unwrap_or(i32::MAX as usize);
+        let values = Indices::below(call, input, limit)?;
+        let (count, rows) = match kind.grouping {
+            Grouping::Lengths => (values.len(), values.iter().sum()),
+            _ => (count.unwrap_or_else(|| values.iter().max().map_or(0, |last| last + 1)), values.len()),
+        };
+        if kind.grouping == Grouping::SortedSegment {
+            let ascends = |position: usize| match position {
+                0 => values.at(0) == 0,
+                _ => values.at(position).wrapping_sub(values.at(position - 1)) <= 1,
+            };
+            ensure!((0..rows).all(ascends), "{name:?} must start at 0 and ascend with no gaps");
+        }
+        let weights = match kind.is_weighted() {
+            true => Some(expect_count(call, weights, rows).and_then(|()| call.input(weights))?.data),
+            false => None,
+        };
+        let mut sizes = Vec::new();
+        if kind.reducer == Reducer::Mean && kind.grouping != Grouping::Lengths {
+            ensure!(sizes.try_reserve_exact(count).is_ok(), "there is no memory for {count} segments");
+            sizes.resize(count, 0);
+            values.iter().for_each(|group| sizes[group] += 1);
+        }
+        Ok(Self { kind, values, count, rows, weights, sizes })
+    }
+
+    #[inline(always)]
+    fn factor(&self, group: usize, row: usize) -> f32 {
+        match (self.weights, self.kind.reducer, self.kind.grouping) {
+            (Some(weights), ..) => weights[row],
+            (_, Reducer::Mean, Grouping::Lengths) => 1.0 / self.values.at(group) as f32,
+            (_, Reducer::Mean, _) => 1.0 / self.sizes[group] as f32,
+            _ => 1.0,
+        }
+    }
+
+    /// The group of each row, from the row `start` on.
+    fn of_rows(&self, start: usize) -> impl Iterator<Item = usize> {
+        let (mut group, mut end) = (0, 0);
+        (start..self.rows).map(move |row| match self.kind.grouping {
+            Grouping::Lengths => {
+                while end <= row {
+                    end += self.values.at(group);
+                    group += 1;
+                }
+                group - 1
+            }
+            _ => self.values.at(row),
+        })
+    }
+}
+
+/// The rows that are reduced: those of the data, or the ones that indices pick from it.
+#[derive(Clone, Copy)]
+struct Source<'a, T> {
+    data: &'a [T],
+    width: usize,
+    indices: Option<Indices<'a>>,
+}
+
+impl<'a, T: Number> Source<'a, T> {
+    fn new(call: &Call<'a>, data: usize, indices: Option<usize>, groups: &Groups<'_>) -> Result<Self> {
+        let (rows, width) = rows_and_width(call, data)?;
+        let name = call.name(indices.unwrap_or(data));
+        let indices = indices.map(|input| Indices::below(call, input, rows)).transpose()?;
+        let count = indices.map_or(rows, Indices::len);
+        ensure!(count == groups.rows, "{name:?} gives {count} rows, but the segments cover {}", groups.rows);
+        Ok(Self { data: call.input(data)?.data, width, indices })
+    }
+
+    #[inline(always)]
+    fn row(self, position: usize) -> &'a [T] {
+        &self.data[self.indices.map_or(position, |indices| indices.at(position)) * self.width..][..self.width]
+    }
+
+    #[inline(always)]
+    fn add_row(self, position: usize, factor: f32, totals: &mut [f32]) {
+        if self.indices.is_some_and(|indices| position + 2 * PREFETCH_DISTANCE < indices.len()) {
+            prefetch(self.row(position + 2 * PREFETCH_DISTANCE));
+        }
+        totals.iter_mut().zip(self.row(position)).for_each(|(total, value)| *total += factor * value.to_f64() as f32);
+    }
+}
+
+/// The shape of a tensor with another number of rows.
+fn with_rows(dims: &[Dim], rows: impl Into<Dim>) -> Result<Dims> {
+    let [_, rest @ ..] = dims else { fail!("a tensor with rows is wanted, not a scalar") };
+    Ok([rows.into()].iter().chain(rest).copied().collect())
+}
+
+impl Kind {
+    fn is_weighted(self) -> bool {
+        self.reducer == Reducer::WeightedSum
+    }
+
+    fn indices_input(self) -> Option<usize> {
+        self.is_sparse.then_some(1 + usize::from(self.is_weighted()))
+    }
+
+    fn groups_input(self) -> usize {
+        1 + usize::from(self.is_weighted()) + usize::from(self.is_sparse)
+    }
+
+    fn name(self) -> String {
+        format!("{}{:?}{:?}", if self.is_sparse { "Sparse" } else { "" }, self.grouping, self.reducer)
+    }
+
+    /// The input that follows the others in the gradient operator, and is as long as its result.
+    fn gradient_extent(self) -> Option<usize> {
+        let data = (!self.is_weighted()).then_some(0);
+        self.indices_input().or(data).filter(|_| self.grouping == Grouping::Lengths)
+    }
+
+    fn gradient_name(self, with_weights: bool) -> String {
+        let suffix = if with_weights { "WithMainInputGradient" } else { "Gradient" };
+        match self.gradient_extent() {
+            Some(_) => self.name().replace("Lengths", "LengthsIndicesInGradient") + suffix,
+            None => Self { is_sparse: false, ..self }.name() + suffix,
+        }
+    }
+
+    fn forward<T: Number>(self, op: &Segments, call: &Call<'_>) -> Result<()> {
+        let groups = Groups::new(self, call, self.groups_input(), 1, op.count())?;
+        let source = Source::<T>::new(call, 0, self.indices_input(), &groups)?;
+        let (output, width) = (call.output::<f32>(0, with_rows(call.dims(0)?, groups.count)?)?, source.width);
+        if self.grouping != Grouping::Lengths {
+            output.fill(0.0);
+            for (row, group) in groups.of_rows(0).enumerate() {
+                source.add_row(row, groups.factor(group, row), &mut output[group * width..][..width]);
+            }
+            return Ok(());
+        }
+        // A row that is picked by an index costs a wait for memory, on top of its additions.
+        let cost = (1 + groups.rows / groups.count.max(1)) * (width + 32);
+        parallel_chunks_mut(output, width, cost, |range, output| {
+            vectorized(
+                #[inline(always)]
+                || {
+                    let mut start = groups.values.iter().take(range.start).sum();
+                    for (group, totals) in range.zip(output.chunks_exact_mut(width)) {
+                        totals.fill(0.0);
+                        let end = start + groups.values.at(group);
+                        for row in start..end {
+                            source.add_row(row, groups.factor(group, row), totals);
+                        }
+                        start = end;
+                    }
+                },
+            );
+        });
+        Ok(())
+    }
+
+    /// The inputs are the weights if there are any, `dY`, the groups, and for the weights' gradient the data.
+    fn backward(self, call: &Call<'_>) -> Result<()> {
+        let dy_input = usize::from(self.is_weighted());
+        let ((count, width), dy) = (rows_and_width(call, dy_input)?, call.input::<f32>(dy_input)?.data);
+        let groups = Groups::new(self, call, dy_input + 1, 0, Some(count))?;
+        ensure!(
+            groups.count == count,
+            "{:?} has {count} rows, but there are {} segments",
+            call.name(dy_input),
+            groups.count
+        );
+        let dx = call.output::<f32>(0, with_rows(call.dims(dy_input)?, groups.rows)?)?;
+        parallel_chunks_mut(dx, width, width, |range, dx| {
+            vectorized(
+                #[inline(always)]
+                || {
+                    for ((group, row), dx) in groups.of_rows(range.start).zip(range).zip(dx.chunks_exact_mut(width)) {
+                        let factor = groups.factor(group, row);
+                        dx.iter_mut().zip(&dy[group * width..]).for_each(|(dx, dy)| *dx = factor * dy);
+                    }
+                },
+            );
+        });
+        if let Some(d_weights) = call.optional_output::<f32>(1, [groups.rows])? {
+            by_dtype!(call, 3, [f32, f16], T => {
+                let source = Source::<T>::new(call, 3, self.is_sparse.then_some(4), &groups)?;
+                ensure!(source.width == width, "the rows of {:?} and {:?} differ in size", call.name(3), call.name(1));
+                for (row, group) in groups.of_rows(0).enumerate() {
+                    let products = source.row(row).iter().zip(&dy[group * width..]);
+                    d_weights[row] = products.map(|(value, dy)| value.to_f64() as f32 * dy).sum();
+                }
+            });
+        }
+        Ok(())
+    }
+
+    fn gradient(self, gradient: &mut Gradient<'_>) -> Result<()> {
+        let with_weights = self.is_weighted() && read_argument(gradient.definition(), "grad_on_weights", Some(false))?;
+        ensure!(!with_weights || self.grouping == Grouping::Lengths, "grad_on_weights needs segments given by lengths");
+        let indices = self.indices_input().map(In);
+        let inputs = [
+            self.is_weighted().then_some(In(1)),
+            Some(OutGrad(0)),
+            Some(In(self.groups_input())),
+            with_weights.then_some(In(0)),
+            self.gradient_extent().map(In),
+        ];
+        let values = gradient.name(In(0))? + "_grad_values";
+        let outputs = [if self.is_sparse { Named(&values) } else { InGrad(0) }, InGrad(1)];
+        let inputs: Vec<_> = inputs.into_iter().flatten().collect();
+        gradient.add(&self.gradient_name(with_weights), &inputs, &outputs[..=usize::from(with_weights)])?;
+        if let Some(indices) = indices {
+            let indices = gradient.name(indices)?;
+            gradient.set_input_grad(0, Grad::Sparse { indices, values });
+        }
+        Ok(())
+    }
+
+    fn onnx(self, op: &Segments, form: &Form<'_>) -> Result<()> {
+        let (rank, one) = (form.dims(0)?.len(), form.integers([1]));
+        let column = || [-1].into_iter().chain(std::iter::repeat_n(1, rank.saturating_sub(1)));
+        let add_at = |shape, places, values, dtype| -> Result<_> {
+            let zeros = form.scalar(0)?.cast(dtype).combine("Expand", shape);
+            let places = form.node("Unsqueeze", [places, one]);
+            Ok(form.node("ScatterND", [zeros, places, values]).with("reduction", "add"))
+        };
+        let mut rows = form.input(0);
+        if let Some(indices) = self.indices_input() {
+            rows = rows.combine("Gather", form.input(indices));
+        }
+        rows = rows.cast(DType::F32);
+        if self.is_weighted() {
+            rows = rows.combine("Mul", form.input(1).reshape(column()));
+        }
+        let (given, length) = (form.input(self.groups_input()).cast(DType::I64), rows.sizes(0..1));
+        let (numbers, count) = match (self.grouping, op.count()) {
+            (Grouping::Lengths, _) => {
+                // A row's group is the number of groups that end at or before it.
+                let (axis, count) = (form.scalar(0)?.cast(DType::I64), given.sizes(0..1));
+                let (ends, ones) = (given.combine("CumSum", axis), one.combine("Expand", count));
+                let marks = add_at(length.combine("Add", one), ends, ones, DType::I64)?;
+                (form.node("Slice", [marks.combine("CumSum", axis), form.integers([0]), length]), count)
+            }
+            (_, Some(count)) => (given, form.integers([count as i64])),
+            _ => (given, given.apply("ReduceMax").reshape([1]).combine("Add", one)),
+        };
+        let totals = add_at(count.combine("Concat", rows.sizes(1..rank)).with("axis", 0), numbers, rows, DType::F32)?;
+        if self.reducer != Reducer::Mean {
+            return form.set(0, totals);
+        }
+        let sizes = add_at(count, numbers, one.combine("Expand", length), DType::I64)?.combine("Max", one);
+        form.set(0, totals.combine("Div", sizes.cast(DType::F32).reshape(column())))
+    }
+
+    fn example(self, mut example: Example) -> Example {
+        example = example.floats(&[4, 2]);
+        if self.is_weighted() {
+            example = example.floats(&[4]);
+        }
+        if self.is_sparse {
+            example = example.values(&[4], &[3i64, 0, 3, 1]);
+        }
+        match self.grouping {
+            Grouping::Lengths => example.values(&[3], &[3, 0, 1]),
+            Grouping::SortedSegment => example.values(&[4], &[0, 0, 1, 1]),
+            Grouping::UnsortedSegment => example.values(&[4], &[2, 0, 2, 2]),
+        }
+    }
+
+    fn register(self, ops: &Registry) {
+        let doc = match self.reducer {
+            Reducer::Sum => "The sum of each segment of the rows, or of the rows that `indices` picks.",
+            Reducer::WeightedSum => "The weighted sum of each segment of the rows, or of those that `indices` picks.",
+            Reducer::Mean => "The mean of each segment of the rows, or of the rows that `indices` picks.",
+        };
+        let inputs = match (self.is_weighted(), self.is_sparse) {
+            (false, false) => "data, segments",
+            (false, true) => "data, indices, segments",
+            (true, false) => "data, weights, segments",
+            (true, true) => "data, weights, indices, segments",
+        };
+        let has_weights_gradient = self.is_weighted() && self.grouping == Grouping::Lengths;
+        let forward = ops
+            .declare_as::<Segments>(self.name(), doc)
+            .inputs(inputs)
+            .shape(move |op, facts| {
+                let count = match (self.grouping, facts.dims(self.groups_input())?) {
+                    (Grouping::Lengths, [count]) => *count,
+                    _ => op.count().map_or(Dim::UNKNOWN, Dim::from),
+                };
+                facts.set(0, DType::F32, with_rows(facts.dims(0)?, count)?)
+            })
+            .flops(move |_, facts| {
+                let rows = facts.dims(self.indices_input().unwrap_or(0))?.first().copied().unwrap_or(Dim::UNKNOWN);
+                Ok(with_rows(facts.dims(0)?, rows)?
+                    .volume()
+                    .map(|count| count.checked_mul(1 + usize::from(self.is_weighted()))))
+            })
+            .run(move |op, call| by_dtype!(call, 0, [f32, f16], T => self.forward::<T>(op, call)))
+            .gradient(move |gradient| self.gradient(gradient))
+            .onnx(move |op, form| self.onnx(op, form))
+            .example(move |example| self.example(example));
+        self.register_gradient(ops, false);
+        if has_weights_gradient {
+            forward.example(move |example| self.example(example).with("grad_on_weights", true));
+            self.register_gradient(ops, true);
+        }
+    }
+
+    fn register_gradient(self, ops: &Registry, with_weights: bool) {
+        let (inputs, outputs) = match (with_weights, self.is_weighted()) {
+            (true, _) => ("weights, dY, segments, data, indices?", "dRows, dWeights"),
+            (false, true) => ("weights, dY, segments, indices?", "dRows"),
+            (false, false) => ("dY, segments, indices?", "dRows"),
+        };
+        ops.declare_as::<()>(self.gradient_name(with_weights), "Gives each row its share of its segment's gradient.")
+            .inputs(inputs)
+            .outputs(outputs)
+            .shape(move |(), facts| {
+                let dy = usize::from(self.is_weighted());
+                let rows = match self.grouping {
+                    Grouping::Lengths if self.is_weighted() => facts.dims(0)?.volume(),
+                    Grouping::Lengths if facts.input_count() < 3 => Dim::UNKNOWN,
+                    _ => facts.dims(facts.input_count() - 1)?.first().copied().unwrap_or(Dim::UNKNOWN),
+                };
+                facts.set(0, DType::F32, with_rows(facts.dims(dy)?, rows)?)?;
+                if with_weights { facts.set(1, DType::F32, [facts.dims(0)?.volume()]) } else { Ok(()) }
+            })
+            .run(move |(), call| self.backward(call));
+    }
+}
+
+pub(crate) fn register(ops: &Registry) {
+    for grouping in [Grouping::Lengths, Grouping::SortedSegment, Grouping::UnsortedSegment] {
+        for reducer in [Reducer::Sum, Reducer::WeightedSum, Reducer::Mean] {
+            [false, true].into_iter().for_each(|is_sparse| Kind { is_sparse, grouping, reducer }.register(ops));
+        }
+    }
+}
