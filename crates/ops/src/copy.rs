@@ -71,6 +71,16 @@ fn copy_back(gradient: &mut Gradient<'_>, kind: &str) -> Result<()> {
 }
 
 pub(crate) fn register(ops: &Registry) {
+    ops.declare_as::<()>("Free", "Releases the memory of blobs, which it is given as both inputs and outputs.")
+        .inputs("X...")
+        .outputs("X...")
+        .updates_if(|input, output| input == output)
+        .impure()
+        .run(|(), call| {
+            (0..call.output_count())
+                .try_for_each(|output| call.output_value(output).map(|value| *value = demitasse_runtime::Value::Empty))
+        });
+
     let vector = |example: demitasse_runtime::Example| example.floats(&[3]);
     identity(ops, "Copy", "A copy.")
         .gradient(|gradient| gradient.add("CopyOnDeviceLike", &[OutGrad(0), In(0)], &[InGrad(0)]).map(drop))

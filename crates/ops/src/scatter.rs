@@ -3,21 +3,36 @@
 use demitasse_runtime::{Call, Registry, Result, ensure};
 use demitasse_tensor::{DType, Dim, Number, by_size};
 
+use crate::indices::expect_count;
 use crate::optimizer::update::Update;
 
-fn weighted_sum(call: &Call<'_>) -> Result<()> {
+/// `add` adds one input of slices, times its weight, to the table.
+fn weighted_sum<T: Number>(call: &Call<'_>, add: impl Fn(Update<'_>, &mut [T], &[T], f32)) -> Result<()> {
     ensure!(call.input_count() % 2 == 1, "it has {} inputs, but each of the slices needs a weight", call.input_count());
-    let (update, own_weight) = (Update::new(call, 0, Some(2), 3)?, call.scalar::<f32>(1)?);
-    let table = call.update::<f32>(0, 0)?;
+    let (update, own_weight) = (Update::new(call, 0, Some(2), 3)?, f64::from(call.scalar::<f32>(1)?));
+    let table = call.update::<T>(0, 0)?;
     if own_weight != 1.0 {
-        update.spans().for_each(|(_, row, _)| table[row].iter_mut().for_each(|value| *value *= own_weight));
+        update
+            .spans()
+            .flat_map(|(_, row, _)| row)
+            .for_each(|at| table[at] = T::from_f64(table[at].to_f64() * own_weight));
     }
     for input in (3..call.input_count()).step_by(2) {
-        let (slices, weight) = (call.input::<f32>(input)?, call.scalar::<f32>(input + 1)?);
-        crate::indices::expect_count(call, input, call.tensor(3)?.len())?;
-        update.by_elements([&mut *table], &slices, move |[value], added| [value + weight * added]);
+        expect_count(call, input, call.tensor(3)?.len())?;
+        add(update, table, &call.input(input)?, call.scalar(input + 1)?);
     }
     Ok(())
+}
+
+fn add_singles(update: Update<'_>, table: &mut [f32], slices: &[f32], weight: f32) {
+    update.by_elements([table], slices, move |[value], added| [value + weight * added]);
+}
+
+fn add_doubles(update: Update<'_>, table: &mut [f64], slices: &[f64], weight: f32) {
+    update
+        .spans()
+        .flat_map(|(_, row, part)| row.zip(part))
+        .for_each(|(at, from)| table[at] += f64::from(weight) * slices[from]);
 }
 
 fn assign(call: &Call<'_>) -> Result<()> {
@@ -52,7 +67,10 @@ pub(crate) fn register(ops: &Registry) {
         .outputs("table")
         .updates(&[(0, 0)])
         .shape_like(&[0])
-        .run(|(), call| weighted_sum(call))
+        .run(|(), call| match call.dtype(0)? {
+            DType::F64 => weighted_sum(call, add_doubles),
+            _ => weighted_sum(call, add_singles),
+        })
         .example(|example| example.floats(&[3, 2]).floats(&[1]).values(&[3], &[2, 0, 2]).floats(&[3, 2]).floats(&[1]));
 
     ops.declare_as::<()>("ScatterAssign", "Replaces the rows of `table` that `indices` names. The last one wins.")

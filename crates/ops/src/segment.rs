@@ -370,7 +370,8 @@ impl Kind {
             (false, true) => ("weights, dY, segments, indices?", "dRows"),
             (false, false) => ("dY, segments, indices?", "dRows"),
         };
-        ops.declare_as::<()>(self.gradient_name(with_weights), "Gives each row its share of its segment's gradient.")
+        let backward = ops
+            .declare_as::<()>(self.gradient_name(with_weights), "Gives each row its share of its segment's gradient.")
             .inputs(inputs)
             .outputs(outputs)
             .shape(move |(), facts| {
@@ -384,6 +385,10 @@ impl Kind {
                 if with_weights { facts.set(1, DType::F32, [facts.dims(0)?.volume()]) } else { Ok(()) }
             })
             .run(move |(), call| self.backward(call));
+        if self.grouping == Grouping::Lengths && !self.is_weighted() {
+            // Older nets have it under this name, and with no third input.
+            backward.alias(self.name() + "Gradient").example(|example| example.floats(&[2, 2]).values(&[2], &[1, 2]));
+        }
     }
 }
 

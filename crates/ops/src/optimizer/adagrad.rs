@@ -135,7 +135,7 @@ impl Wngrad {
         let (update, rate) = (Update::new(call, 0, indices, gradient)?, call.scalar::<f32>(gradient + 1)?);
         let (gradient, total) = (call.input::<f32>(gradient)?, &mut state::<f32>(call, 1, 1, 1)?[0]);
         let rate = rate / (*total + self.epsilon);
-        *total += squared_norm(&gradient) / (*total + self.epsilon);
+        *total += squared_norm(&gradient) / if indices.is_some() { *total } else { *total + self.epsilon };
         update.by_elements([call.update(0, 0)?], &gradient, move |[weight], gradient| [weight + rate * gradient]);
         if let Some(effective_rate) = call.optional_output(2, call.shape(1)?)? {
             effective_rate.fill(rate);
