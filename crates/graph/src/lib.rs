@@ -6,6 +6,7 @@ mod dataflow;
 mod devices;
 mod export;
 mod gradient_blobs;
+pub mod memory;
 mod onnx_file;
 mod predictor;
 mod shapes;

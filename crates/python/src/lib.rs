@@ -6,6 +6,7 @@ mod error;
 mod examples;
 mod gil;
 mod graph;
+mod memory;
 mod model;
 mod net;
 mod observer;
@@ -37,6 +38,7 @@ mod _native {
             backward_pass, clone_net, extract_predictor, inject_copies, operator_devices, operator_gradient,
             operators_between, plan_partial_clone, single_assignment,
         },
+        memory::{dependencies, group_lifetimes, release_blobs, same_wiring, share_blobs},
         model::{Model, command, external_blobs},
         net::Net,
         observer::Observer,
