@@ -11,6 +11,7 @@ from caffe2.python._core.registry import REGISTERED_OPERATORS, require_operator
 from caffe2.python.helpers.db_input import db_input
 from caffe2.python.modeling.parameter_info import ParameterInfo, ParameterTags
 from caffe2.python.modeling.parameter_sharing import _normalize_namescope, parameter_sharing_context
+from caffe2.python.optimizer_context import OptimizerContext
 from demitasse import _native
 
 # Called directly on a model, these get no parameters made for them, which is easily overlooked.
@@ -98,6 +99,7 @@ class ModelHelper:
         info = self._parameters_info[name] = initializer.create_param(
             core.BlobReference(name), self.param_init_net, shape
         )
+        info.optimizer = OptimizerContext.current()._choose([tags] if isinstance(tags, str) else tags or [])
         self.AddParameter(info.blob, tags)
         return info.blob
 

@@ -1,0 +1,1 @@
+"""The classes behind `caffe2.python.optimizer`."""
