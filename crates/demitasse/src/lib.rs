@@ -16,6 +16,8 @@
 pub mod cli;
 mod loader;
 mod model;
+pub mod operator;
+pub mod training;
 
 pub use demitasse_compiler::Port;
 pub use demitasse_runtime::{Error, ErrorKind, Result};

@@ -1,0 +1,193 @@
+//! Building, differentiating and running nets. Operators and their arguments have Caffe2's names.
+//!
+//! ```
+//! use demitasse::Tensor;
+//! use demitasse::training::{Gradient, Net, Workspace};
+//!
+//! let mut net = Net::new("square");
+//! net.add("Mul", &["x", "x"], &["y"]);
+//! net.add("Scale", &["y"], &["loss"]).with("scale", 0.5);
+//! let gradients = net.differentiate(&["loss"])?;
+//! let Gradient::Dense(slope) = &gradients["x"] else { unreachable!() };
+//!
+//! let workspace = Workspace::new();
+//! workspace.feed("x", Tensor::vector(&[3f32, -1.0]))?;
+//! workspace.bind(&net)?.run()?;
+//! assert_eq!(workspace.fetch(slope)?.as_slice::<f32>()?, [3.0, -1.0]);
+//! # Ok::<(), demitasse::Error>(())
+//! ```
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use demitasse_graph::{Backward, extract_predictor, ssa};
+use demitasse_ops::registry;
+use demitasse_proto::{Message, NetDef, OperatorDef};
+use demitasse_runtime::{Error, Grad, Result};
+use demitasse_tensor::{DType, Tensor};
+
+use crate::loader::file_error;
+
+/// A list of operators, which name the blobs that they read and write.
+#[derive(Clone, Debug)]
+pub struct Net(NetDef);
+
+/// The blobs that hold the gradient of a blob.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Gradient {
+    /// A tensor of the blob's shape.
+    Dense(String),
+    /// Some rows only, as from `Gather` or `SparseLengthsSum`.
+    Sparse {
+        /// Which rows; one may appear many times.
+        indices: String,
+        /// Their gradients.
+        values: String,
+    },
+}
+
+/// The value of an operator's argument: a number, a flag, a string, or an array of numbers.
+#[derive(Clone, Debug)]
+pub struct Argument(demitasse_proto::Argument);
+
+macro_rules! argument_from {
+    ($([$($generics:tt)*] $type:ty => $convert:expr;)*) => {$(
+        impl<$($generics)*> From<$type> for Argument {
+            fn from(value: $type) -> Self {
+                Self(demitasse_proto::Argument::new("", $convert(value)))
+            }
+        }
+    )*};
+}
+
+argument_from! {
+    [] bool => i64::from;
+    [] i64 => i64::from;
+    [] i32 => i64::from;
+    [] f32 => f32::from;
+    [] f64 => |value| value as f32;
+    [] &str => String::from;
+    [] &[i64] => Vec::from;
+    [] &[f32] => Vec::from;
+    [const N: usize] [i64; N] => Vec::from;
+}
+
+/// The operator that was just added to a net.
+#[derive(Debug)]
+pub struct Added<'a>(&'a mut OperatorDef);
+
+impl Added<'_> {
+    /// Sets an argument.
+    pub fn with(&mut self, name: &str, value: impl Into<Argument>) -> &mut Self {
+        self.0.arg.retain(|argument| argument.name() != name);
+        self.0.arg.push(demitasse_proto::Argument { name: Some(name.into()), ..value.into().0 });
+        self
+    }
+
+    /// Makes a random operator give the same values each time that its net is bound and run.
+    pub fn seed(&mut self, seed: u32) -> &mut Self {
+        self.0.device_option.get_or_insert_default().random_seed = Some(seed);
+        self
+    }
+}
+
+impl Net {
+    /// A net with no operators.
+    pub fn new(name: &str) -> Self {
+        Self(NetDef { name: Some(name.into()), ..NetDef::default() })
+    }
+
+    /// Appends an operator. It is checked when the net is differentiated or bound.
+    pub fn add(&mut self, operator: &str, inputs: &[&str], outputs: &[&str]) -> Added<'_> {
+        let position = self.0.op.len();
+        self.0.op.push(OperatorDef::new(operator, inputs.iter().copied(), outputs.iter().copied()));
+        Added(&mut self.0.op[position])
+    }
+
+    /// Appends the backward pass for the sum of all elements of `losses`, and says where each blob's gradient lies.
+    pub fn differentiate(&mut self, losses: &[&str]) -> Result<BTreeMap<String, Gradient>> {
+        let gradients = Backward::of(losses.iter().copied()).append_to(&mut self.0, registry())?;
+        let located = gradients.into_iter().filter_map(|(blob, gradient)| match gradient {
+            Grad::None => None,
+            Grad::Dense(values) => Some((blob, Gradient::Dense(values))),
+            Grad::Sparse { indices, values } => Some((blob, Gradient::Sparse { indices, values })),
+        });
+        Ok(located.collect())
+    }
+}
+
+/// Named blobs, which nets read and write. Threads can share one.
+pub struct Workspace(demitasse_runtime::Workspace);
+
+/// A net whose names are resolved in a workspace, ready to run many times.
+pub struct BoundNet<'a>(demitasse_runtime::Net, std::marker::PhantomData<&'a Workspace>);
+
+impl BoundNet<'_> {
+    /// Runs each operator once, in order.
+    pub fn run(&self) -> Result<()> {
+        self.0.run()
+    }
+}
+
+impl Default for Workspace {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Workspace {
+    /// A workspace with no blobs.
+    pub fn new() -> Self {
+        Self(demitasse_runtime::Workspace::new(registry()))
+    }
+
+    /// Sets a blob.
+    pub fn feed(&self, name: &str, tensor: Tensor) -> Result<()> {
+        self.0.feed(name, tensor)
+    }
+
+    /// The value of a blob, which later runs do not change.
+    pub fn fetch(&self, name: &str) -> Result<Tensor> {
+        self.0.fetch(name)
+    }
+
+    /// Checks a net and prepares it. Every blob that it reads before writing must exist already.
+    pub fn bind(&self, net: &Net) -> Result<BoundNet<'_>> {
+        Ok(BoundNet(demitasse_runtime::Net::new(&self.0, net.0.clone())?, std::marker::PhantomData))
+    }
+
+    /// Writes `init_net.pb` and `predict_net.pb` into a folder, for [`load`](crate::load) or Caffe2 to read.
+    ///
+    /// They hold the operators of `net` that lead from `inputs` to `outputs`, as they stand, and the present values of
+    /// the other blobs that those read. So pass a net built with `is_test` if it has dropout or batch normalisation.
+    pub fn save(&self, folder: impl AsRef<Path>, net: &Net, inputs: &[&str], outputs: &[&str]) -> Result<()> {
+        let owned = |names: &[&str]| names.iter().map(|&name| name.to_owned()).collect::<Vec<_>>();
+        let mut predictor = extract_predictor(&net.0, &owned(inputs), &owned(outputs), &[])?;
+        predictor.name.clone_from(&net.0.name);
+        let weights = ssa::free_inputs(&predictor.op).into_iter().filter(|name| !inputs.contains(name));
+        let mut init = Net::new(&format!("{}_init", net.0.name())).0;
+        init.op = weights.map(|name| fill(name, &self.fetch(name)?)).collect::<Result<_>>()?;
+
+        let folder = folder.as_ref();
+        std::fs::create_dir_all(folder).map_err(demitasse_formats::Error::io(folder)).map_err(file_error)?;
+        [("init_net.pb", init), ("predict_net.pb", predictor)].iter().try_for_each(|(name, net)| {
+            let path = folder.join(name);
+            std::fs::write(&path, net.encode()).map_err(demitasse_formats::Error::io(&path)).map_err(file_error)
+        })
+    }
+}
+
+/// The operator that gives a blob this value.
+fn fill(name: &str, tensor: &Tensor) -> Result<OperatorDef> {
+    let operator = |kind| OperatorDef::new(kind, [""; 0], [name]).with("shape", tensor.shape().to_vec());
+    Ok(match tensor.dtype() {
+        DType::F32 => operator("GivenTensorFill").with("values", tensor.to_vec::<f32>()?),
+        DType::I32 => operator("GivenTensorIntFill").with("values", tensor.to_vec::<i32>()?),
+        DType::I64 => operator("GivenTensorInt64Fill").with("values", tensor.to_vec::<i64>()?),
+        _ => {
+            return Err(Error::unsupported(format!(
+                "{name:?} is {tensor}, but only float32, int32 and int64 are saved"
+            )));
+        }
+    })
+}
