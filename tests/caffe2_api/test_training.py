@@ -4,6 +4,7 @@ import pytest
 from caffe2.python import brew, core, memonger, optimizer, workspace
 from caffe2.python.model_helper import ModelHelper
 from caffe2.python.modeling.gradient_clipping import GradientClipping
+from caffe2.python.modeling.initializers import PseudoFP16Initializer
 from caffe2.python.models import resnet
 from caffe2.python.optimizer_context import UseOptimizer
 
@@ -206,3 +207,33 @@ def test_clipping_limits_the_step(by_rate):
         optimizer.build_sgd(model, 1.0, max_gradient_norm=1.0 if by_rate else None)
 
     np.testing.assert_allclose(descend(build, np.zeros(2, np.float32), [np.float32([3, 4])]), [-0.6, -0.8], atol=1e-6)
+
+
+def test_a_float16_parameter_keeps_steps_that_its_precision_would_lose():
+    model = ModelHelper("half")
+    weights = model.create_param("w", [2], PseudoFP16Initializer("ConstantFill", value=1.0))
+    model.AddGradientOperators([model.net.HalfToFloat(weights, "loss")])
+    optimizer.build_multi_precision_sgd(model, 1e-4)
+    workspace.RunNetOnce(model.param_init_net)
+    workspace.CreateNet(model.net)
+    workspace.RunNet(model.net, 100)
+    np.testing.assert_allclose(workspace.FetchBlob(weights), [0.99, 0.99], atol=1e-3)
+
+
+def test_assignments_can_be_computed_and_applied_by_hand():
+    net = core.Net("chain")
+    net.Exp("x", "a").Negative([], "b").Abs([], "c").Log([], "y")
+    ranges = memonger.compute_ranges(net.Proto().op)
+    groups = memonger.compute_assignments(ranges, ["x", "y"], memonger.AssignmentAlgorithm.GREEDY)
+    memonger.verify_assignments(groups)
+    memonger.apply_assignments(net.Proto(), memonger.compute_blob_assignments(groups))
+    assert [operator.output[0] for operator in net.Proto().op] == ["c", "b", "c", "y"]
+
+
+def test_the_longest_chain_runs_first_and_overwrites_wait_for_readers():
+    pytest.importorskip("networkx")
+    net = core.Net("order")
+    net.Copy("x", "short")
+    net.Sum([net.Copy("w", "a").Copy([], "long"), "short"], "x")
+    graph = memonger.compute_interference_graph(net.Proto().op)
+    assert memonger.topological_sort_traversal_longest_path(graph) == [1, 2, 0, 3]
