@@ -2,7 +2,7 @@ use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
-use demitasse_tensor::{Tensor, sharing};
+use demitasse_tensor::{Bool, Tensor, sharing};
 use parking_lot::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use crate::{Error, Result};
@@ -58,6 +58,14 @@ impl Value {
             Self::Object(object) => (object.clone() as Arc<dyn Any + Send + Sync>).downcast().ok(),
             _ => None,
         }
+    }
+}
+
+/// The value of a condition, which must be a single bool. `name` is for the error.
+pub fn truth(condition: &Tensor, name: &str) -> Result<bool> {
+    match condition.as_slice::<Bool>() {
+        Ok([value]) => Ok(value.get()),
+        _ => Err(Error::new(format!("the condition {name:?} is {condition}, but one bool is wanted"))),
     }
 }
 

@@ -71,6 +71,8 @@ pub struct Declaration {
     pub is_elementwise: bool,
     /// Whether it can run code or touch files, which a model from a stranger must not.
     pub needs_trust: bool,
+    /// Whether the nets in its arguments read and write the blobs of its own workspace.
+    pub has_inline_nets: bool,
     pub(crate) parse: fn(&OperatorDef) -> Result<Box<Parsed>>,
     describe: fn(&mut Vec<ArgumentInfo>),
     pub(crate) updates: Option<Arc<UpdateRule>>,
@@ -157,6 +159,7 @@ impl<'r, A: Arguments> Declare<'r, A> {
             outputs: Ports::new("Y"),
             is_pure: true,
             only_reshapes: false,
+            has_inline_nets: false,
             needs_trust: false,
             is_elementwise: false,
             host_inputs: &[],
@@ -231,6 +234,12 @@ impl<'r, A: Arguments> Declare<'r, A> {
     /// Says that it can run code or touch files. A loaded model may use it only if the caller trusts the model.
     pub fn needs_trust(mut self) -> Self {
         self.declaration.needs_trust = true;
+        self
+    }
+
+    /// Says that it runs the nets in its arguments in its own workspace, so later operators may read what they write.
+    pub fn inline_nets(mut self) -> Self {
+        self.declaration.has_inline_nets = true;
         self
     }
 

@@ -26,7 +26,7 @@ mod step;
 mod workspace;
 
 pub use arguments::{ArgumentInfo, Arguments, FromArgument, read_argument};
-pub use blob::{Blob, Object, Value};
+pub use blob::{Blob, Object, Value, truth};
 pub use call::{Call, Transform, View};
 pub use declaration::{Declaration, Declare, Ports};
 pub use demitasse_derive::Arguments;

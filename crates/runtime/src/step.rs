@@ -5,7 +5,7 @@ use smallvec::SmallVec;
 
 use crate::operator::guarded;
 use crate::workspace::WeakWorkspace;
-use crate::{Blob, Error, Operator, Result, Source, Value, Workspace};
+use crate::{Blob, Declaration, Error, Operator, Result, Source, Value, Workspace};
 
 /// What a kernel declared with `run_in_workspace` sees of one run. No blob is locked.
 #[allow(missing_docs)]
@@ -49,6 +49,8 @@ impl Step {
             .map_err(|error| operator.blame(error))?;
         let mut outputs: SmallVec<[Blob; 2]> =
             definition.output.iter().map(|name| workspace.create_blob(name)).collect();
+
+        create_inner_outputs(workspace, operator.declaration(), definition);
 
         let mut locks = SmallVec::<[(Blob, Access); 4]>::new();
         locks.extend(outputs.iter().enumerate().rev().map(|(output, blob)| (blob.clone(), Access::Write(output))));
@@ -119,6 +121,17 @@ impl Step {
         let mut outputs = SmallVec::<[&mut Value; 6]>::new();
         writes.iter_mut().flatten().for_each(|guard| outputs.push(guard));
         self.operator.run(&sources, &mut outputs)
+    }
+}
+
+fn create_inner_outputs(workspace: &Workspace, declaration: &Declaration, definition: &OperatorDef) {
+    let nets = definition.arg.iter().filter(|_| declaration.has_inline_nets).filter_map(|argument| argument.n.as_ref());
+    for inner in nets.flat_map(|net| &net.op) {
+        inner.output.iter().for_each(|name| drop(workspace.create_blob(name)));
+        workspace
+            .registry()
+            .find(inner.kind())
+            .inspect(|declaration| create_inner_outputs(workspace, declaration, inner));
     }
 }
 

@@ -1,0 +1,21 @@
+//! Object detection, as in Detectron.
+
+mod boxes;
+mod keypoint;
+mod limit;
+mod proposals;
+mod pyramid;
+mod roi_align;
+mod roi_pool;
+mod suppression;
+
+use demitasse_runtime::Registry;
+
+pub(crate) fn register(ops: &Registry) {
+    keypoint::register(ops);
+    limit::register(ops);
+    proposals::register(ops);
+    pyramid::register(ops);
+    roi_align::register(ops);
+    roi_pool::register(ops);
+}
