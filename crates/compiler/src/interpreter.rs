@@ -17,7 +17,7 @@ impl Interpreter {
     /// `workspace` holds the weights.
     pub fn new(workspace: Workspace, flow: &Dataflow) -> Result<Self> {
         flow.sources.iter().for_each(|&source| drop(workspace.create_blob(&flow.names[source])));
-        let op = flow.nodes.iter().map(|node| node.operator.definition().clone()).collect();
+        let op = flow.operators.iter().map(|operator| operator.definition().clone()).collect();
         let net = Net::new(&workspace, NetDef { op, ..NetDef::default() })?;
         Ok(Self(Mutex::new((workspace, net))))
     }

@@ -1,6 +1,6 @@
 //! Turns a net with frozen weights into a [`Model`].
 //!
-//! For each shape of input, the net becomes a plan in five passes:
+//! For each shape of input, the net (or each stage of it: see `program`) becomes a plan in five passes:
 //!
 //! 1. `Dataflow::propagate` finds every shape and folds the constants.
 //! 2. `lower` picks a fast form for each operator that has one, with the channels last.

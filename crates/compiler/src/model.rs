@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use demitasse_graph::{Dataflow, ValueId, export_onnx};
+use demitasse_graph::{Dataflow, Node, ValueId, export_onnx};
 use demitasse_kernels::with_threads;
 use demitasse_proto::onnx::ModelProto;
 use demitasse_proto::{NetDef, OperatorDef};
@@ -93,6 +93,8 @@ impl Model {
             return Err(Error::new(format!("the output {name:?} is no blob of the net")).suggest(name, &flow.names));
         }
         let outputs = names.iter().map(|name| flow.read(name)).collect();
+        // An input that is declared and never read can still be fed, and exported.
+        predict.external_input.iter().for_each(|name| _ = flow.read(name));
         with_threads(options.threads, || Self::assemble(flow, outputs, workspace, &predict, &fills, options.threads))
     }
 
@@ -109,8 +111,10 @@ impl Model {
             values[source] = workspace.find_blob(&flow.names[source]).map(|blob| blob.read().clone());
         }
         let mut inputs = Readers::new(&flow).inputs(&flow, header, fills, &values);
-        let needs_workspace = flow.nodes.iter().any(|node| node.operator.declaration().needs_workspace());
-        let used = if needs_workspace { flow.sources.clone() } else { used_sources(&flow, &outputs) };
+        let needs_workspace =
+            flow.nodes.iter().any(|node| !node.is_merge && node.operator.declaration().needs_workspace());
+        let all: Vec<_> = flow.nodes.iter().flat_map(|node| &node.outputs).chain(&outputs).copied().collect();
+        let used = used_sources(&flow, if needs_workspace { &all } else { &outputs });
         inputs.retain(|input| used.contains(input));
         let weight = |source: ValueId| {
             let is_fixed = !inputs.contains(&source) && flow.successor(source).is_none();
@@ -119,8 +123,8 @@ impl Model {
         let weights: Vec<_> = used.iter().filter_map(|&source| Some((source, weight(source)?))).collect();
         let variables: Vec<_> = used.iter().copied().filter(|&source| weight(source).is_none()).collect();
 
-        let known = workspace.blob_names().into_iter().chain(header.external_input.iter().cloned());
-        let known = known.chain(flow.sources.iter().map(|&source| flow.names[source].clone()));
+        let known =
+            workspace.blob_names().into_iter().chain(flow.sources.iter().map(|&source| flow.names[source].clone()));
         let mut roles: HashMap<_, _> = known.map(|name| (name, Role::Unused)).collect();
         roles.extend(weights.iter().map(|&(source, _)| (flow.names[source].clone(), Role::Weight(source))));
         roles.extend(
@@ -190,7 +194,7 @@ impl Model {
         let turn = overwritten().any(|position| fed[position].is_none()).then_some(remembered);
 
         let mut arena = self.arenas.lock().pop().unwrap_or_default();
-        let results = program.plan(&self.structure, &values).and_then(|plan| plan.run(&values, &mut arena, timings));
+        let results = program.run(&self.structure, values, &mut arena, timings);
         self.arenas.lock().push(arena);
         let mut results = results.map_err(|error| match unfed {
             Some(name) => error.help(format!("the input {name:?} was not fed, so it holds its placeholder")),
@@ -321,9 +325,8 @@ fn used_sources(flow: &Dataflow, outputs: &[ValueId]) -> Vec<ValueId> {
         let read: HashSet<_> = flow
             .needed(&wanted, &unknown, true)
             .into_iter()
-            .flat_map(|node| &node.inputs)
-            .chain(&wanted)
-            .copied()
+            .flat_map(Node::reads)
+            .chain(wanted.iter().copied())
             .collect();
         let sources: Vec<_> = flow.sources.iter().copied().filter(|source| read.contains(source)).collect();
         let count = wanted.len();

@@ -150,6 +150,8 @@ impl<'a> Readers<'a> {
     pub fn outputs(&self, flow: &Dataflow, header: &NetDef) -> Vec<String> {
         let (mut unread, mut bookkeeping) = (Vec::new(), HashSet::new());
         for node in &flow.nodes {
+            let is_read_within = |value: &ValueId| self.0[*value].is_some_and(|(reader, _)| !reader.is_merge);
+            let is_temporary = node.is_merge && node.inputs[1..].iter().any(is_read_within);
             let has_bookkeeping = ["Concat", "DepthConcat", "Reshape", "Dropout", "SpatialBN", "LRN"]
                 .contains(&node.operator.definition().kind());
             for (position, &output) in
@@ -157,7 +159,7 @@ impl<'a> Readers<'a> {
             {
                 if position > 0 && has_bookkeeping {
                     bookkeeping.insert(&flow.names[output]);
-                } else if self.0[output].is_none() {
+                } else if self.0[output].is_none() && !is_temporary {
                     unread.push(flow.names[output].clone());
                 }
             }

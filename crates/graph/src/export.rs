@@ -1,12 +1,14 @@
 //! ONNX export: finds which input sizes can stay free, and joins the operators' ONNX forms.
 
+use std::sync::Arc;
+
 use demitasse_proto::onnx::ModelProto;
-use demitasse_runtime::onnx::{Graph, Origin, WireId};
+use demitasse_runtime::onnx::{Attribute, Graph, Origin, WireId};
 use demitasse_runtime::{Error, ErrorKind, Fact, Result};
 use demitasse_tensor::{Dim, Dims};
 
 use crate::onnx_file::{self, Port};
-use crate::{Dataflow, ValueId};
+use crate::{Dataflow, Guard, Node, ValueId};
 
 /// Axes that take one symbol, each as an input and its axis.
 type FreeAxes = Vec<(ValueId, usize)>;
@@ -22,15 +24,17 @@ pub fn export_onnx(flow: &Dataflow, facts: &[Fact], inputs: &[ValueId], outputs:
     let doubled = |_, size| size * Dim::from(2);
     // The batch keeps the first symbol even if it is fixed.
     free.iter_mut().filter(|axes| export.facts_with(&[axes.to_vec()], doubled).is_err()).for_each(Vec::clear);
-    loop {
-        let symbolic = export.facts_with(&free, |group, _| Dim::symbol(group as u16));
-        match symbolic.and_then(|facts| export.lower(facts, &example)) {
-            Err(error) if error.kind() != ErrorKind::Interrupted && !free.is_empty() => {
-                free.truncate(usize::from(free.len() > 1))
-            }
+    let batchless = [&[Vec::new()], &free[1..]].concat();
+    for free in [&free[..], &batchless, &free[..1]] {
+        match export
+            .facts_with(free, |group, _| Dim::symbol(group as u16))
+            .and_then(|facts| export.lower(facts, &example))
+        {
+            Err(error) if error.kind() != ErrorKind::Interrupted => {}
             result => return result,
         }
     }
+    export.lower(example.clone(), &example)
 }
 
 struct Export<'a> {
@@ -70,28 +74,98 @@ impl Export<'_> {
             fact.dims = fact.dims.take().or_else(|| Some(Dims::from_elem(Dim::UNKNOWN, example.dims.as_ref()?.len())));
         }
         let (mut graph, names) = (Graph::default(), &self.flow.names);
-        let mut wires: Vec<Option<WireId>> =
+        let mut wires: Vec<_> =
             facts.iter().map(|fact| fact.value.clone().map(|value| graph.wire(Origin::Constant(value)))).collect();
         self.inputs.iter().for_each(|&input| wires[input] = Some(graph.wire(Origin::Input)));
-        let wire = |wires: &[Option<WireId>], value: ValueId| {
-            wires[value].ok_or_else(|| Error::unsupported(format!("{:?} has no value in ONNX", names[value])))
-        };
+        let (nodes, mut lowering) =
+            (self.flow.needed(self.outputs, &facts, false), Lowering { names, facts: &facts, graph, wires });
+        lowering.sequence(&nodes, 0)?;
 
-        for node in self.flow.needed(self.outputs, &facts, false) {
-            let inputs = node.inputs.iter().map(|&input| wire(&wires, input)).collect::<Result<Vec<_>>>();
-            let inputs = inputs.map_err(|error| node.operator.blame(error))?;
-            let output_facts: Vec<_> = node.outputs.iter().map(|&output| &facts[output]).collect();
-            let results = node.operator.lower(&mut graph, &inputs, &node.input_facts(&facts), &output_facts)?;
-            node.outputs.iter().zip(results).for_each(|(&output, result)| wires[output] = wires[output].or(result));
+        // ONNX wants a rank for each output, even where the branches of an If disagree. It gets the larger.
+        let mut declared = facts.clone();
+        for node in nodes.iter().filter(|node| node.is_merge) {
+            let rank = node.inputs[1..].iter().filter_map(|&side| Some(declared[side].dims.as_ref()?.len())).max();
+            let fact = &mut declared[node.outputs[0]];
+            fact.dims = fact.dims.take().or(rank.map(|rank| Dims::from_elem(Dim::UNKNOWN, rank)));
         }
-
         let ports = |values: &[ValueId]| -> Result<Vec<Port<'_>>> {
             values
                 .iter()
-                .map(|&value| Ok(Port { name: &names[value], wire: wire(&wires, value)?, fact: &facts[value] }))
+                .map(|&value| Ok(Port { name: &names[value], wire: lowering.wire(value)?, fact: &declared[value] }))
                 .collect()
         };
-        let named = wires.iter().zip(names).filter_map(|(wire, name)| Some(((*wire)?, name.as_str())));
-        onnx_file::assemble(&graph, &ports(self.inputs)?, &ports(self.outputs)?, named)
+        let named = lowering.wires.iter().zip(names).filter_map(|(wire, name)| Some(((*wire)?, name.as_str())));
+        onnx_file::assemble(&lowering.graph, &ports(self.inputs)?, &ports(self.outputs)?, named)
+    }
+}
+
+struct Lowering<'a> {
+    names: &'a [String],
+    facts: &'a [Fact],
+    graph: Graph,
+    wires: Vec<Option<WireId>>,
+}
+
+impl Lowering<'_> {
+    fn wire(&self, value: ValueId) -> Result<WireId> {
+        self.wires[value].ok_or_else(|| Error::unsupported(format!("{:?} has no value in ONNX", self.names[value])))
+    }
+
+    /// The guard at this depth among those that are not decided.
+    fn guard(&self, node: &Node, depth: usize) -> Option<Guard> {
+        node.guards.iter().copied().filter(|&(condition, _)| self.facts[condition].value.is_none()).nth(depth)
+    }
+
+    /// Lowers nodes that lie within `depth` branches.
+    fn sequence(&mut self, mut nodes: &[&Node], depth: usize) -> Result<()> {
+        loop {
+            let (inner, rest) =
+                nodes.split_at(nodes.iter().take_while(|node| self.guard(node, depth).is_some()).count());
+            let Some(&node) = rest.first() else { return Ok(()) };
+            let mut count = 1;
+            if !node.is_merge {
+                self.operator(node)?;
+            } else if let Some(value) = node.merged(self.facts)? {
+                self.wires[node.outputs[0]] = self.wires[value];
+            } else {
+                count = rest.iter().take_while(|other| Arc::ptr_eq(&other.operator, &node.operator)).count();
+                self.branches(inner, &rest[..count], depth).map_err(|error| node.operator.blame(error))?;
+            }
+            nodes = &rest[count..];
+        }
+    }
+
+    fn operator(&mut self, node: &Node) -> Result<()> {
+        let inputs = node.inputs.iter().map(|&input| self.wire(input)).collect::<Result<Vec<_>>>();
+        let inputs = inputs.map_err(|error| node.operator.blame(error))?;
+        let output_facts: Vec<_> = node.outputs.iter().map(|&output| &self.facts[output]).collect();
+        let results = node.operator.lower(&mut self.graph, &inputs, &node.input_facts(self.facts), &output_facts)?;
+        node.outputs
+            .iter()
+            .zip(results)
+            .for_each(|(&output, result)| self.wires[output] = self.wires[output].or(result));
+        Ok(())
+    }
+
+    /// Adds an `If` with the nodes of both its branches, whose outputs are the merges'.
+    fn branches(&mut self, inner: &[&Node], merges: &[&Node], depth: usize) -> Result<()> {
+        let mut attributes = Vec::new();
+        for (name, holds, side) in [("then_branch", true, 1), ("else_branch", false, 2)] {
+            let own: Vec<_> = inner
+                .iter()
+                .copied()
+                .filter(|node| self.guard(node, depth).is_some_and(|guard| guard.1 == holds))
+                .collect();
+            let (first, mut outputs) = (self.graph.nodes.len(), Vec::new());
+            self.sequence(&own, depth + 1)?;
+            for merge in merges {
+                outputs.extend(self.graph.add("Identity", vec![Some(self.wire(merge.inputs[side])?)], 1));
+            }
+            attributes.push((name, Attribute::Branch(self.graph.nodes.split_off(first), outputs)));
+        }
+        let outputs = self.graph.add("If", vec![Some(self.wire(merges[0].inputs[0])?)], merges.len());
+        merges.iter().zip(outputs).for_each(|(merge, output)| self.wires[merge.outputs[0]] = Some(output));
+        self.graph.nodes.last_mut().into_iter().for_each(|node| node.attributes = std::mem::take(&mut attributes));
+        Ok(())
     }
 }

@@ -14,7 +14,7 @@ pub mod ssa;
 
 pub use backward::{Backward, BackwardPass, Differentiate, check_stop_gradients};
 pub use cloning::{PartialClone, Renames, clone_net, rename_blobs};
-pub use dataflow::{Dataflow, Node, ValueId};
+pub use dataflow::{Dataflow, Guard, Node, ValueId};
 pub use devices::{Device, Placement, blob_devices};
 pub use export::export_onnx;
 pub use predictor::extract_predictor;

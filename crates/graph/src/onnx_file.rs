@@ -6,7 +6,7 @@ use demitasse_proto::onnx::{
     AttributeProto, Dimension, GraphProto, ModelProto, NodeProto, OperatorSetIdProto, TensorProto, TensorShapeProto,
     TypeProto, TypeTensor, ValueInfoProto, attribute_type,
 };
-use demitasse_runtime::onnx::{Attribute, Graph, OPSET, Origin, WireId};
+use demitasse_runtime::onnx::{Attribute, Graph, Node, OPSET, Origin, WireId};
 use demitasse_runtime::{Fact, Result, data_type};
 use demitasse_tensor::{DType, Tensor};
 
@@ -43,13 +43,7 @@ pub(crate) fn assemble<'a>(
 ) -> Result<ModelProto> {
     let mut used = vec![false; graph.wires.len()];
     outputs.iter().for_each(|port| used[port.wire] = true);
-    let mut nodes = Vec::new();
-    for node in graph.nodes.iter().rev() {
-        if node.outputs.iter().any(|&wire| used[wire]) {
-            node.inputs.iter().flatten().for_each(|&wire| used[wire] = true);
-            nodes.push(node);
-        }
-    }
+    mark_used(&graph.nodes, &mut used);
 
     let (mut taken, mut names) = (Names::default(), vec![None; graph.wires.len()]);
     let mut result = GraphProto { name: Some("main".into()), ..GraphProto::default() };
@@ -75,15 +69,7 @@ pub(crate) fn assemble<'a>(
             result.initializer.push(TensorProto { name: Some(name(wire)), ..tensor(value)? });
         }
     }
-    for node in nodes.into_iter().rev() {
-        result.node.push(NodeProto {
-            op_type: Some(node.kind.clone()),
-            input: node.inputs.iter().map(|input| input.map(name).unwrap_or_default()).collect(),
-            output: node.outputs.iter().copied().map(name).collect(),
-            attribute: node.attributes.iter().map(|(name, value)| attribute(name, value)).collect::<Result<_>>()?,
-            ..NodeProto::default()
-        });
-    }
+    result.node = Writer { name: &name, used: &used }.nodes(&graph.nodes)?;
     result.node.extend(copies.into_iter().map(|(wire, output)| NodeProto {
         op_type: Some("Identity".into()),
         input: vec![name(wire)],
@@ -129,14 +115,65 @@ fn tensor(value: &Tensor) -> Result<TensorProto> {
     Ok(proto)
 }
 
-fn attribute(name: &str, value: &Attribute) -> Result<AttributeProto> {
-    let typed = |kind| AttributeProto { name: Some(name.into()), r#type: Some(kind), ..AttributeProto::default() };
-    Ok(match value {
-        Attribute::Int(value) => AttributeProto { i: Some(*value), ..typed(attribute_type::INT) },
-        Attribute::Float(value) => AttributeProto { f: Some(*value), ..typed(attribute_type::FLOAT) },
-        Attribute::Text(value) => AttributeProto { s: Some(value.clone().into()), ..typed(attribute_type::STRING) },
-        Attribute::Ints(values) => AttributeProto { ints: values.clone(), ..typed(attribute_type::INTS) },
-        Attribute::Floats(values) => AttributeProto { floats: values.clone(), ..typed(attribute_type::FLOATS) },
-        Attribute::Tensor(value) => AttributeProto { t: Some(tensor(value)?), ..typed(attribute_type::TENSOR) },
-    })
+/// Marks all that the wires marked so far depend on.
+fn mark_used(nodes: &[Node], used: &mut [bool]) {
+    for node in nodes.iter().rev() {
+        if node.outputs.iter().any(|&wire| used[wire]) {
+            node.inputs.iter().flatten().for_each(|&wire| used[wire] = true);
+            for (_, attribute) in &node.attributes {
+                if let Attribute::Branch(inner, outputs) = attribute {
+                    outputs.iter().for_each(|&wire| used[wire] = true);
+                    mark_used(inner, used);
+                }
+            }
+        }
+    }
+}
+
+struct Writer<'a> {
+    name: &'a dyn Fn(WireId) -> String,
+    used: &'a [bool],
+}
+
+impl Writer<'_> {
+    fn nodes(&self, nodes: &[Node]) -> Result<Vec<NodeProto>> {
+        let write = |node: &Node| {
+            Ok(NodeProto {
+                op_type: Some(node.kind.clone()),
+                input: node.inputs.iter().map(|input| input.map(self.name).unwrap_or_default()).collect(),
+                output: node.outputs.iter().copied().map(self.name).collect(),
+                attribute: node
+                    .attributes
+                    .iter()
+                    .map(|(name, value)| self.attribute(name, value))
+                    .collect::<Result<_>>()?,
+                ..NodeProto::default()
+            })
+        };
+        nodes.iter().filter(|node| node.outputs.iter().any(|&wire| self.used[wire])).map(write).collect()
+    }
+
+    fn attribute(&self, name: &str, value: &Attribute) -> Result<AttributeProto> {
+        let typed = |kind| AttributeProto { name: Some(name.into()), r#type: Some(kind), ..AttributeProto::default() };
+        Ok(match value {
+            Attribute::Int(value) => AttributeProto { i: Some(*value), ..typed(attribute_type::INT) },
+            Attribute::Float(value) => AttributeProto { f: Some(*value), ..typed(attribute_type::FLOAT) },
+            Attribute::Text(value) => AttributeProto { s: Some(value.clone().into()), ..typed(attribute_type::STRING) },
+            Attribute::Ints(values) => AttributeProto { ints: values.clone(), ..typed(attribute_type::INTS) },
+            Attribute::Floats(values) => AttributeProto { floats: values.clone(), ..typed(attribute_type::FLOATS) },
+            Attribute::Tensor(value) => AttributeProto { t: Some(tensor(value)?), ..typed(attribute_type::TENSOR) },
+            Attribute::Branch(nodes, outputs) => {
+                let output = outputs
+                    .iter()
+                    .map(|&wire| ValueInfoProto { name: Some((self.name)(wire)), ..ValueInfoProto::default() });
+                let graph = GraphProto {
+                    name: Some(name.into()),
+                    node: self.nodes(nodes)?,
+                    output: output.collect(),
+                    ..GraphProto::default()
+                };
+                AttributeProto { g: Some(graph), ..typed(attribute_type::GRAPH) }
+            }
+        })
+    }
 }

@@ -205,7 +205,7 @@ fn register_totals(ops: &Registry) {
     let divisor = |op: &Elements, count: usize| if op.average { count.max(1) } else { 1 };
     let total = |name, doc, onnx: &'static str| {
         ops.declare_as::<Elements>(name, doc)
-            .shape_from(|_, _| Ok(Dims::new()))
+            .shape(|_, facts| facts.set(0, facts.dtype(0)?, SCALAR))
             .onnx(move |op, form| {
                 let sum = form.input(0).apply(onnx).with("keepdims", 0);
                 form.set(

@@ -301,7 +301,14 @@ fn register_queries(ops: &Registry) {
     ] {
         ops.declare_as::<()>(name, doc)
             .inputs(inputs)
-            .shape(|_, facts| facts.set(0, DType::Bool, SCALAR))
+            .shape(move |_, facts| {
+                facts.set(0, DType::Bool, SCALAR)?;
+                let total =
+                    (0..facts.input_count()).map(|input| Ok(facts.dims(input)?.volume())).sum::<Result<Dim>>()?;
+                let answer =
+                    total.known().map(|total| Fact::constant(Tensor::scalar(Bool::from((total > 0) == if_any))));
+                answer.map_or(Ok(()), |answer| facts.set_fact(0, answer))
+            })
             .run(move |_, call| {
                 let any =
                     (0..call.input_count()).try_fold(false, |any, i| call.tensor(i).map(|x| any || !x.is_empty()))?;

@@ -22,6 +22,8 @@ pub enum Attribute {
     Ints(Vec<i64>),
     Floats(Vec<f32>),
     Tensor(Tensor),
+    /// A sub-graph: its nodes, which may read any earlier value, and its outputs.
+    Branch(Vec<Node>, Vec<WireId>),
 }
 
 macro_rules! attribute_from {
@@ -85,6 +87,14 @@ impl Graph {
     pub fn wire(&mut self, origin: Origin) -> WireId {
         self.wires.push(origin);
         self.wires.len() - 1
+    }
+
+    /// Adds a node without attributes, and returns its outputs.
+    pub fn add(&mut self, kind: &str, inputs: Vec<Option<WireId>>, outputs: usize) -> Vec<WireId> {
+        let position = self.nodes.len();
+        let outputs: Vec<_> = (0..outputs).map(|_| self.wire(Origin::Node(position))).collect();
+        self.nodes.push(Node { kind: kind.into(), inputs, outputs: outputs.clone(), attributes: Vec::new() });
+        outputs
     }
 }
 
@@ -186,11 +196,7 @@ impl<'a> Form<'a> {
     pub fn node<'f>(&'f self, kind: &str, inputs: impl IntoIterator<Item = Wire<'f, 'a>>) -> Wire<'f, 'a> {
         let mut inputs: Vec<_> = inputs.into_iter().map(|wire| wire.id).collect();
         while inputs.pop_if(|input| input.is_none()).is_some() {}
-        let mut graph = self.graph.borrow_mut();
-        let position = graph.nodes.len();
-        let output = graph.wire(Origin::Node(position));
-        graph.nodes.push(Node { kind: kind.into(), inputs, outputs: vec![output], attributes: Vec::new() });
-        self.wrap(output)
+        self.wrap(self.graph.borrow_mut().add(kind, inputs, 1)[0])
     }
 
     /// States an output. One that the operator does not have is ignored; one left unset fails only if it is used.

@@ -8,19 +8,26 @@ mod channels;
 mod elementwise;
 mod windows;
 
-use demitasse_graph::{Dataflow, Node, ValueId};
+use demitasse_graph::{Node, ValueId};
 use demitasse_ops::{Dropout, Order};
 use demitasse_runtime::{Fact, Result};
 use demitasse_tensor::{DType, Dims, Extents, Shape};
 
 use crate::graph::{Action, Graph, Id, Step};
 
-/// The graph that computes `outputs` from `inputs`. `facts` is complete for them.
-pub(crate) fn lower(flow: &Dataflow, facts: &[Fact], inputs: &[ValueId], outputs: &[ValueId]) -> Result<Graph> {
+/// The graph that computes `outputs` from `inputs` by `nodes`, whose facts are complete and whose branches are decided.
+pub(crate) fn lower(nodes: &[&Node], facts: &[Fact], inputs: &[ValueId], outputs: &[ValueId]) -> Result<Graph> {
     let forms = vec![Forms::default(); facts.len()];
     let mut lowering = Lowering { facts, forms, writers: vec![None; facts.len()], graph: Graph::default(), flops: 0 };
     lowering.graph.inputs = inputs.iter().map(|&input| lowering.define(input, Order::Nhwc, false)).collect();
-    for node in flow.needed(outputs, facts, true) {
+    let is_folded =
+        |node: &Node| !node.outputs.is_empty() && node.outputs.iter().all(|&output| facts[output].value.is_some());
+    for &node in nodes.iter().filter(|node| !is_folded(node)) {
+        if node.is_merge {
+            lowering.forms[node.outputs[0]] =
+                node.merged(facts)?.map(|value| lowering.forms[value]).unwrap_or_default();
+            continue;
+        }
         lowering.flops = node.operator.cost(&node.input_facts(facts))?.flops;
         node.outputs.iter().for_each(|&output| lowering.writers[output] = Some(node));
         let fast =
