@@ -83,6 +83,7 @@ def load(
 ) -> Model:
     """Opens a Caffe2 model: a folder, or its init net and predict net in any order, binary or text.
 
+    A Detectron pickle, an `.npz` or a safetensors file can stand in for the init net. A pickle never runs code.
     `outputs` names the blobs to return; the default is those that the net declares, or else leaves unread.
     `threads` limits one run; the default is `DEMITASSE_NUM_THREADS`, then `OMP_NUM_THREADS`, then the CPU affinity.
     `device="cpu"` overrides whichever device the nets name.

@@ -82,3 +82,25 @@ def test_bench_times_each_step_and_writes_a_trace(folder, tmp_path):
     assert steps == ["Conv+Relu", "MaxPool", "AveragePool", "FC"]
     assert [event["name"] for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]] == steps
     assert "GFLOP/s" in command("bench", folder, "--seconds", 0)
+
+
+def test_run_writes_an_image_output_with_the_options_undone(photo, tmp_path):
+    folder = write_model(tmp_path / "filter", [op("Negative", "data", "out")])
+    command("run", folder, photo, "--bgr", "--mean", 127.5, "--std", 2, "--output", tmp_path / "out.png")
+    assert np.array_equal(Image.open(tmp_path / "out.png"), 255 - PIXELS)
+
+
+def test_run_works_out_im_info_and_draws_the_detections(tmp_path):
+    operators = [
+        op("BBoxTransform", ["rois", "deltas", "im_info"], "moved"),
+        op("BoxWithNMSLimit", ["chances", "moved"], ["scores", "boxes", "classes"], cls_agnostic_bbox_reg=True),
+        op("RoIAlign", ["data", "boxes"], "masks", pooled_h=2, pooled_w=2),
+    ]
+    rois, chances = np.float32([[10, 20, 500, 500], [0, 0, 5, 5]]), np.float32([[0, 0.9], [0, 0.2]])
+    weights = {"rois": rois, "deltas": np.zeros((2, 4), "f"), "chances": chances}
+    folder = write_model(tmp_path, operators, weights, external_output=["scores", "boxes", "classes", "masks"])
+    Image.new("RGB", (90, 60), "white").save(tmp_path / "white.png")
+    (run,) = command("run", folder, tmp_path / "white.png", "-o", tmp_path / "out.png", "--json")["runs"]
+    assert [(each["class"], each["box"]) for each in run["detections"]] == [(1, [10, 20, 89, 59])]
+    outside, edge, inside = np.asarray(Image.open(tmp_path / "out.png"))[45, [5, 10, 50]].sum(1)
+    assert edge < inside < outside == 3 * 255

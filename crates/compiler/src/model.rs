@@ -7,7 +7,7 @@ use demitasse_graph::{Dataflow, Node, ValueId, export_onnx};
 use demitasse_kernels::with_threads;
 use demitasse_proto::onnx::ModelProto;
 use demitasse_proto::{NetDef, OperatorDef};
-use demitasse_runtime::{Error, Fact, Registry, Result, Value, Workspace, guarded};
+use demitasse_runtime::{Error, Fact, Registry, Result, Value, Workspace, ensure, guarded};
 use demitasse_tensor::{Tensor, sharing};
 use parking_lot::Mutex;
 
@@ -69,11 +69,25 @@ fn admit(registry: &Registry, operator: &mut OperatorDef, trusted: bool) -> Resu
     Ok(())
 }
 
+/// Feeds weights from a file, where they are often saved without the net's name scope, such as `gpu_0/`.
+fn add_weights(workspace: &Workspace, flow: &Dataflow, weights: Vec<(String, Tensor)>) -> Result<()> {
+    let (weights, mut is_used): (HashMap<_, _>, _) = (weights.into_iter().collect(), false);
+    for name in flow.sources.iter().map(|&source| &flow.names[source]) {
+        if let Some(tensor) = weights.get(name).or_else(|| weights.get(name.split_once('/')?.1)) {
+            workspace.feed(name, tensor.clone())?;
+            is_used = true;
+        }
+    }
+    ensure!(is_used || weights.is_empty(), "the net reads none of the {} arrays in the file of weights", weights.len());
+    Ok(())
+}
+
 impl Model {
-    /// Runs the init net's operators as they arrive, and prepares the predict net. Everything runs on the CPU.
+    /// Runs the init net's operators as they arrive, adds the `weights`, and prepares the predict net, all on the CPU.
     pub fn new(
         registry: &'static Registry,
         init: &mut dyn Iterator<Item = Result<OperatorDef>>,
+        weights: Vec<(String, Tensor)>,
         mut predict: NetDef,
         options: &Options,
     ) -> Result<Self> {
@@ -87,6 +101,8 @@ impl Model {
             Ok(operator)
         });
         workspace.run_streamed(&NetDef::default(), operators).map_err(|error| error.note("it is in the init net"))?;
+
+        add_weights(&workspace, &flow, weights)?;
 
         let names = options.outputs.clone().unwrap_or_else(|| Readers::new(&flow).outputs(&flow, &predict));
         if let Some(name) = names.iter().find(|name| flow.last(name).is_none() && workspace.find_blob(name).is_none()) {

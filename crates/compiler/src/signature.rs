@@ -136,6 +136,8 @@ impl<'a> Readers<'a> {
                 (node.operator.arguments(), weights, node.operator.definition().kind())
             {
                 return Fact::new(DType::F32, [Dim::UNKNOWN, weights[1..].volume()]);
+            } else if node.operator.definition().kind().starts_with("PackedInt8BGRANHWC") {
+                return Fact::new(DType::U8, [Dim::UNKNOWN, Dim::UNKNOWN, Dim::UNKNOWN, 4.into()]);
             } else if !node.operator.declaration().is_elementwise
                 && !["SpatialBN", "StopGradient", "Copy", "PadImage"].contains(&node.operator.definition().kind())
             {
@@ -171,7 +173,7 @@ impl<'a> Readers<'a> {
 }
 
 fn has_weights(node: &Node) -> bool {
-    ["Conv", "FC", "SpatialBN", "InstanceNorm", "AffineChannel", "PRelu"]
+    ["Conv", "FC", "SpatialBN", "InstanceNorm", "Affine", "PRelu"]
         .iter()
         .any(|kind| node.operator.definition().kind().starts_with(kind))
 }

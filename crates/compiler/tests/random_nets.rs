@@ -168,7 +168,7 @@ fn compiled_models_agree_with_plain_runs() {
         let outputs: Vec<_> = (0..3).map(|_| net.pick(|_| true)).collect();
         let options = Options { outputs: Some(outputs.clone()), threads: 2, trusted: false };
         let predict = NetDef { op: net.predict, ..NetDef::default() };
-        let model = Model::new(registry(), &mut net.init.into_iter().map(Ok), predict, &options).unwrap();
+        let model = Model::new(registry(), &mut net.init.into_iter().map(Ok), Vec::new(), predict, &options).unwrap();
         // The first run leaves other values in the buffers.
         model.run(&[("data", Tensor::zeros(data.dtype(), data.shape()).unwrap())], None).unwrap();
         for (name, found) in outputs.iter().zip(model.run(&[("data", data)], None).unwrap()) {

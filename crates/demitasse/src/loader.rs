@@ -1,9 +1,10 @@
 use std::path::Path;
 
 use demitasse_compiler::Options;
-use demitasse_formats::{NetFile, NetFiles};
+use demitasse_formats::{NetFile, NetFiles, read_weights};
 use demitasse_proto::NetDef;
 use demitasse_runtime::{Error, ErrorKind, Result};
+use demitasse_tensor::Tensor;
 
 use crate::Model;
 
@@ -54,21 +55,28 @@ impl Loader {
     }
 
     /// Finds an init net and a predict net among files, in any order, and folders.
+    ///
+    /// A Detectron pickle, an `.npz` or a safetensors file can stand in for the init net. A pickle never runs code.
     pub fn load(&self, paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<Model> {
-        let NetFiles { init, predict } = NetFiles::find(&Vec::from_iter(paths)).map_err(file_error)?;
-        self.open(init.as_ref(), predict.decode().map_err(file_error)?, |_, _| {})
+        self.open_files(NetFiles::find(&Vec::from_iter(paths)).map_err(file_error)?, |_, _| {})
     }
 
     /// Reads the two nets from memory, each in the binary or the text format.
     pub fn load_bytes(&self, init_net: &[u8], predict_net: &[u8]) -> Result<Model> {
         let predict = NetFile { path: "the predict net".into(), bytes: predict_net }.decode().map_err(file_error)?;
-        self.open(Some(&NetFile { path: "the init net".into(), bytes: init_net }), predict, |_, _| {})
+        self.open(Some(&NetFile { path: "the init net".into(), bytes: init_net }), Vec::new(), predict, |_, _| {})
     }
 
     /// `progress` hears how many of how many operators of the init net have run.
-    pub(crate) fn open(
+    pub(crate) fn open_files(&self, files: NetFiles, progress: impl Fn(usize, usize)) -> Result<Model> {
+        let weights = files.weights.as_deref().map(read_weights).transpose().map_err(file_error)?.unwrap_or_default();
+        self.open(files.init.as_ref(), weights, files.predict.decode().map_err(file_error)?, progress)
+    }
+
+    fn open(
         &self,
         init: Option<&NetFile<impl AsRef<[u8]>>>,
+        weights: Vec<(String, Tensor)>,
         predict: NetDef,
         progress: impl Fn(usize, usize),
     ) -> Result<Model> {
@@ -78,7 +86,8 @@ impl Loader {
             progress(done, total);
             operator.map_err(file_error)
         });
-        demitasse_compiler::Model::new(demitasse_ops::registry(), &mut operators, predict, &self.options).map(Model)
+        demitasse_compiler::Model::new(demitasse_ops::registry(), &mut operators, weights, predict, &self.options)
+            .map(Model)
     }
 }
 

@@ -21,6 +21,8 @@ pub enum Content {
     LfsPointer,
     WebPage,
     Onnx,
+    Pickle,
+    Safetensors,
     Text,
     /// Anything else, a binary net included.
     Binary,
@@ -42,6 +44,8 @@ impl Content {
             [0x93, b'N', b'U', b'M', b'P', b'Y', ..] => Self::Npy,
             [b'P', b'K', 3 | 5, 4 | 6, ..] => Self::Zip,
             [0x1F, 0x8B, ..] => Self::Gzip,
+            [_, _, _, _, 0, 0, 0, 0, b'{', ..] => Self::Safetensors,
+            [0x80, 2..=5, ..] | [b'(', b'd', b'p', ..] | [b'}', b'q', 0 | 1, ..] => Self::Pickle,
             // A net has no integer in field 1, where ONNX has its version.
             [0x08, 1..32, ..] => Self::Onnx,
             _ if !text::is_printable(&decoded) => image::guess_format(head).map_or(Self::Binary, |_| Self::Picture),
@@ -62,6 +66,8 @@ impl Content {
             Self::LfsPointer => "a Git LFS pointer",
             Self::WebPage => "a web page",
             Self::Onnx => "an ONNX model",
+            Self::Pickle => "a pickle",
+            Self::Safetensors => "a safetensors file",
             Self::Text => "text",
             Self::Binary => "in a format that is not known",
         };

@@ -1,12 +1,14 @@
-//! Model files, arrays, images and labels. A file's format is told from its content, never from its name.
+//! Model files, weights, arrays, images and labels. A file's format is told from its content, never from its name.
 
 mod content;
 mod error;
 mod labels;
 mod nets;
 mod npy;
+mod pickle;
 mod picture;
 mod text;
+mod weights;
 
 pub use content::Content;
 pub use error::{Error, Result};
@@ -14,3 +16,4 @@ pub use labels::read_labels;
 pub use nets::{NetFile, NetFiles};
 pub use npy::{read_npy, read_npz, write_npy, write_npz};
 pub use picture::Picture;
+pub use weights::read_weights;

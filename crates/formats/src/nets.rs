@@ -89,6 +89,8 @@ impl<B: AsRef<[u8]>> NetFile<B> {
 pub struct NetFiles {
     pub init: Option<NetFile>,
     pub predict: NetFile,
+    /// A pickle, an `.npz` or a safetensors file that stands in for the init net, or adds to it.
+    pub weights: Option<PathBuf>,
 }
 
 impl NetFiles {
@@ -105,7 +107,12 @@ impl NetFiles {
         candidates.dedup_by(|a, b| a.1 == b.1);
 
         let (mut inits, mut predicts, mut refusals) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut named_weights, mut nearby_weights) = (Vec::new(), Vec::new());
         for (_, path, is_named) in &candidates {
+            if let Ok(Content::Pickle | Content::Safetensors | Content::Zip) = Content::of_file(path) {
+                (if *is_named { &mut named_weights } else { &mut nearby_weights }).push(path);
+                continue;
+            }
             // Once the predict net is found, a larger one that starts with a fill is not decoded whole just to be sure.
             let depth = if predicts.is_empty() { usize::MAX } else { 1 };
             match NetFile::read(path).and_then(|file| Ok((file.takes_input(depth)?, file))) {
@@ -116,17 +123,27 @@ impl NetFiles {
             }
         }
 
-        for (role, files) in [("predict", &predicts), ("init", &inits)] {
-            if files.len() > 1 {
-                let names: Vec<_> = files.iter().map(|file| &file.path).collect();
-                return Err(Error::new(first, format!("there are {} {role} nets: {names:?}", names.len()))
-                    .help("name the two files to use"));
+        let weights = if named_weights.is_empty() && inits.is_empty() { nearby_weights } else { named_weights };
+        let [predict_paths, init_paths] =
+            [&predicts, &inits].map(|files| files.iter().map(|file| &file.path).collect());
+        for (role, names) in
+            [("predict nets", &predict_paths), ("init nets", &init_paths), ("files of weights", &weights)]
+        {
+            if names.len() > 1 {
+                return Err(Error::new(first, format!("there are {} {role}: {names:?}", names.len()))
+                    .help("name the files to use"));
             }
         }
+        let weights = weights.first().map(|&path| path.clone());
         let in_folder = candidates.iter().any(|(_, _, is_named)| !is_named);
         match (inits.pop(), predicts.pop()) {
-            (None, Some(_)) if in_folder => Err(missing(first, "init net, which holds the weights", refusals)),
-            (init, Some(predict)) => Ok(Self { init, predict }),
+            (None, Some(_)) if in_folder && weights.is_none() => {
+                Err(missing(first, "init net, which holds the weights", refusals))
+            }
+            (init, Some(predict)) => Ok(Self { init, predict, weights }),
+            (None, None) if Content::of_file(first).ok() == Some(Content::Zip) => {
+                Err(Content::Zip.instead_of("a Caffe2 net", first))
+            }
             (_, None) => Err(missing(first, "predict net, which computes outputs from inputs", refusals)),
         }
     }

@@ -10,7 +10,7 @@ use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
 use crate::{Error, Result};
 
-type Outcome<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+pub(crate) type Outcome<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 const MAGIC: &[u8] = b"\x93NUMPY";
 /// NumPy's name for a type, without the byte order.
@@ -87,17 +87,19 @@ fn decode(bytes: &[u8]) -> Outcome<Tensor> {
             .ok_or(format!("the header has no {start}"))
     };
 
-    let description = field("descr:", &[',', '}'])?;
+    let sizes = field("shape:(", &[')'])?.split(',').filter(|size| !size.is_empty());
+    let shape = sizes.map(|size| size.trim_end_matches('L').parse()).collect::<std::result::Result<_, _>>()?;
+    array(field("descr:", &[',', '}'])?, shape, field("fortran_order:", &[',', '}'])? == "True", data)
+}
+
+/// The tensor for an array's memory. `description` is NumPy's name for its type, such as `<f4`.
+pub(crate) fn array(description: &str, mut shape: Vec<usize>, is_fortran: bool, data: &[u8]) -> Outcome<Tensor> {
     let known = TYPES.iter().find(|(name, _)| *name == description.trim_start_matches(['<', '>', '|', '=']));
     let &(_, dtype) = known.ok_or(format!("the array's type is {description}, but numbers are wanted"))?;
-    let sizes = field("shape:(", &[')'])?.split(',').filter(|size| !size.is_empty());
-    let mut shape =
-        sizes.map(|size| size.trim_end_matches('L').parse()).collect::<std::result::Result<Vec<usize>, _>>()?;
     let wanted = element_count(dtype, &shape)? * dtype.size();
     let data =
         data.get(..wanted).ok_or(format!("{dtype} {shape:?} needs {wanted} bytes, but there are {}", data.len()))?;
 
-    let is_fortran = field("fortran_order:", &[',', '}'])? == "True";
     if is_fortran {
         shape.reverse();
     }

@@ -3,8 +3,9 @@
 use std::path::Path;
 
 use demitasse_tensor::{Tensor, TensorError};
+use font8x8::legacy::BASIC_LEGACY;
 use image::imageops::FilterType;
-use image::{DynamicImage, ImageDecoder, ImageReader, ImageResult};
+use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, ImageResult};
 
 use crate::{Error, Result};
 
@@ -23,6 +24,57 @@ impl Picture {
             Ok(image)
         };
         decode().map(Self).map_err(|problem| Error::new(path, problem))
+    }
+
+    /// A picture from uint8 `[height, width, channels]`, with 1, 3 or 4 channels.
+    pub fn from_pixels(pixels: &Tensor) -> Option<Self> {
+        let (&[height, width, channels], values) = (pixels.shape(), pixels.to_vec::<u8>().ok()?) else { return None };
+        let (width, height) = (width.try_into().ok()?, height.try_into().ok()?);
+        Some(Self(match channels {
+            1 => image::GrayImage::from_raw(width, height, values)?.into(),
+            3 => image::RgbImage::from_raw(width, height, values)?.into(),
+            4 => image::RgbaImage::from_raw(width, height, values)?.into(),
+            _ => return None,
+        }))
+    }
+
+    /// Writes a PNG or, if the name says so, a JPEG file.
+    pub fn write(&self, path: &Path) -> Result<()> {
+        let is_jpeg = ImageFormat::from_path(path).is_ok_and(|format| format == ImageFormat::Jpeg);
+        let written =
+            if is_jpeg { self.0.to_rgb8().save(path) } else { self.0.save_with_format(path, ImageFormat::Png) };
+        written.map_err(|problem| Error::new(path, problem))
+    }
+
+    /// Blends a colour into the pixels of `[left, top, right, bottom]`, each by its `opacity(x, y)`.
+    pub fn paint(&mut self, [left, top, right, bottom]: [u32; 4], colour: [u8; 3], opacity: impl Fn(u32, u32) -> f32) {
+        if self.0.as_rgb8().is_none() {
+            self.0 = self.0.to_rgb8().into();
+        }
+        let Some(image) = self.0.as_mut_rgb8() else { return };
+        for y in top..bottom.min(image.height()) {
+            for x in left..right.min(image.width()) {
+                let (pixel, opacity) = (image.get_pixel_mut(x, y), opacity(x, y));
+                pixel.0 =
+                    [0, 1, 2].map(|i| (f32::from(pixel[i]) * (1.0 - opacity) + f32::from(colour[i]) * opacity) as u8);
+            }
+        }
+    }
+
+    /// Writes white text on a coloured strip, in letters that are 8 times `zoom` pixels square.
+    pub fn label(&mut self, [left, top]: [u32; 2], text: &str, colour: [u8; 3], zoom: u32) {
+        let letters: Vec<_> = text
+            .chars()
+            .take(64)
+            .map(|letter| BASIC_LEGACY[if letter.is_ascii() { letter } else { '?' } as usize])
+            .collect();
+        let (width, height) = (8 * zoom * letters.len() as u32, 8 * zoom);
+        self.paint([left, top, left + width + 2 * zoom, top + height + 2 * zoom], colour, |_, _| 1.0);
+        let (left, top) = (left + zoom, top + zoom);
+        self.paint([left, top, left + width, top + height], [255; 3], |x, y| {
+            let (column, row) = ((x - left) / zoom, (y - top) / zoom);
+            f32::from(letters[column as usize / 8][row as usize] >> (column % 8) & 1)
+        });
     }
 
     /// The width and the height.

@@ -204,7 +204,7 @@ pub(crate) fn register(ops: &Registry) {
         .shape_from(|op, dims| op.borders.apply(dims, op.order, -1))
         .run(|op, call| {
             let old = op.borders.apply(call.dims(0)?, op.order, -1)?;
-            op.map(&old, call.dims(0)?)?.backward(call, &old)
+            op.map(&old, call.dims(0)?)?.backward(call, 0, &old)
         });
 
     // ONNX moves blocks to and from the channels, so the batch and the channels trade places around that.

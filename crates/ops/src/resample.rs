@@ -70,9 +70,9 @@ impl PixelMap {
         });
     }
 
-    /// Writes the gradient of the old images, of the shape `old`, from that of the new ones in the first input.
-    pub(crate) fn backward(&self, call: &Call<'_>, old: &[Dim]) -> Result<()> {
-        let (dy, dx, depth) = (call.input::<f32>(0)?, call.output::<f32>(0, old)?, self.depth.max(1));
+    /// Writes the gradient of the old images, of the shape `old`, from that of the new ones in input `dy`.
+    pub(crate) fn backward(&self, call: &Call<'_>, dy: usize, old: &[Dim]) -> Result<()> {
+        let (dy, dx, depth) = (call.input::<f32>(dy)?, call.output::<f32>(0, old)?, self.depth.max(1));
         dx.fill(0.0);
         for (dx, dy) in
             dx.chunks_mut((self.old_pixels * depth).max(1)).zip(dy.chunks((self.sources.len() * depth).max(1)))

@@ -144,7 +144,7 @@ pub(crate) fn register(ops: &Registry) {
         backward.run(move |op, call| {
             let (scales, new) = op.plan(call, spatial, 1)?;
             call.expect_shape(0, &new)?;
-            op.nearest(call.dims(1)?, &new, &scales)?.backward(call, call.dims(1)?)
+            op.nearest(call.dims(1)?, &new, &scales)?.backward(call, 0, call.dims(1)?)
         });
     }
 

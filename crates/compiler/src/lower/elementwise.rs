@@ -58,7 +58,7 @@ impl Lowering<'_> {
             "Sub" if position == 0 => shift(operand(|value| -value)?),
             "Mul" => scale(operand(|value| value)?),
             "Div" if position == 0 => scale(operand(f32::recip)?),
-            "AffineChannel" if operator.arguments::<AffineChannel>()?.order == order => {
+            "AffineChannel" | "AffineNd" if operator.arguments::<AffineChannel>()?.order == order => {
                 scale(vector(1)?.to_vec()).then(&shift(vector(2)?.to_vec()))?
             }
             "SpatialBN" => {

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use demitasse_formats::{Content, read_npy, read_npz};
+use demitasse_formats::{Content, Picture, read_npy, read_npz};
 use demitasse_runtime::{Error, Result, ensure};
 use demitasse_tensor::{DType, Tensor};
 
@@ -23,7 +23,7 @@ pub(super) struct InputOptions {
     #[arg(long = "shape", value_name = "[NAME=]SHAPE", value_parser = parse_shape)]
     shapes: Vec<(Option<String>, Vec<usize>)>,
     #[command(flatten)]
-    preprocessing: Preprocessing,
+    pub preprocessing: Preprocessing,
 }
 
 fn parse_named_file(text: &str) -> Result<(String, PathBuf), &'static str> {
@@ -37,17 +37,36 @@ fn parse_shape(text: &str) -> Result<(Option<String>, Vec<usize>), &'static str>
 }
 
 /// The inputs of one run.
-#[derive(Clone, Default)]
-pub(super) struct Feeds(Vec<(String, Tensor)>);
+#[derive(Default)]
+pub(super) struct Feeds {
+    tensors: Vec<(String, Tensor)>,
+    /// The last image among them, as the model sees it.
+    pub picture: Option<Picture>,
+}
 
 impl Feeds {
     pub fn borrowed(&self) -> Vec<(&str, Tensor)> {
-        self.0.iter().map(|(name, tensor)| (name.as_str(), tensor.clone())).collect()
+        self.tensors.iter().map(|(name, tensor)| (name.as_str(), tensor.clone())).collect()
     }
 
-    /// The model's inputs that have no value yet.
+    /// The model's inputs that have no value yet, but for `im_info`, which is worked out.
     pub fn open<'m>(&self, model: &'m Model) -> Vec<&'m Port> {
-        model.inputs().iter().filter(|port| self.0.iter().all(|(name, _)| *name != port.name)).collect()
+        model.inputs().iter().filter(|port| !self.has(&port.name) && image_info(model) != Some(&port.name)).collect()
+    }
+
+    fn has(&self, name: &str) -> bool {
+        self.tensors.iter().any(|(fed, _)| fed == name)
+    }
+
+    /// Gives a detector each image's height and width. The scale is 1, so its boxes are in the pixels that it was fed.
+    fn describe_images(&mut self, model: &Model) -> Result<()> {
+        let images = self.tensors.iter().find_map(|(_, tensor)| <[usize; 4]>::try_from(tensor.shape()).ok());
+        if let (Some(name), Some([batch, a, b, c])) = (image_info(model).filter(|name| !self.has(name)), images) {
+            let [height, width] = if c <= 4 && a > 4 { [a, b] } else { [b, c] };
+            let rows = [height as f32, width as f32, 1.0].repeat(batch);
+            self.tensors.push((name.clone(), Tensor::from_slice(&[batch, 3], &rows)?));
+        }
+        Ok(())
     }
 
     /// Adds an input, to the first open one if it has no name.
@@ -55,7 +74,7 @@ impl Feeds {
         &mut self,
         model: &Model,
         name: Option<&str>,
-        make: impl FnOnce(&Self, &str) -> Result<Tensor>,
+        make: impl FnOnce(&mut Self, &str) -> Result<Tensor>,
     ) -> Result<()> {
         let open = self.open(model).first().map(|port| port.name.as_str());
         let name = name
@@ -65,7 +84,7 @@ impl Feeds {
         // NumPy makes float64 unless told otherwise, and hardly any net takes it.
         let narrows =
             tensor.dtype() == DType::F64 && port(model, name).is_none_or(|port| port.dtype != Some(DType::F64));
-        self.0.push((name.into(), if narrows { tensor.cast(DType::F32)? } else { tensor }));
+        self.tensors.push((name.into(), if narrows { tensor.cast(DType::F32)? } else { tensor }));
         Ok(())
     }
 
@@ -90,7 +109,8 @@ impl Feeds {
     /// Gives each open input made-up values, at a batch of one and a usual image size.
     pub fn invent_the_rest(&mut self, model: &Model) -> Result<()> {
         for port in self.open(model) {
-            let sizes = port.shape.as_ref().ok_or_else(|| {
+            let image = image_info(model).map(|_| vec![None, Some(3), None, None]);
+            let sizes = port.shape.as_ref().or(image.as_ref()).ok_or_else(|| {
                 Error::new(format!("the net does not tell the shape of {:?}", port.name))
                     .help("give it with --shape, or give a file")
             })?;
@@ -101,8 +121,13 @@ impl Feeds {
                 invented(model, name, &shape(feeds.usual_size(model, name, shape)))
             })?;
         }
-        Ok(())
+        self.describe_images(model)
     }
+}
+
+/// The input by which Detectron's nets learn the size of their images.
+pub(super) fn image_info(model: &Model) -> Option<&String> {
+    model.inputs().iter().map(|port| &port.name).find(|name| name.rsplit('/').next() == Some("im_info"))
 }
 
 pub(super) fn port<'m>(model: &'m Model, name: &str) -> Option<&'m Port> {
@@ -136,13 +161,18 @@ impl InputOptions {
         named
             .chain(files.iter().map(|path| (None, path)))
             .try_for_each(|(name, path)| self.read(&mut feeds, model, name, path))?;
+        feeds.describe_images(model)?;
         Ok(feeds)
     }
 
     fn read(&self, feeds: &mut Feeds, model: &Model, name: Option<&str>, path: &Path) -> Result<()> {
         let content = Content::of_file(path).map_err(file_error)?;
         if content == Content::Picture {
-            return feeds.add(model, name, |feeds, name| self.preprocessing.tensor(path, model, feeds, name));
+            return feeds.add(model, name, |feeds, name| {
+                let (tensor, picture) = self.preprocessing.tensor(path, model, feeds, name)?;
+                feeds.picture = Some(picture);
+                Ok(tensor)
+            });
         }
         let applies = name.is_some() || !self.preprocessing.is_given();
         ensure!(applies, "{}: it is no image, so the options for images would not apply", path.display());

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
 
 use clap::Args;
-use demitasse_formats::NetFiles;
+use demitasse_formats::{NetFiles, read_weights};
 use demitasse_graph::ssa::free_inputs;
 use demitasse_proto::{NetDef, OperatorDef};
 use demitasse_runtime::{Result, nearest};
@@ -44,6 +44,8 @@ impl Census {
             });
             census.filled.extend(operator.output.into_iter().map(|name| (name, sizes.unwrap_or(1))));
         }
+        let weights = files.weights.as_deref().map(read_weights).transpose().map_err(file_error)?;
+        census.filled.extend(weights.into_iter().flatten().map(|(name, tensor)| (name, tensor.len())));
         Ok(census)
     }
 

@@ -1,6 +1,7 @@
 //! The `demitasse` command. The Python wheel starts it through [`main`] too.
 
 mod bench;
+mod detections;
 mod inputs;
 mod inspect;
 mod pictures;
@@ -46,6 +47,9 @@ struct Subject {
     /// The model, as a folder or as its nets in any order, and any images, .npy or .npz files to feed it
     #[arg(required = true, value_name = "PATH")]
     paths: Vec<PathBuf>,
+    /// Take the weights from this .npz, .pkl or safetensors file; only an .npz needs the flag
+    #[arg(long, value_name = "FILE")]
+    weights: Option<PathBuf>,
     /// Return this blob in place of the model's outputs; may be repeated
     #[arg(long = "blob", value_name = "NAME")]
     blobs: Vec<String>,
@@ -65,6 +69,7 @@ impl Subject {
         if nets.is_empty() {
             nets.append(&mut data);
         }
+        nets.extend(self.weights.clone());
         Ok((NetFiles::find(&nets).map_err(file_error)?, data))
     }
 
@@ -74,7 +79,7 @@ impl Subject {
             loader = loader.outputs(&self.blobs);
         }
         let bar = progress_bar("loading", 0);
-        loader.open(files.init.as_ref(), files.predict.decode().map_err(file_error)?, |done, total| {
+        loader.open_files(files, |done, total| {
             bar.set_length(total as u64);
             bar.set_position(done as u64);
         })

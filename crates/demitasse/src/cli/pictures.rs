@@ -1,4 +1,4 @@
-//! Turns an image file into a model's input.
+//! Turns an image file into a model's input, and an output back into an image.
 
 use std::path::Path;
 
@@ -7,7 +7,7 @@ use demitasse_formats::Picture;
 use demitasse_runtime::{Error, Result, ensure};
 use demitasse_tensor::{DType, Tensor};
 
-use super::inputs::{Feeds, port};
+use super::inputs::{Feeds, image_info, port};
 use crate::Model;
 use crate::loader::file_error;
 
@@ -86,8 +86,11 @@ impl Layout {
         if self.channels_last { vec![1, height, width, self.channels] } else { vec![1, self.channels, height, width] }
     }
 
-    /// The size to crop to unless told: none for a net whose outputs grow with the image, such as a filter.
+    /// The size to crop to unless told: none for a net whose outputs grow with the image, such as a filter or a detector.
     fn default_crop(self, model: &Model, feeds: &Feeds, name: &str) -> Option<[u32; 2]> {
+        if image_info(model).is_some() {
+            return None;
+        }
         let side = feeds.usual_size(model, name, |side| self.shape(side, side));
         let [usual, larger] = [side, 2 * side].map(|side| feeds.outputs_with(model, name, &self.shape(side, side)));
         (larger.is_none() || larger == usual).then_some(self.size.unwrap_or([side as u32; 2]))
@@ -100,6 +103,11 @@ fn covering(size: [u32; 2], target: [u32; 2]) -> [u32; 2] {
     [0, 1].map(|axis| ((f64::from(size[axis]) * factor + 1e-9) as u32).max(target[axis]))
 }
 
+/// A channel's value out of one for each, or one for all.
+fn pick(values: &[f32], channel: usize, default: f32) -> f32 {
+    values.get(channel).or(values.first()).copied().unwrap_or(default)
+}
+
 impl Preprocessing {
     pub fn is_given(&self) -> bool {
         self.size.is_some() || self.crop.is_some() || self.changes_values() || self.bgr
@@ -109,8 +117,8 @@ impl Preprocessing {
         self.scale.is_some() || !self.mean.is_empty() || !self.std.is_empty()
     }
 
-    /// The image at `path` as a batch of one for the input `name`.
-    pub fn tensor(&self, path: &Path, model: &Model, feeds: &Feeds, name: &str) -> Result<Tensor> {
+    /// The image at `path` as a batch of one for the input `name`, and the picture that this shows.
+    pub fn tensor(&self, path: &Path, model: &Model, feeds: &Feeds, name: &str) -> Result<(Tensor, Picture)> {
         let (port, place) = (port(model, name), path.display());
         let shape = port.and_then(|port| port.shape.as_deref());
         let layout = Layout::of(shape)
@@ -144,7 +152,27 @@ impl Preprocessing {
             pixels = self.normalized(&pixels, layout.channels)?;
         }
         let ordered = if layout.channels_last { pixels } else { pixels.permute(&[2, 0, 1])? };
-        Ok(ordered.reshaped(&layout.shape(crop[0] as usize, crop[1] as usize))?)
+        Ok((ordered.reshaped(&layout.shape(crop[0] as usize, crop[1] as usize))?, picture))
+    }
+
+    /// The picture in an output that is one image, with the options undone.
+    pub fn picture(&self, tensor: &Tensor) -> Option<Picture> {
+        let shape: Vec<_> = tensor.shape().iter().copied().map(Some).collect();
+        let layout = Layout::of(Some(&shape)).filter(|_| shape[0] == Some(1))?;
+        let image = tensor.reshaped(&tensor.shape()[1..]).ok()?;
+        let mut values =
+            if layout.channels_last { image } else { image.permute(&[1, 2, 0]).ok()? }.cast(DType::F32).ok()?;
+        for pixel in values.as_mut_slice::<f32>().ok()?.chunks_mut(layout.channels) {
+            for (channel, value) in pixel.iter_mut().enumerate() {
+                let level = (*value * pick(&self.std, channel, 1.0) + pick(&self.mean, channel, 0.0))
+                    / self.scale.unwrap_or(1.0);
+                *value = level.round().clamp(0.0, 255.0);
+            }
+            if self.bgr && layout.channels >= 3 {
+                pixel.swap(0, 2);
+            }
+        }
+        Picture::from_pixels(&values.cast(DType::U8).ok()?)
     }
 
     fn normalized(&self, pixels: &Tensor, channels: usize) -> Result<Tensor> {
@@ -156,9 +184,6 @@ impl Preprocessing {
             );
         }
         ensure!(!self.std.contains(&0.0), "--std cannot be zero");
-        let pick = |values: &[f32], channel: usize, default| {
-            values.get(channel).or(values.first()).copied().unwrap_or(default)
-        };
         let mut values = pixels.cast(DType::F32)?;
         for (value, channel) in values.as_mut_slice::<f32>()?.iter_mut().zip((0..channels).cycle()) {
             *value =

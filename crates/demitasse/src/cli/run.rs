@@ -10,10 +10,11 @@ use demitasse_tensor::Tensor;
 use serde_json::{Value, json};
 
 use super::Subject;
+use super::detections::Detections;
 use super::report::{Report, printable, progress_bar, table};
 use crate::loader::file_error;
 
-type Labels = BTreeMap<usize, String>;
+pub(super) type Labels = BTreeMap<usize, String>;
 
 #[derive(Args)]
 pub(super) struct Run {
@@ -23,9 +24,12 @@ pub(super) struct Run {
     /// How many classes to show
     #[arg(long, default_value_t = 5, value_name = "COUNT")]
     top: usize,
-    /// Save the outputs as .npz, or a single one as .npy
+    /// Save the outputs as .npz, a single one as .npy, or an image or the detections as .png or .jpg
     #[arg(long, short, value_name = "FILE")]
     output: Option<PathBuf>,
+    /// Show the detections that score at least this
+    #[arg(long, default_value_t = 0.5, value_name = "SCORE")]
+    threshold: f64,
     #[command(flatten)]
     subject: Subject,
 }
@@ -33,7 +37,7 @@ pub(super) struct Run {
 impl Run {
     pub fn execute(&self) -> Result<Report> {
         let labels = self.labels.as_deref().map(read_labels).transpose().map_err(file_error)?.unwrap_or_default();
-        self.check_output_path()?;
+        self.output.iter().try_for_each(|path| self.check_output_path(path))?;
         let (nets, files) = self.subject.find()?;
         let (model, options) = (self.subject.load(nets)?, &self.subject.inputs);
         // With one input left to fill, each file is a run of its own. With more, the files fill them together.
@@ -49,34 +53,56 @@ impl Run {
             }
             let names: Vec<_> = files.iter().map(|file| file.to_string_lossy()).collect();
             report.extend((!names.is_empty()).then(|| format!("{}\n", printable(&names.join(", ")))));
-            let mut outputs = Vec::new();
-            for (name, tensor) in model.run(feeds.borrowed())? {
-                let Report { text, json } = self.describe(&name, &tensor, &labels)?;
+            let tensors = Vec::from_iter(model.run(feeds.borrowed())?);
+            let (detections, mut result) = (Detections::find(&tensors, self.threshold), json!({ "files": names }));
+            let described = tensors
+                .iter()
+                .map(|(name, tensor)| self.describe(name, tensor, &labels))
+                .collect::<Result<Vec<_>>>()?;
+            if let Some(Report { text, json }) = detections.as_ref().map(|detections| detections.report(&labels)) {
                 report += &text;
-                outputs.push(json);
-                saved.extend(
-                    self.output
-                        .is_some()
-                        .then(|| (if runs.len() > 1 { format!("{index}_{name}") } else { name }, tensor)),
-                );
+                result["detections"] = json;
+            } else {
+                report.extend(described.iter().map(|each| each.text.as_str()));
             }
-            results.push(json!({ "files": names, "outputs": outputs }));
+            result["outputs"] = described.into_iter().map(|each| each.json).collect();
+            results.push(result);
+
+            let prefix = if runs.len() > 1 { format!("{index}_") } else { String::new() };
+            match &self.output {
+                Some(path) if is_picture(path) => {
+                    let drawn =
+                        detections.zip(feeds.picture).map(|(detections, photo)| detections.draw(photo, &labels));
+                    let picture =
+                        drawn.or_else(|| tensors.iter().find_map(|(_, tensor)| options.preprocessing.picture(tensor)));
+                    let picture = picture.ok_or_else(|| {
+                        Error::new("no output is an image, and none are boxes on one").help("save them as .npz")
+                    })?;
+                    let path =
+                        path.with_file_name(format!("{prefix}{}", path.file_name().unwrap_or_default().display()));
+                    self.check_output_path(&path)?;
+                    picture.write(&path).map_err(file_error)?;
+                    report += &format!("saved {}\n", path.display());
+                }
+                Some(_) => saved.extend(tensors.into_iter().map(|(name, tensor)| (format!("{prefix}{name}"), tensor))),
+                None => {}
+            }
         }
-        if let Some(path) = &self.output {
+        if let Some(path) = self.output.as_ref().filter(|path| !is_picture(path)) {
             save(path, &saved)?;
             report += &format!("saved {}\n", path.display());
         }
         Ok(Report { text: report, json: json!({ "runs": results }) })
     }
 
-    fn check_output_path(&self) -> Result<()> {
-        let Some(output) = &self.output else { return Ok(()) };
+    fn check_output_path(&self, output: &Path) -> Result<()> {
         ensure!(
-            output.extension().is_some_and(|end| end == "npy" || end == "npz"),
-            "{}: the name must end in .npy or .npz",
+            is_picture(output) || output.extension().is_some_and(|end| end == "npy" || end == "npz"),
+            "{}: the name must end in .npy, .npz, .png or .jpg",
             output.display()
         );
-        let mut inputs = self.subject.paths.iter().chain(self.subject.inputs.named_files());
+        let mut inputs =
+            self.subject.paths.iter().chain(&self.subject.weights).chain(self.subject.inputs.named_files());
         let overwrites = output
             .canonicalize()
             .is_ok_and(|output| inputs.any(|input| input.canonicalize().is_ok_and(|input| input == output)));
@@ -132,6 +158,10 @@ fn top_classes(scores: &[f64], count: usize, labels: &Labels) -> Report {
     let (rows, entries): (Vec<_>, Vec<Value>) = entries.unzip();
     let heading = ["chance", "score", "class", ""].map(String::from).to_vec();
     Report { text: table(">>><", &[vec![heading], rows].concat()), json: entries.into() }
+}
+
+fn is_picture(path: &Path) -> bool {
+    path.extension().is_some_and(|end| ["png", "jpg", "jpeg"].iter().any(|known| end.eq_ignore_ascii_case(known)))
 }
 
 fn save(path: &Path, outputs: &[(String, Tensor)]) -> Result<()> {

@@ -1,5 +1,6 @@
 //! Convolution and its transpose.
 
+mod deformable;
 mod gradient;
 mod transposed;
 
@@ -165,8 +166,8 @@ fn run<C: Convolution>(op: &C, call: &Call<'_>) -> Result<()> {
     op.common().apply(&geometry, C::TRANSPOSED, call.tensor(1)?, &x, bias.map(|bias| bias.data), y)
 }
 
-fn shape<C: Convolution>(op: &C, facts: &mut Inference<'_>) -> Result<()> {
-    let (input, weights) = (facts.dims(0)?, facts.dims(1)?);
+fn shape<C: Convolution>(op: &C, facts: &mut Inference<'_>, weights: usize) -> Result<()> {
+    let (input, weights) = (facts.dims(0)?, facts.dims(weights)?);
     facts.set(0, DType::F32, op.output_dims(input, weights)?)?;
     op.common().check_channels(input, weights, C::TRANSPOSED)
 }
@@ -178,13 +179,14 @@ fn flops(op: &Conv, images: &[Dim], weights: &[Dim]) -> Result<Dim> {
 }
 
 pub(crate) fn register(ops: &Registry) {
+    deformable::register(ops);
     const DOC: &str = "Convolves images of 1 to 3 dimensions with the weights, and adds the bias.";
     let declare = |name: &str| {
         gradient::declare::<Conv>(ops, name);
         ops.declare_as::<Conv>(name, DOC)
             .inputs("X, filter, bias?")
             .run(run)
-            .shape(shape)
+            .shape(|op, facts| shape(op, facts, 1))
             .flops(|op, facts| flops(op, facts.output_dims(0)?, facts.dims(1)?))
             .gradient(gradient::define)
             .onnx(Conv::onnx)

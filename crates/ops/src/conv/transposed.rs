@@ -105,7 +105,7 @@ pub(super) fn register(ops: &Registry) {
     ops.declare::<ConvTranspose>("The transpose of `Conv`, which enlarges images. `adj` adds to the output's size.")
         .inputs("X, filter, bias?")
         .run(run)
-        .shape(shape)
+        .shape(|op, facts| shape(op, facts, 1))
         .flops(|op, facts| flops(&op.conv, facts.dims(0)?, facts.dims(1)?))
         .gradient(gradient::define)
         .onnx(ConvTranspose::onnx)

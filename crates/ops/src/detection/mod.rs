@@ -3,10 +3,12 @@
 mod boxes;
 mod keypoint;
 mod limit;
+mod losses;
 mod proposals;
 mod pyramid;
 mod roi_align;
 mod roi_pool;
+mod sampling;
 mod suppression;
 
 use demitasse_runtime::Registry;
@@ -14,8 +16,10 @@ use demitasse_runtime::Registry;
 pub(crate) fn register(ops: &Registry) {
     keypoint::register(ops);
     limit::register(ops);
+    losses::register(ops);
     proposals::register(ops);
     pyramid::register(ops);
     roi_align::register(ops);
     roi_pool::register(ops);
+    sampling::register(ops);
 }

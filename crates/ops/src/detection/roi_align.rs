@@ -58,14 +58,25 @@ struct Sampler {
 
 /// The sizes of a feature map.
 #[derive(Clone, Copy)]
-struct Map {
-    channels: usize,
-    size: [usize; 2],
+pub(super) struct Map {
+    pub channels: usize,
+    pub size: [usize; 2],
 }
 
 impl Map {
-    fn pixels(self) -> usize {
+    pub fn pixels(self) -> usize {
         self.size[0] * self.size[1]
+    }
+
+    /// Calls `visit` with each pixel that a sample at this row and column blends, and its weight.
+    #[inline(always)]
+    pub fn bilinear(self, at: [f32; 2], mut visit: impl FnMut(usize, f32)) {
+        let (Some(rows), Some(columns)) = (self.blend(0, at[0]), self.blend(1, at[1])) else { return };
+        for (row, vertical) in rows {
+            for (column, horizontal) in columns {
+                visit(row * self.size[1] + column, vertical * horizontal);
+            }
+        }
     }
 
     /// The two positions along an axis that a sample blends, with their weights, unless it misses the map.
@@ -89,16 +100,12 @@ impl Sampler {
         };
         for y in offsets(0) {
             for x in offsets(1) {
-                let (rows, columns) = (
-                    map.blend(0, self.origin[0] + y * cos - x * sin),
-                    map.blend(1, self.origin[1] + x * cos + y * sin),
+                let at = [self.origin[0] + y * cos - x * sin, self.origin[1] + x * cos + y * sin];
+                map.bilinear(
+                    at,
+                    #[inline(always)]
+                    |pixel, weight| visit(pixel, share * weight),
                 );
-                let (Some(rows), Some(columns)) = (rows, columns) else { continue };
-                for (row, vertical) in rows {
-                    for (column, horizontal) in columns {
-                        visit(row * map.size[1] + column, share * vertical * horizontal);
-                    }
-                }
             }
         }
     }

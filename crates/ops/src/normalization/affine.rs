@@ -45,12 +45,21 @@ impl AffineChannel {
 }
 
 pub(super) fn register(ops: &Registry) {
-    ops.declare::<AffineChannel>("Multiplies each channel by its scale, and adds its bias.")
-        .inputs("X, scale, bias")
-        .updates(&[(0, 0)])
-        .run(AffineChannel::run)
-        .shape_like(&[0])
-        .flops(|_, facts| Ok(Dim::from(2) * facts.dims(0)?.volume()))
+    let declare = |name: &str| {
+        ops.declare_as::<AffineChannel>(name, "Multiplies each channel by its scale, and adds its bias.")
+            .inputs("X, scale, bias")
+            .updates(&[(0, 0)])
+            .run(AffineChannel::run)
+            .shape_like(&[0])
+            .flops(|_, facts| Ok(Dim::from(2) * facts.dims(0)?.volume()))
+            .onnx(|op, form| {
+                let rank = form.dims(0)?.len();
+                let [scale, bias] = [1, 2].map(|input| op.order.per_channel(form.input(input), rank));
+                form.set(0, form.input(0).combine("Mul", scale).combine("Add", bias))
+            })
+            .example(|e| e.floats(&[2, 3, 2, 2]).floats(&[3]).floats(&[3]))
+    };
+    declare("AffineChannel")
         .gradient(|gradient| {
             let (inputs, outputs): (&[_], &[_]) = match gradient.arguments::<AffineChannel>()?.is_learnable {
                 true => (&[OutGrad(0), In(0), In(1)], &[InGrad(0), InGrad(1), InGrad(2)]),
@@ -58,12 +67,6 @@ pub(super) fn register(ops: &Registry) {
             };
             gradient.add("AffineChannelGradient", inputs, outputs).map(drop)
         })
-        .onnx(|op, form| {
-            let rank = form.dims(0)?.len();
-            let [scale, bias] = [1, 2].map(|input| op.order.per_channel(form.input(input), rank));
-            form.set(0, form.input(0).combine("Mul", scale).combine("Add", bias))
-        })
-        .example(|e| e.floats(&[2, 3, 2, 2]).floats(&[3]).floats(&[3]))
         .example(|e| e.floats(&[2, 2, 3]).floats(&[3]).floats(&[3]).with("order", "NHWC").with("is_learnable", 1));
     ops.declare_as::<AffineChannel>("AffineChannelGradient", "The gradient of `AffineChannel`.")
         .inputs("dY, X?, scale")
@@ -71,4 +74,17 @@ pub(super) fn register(ops: &Registry) {
         .updates(&[(0, 0)])
         .run(AffineChannel::run_backward)
         .shape_like(&[0, 2, 2]);
+
+    // The video models' name for it, whose gradient operator takes its inputs the other way round.
+    declare("AffineNd").gradient_operator(&[In(1), OutGrad(0)], &[InGrad(0)]);
+    ops.declare_as::<AffineChannel>("AffineNdGradient", "The gradient of `AffineNd` by its input.")
+        .inputs("scale, dY")
+        .updates(&[(1, 0)])
+        .run(|op, call| {
+            let channels = op.order.channels(call.shape(1)?)?;
+            let (scale, (dy, dx)) = (per_channel(call, 0, channels.count())?, parts(call.transform(1, 0)?));
+            scale_and_shift(channels, dy, scale, &Scratch::filled(channels.count(), 0.0), dx);
+            Ok(())
+        })
+        .shape_like(&[1]);
 }

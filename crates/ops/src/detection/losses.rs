@@ -1,0 +1,300 @@
+//! The losses of Faster R-CNN, Mask R-CNN and RetinaNet.
+
+use demitasse_runtime::Port::{self, In, InGrad, Out, OutGrad};
+use demitasse_runtime::{Arguments, Call, Declare, Example, Registry, Result, ensure, fail};
+use demitasse_tensor::{DType, Dim, Extents};
+
+use crate::activation::{sigmoid, softplus};
+use crate::gather::checked_index;
+use crate::reshape::SCALAR;
+
+/// Takes an element of the first input, a term of the loss, and that term's derivative by the element.
+type Term<'a> = &'a mut dyn FnMut(usize, f32, f32);
+
+/// Declares a scalar loss and its gradient by the first input, both from the terms that `terms` lists.
+fn loss<'r, A: Arguments>(
+    ops: &'r Registry,
+    (name, doc): (&str, &'static str),
+    (inputs, backward_inputs): (&'static str, &'static str),
+    backward: &'static [Port<'static>],
+    terms: fn(&A, &Call<'_>, Term<'_>) -> Result<()>,
+) -> Declare<'r, A> {
+    ops.declare_as::<A>(format!("{name}Gradient"), "The gradient of the loss of that name by its first input.")
+        .inputs(backward_inputs)
+        .shape_like(&[0])
+        .run(move |op, call| {
+            let (dy, dx) = (call.scalar::<f32>(backward.len() - 1)?, call.output::<f32>(0, call.shape(0)?)?);
+            dx.fill(0.0);
+            terms(op, call, &mut |index, _, slope| dx[index] += dy * slope)
+        });
+    ops.declare_as::<A>(name, doc)
+        .inputs(inputs)
+        .outputs("loss")
+        .shape(|_, facts| facts.set(0, DType::F32, SCALAR).and_then(|()| facts.set_like(1, 0)))
+        .run(move |op, call| total(op, call, terms))
+        .gradient_operator(backward, &[InGrad(0)])
+}
+
+fn total<A>(op: &A, call: &Call<'_>, terms: fn(&A, &Call<'_>, Term<'_>) -> Result<()>) -> Result<()> {
+    let mut sum = 0.0;
+    terms(op, call, &mut |_, term, _| sum += f64::from(term))?;
+    call.output(0, SCALAR)?[0] = sum as f32;
+    Ok(())
+}
+
+#[derive(Arguments)]
+struct Smooth {
+    #[default(1.0)]
+    beta: f32,
+    #[default(1.0)]
+    scale: f32,
+}
+
+impl Smooth {
+    /// Quadratic within `beta` of zero and linear beyond, with its derivative.
+    fn of(&self, error: f32) -> (f32, f32) {
+        if error.abs() < self.beta {
+            (0.5 * error * error / self.beta, error / self.beta)
+        } else {
+            (error.abs() - 0.5 * self.beta, error.signum())
+        }
+    }
+
+    fn dense(&self, call: &Call<'_>, term: Term<'_>) -> Result<()> {
+        let [found, wanted, inside, outside] = [0, 1, 2, 3].map(|input| {
+            ensure!(call.dims(input)?.volume() == call.dims(0)?.volume(), "all four inputs must have as many elements");
+            call.input::<f32>(input)
+        });
+        let (found, wanted, inside, outside) = (found?, wanted?, inside?, outside?);
+        let share = self.scale / found.shape.first().map_or(1.0, |&rows| rows as f32);
+        for index in 0..found.len() {
+            let ((value, slope), weight) =
+                (self.of(inside[index] * (found[index] - wanted[index])), share * outside[index]);
+            term(index, weight * value, weight * inside[index] * slope);
+        }
+        Ok(())
+    }
+
+    fn selected(&self, call: &Call<'_>, term: Term<'_>) -> Result<()> {
+        let (found, wanted, locations) = (call.input::<f32>(0)?, call.input::<f32>(1)?, call.input::<f32>(2)?);
+        ensure!(found.shape.len() == 4, "the predictions must be [batch, channels, height, width]");
+        ensure!(
+            wanted.len() == locations.len() && wanted.len() % 4 == 0,
+            "the targets and their locations must both be [count, 4]"
+        );
+        let weight = self.scale / call.scalar::<f32>(3)?.max(1.0);
+        for (position, wanted) in wanted.iter().enumerate() {
+            let at = |axis: usize| {
+                locations[position / 4 * 4 + axis] as i64 + if axis == 1 { position as i64 % 4 } else { 0 }
+            };
+            let index = (0..4).try_fold(0, |index, axis| {
+                checked_index(at(axis), found.shape[axis]).map(|at| index * found.shape[axis] + at)
+            })?;
+            let (value, slope) = self.of(found[index] - wanted);
+            term(index, weight * value, weight * slope);
+        }
+        Ok(())
+    }
+}
+
+#[derive(Arguments)]
+struct SigmoidLoss {
+    #[default(1.0)]
+    scale: f32,
+    #[default(true)]
+    normalize: bool,
+}
+
+fn cross_entropy(op: &SigmoidLoss, call: &Call<'_>, term: Term<'_>) -> Result<()> {
+    let (logits, targets) = (call.input::<f32>(0)?, call.integers(1)?);
+    ensure!(logits.len() == targets.len(), "there are {} targets for {} logits", targets.len(), logits.len());
+    let counted = || targets.iter().enumerate().filter(|(_, target)| **target != -1);
+    let weight = op.scale / if op.normalize { counted().count() as f32 } else { 1.0 };
+    for (index, &target) in counted() {
+        let (x, target) = (logits[index], target as f32);
+        term(index, weight * (softplus(x) - x * target), weight * (sigmoid(x) - target));
+    }
+    Ok(())
+}
+
+/// Maps that hold, at each pixel, `num_classes` channels for each anchor.
+#[derive(Arguments)]
+struct Classes {
+    num_classes: Option<usize>,
+}
+
+/// The classes of COCO, without and with the background.
+const DEFAULT_CLASSES: [usize; 2] = [80, 81];
+
+impl Classes {
+    fn count(&self, dims: &[Dim], with_background: bool) -> Result<usize> {
+        let classes = self.num_classes.unwrap_or(DEFAULT_CLASSES[usize::from(with_background)]);
+        let fits = classes > 0 && dims.len() == 4 && dims[1].known().is_none_or(|channels| channels % classes == 0);
+        ensure!(fits, "the shape is {dims:?}, but [batch, anchors * {classes}, height, width] is wanted");
+        Ok(classes)
+    }
+
+    /// For each anchor at each pixel, in the order of the labels, the indices of its classes in the first input.
+    fn cells(
+        &self,
+        call: &Call<'_>,
+        with_background: bool,
+    ) -> Result<impl ExactSizeIterator<Item = impl Iterator<Item = usize> + Clone>> {
+        let (classes, shape) = (self.count(call.dims(0)?, with_background)?, call.shape(0)?);
+        let pixels = shape[2] * shape[3];
+        let cell = move |cell: usize| {
+            (0..classes).map(move |class| (cell / pixels * classes + class) * pixels + cell % pixels)
+        };
+        Ok((0..shape[0] * shape[1] / classes * pixels).map(cell))
+    }
+
+    fn softmax(&self, call: &Call<'_>, output: usize) -> Result<()> {
+        let (x, y) = (call.input::<f32>(0)?, call.output::<f32>(output, call.shape(0)?)?);
+        for cell in self.cells(call, true)? {
+            let total = log_sum_exp(&x, cell.clone());
+            cell.for_each(|index| y[index] = (x[index] - total).exp());
+        }
+        Ok(())
+    }
+}
+
+fn log_sum_exp(values: &[f32], indices: impl Iterator<Item = usize> + Clone) -> f32 {
+    let largest = indices.clone().map(|index| values[index]).fold(f32::MIN, f32::max);
+    largest + indices.map(|index| (values[index] - largest).exp()).sum::<f32>().ln()
+}
+
+#[derive(Arguments)]
+struct Focal {
+    #[flatten]
+    classes: Classes,
+    #[default(1.0)]
+    scale: f32,
+    #[default(1.0)]
+    gamma: f32,
+    #[default(0.25)]
+    alpha: f32,
+}
+
+impl Focal {
+    /// The loss for a right answer with this log-probability `log p`, and its derivative by that logarithm.
+    fn of(&self, log: f32, is_object: bool, normalizer: f32) -> (f32, f32) {
+        let weight = self.scale * if is_object { self.alpha } else { 1.0 - self.alpha } / normalizer.max(1.0);
+        let miss = -log.exp_m1();
+        let focus = weight * miss.powf(self.gamma);
+        (-focus * log, if miss > 0.0 { focus * (self.gamma * log * log.exp() / miss - 1.0) } else { -focus })
+    }
+
+    /// Each cell with its label, but those labelled -1.
+    fn labelled(
+        &self,
+        call: &Call<'_>,
+        with_background: bool,
+    ) -> Result<impl Iterator<Item = (impl Iterator<Item = usize> + Clone, i64)>> {
+        let (cells, labels) = (self.classes.cells(call, with_background)?, call.integers(1)?.into_owned());
+        ensure!(labels.len() == cells.len(), "there are {} labels, but {} anchors", labels.len(), cells.len());
+        Ok(cells.zip(labels).filter(|(_, label)| *label >= 0))
+    }
+
+    fn sigmoid(&self, call: &Call<'_>, term: Term<'_>) -> Result<()> {
+        let (logits, normalizer) = (call.input::<f32>(0)?, call.scalar::<f32>(2)?);
+        for (cell, label) in self.labelled(call, false)? {
+            for (class, index) in (1..).zip(cell) {
+                let sign = if class == label { 1.0 } else { -1.0 };
+                let (value, slope) = self.of(-softplus(-sign * logits[index]), class == label, normalizer);
+                term(index, value, slope * sign * sigmoid(-sign * logits[index]));
+            }
+        }
+        Ok(())
+    }
+
+    fn softmax(&self, call: &Call<'_>, term: Term<'_>) -> Result<()> {
+        let (logits, normalizer) = (call.input::<f32>(0)?, call.scalar::<f32>(2)?);
+        for (cell, label) in self.labelled(call, true)? {
+            let Some(right) = cell.clone().nth(label as usize) else { fail!("the label {label} is no class") };
+            let total = log_sum_exp(&logits, cell.clone());
+            let (value, slope) = self.of(logits[right] - total, label > 0, normalizer);
+            term(right, value, slope);
+            cell.for_each(|index| term(index, 0.0, -slope * (logits[index] - total).exp()));
+        }
+        Ok(())
+    }
+}
+
+pub(crate) fn register(ops: &Registry) {
+    const FOUR: &[Port<'static>] = &[In(0), In(1), In(2), In(3), OutGrad(0)];
+    let about =
+        ("SmoothL1Loss", "Huber's loss of `inside * (X - target)`, times `outside`, summed and divided by the rows.");
+    loss(ops, about, ("X, target, inside, outside", "X, target, inside, outside, dloss"), FOUR, Smooth::dense).example(
+        |example| (0..4).fold(example, |example, _| example.floats(&[2, 3])).with("beta", 0.7).with("scale", 2),
+    );
+
+    let about = ("SelectSmoothL1Loss", "Huber's loss of four channels at each location, divided by `normalizer`.");
+    loss(
+        ops,
+        about,
+        ("X, target, locations, normalizer", "X, target, locations, normalizer, dloss"),
+        FOUR,
+        Smooth::selected,
+    )
+    .example(|example| {
+        example
+            .floats(&[1, 8, 2, 2])
+            .floats(&[2, 4])
+            .values(&[2, 4], &[0f32, 4.0, 1.0, 0.0, 0.0, 0.0, 0.0, 1.0])
+            .values(&[], &[2f32])
+    });
+
+    let about = (
+        "SigmoidCrossEntropyLoss",
+        "The cross-entropy of logits, summed or averaged over the targets that are not -1.",
+    );
+    loss(ops, about, ("X, targets", "X, targets, dloss"), &[In(0), In(1), OutGrad(0)], cross_entropy)
+        .example(|example| example.floats(&[2, 2]).values(&[2, 2], &[1, -1, 0, 1]));
+
+    let anchors = |example: Example| {
+        example
+            .floats(&[1, 6, 1, 2])
+            .values(&[1, 2, 1, 2], &[2, 0, -1, 1])
+            .values(&[], &[2f32])
+            .with("num_classes", 3)
+            .with("gamma", 2)
+    };
+    let about = ("SigmoidFocalLoss", "RetinaNet's loss, with a sigmoid for each class. The label 0 is the background.");
+    let inputs = ("X, labels, normalizer", "X, labels, normalizer, dloss");
+    loss(ops, about, inputs, &[In(0), In(1), In(2), OutGrad(0)], Focal::sigmoid).example(anchors);
+
+    let about = ("SoftmaxFocalLoss", "RetinaNet's loss, with a softmax over the classes and the background.");
+    let inputs = ("X, labels, normalizer", "X, labels, normalizer, probabilities, dloss");
+    loss(ops, about, inputs, &[In(0), In(1), In(2), Out(1), OutGrad(0)], Focal::softmax)
+        .outputs("loss, probabilities")
+        .run(|op, call| total(op, call, Focal::softmax).and_then(|()| op.classes.softmax(call, 1)))
+        .example(move |example| anchors(example).outputs(2));
+
+    ops.declare_as::<Classes>(
+        "GroupSpatialSoftmax",
+        "The softmax over each anchor's `num_classes` channels at each pixel.",
+    )
+    .shape_like(&[0])
+    .run(|op, call| op.softmax(call, 0))
+    .gradient_operator(&[Out(0), OutGrad(0)], &[InGrad(0)])
+    .onnx(|op, form| {
+        let (x, classes) = (form.input(0), op.count(form.dims(0)?, true)? as i64);
+        let grouped =
+            x.combine("Reshape", form.integers([-1, classes]).combine("Concat", x.sizes(2..4)).with("axis", 0));
+        form.set(0, grouped.apply("Softmax").with("axis", 1).reshape_to(x.apply("Shape")))
+    })
+    .example(|example| example.floats(&[2, 4, 1, 3]).with("num_classes", 2));
+
+    ops.declare_as::<Classes>("GroupSpatialSoftmaxGradient", "The gradient of `GroupSpatialSoftmax`.")
+        .inputs("Y, dY")
+        .shape_like(&[0])
+        .run(|op, call| {
+            call.expect_shape(1, call.dims(0)?)?;
+            let (y, dy, dx) = (call.input::<f32>(0)?, call.input::<f32>(1)?, call.output::<f32>(0, call.shape(0)?)?);
+            for cell in op.cells(call, true)? {
+                let mean: f32 = cell.clone().map(|index| y[index] * dy[index]).sum();
+                cell.for_each(|index| dx[index] = y[index] * (dy[index] - mean));
+            }
+            Ok(())
+        });
+}
