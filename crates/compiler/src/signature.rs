@@ -92,6 +92,7 @@ impl<'a> Readers<'a> {
     ///
     /// They are those that the init net leaves out or fills with a single zero. If there are none, the data has a
     /// placeholder of its full size, and is told from the weights by being the first operand of its operator.
+    /// A detector's `im_info` is an input however it is filled.
     pub fn inputs(&self, flow: &Dataflow, header: &NetDef, fills: &Fills, values: &[Option<Value>]) -> Vec<ValueId> {
         let position = |source: ValueId| self.consumer(source).map(|(_, position)| position);
         let is_placeholder = |source: ValueId| {
@@ -112,6 +113,14 @@ impl<'a> Readers<'a> {
             let operands = || sources().filter(|&source| position(source) == Some(0));
             inputs.extend(operands().find(|source| !is_state(source)).or_else(|| operands().next()));
         }
+        let describes_image = |source: &ValueId| {
+            let kind = self.0[*source]
+                .filter(|(_, position)| *position == 2)
+                .map(|(node, _)| node.operator.definition().kind());
+            kind.is_some_and(|kind| kind.starts_with("GenerateProposals") || kind == "BBoxTransform")
+                && !inputs.contains(source)
+        };
+        inputs.extend(sources().filter(describes_image).collect::<Vec<_>>());
         inputs.sort_by_key(|&input| {
             header.external_input.iter().position(|name| *name == flow.names[input]).unwrap_or(usize::MAX)
         });

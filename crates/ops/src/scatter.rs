@@ -1,7 +1,7 @@
 //! Writing to some rows of a table, and finding which rows those are.
 
 use demitasse_runtime::{Call, Registry, Result, ensure};
-use demitasse_tensor::{DType, Dim, Number, by_size};
+use demitasse_tensor::{DType, Extents, Number, by_size};
 
 use crate::indices::expect_count;
 use crate::optimizer::update::Update;
@@ -89,7 +89,7 @@ pub(crate) fn register(ops: &Registry) {
         .inputs("indices")
         .outputs("distinct, places?")
         .shape(|(), facts| {
-            facts.set(0, facts.dtype(0)?, [Dim::UNKNOWN])?;
+            facts.set(0, facts.dtype(0)?, [facts.dims(0)?.volume().map(|count| (count <= 1).then_some(count))])?;
             if facts.output_count() > 1 { facts.set(1, DType::I32, facts.dims(0)?) } else { Ok(()) }
         })
         .run(|(), call| by_dtype!(call, 0, [i32, i64], T => unique::<T>(call)))

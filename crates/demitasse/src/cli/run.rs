@@ -55,9 +55,11 @@ impl Run {
             report.extend((!names.is_empty()).then(|| format!("{}\n", printable(&names.join(", ")))));
             let tensors = Vec::from_iter(model.run(feeds.borrowed())?);
             let (detections, mut result) = (Detections::find(&tensors, self.threshold), json!({ "files": names }));
+            let no_labels = Labels::new();
+            let class_labels = if detections.is_some() { &no_labels } else { &labels };
             let described = tensors
                 .iter()
-                .map(|(name, tensor)| self.describe(name, tensor, &labels))
+                .map(|(name, tensor)| self.describe(name, tensor, class_labels))
                 .collect::<Result<Vec<_>>>()?;
             if let Some(Report { text, json }) = detections.as_ref().map(|detections| detections.report(&labels)) {
                 report += &text;

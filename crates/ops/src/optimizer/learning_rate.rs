@@ -68,7 +68,7 @@ const POLICIES: &[(&str, Parser)] = &[
     }),
     ("linearWarmup", |settings| Ok(ramp(settings.number("start_multiplier", 0.0)?, settings.count("num_iter", 0)?))),
     ("constantWarmup", |settings| {
-        let (factor, end) = (settings.positive("multiplier", Some(0.5))?, settings.count("num_iter", 0)?);
+        let (factor, end) = (settings.number("multiplier", 0.5)?, settings.count("num_iter", 0)?);
         boxed(move |now| if now < end { factor } else { 1.0 })
     }),
     ("pieceWarmup", |settings| {
