@@ -111,7 +111,9 @@ fn register_pow(ops: &Registry) {
         .run(|op, call| match (op.exponent, call.input_count()) {
             (Some(2.0), 1) => map(call, |x: f32| x * x),
             (Some(exponent), 1) => map(call, |x: f32| x.powf(exponent)),
-            (None, 2) => combine(&op.rule, call, f32::powf),
+            (None, 2) if call.dtype(0)? == DType::F32 => combine(&op.rule, call, f32::powf),
+            (None, 2) if call.dtype(0)? == DType::F64 => combine(&op.rule, call, f64::powf),
+            (None, 2) => by_dtype!(call, 0, [i32, i64], T => integer_power::<T>(&op.rule, call)),
             _ => fail!("the exponent must be given once, as an argument or as a second input"),
         })
         .gradient(pow_gradient)
@@ -123,8 +125,23 @@ fn register_pow(ops: &Registry) {
         .example(|example| operands(example, &[2, 3], &[2]).with("broadcast", 1).with("axis", 0));
 
     gradient(ops, "PowGradient").inputs("dC, A, B, C").run(|rule, call| {
-        chain(rule, call, [0, 1, 2, 3], |dc: f32, a, b, c| (dc * b * a.powf(b - 1.0), dc * c * a.ln()))
+        // Where the power is constant its slope is zero, though the general rules would give NaN at zero.
+        by_dtype!(call, 0, [f32, f64], T => chain(rule, call, [0, 1, 2, 3], |dc: T, a, b, c| {
+            let by_base = if b == 0.0 { 0.0 } else { b * a.powf(b - 1.0) };
+            (dc * by_base, if a == 0.0 && b >= 0.0 { 0.0 } else { dc * c * a.ln() })
+        }))
     });
+}
+
+fn integer_power<T: Number>(rule: &Broadcast, call: &Call<'_>) -> Result<()> {
+    let is_natural = call.input::<T>(1)?.iter().all(|exponent| exponent.to_i64() >= 0);
+    ensure!(is_natural, "{:?} holds a negative exponent, which needs floating-point numbers", call.name(1));
+    combine(rule, call, |base: T, exponent: T| {
+        let exponent = exponent.to_i64();
+        (0..i64::BITS - exponent.leading_zeros()).rev().fold(T::from_i64(1), |power, bit| {
+            if exponent >> bit & 1 == 1 { power.times(power).times(base) } else { power.times(power) }
+        })
+    })
 }
 
 fn pow_gradient(gradient: &mut Gradient<'_>) -> Result<()> {

@@ -1,11 +1,13 @@
 //! Products of matrices and of batches of them.
 
+use std::borrow::Cow;
+
 use demitasse_kernels::{Epilogue, Matrix, matmul, parallel_chunks_mut, threads};
 use demitasse_proto::Argument;
 use demitasse_runtime::Port::{In, InGrad, OutGrad};
 use demitasse_runtime::onnx::{Form, Wire};
 use demitasse_runtime::{Arguments, Call, Error, Gradient, Registry, Result, ensure};
-use demitasse_tensor::{Dim, Dims, Extents};
+use demitasse_tensor::{DType, Dim, Dims, Extents, Number};
 
 use crate::axes::resolve_axis;
 use crate::broadcast::{Aligned, align_numpy};
@@ -115,6 +117,26 @@ pub struct BatchMatMul {
     pub broadcast: bool,
 }
 
+/// A matrix, and whether it is to be transposed.
+type Factor<'a, T> = (&'a [T], bool);
+type Product<T> = fn(Factor<'_, T>, Factor<'_, T>, [usize; 3], &mut [T]);
+
+/// The product for the types that have no tiled kernel.
+fn plain_product<T: Number>(a: Factor<'_, T>, b: Factor<'_, T>, [rows, depth, columns]: [usize; 3], y: &mut [T]) {
+    let ((a, trans_a), (b, trans_b)) = (a, b);
+    let at = |index: usize| b[index % columns * depth + index / columns];
+    let b: Cow<'_, [T]> = if trans_b { (0..depth * columns).map(at).collect() } else { b[..depth * columns].into() };
+    parallel_chunks_mut(y, columns, columns.saturating_mul(1 + depth), |range, y| {
+        y.fill(T::default());
+        for (row, sums) in range.zip(y.chunks_mut(columns)) {
+            for (step, terms) in b.chunks(columns).enumerate() {
+                let factor = a[if trans_a { step * rows + row } else { row * depth + step }];
+                sums.iter_mut().zip(terms).for_each(|(sum, &term)| *sum = sum.plus(factor.times(term)));
+            }
+        }
+    });
+}
+
 struct Batched {
     batch: Aligned,
     sizes: [Dim; 3],
@@ -147,9 +169,24 @@ impl BatchMatMul {
     }
 
     fn run(&self, call: &Call<'_>) -> Result<()> {
-        let (a, b) = (call.input::<f32>(0)?, call.input::<f32>(1)?);
+        if call.dtype(0)? != DType::F32 {
+            return by_dtype!(call, 0, [f64, i32, i64], T => self.run_with::<T>(call, plain_product));
+        }
+        self.run_with(call, |(a, trans_a), (b, trans_b), [rows, depth, columns], y| {
+            matmul(
+                operand(a, rows, depth, trans_a),
+                operand(b, depth, columns, trans_b),
+                y,
+                columns,
+                &Epilogue::default(),
+            );
+        })
+    }
+
+    fn run_with<T: Number>(&self, call: &Call<'_>, product: Product<T>) -> Result<()> {
+        let (a, b) = (call.input::<T>(0)?, call.input::<T>(1)?);
         let Batched { batch, sizes, output } = self.resolve(a.shape.dims(), b.shape.dims())?;
-        let ([mut rows, depth, columns], y) = (numbers(sizes), call.output::<f32>(0, &output)?);
+        let ([mut rows, depth, columns], y) = (numbers(sizes), call.output::<T>(0, &output)?);
         let (trans_a, trans_b) = (self.trans_a && a.shape.len() > 1, self.trans_b && b.shape.len() > 1);
         if y.is_empty() {
             return Ok(());
@@ -166,11 +203,11 @@ impl BatchMatMul {
             }
             position
         };
-        let multiply = |indices: std::ops::Range<usize>, y: &mut [f32]| {
+        let multiply = |indices: std::ops::Range<usize>, y: &mut [T]| {
             for (index, y) in indices.zip(y.chunks_mut(rows * columns)) {
-                let left = operand(&a[position(index, &batch.a) * rows * depth..], rows, depth, trans_a);
-                let right = operand(&b[position(index, &batch.b) * depth * columns..], depth, columns, trans_b);
-                matmul(left, right, y, columns, &Epilogue::default());
+                let left = (&a[position(index, &batch.a) * rows * depth..], trans_a);
+                let right = (&b[position(index, &batch.b) * depth * columns..], trans_b);
+                product(left, right, [rows, depth, columns], y);
             }
         };
         match y.len() / (rows * columns) {
@@ -231,6 +268,9 @@ pub(crate) fn register(ops: &Registry) {
         })
         .onnx(BatchMatMul::onnx)
         .example(|e| e.floats(&[2, 2, 3]).floats(&[2, 3, 4]))
+        .example(|e| {
+            e.values(&[2, 1], &[1i64, -2]).values(&[2, 2], &[3i64, 4, 5, 6]).with("trans_a", 1).with("trans_b", 1)
+        })
         .example(|e| e.floats(&[3, 2, 3, 2]).floats(&[3, 2, 1, 3]).with("trans_a", 1).with("trans_b", 1))
         .example(|e| e.floats(&[3, 1, 2, 3]).floats(&[2, 3, 4]).with("broadcast", 1).not_differentiable())
         .example(|e| e.floats(&[2, 4, 3]).floats(&[3]).with("trans_b", 1).not_differentiable())

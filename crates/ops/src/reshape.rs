@@ -170,6 +170,7 @@ fn register_reshape(ops: &Registry) {
             facts.set(0, facts.dtype(0)?, new)
         })
         .run(|_, call| reshape(call, call.dims(1)?))
+        .gradient(resize_like)
         .onnx(|_, form| form.set(0, form.input(0).reshape_to(form.input(1).apply("Shape"))))
         .example(|example| example.floats(&[2, 3]).floats(&[6]));
 }
