@@ -1,7 +1,67 @@
-"""Demitasse: the Caffe2 runtime, written anew in Rust."""
+"""Demitasse: the Caffe2 runtime, written anew in Rust, with tensors that other frameworks share without copying."""
 
+import importlib as _importlib
+import typing as _typing
+
+from demitasse import _native
+from demitasse import _pickling as _pickling
+from demitasse._creation import (
+    arange,
+    cat,
+    empty,
+    empty_like,
+    full,
+    full_like,
+    manual_seed,
+    ones,
+    ones_like,
+    rand,
+    randn,
+    stack,
+    zeros,
+    zeros_like,
+)
+from demitasse._exchange import as_tensor, asarray, astensor, collate_to_array, from_dlpack, is_tensor, tensor
 from demitasse._model import Model, Port, load
-from demitasse._native import Tensor
+from demitasse._native import (
+    Tensor,
+    bfloat16,
+    device,
+    dtype,
+    float16,
+    float32,
+    float64,
+    from_numpy,
+    int8,
+    int16,
+    int32,
+    int64,
+    string,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
 from demitasse._native import __version__ as __version__
+from demitasse._recording import no_grad
 
-__all__ = ["Model", "Port", "Tensor", "load"]
+# These stay out of `__all__`, where some would hide Python's own types.
+bool, half, float, double, int, long = _native.bool_, float16, float32, float64, int32, int64
+
+if _typing.TYPE_CHECKING:
+    from demitasse import nn as nn
+    from demitasse import ops as ops
+else:
+
+    def __getattr__(name):
+        if name in ("nn", "ops"):
+            return _importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+__all__ = [
+    "Model", "Port", "Tensor", "arange", "as_tensor", "asarray", "astensor", "bfloat16", "cat", "collate_to_array",
+    "device", "dtype", "empty", "empty_like", "float16", "float32", "float64", "from_dlpack", "from_numpy", "full",
+    "full_like", "int8", "int16", "int32", "int64", "is_tensor", "load", "manual_seed", "no_grad", "ones", "ones_like",
+    "rand", "randn", "stack", "string", "tensor", "uint8", "uint16", "uint32", "uint64", "zeros", "zeros_like",
+]  # fmt: skip

@@ -7,7 +7,8 @@ use std::ptr;
 
 use demitasse_proto::{Message, TensorProto};
 use demitasse_runtime::saved;
-use demitasse_tensor::{ByteString, DType, Tensor, sharing};
+use demitasse_tensor::sharing::{self, Foreign};
+use demitasse_tensor::{ByteString, DType, Strides, Tensor};
 use numpy::npyffi::{self, NPY_ARRAY_WRITEABLE, NPY_TYPES, NpyTypes, PY_ARRAY_API, npy_intp};
 use numpy::{PyArray1, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::exceptions::PyRuntimeError;
@@ -16,6 +17,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyString, PyTuple};
 
 use crate::error::OrRaise;
+use crate::release::{Deferred, Safely};
 
 /// Each type that NumPy has too, with NumPy's kind letter and type number.
 const TYPES: [(DType, u8, NPY_TYPES); 12] = [
@@ -130,7 +132,7 @@ pub fn array_from_tensor<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Boun
     let bytes = tensor.as_bytes().or_raise()?;
     // SAFETY: with no address given, NumPy allocates a contiguous array of the tensor's shape and element size.
     unsafe {
-        let array = new_array(py, tensor, ptr::null_mut())?;
+        let array = new_array(py, tensor, ptr::null_mut(), true)?;
         ptr::copy_nonoverlapping(bytes.as_ptr(), (*array.as_array_ptr()).fields.data.cast(), bytes.len());
         Ok(array)
     }
@@ -138,47 +140,59 @@ pub fn array_from_tensor<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Boun
 
 /// Keeps a tensor's memory alive for the arrays that view it.
 #[pyclass(frozen, module = "demitasse._native")]
-struct ArrayMemory(#[expect(dead_code, reason = "held for its destructor")] Tensor);
+struct ArrayMemory(Safely<Tensor>);
 
-/// Memory that an array may write for as long as it likes.
-pub struct Exported {
-    tensor: Tensor,
-    first: usize,
+/// An array on the memory of a tensor from `sharing::export` or `sharing::adopt`, which it may write if the tensor may.
+#[inline]
+pub fn array_on_tensor(py: Python<'_>, tensor: Tensor) -> PyResult<Bound<'_, PyUntypedArray>> {
+    sharing::expose(&tensor);
+    let writable = !sharing::is_read_only(&tensor);
+    view(py, tensor, writable)
 }
 
-impl Exported {
-    /// From now on, writes to `tensor` show in the array and the other way round.
-    pub fn new(tensor: &mut Tensor) -> demitasse_runtime::Result<Self> {
-        if !tensor.is_contiguous() {
-            *tensor = tensor.contiguous()?;
-        }
-        let (tensor, first) = sharing::export(tensor)?;
-        Ok(Self { tensor, first: first.expose_provenance() })
-    }
+/// A read-only array on the tensor's memory, or a copy of strings and bfloat16.
+pub fn array_for_reading(py: Python<'_>, tensor: Tensor) -> PyResult<Bound<'_, PyUntypedArray>> {
+    if has_numpy_type(tensor.dtype()) { view(py, tensor, false) } else { array_from_tensor(py, &tensor) }
+}
 
-    pub fn into_array(self, py: Python<'_>) -> PyResult<Bound<'_, PyUntypedArray>> {
-        let owner = Bound::new(py, ArrayMemory(self.tensor.clone()))?;
-        // SAFETY: `export` gave the address of a contiguous, writable tensor, whose memory `owner` keeps alive. The
-        // array takes over our reference to `owner`, even if setting it as the base fails.
-        unsafe {
-            let array = new_array(py, &self.tensor, ptr::with_exposed_provenance_mut(self.first))?;
-            match PY_ARRAY_API.PyArray_SetBaseObject(py, array.as_array_ptr(), owner.into_ptr()) {
-                0 => Ok(array),
-                _ => Err(PyErr::fetch(py)),
-            }
+/// Whether NumPy can view elements of this type.
+#[inline]
+pub fn has_numpy_type(dtype: DType) -> bool {
+    !matches!(dtype, DType::String | DType::BF16)
+}
+
+#[inline]
+fn view(py: Python<'_>, tensor: Tensor, writable: bool) -> PyResult<Bound<'_, PyUntypedArray>> {
+    let owner = Bound::new(py, ArrayMemory(Safely::new(tensor)))?;
+    let tensor = &*owner.get().0;
+    // SAFETY: `owner` keeps the memory alive. The array takes over our reference to it, even if that fails.
+    unsafe {
+        let array = new_array(py, tensor, sharing::address(tensor).cast(), writable)?;
+        match PY_ARRAY_API.PyArray_SetBaseObject(py, array.as_array_ptr(), owner.into_ptr()) {
+            0 => Ok(array),
+            _ => Err(PyErr::fetch(py)),
         }
     }
 }
 
-/// A contiguous array with the type and shape of `like`, on `data`, or on new memory if that is null.
+/// An array with the type, shape and strides of `like`, on `data`. If that is null, `like` must be contiguous.
 ///
 /// # Safety
 /// Unless it is null, `data` must be valid for all elements as long as the array is used.
-unsafe fn new_array<'py>(py: Python<'py>, like: &Tensor, data: *mut c_void) -> PyResult<Bound<'py, PyUntypedArray>> {
+#[inline]
+unsafe fn new_array<'py>(
+    py: Python<'py>,
+    like: &Tensor,
+    data: *mut c_void,
+    writable: bool,
+) -> PyResult<Bound<'py, PyUntypedArray>> {
     let Some(&(.., number)) = TYPES.iter().find(|row| row.0 == like.dtype()) else {
         return Err(PyRuntimeError::new_err(format!("NumPy has no type for {}", like.dtype())));
     };
-    let flags = if data.is_null() { 0 } else { NPY_ARRAY_WRITEABLE };
+    let flags = if writable && !data.is_null() { NPY_ARRAY_WRITEABLE } else { 0 };
+    let in_bytes = |stride: isize| stride.wrapping_mul(like.dtype().size() as isize);
+    let mut strides: Option<Strides> =
+        (!like.is_contiguous()).then(|| like.strides().into_iter().map(in_bytes).collect());
     // SAFETY: a tensor's sizes fit an `isize`, and NumPy only reads them. It returns a new array or sets an exception.
     unsafe {
         let array = PY_ARRAY_API.PyArray_New(
@@ -187,7 +201,7 @@ unsafe fn new_array<'py>(py: Python<'py>, like: &Tensor, data: *mut c_void) -> P
             like.rank() as c_int,
             like.shape().as_ptr().cast::<npy_intp>().cast_mut(),
             number as c_int,
-            ptr::null_mut(),
+            strides.as_mut().map_or(ptr::null_mut(), |strides| strides.as_mut_ptr()),
             data,
             0,
             flags,
@@ -195,6 +209,42 @@ unsafe fn new_array<'py>(py: Python<'py>, like: &Tensor, data: *mut c_void) -> P
         );
         Ok(Bound::from_owned_ptr_or_err(py, array)?.cast_into_unchecked())
     }
+}
+
+/// The type of an array's numbers, whatever their byte order.
+#[inline]
+pub fn number_type(array: &Bound<'_, PyUntypedArray>) -> PyResult<Option<DType>> {
+    let descriptor = array.dtype();
+    let (kind, size) = (descriptor.kind(), descriptor.itemsize());
+    if let Some(row) = TYPES.iter().find(|row| row.1 == kind && row.0.size() == size) {
+        return Ok(Some(row.0));
+    }
+    // The package ml_dtypes adds this type to NumPy, and JAX uses it.
+    Ok((size == 2 && descriptor.getattr("name")?.eq("bfloat16")?).then_some(DType::BF16))
+}
+
+/// A tensor on the memory of an array of `dtype`, or the reason why there can be none.
+#[inline]
+pub fn tensor_on_array(array: &Bound<'_, PyUntypedArray>, dtype: DType) -> PyResult<Result<Tensor, &'static str>> {
+    if !array.is_exact_instance_of::<PyUntypedArray>() {
+        refuse_masked(array)?;
+    }
+    // SAFETY: the pointer is that of a live array.
+    let (first, flags) = unsafe { ((*array.as_array_ptr()).fields.data, (*array.as_array_ptr()).fields.flags) };
+    let (shape, size) = (array.shape(), dtype.size() as isize);
+    let is_odd = |(&length, &stride): (&usize, &isize)| length > 1 && stride % size != 0;
+    if array.dtype().is_native_byteorder() == Some(false) {
+        return Ok(Err("its byte order is not the machine's"));
+    }
+    if first.addr() % dtype.size() != 0 || shape.iter().zip(array.strides()).any(is_odd) {
+        return Ok(Err("its elements are not aligned"));
+    }
+    let strides: Strides = array.strides().iter().map(|stride| stride / size).collect();
+    let (writable, owner) = (flags & NPY_ARRAY_WRITEABLE != 0, Box::new(Deferred::new(array.clone().unbind())));
+    // SAFETY: the owner keeps the array alive, and NumPy does not resize an array that others refer to.
+    unsafe { sharing::import(Foreign { first: first.cast(), dtype, shape, strides: &strides, writable, owner }) }
+        .map(Ok)
+        .or_raise()
 }
 
 /// The array that a serialized `TensorProto` holds.

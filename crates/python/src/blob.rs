@@ -16,6 +16,7 @@ use crate::array::{Numbers, array_from_tensor, byte_string, tensor_from_array};
 use crate::error::OrRaise;
 use crate::gil::released;
 use crate::tensor_view::TensorView;
+use crate::torch;
 
 /// A place in a workspace that holds one value.
 #[pyclass(frozen, module = "demitasse._native")]
@@ -26,7 +27,7 @@ pub struct Blob {
 
 #[pymethods]
 impl Blob {
-    /// Copies in an array, a string or a `TensorProto`.
+    /// Copies in an array, a string or a `TensorProto`, or becomes one object with a `torch.Tensor`.
     #[pyo3(signature = (arg, device_option = None))]
     fn feed(&self, arg: &Bound<'_, PyAny>, device_option: Option<&Bound<'_, PyAny>>) -> PyResult<bool> {
         feed(&self.name, || self.blob.clone(), arg, device_option).map(|()| true)
@@ -35,6 +36,11 @@ impl Blob {
     /// A copy of the value.
     fn fetch<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         fetch(py, &self.name, &self.blob)
+    }
+
+    /// The `torch.Tensor` that the blob is one object with from now on.
+    fn to_torch(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
+        torch::fetch(py, &self.name, &self.blob)
     }
 
     fn is_tensor(&self, py: Python<'_>) -> PyResult<bool> {
@@ -55,6 +61,7 @@ impl Blob {
     /// Drops the value.
     fn reset(&self, py: Python<'_>) {
         py.detach(|| self.blob.set(Value::Empty));
+        crate::release::run_pending(py);
     }
 
     /// The memory that the value takes.
@@ -70,7 +77,7 @@ impl Blob {
 
     /// The value as a serialized `BlobProto` of that name.
     fn serialize(&self, py: Python<'_>, name: &str) -> PyResult<Vec<u8>> {
-        released(py, || Ok(saved::value_to_proto(name, &self.blob.read())?.encode())).or_raise()
+        released(py, || self.blob.visit(|| Ok(saved::value_to_proto(name, &self.blob.read())?.encode()))).or_raise()
     }
 
     /// Takes the value of a serialized `BlobProto`.
@@ -81,10 +88,15 @@ impl Blob {
 
 /// A clone of the value. It waits, if it has to, without the GIL.
 pub fn current_value(py: Python<'_>, blob: &runtime::Blob) -> PyResult<Value> {
-    match blob.try_read() {
-        Some(value) => Ok(value.clone()),
-        None => released(py, || Ok(blob.read().clone())).or_raise(),
+    if let Some(value) = blob.try_read().filter(|_| !blob.may_have_guest()) {
+        return Ok(value.clone());
     }
+    // A guest's memory is only lent, so no clone may outlive the visit.
+    let read = || match &*blob.read() {
+        Value::Tensor(tensor) if blob.may_have_guest() => Ok(tensor.deep_copy()?.into()),
+        value => Ok(value.clone()),
+    };
+    released(py, || blob.visit(read)).or_raise()
 }
 
 fn store(blob: &runtime::Blob, value: Value) -> runtime::Result<()> {
@@ -107,6 +119,9 @@ pub fn feed(
     }
     let py = value.py();
     let Some(numbers) = value.cast::<PyUntypedArray>().ok().map(Numbers::of).transpose()?.flatten() else {
+        if torch::is_tensor(value)? {
+            return torch::feed(value, blob);
+        }
         let (value, blob) = (convert(name, value)?, blob());
         return released(py, || store(&blob, value)).or_raise();
     };
@@ -127,6 +142,9 @@ fn convert(name: &str, value: &Bound<'_, PyAny>) -> PyResult<Value> {
     if let Ok(array) = value.cast::<PyUntypedArray>() {
         return Ok(tensor_from_array(array)?.into());
     }
+    if let Ok(tensor) = value.cast::<crate::tensor::Tensor>() {
+        return Ok(tensor.get().values().deep_copy().or_raise()?.into());
+    }
     if let Some(string) = byte_string(value) {
         return Ok(Value::Object(Arc::new(PlainString(string?))));
     }
@@ -135,7 +153,7 @@ fn convert(name: &str, value: &Bound<'_, PyAny>) -> PyResult<Value> {
         return Ok(saved::tensor_from_proto(&decode::<TensorProto>(value)?).or_raise()?.into());
     }
     Err(PyRuntimeError::new_err(format!(
-        "{name:?} was given a {found}, but takes a NumPy array, a string or a TensorProto\nhelp: pass np.asarray(value)"
+        "{name:?} was given a {found}, but takes an array, a tensor, a string or a TensorProto\nhelp: pass np.asarray(value)"
     )))
 }
 

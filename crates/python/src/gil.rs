@@ -32,5 +32,7 @@ fn check_signals() -> Result<()> {
 ///
 /// Anything that may wait for a blob belongs in here: the operator that holds the blob may be waiting for the GIL.
 pub fn released<T: Send>(py: Python<'_>, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
-    py.detach(|| guarded(|| SIGNALS.clone().govern(work)))
+    let result = py.detach(|| guarded(|| SIGNALS.clone().govern(work)));
+    crate::release::run_pending(py);
+    result
 }

@@ -1,20 +1,30 @@
 //! `demitasse._native`, the extension module under both Python packages.
 
+#![allow(unexpected_cfgs, reason = "PyO3's `multiple-pymethods` names systems that some compilers do not know")]
+
 mod array;
 mod blob;
+mod dlpack;
+mod dtype;
 mod error;
 mod examples;
+mod exchange;
+mod functions;
 mod gil;
 mod graph;
+mod indexing;
 mod memory;
 mod model;
 mod net;
 mod observer;
+mod operands;
 mod plan;
 mod python_operator;
+mod release;
 mod schema;
 mod tensor;
 mod tensor_view;
+mod torch;
 mod workspace;
 
 use demitasse_runtime::Registry;
@@ -32,8 +42,12 @@ mod _native {
     use crate::{
         array::{array_from_proto, array_to_proto},
         blob::Blob,
+        dlpack::from_capsule,
+        dtype::{Device, ElementType},
         error::set_operator_error_hook,
         examples::operator_examples,
+        exchange::{from_numpy, inspect_memory, open_shared, peek, shared_location, strings},
+        functions::{call_operator, concatenate, set_recording, zeros},
         graph::{
             backward_pass, clone_net, extract_predictor, inject_copies, operator_devices, operator_gradient,
             operators_between, plan_partial_clone, single_assignment,
@@ -44,9 +58,11 @@ mod _native {
         observer::Observer,
         plan::BackgroundPlan,
         python_operator::set_python_operator_factory,
+        release::run_pending_releases,
         schema::{OpSchema, OpSchemaArgument},
-        tensor::Tensor,
+        tensor::{Parameter, Tensor},
         tensor_view::TensorView,
+        torch::array_on_torch,
         workspace::Workspace,
     };
 
@@ -71,6 +87,8 @@ mod _native {
     #[pymodule_init]
     fn initialize(module: &Bound<'_, PyModule>) -> PyResult<()> {
         crate::python_operator::register(crate::registry());
+        crate::dtype::add_all(module)?;
+        crate::release::stop_at_exit(module)?;
         module.add("__version__", env!("CARGO_PKG_VERSION"))
     }
 }

@@ -8,8 +8,11 @@ use demitasse_tensor::Tensor as Values;
 use pyo3::prelude::*;
 
 use crate::error::OrRaise;
+use crate::exchange::values_of;
 use crate::gil::released;
-use crate::tensor::{Tensor, values_of};
+use crate::release::Safely;
+use crate::tensor::Tensor;
+use crate::torch::Loan;
 
 type PortFields = (String, Option<&'static str>, Option<Vec<Option<usize>>>);
 type Feeds<'py> = Vec<(String, Bound<'py, PyAny>)>;
@@ -25,8 +28,21 @@ fn fields(ports: &[Port]) -> Vec<PortFields> {
     ports.iter().map(|port| (port.name.clone(), port.dtype.map(|dtype| dtype.name()), port.shape.clone())).collect()
 }
 
-fn converted<'a>(feeds: &'a Feeds<'_>) -> PyResult<Vec<(&'a str, Values)>> {
-    feeds.iter().map(|(name, value)| Ok((name.as_str(), values_of(value, name)?))).collect()
+/// The caller's memory, for one run. The views are dropped before the loans end.
+#[derive(Default)]
+struct Inputs<'a> {
+    views: Vec<(&'a str, Values)>,
+    loans: Vec<Loan>,
+}
+
+fn converted<'a>(feeds: &'a Feeds<'_>) -> PyResult<Safely<Inputs<'a>>> {
+    let mut inputs = Inputs::default();
+    for (name, value) in feeds {
+        let (values, loan) = values_of(value, name)?;
+        inputs.views.push((name, values));
+        inputs.loans.extend(loan);
+    }
+    Ok(Safely::new(inputs))
 }
 
 #[pymethods]
@@ -57,13 +73,13 @@ impl Model {
 
     fn run(&self, py: Python<'_>, feeds: Feeds<'_>) -> PyResult<Vec<Tensor>> {
         let inputs = converted(&feeds)?;
-        let outputs = released(py, || self.0.run(inputs.iter().cloned())).or_raise()?;
-        Ok(outputs.into_iter().map(|(_, values)| Tensor::from(values)).collect())
+        let outputs = released(py, || self.0.run(inputs.views.iter().cloned())).or_raise()?;
+        outputs.into_iter().map(|(_, values)| Tensor::holding(values)).collect()
     }
 
     fn to_onnx(&self, py: Python<'_>, path: PathBuf, examples: Feeds<'_>) -> PyResult<()> {
         let examples = converted(&examples)?;
-        released(py, || self.0.to_onnx(path, examples.iter().cloned())).or_raise()
+        released(py, || self.0.to_onnx(path, examples.views.iter().cloned())).or_raise()
     }
 }
 

@@ -23,7 +23,7 @@ impl Net {
         mut run: impl FnMut() -> runtime::Result<()> + Send,
     ) -> runtime::Result<()> {
         // An empty net never asks for an interrupt itself.
-        released(py, || (0..runs).try_for_each(|_| interrupt::current().check().and_then(|()| run())))
+        released(py, || self.0.visit(|| (0..runs).try_for_each(|_| interrupt::current().check().and_then(|()| run()))))
     }
 
     fn raise(&self, py: Python<'_>, error: runtime::Error) -> PyErr {

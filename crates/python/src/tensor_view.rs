@@ -1,12 +1,12 @@
 //! `TensorCPU`: the tensor in a blob, to be read and written where it lies.
 
 use demitasse_runtime::{Blob, Error, Result, data_type};
-use demitasse_tensor::{DType, Tensor, element_count};
+use demitasse_tensor::{DType, Tensor, element_count, sharing};
 use numpy::PyUntypedArray;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use crate::array::{Exported, array_from_tensor};
+use crate::array::{array_from_tensor, array_on_tensor, has_numpy_type};
 use crate::blob::{current_value, feed};
 use crate::error::OrRaise;
 use crate::gil::released;
@@ -24,7 +24,7 @@ impl TensorView {
     }
 
     fn change<T: Send>(&self, py: Python<'_>, change: impl FnOnce(&mut Tensor) -> Result<T> + Send) -> PyResult<T> {
-        released(py, || change(self.blob.write().make_tensor())).or_raise()
+        released(py, || self.blob.visit(|| change(self.blob.write().make_tensor()))).or_raise()
     }
 
     fn tensor(&self, py: Python<'_>) -> PyResult<Tensor> {
@@ -39,9 +39,10 @@ impl TensorView {
     /// It stays valid when the blob is resized or dropped, but no longer shows the blob then.
     #[getter]
     fn data<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyUntypedArray>> {
-        let export = |tensor: &mut Tensor| (tensor.dtype() != DType::String).then(|| Exported::new(tensor)).transpose();
+        let export =
+            |tensor: &mut Tensor| Ok(has_numpy_type(tensor.dtype()).then(|| sharing::export(tensor)).transpose()?);
         match self.change(py, export)? {
-            Some(exported) => exported.into_array(py),
+            Some(exported) => array_on_tensor(py, exported),
             None => self.fetch(py),
         }
     }

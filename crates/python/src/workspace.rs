@@ -36,7 +36,8 @@ impl Workspace {
     }
 
     fn fact(&self, name: &str) -> runtime::Result<Fact> {
-        Ok(self.0.blob(name)?.read().as_tensor().map(Fact::like).unwrap_or_default())
+        let blob = self.0.blob(name)?;
+        blob.visit(|| Ok(blob.read().as_tensor().map(Fact::like).unwrap_or_default()))
     }
 }
 

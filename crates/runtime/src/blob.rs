@@ -5,6 +5,7 @@ use std::sync::Arc;
 use demitasse_tensor::{Bool, Tensor, sharing};
 use parking_lot::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 
+use crate::guest::Lodging;
 use crate::{Error, Result};
 
 /// Something other than a tensor that a blob can hold, such as a mutex, a counter or a queue.
@@ -90,29 +91,35 @@ impl fmt::Display for Value {
 /// An operator holds the locks of its blobs while it runs. Hold at most one yourself, and never wait for one while
 /// holding Python's GIL.
 #[derive(Clone, Default)]
-pub struct Blob(Arc<RwLock<Value>>);
+pub struct Blob(pub(crate) Arc<Place>);
+
+#[derive(Default)]
+pub(crate) struct Place {
+    value: RwLock<Value>,
+    pub(crate) lodging: Lodging,
+}
 
 impl Blob {
     /// Waits until no operator writes the blob.
     #[inline]
     pub fn read(&self) -> RwLockReadGuard<'_, Value> {
-        self.0.read()
+        self.0.value.read()
     }
 
     /// Waits until no operator uses the blob.
     #[inline]
     pub fn write(&self) -> RwLockWriteGuard<'_, Value> {
-        self.0.write()
+        self.0.value.write()
     }
 
     /// [`Self::read`], if that needs no waiting.
     pub fn try_read(&self) -> Option<RwLockReadGuard<'_, Value>> {
-        self.0.try_read()
+        self.0.value.try_read()
     }
 
     /// [`Self::write`], if that needs no waiting.
     pub fn try_write(&self) -> Option<RwLockWriteGuard<'_, Value>> {
-        self.0.try_write()
+        self.0.value.try_write()
     }
 
     /// Replaces the value, which ends any aliasing. The old one is released outside the lock.
@@ -123,6 +130,10 @@ impl Blob {
 
     /// Gives the blob the tensor's values. If it is an alias of the same extent, they show in the other blobs too.
     pub fn feed(&self, tensor: Tensor) -> Result<()> {
+        self.visit(|| self.store(tensor))
+    }
+
+    fn store(&self, tensor: Tensor) -> Result<()> {
         let mut value = self.write();
         let old = match &mut *value {
             Value::Tensor(held) if sharing::is_alias(held) => return Ok(held.copy_from(&tensor)?),
@@ -135,7 +146,7 @@ impl Blob {
 
     /// The tensor as it is now, untouched by later writes. `name` is for the error.
     pub fn fetch(&self, name: &str) -> Result<Tensor> {
-        Ok(sharing::snapshot(self.read().tensor(name)?)?)
+        self.visit(|| Ok(sharing::snapshot(self.read().tensor(name)?)?))
     }
 
     /// The same for all clones of a blob. Locks are taken in this order.

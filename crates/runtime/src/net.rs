@@ -3,7 +3,7 @@ use std::sync::Arc;
 use demitasse_proto::{NetDef, OperatorDef};
 use parking_lot::RwLock;
 
-use crate::{Observer, Operator, Result, Step, Workspace, interrupt};
+use crate::{Observer, Operator, Result, Step, Workspace, guest, interrupt};
 
 /// A net that is ready to run: names are resolved and arguments parsed.
 ///
@@ -41,10 +41,17 @@ impl Net {
     /// Like [`Self::run`], but leaves running each step to `run`, which can time or observe it.
     pub fn run_with(&self, mut run: impl FnMut(usize, &Step) -> Result<()>) -> Result<()> {
         let interrupt = interrupt::current();
-        self.steps.iter().enumerate().try_for_each(|(index, step)| {
-            interrupt.check()?;
-            run(index, step)
+        self.visit(|| {
+            self.steps.iter().enumerate().try_for_each(|(index, step)| {
+                interrupt.check()?;
+                run(index, step)
+            })
         })
+    }
+
+    /// [`crate::Blob::visit`] for all of its blobs, so that each guest lends its memory once and not for each step.
+    pub fn visit<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        guest::visit(self.steps.iter().flat_map(Step::blobs), work)
     }
 }
 

@@ -193,8 +193,11 @@ impl Loop<'_> {
     /// A stop blob that nothing has written yet is false.
     fn should_stop(&self) -> Result<bool> {
         let Some(blob) = &self.stop_blob else { return Ok(false) };
-        let value = blob.read();
-        match (&*value, value.as_tensor().map(|tensor| tensor.as_slice::<Bool>())) {
+        blob.visit(|| self.read_stop(&blob.read()))
+    }
+
+    fn read_stop(&self, value: &Value) -> Result<bool> {
+        match (value, value.as_tensor().map(|tensor| tensor.as_slice::<Bool>())) {
             (Value::Empty, _) => Ok(false),
             (_, Some(Ok([stop]))) => Ok(stop.get()),
             (other, _) => {

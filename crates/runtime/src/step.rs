@@ -5,7 +5,7 @@ use smallvec::SmallVec;
 
 use crate::operator::guarded;
 use crate::workspace::WeakWorkspace;
-use crate::{Blob, Declaration, Error, Operator, Result, Source, Value, Workspace};
+use crate::{Blob, Declaration, Error, Operator, Result, Source, Value, Workspace, guest};
 
 /// What a kernel declared with `run_in_workspace` sees of one run. No blob is locked.
 #[allow(missing_docs)]
@@ -92,6 +92,16 @@ impl Step {
 
     /// Runs the operator, with its blobs locked.
     pub fn run(&self) -> Result<()> {
+        while !guest::visit(self.blobs(), || self.try_run())? {}
+        Ok(())
+    }
+
+    pub(crate) fn blobs(&self) -> impl Iterator<Item = &Blob> + Clone {
+        self.locks.iter().map(|(blob, _)| blob)
+    }
+
+    /// Gives `false`, having done nothing, if a guest has just moved into one of the blobs.
+    fn try_run(&self) -> Result<bool> {
         if let Some(kernel) = &self.operator.declaration.workspace_kernel {
             let run = || {
                 let workspace =
@@ -100,15 +110,21 @@ impl Step {
                 let call = WorkspaceCall { workspace, definition, inputs: &self.inputs, outputs: &self.outputs };
                 kernel(&*self.operator.arguments, &call)
             };
-            return guarded(run).map_err(|error| self.operator.blame(error));
+            return guarded(run).map(|()| true).map_err(|error| self.operator.blame(error));
         }
         let mut reads = SmallVec::<[_; 6]>::new();
         let mut writes = SmallVec::<[_; 6]>::new();
         writes.resize_with(self.outputs.len(), || None);
         for (blob, access) in &self.locks {
-            match *access {
-                Access::Read(_) => reads.push(blob.read()),
-                Access::Write(output) => writes[output] = Some(blob.write()),
+            let value: &Value = match *access {
+                Access::Read(position) => {
+                    reads.push(blob.read());
+                    &reads[position]
+                }
+                Access::Write(output) => writes[output].insert(blob.write()),
+            };
+            if blob.has_new_guest(value) {
+                return Ok(false);
             }
         }
         let mut sources = SmallVec::<[Source<'_>; 6]>::new();
@@ -120,7 +136,7 @@ impl Step {
         }
         let mut outputs = SmallVec::<[&mut Value; 6]>::new();
         writes.iter_mut().flatten().for_each(|guard| outputs.push(guard));
-        self.operator.run(&sources, &mut outputs)
+        self.operator.run(&sources, &mut outputs).map(|()| true)
     }
 }
 

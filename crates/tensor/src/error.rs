@@ -18,6 +18,8 @@ pub enum TensorError {
     Rank(usize),
     #[error("the tensor is a strided view, but contiguous memory is wanted; call `contiguous` first")]
     Strided,
+    #[error("shared memory could not be had: {0}")]
+    SharedMemory(#[from] std::io::Error),
     #[error("{0}")]
     View(String),
 }

@@ -5,6 +5,8 @@ mod dim;
 mod dtype;
 mod element;
 mod error;
+#[cfg(unix)]
+pub mod shared_memory;
 pub mod sharing;
 mod storage;
 mod strided;

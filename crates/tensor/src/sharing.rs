@@ -8,12 +8,12 @@
 use std::any::Any;
 use std::ops::Range;
 use std::ptr::NonNull;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, PoisonError};
 
 use crate::storage::Storage;
 use crate::strided::reach;
-use crate::{DType, Result, Shape, Tensor, TensorError, element_count};
+use crate::{DType, Result, Shape, Strides, Tensor, TensorError, by_number, copy_strided, element_count};
 
 /// Identifies the values of a tensor: two equal versions of one shape mean equal contents.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -63,8 +63,8 @@ pub fn snapshot(tensor: &Tensor) -> Result<Tensor> {
 
 /// Hands the memory to other code, which may write it for as long as the returned tensor lives.
 ///
-/// Gives that tensor and the address of its first element. Read-only memory is copied first.
-pub fn export(tensor: &mut Tensor) -> Result<(Tensor, *mut u8)> {
+/// Read-only memory is copied first.
+pub fn export(tensor: &mut Tensor) -> Result<Tensor> {
     if tensor.dtype == DType::String {
         return Err(TensorError::View("strings cannot be shared with other frameworks".into()));
     }
@@ -72,9 +72,115 @@ pub fn export(tensor: &mut Tensor) -> Result<(Tensor, *mut u8)> {
         *tensor = tensor.deep_copy()?;
     }
     let held = alias(tensor)?;
-    held.storage.exposed.store(true, Relaxed);
-    let first = held.first();
-    Ok((held, first))
+    expose(&held);
+    Ok(held)
+}
+
+/// [`export`] for a tensor from [`adopt`] or [`import`], which is handed over as it lies, strided or read-only.
+#[inline]
+pub fn expose(tensor: &Tensor) {
+    tensor.storage.exposed.store(true, Relaxed);
+}
+
+/// The address of the first element. Only exposed memory may be written through it.
+#[inline]
+pub fn address(tensor: &Tensor) -> *mut u8 {
+    tensor.first()
+}
+
+/// Makes the tensor one whose views all see each other's writes. Memory that clones rely on is copied first.
+#[inline]
+pub fn adopt(mut tensor: Tensor) -> Result<Tensor> {
+    if tensor.dtype != DType::String && !tensor.storage.read_only && !tensor.is_alias() {
+        tensor.prepare_write()?;
+        tensor.storage.aliased.store(true, Relaxed);
+    }
+    Ok(tensor)
+}
+
+/// Whether the memory must never be written.
+#[inline]
+pub fn is_read_only(tensor: &Tensor) -> bool {
+    tensor.storage.read_only
+}
+
+/// Whether code that does not count its writes can reach the memory.
+#[inline]
+pub fn is_exposed(tensor: &Tensor) -> bool {
+    tensor.storage.exposed.load(Relaxed)
+}
+
+/// How often the memory has been written through any tensor on it.
+#[inline]
+pub fn write_count(tensor: &Tensor) -> u64 {
+    tensor.storage.writes.load(Relaxed)
+}
+
+/// How many tensors keep the memory alive.
+pub fn view_count(tensor: &Tensor) -> usize {
+    Arc::strong_count(&tensor.storage)
+}
+
+/// Whether the two view one storage.
+pub fn same_storage(a: &Tensor, b: &Tensor) -> bool {
+    Arc::ptr_eq(&a.storage, &b.storage)
+}
+
+/// Keeps `keepsake` until the last view of the memory has gone and the memory has been given back.
+pub fn keep_with(tensor: &Tensor, keepsake: Arc<dyn Any + Send + Sync>) {
+    let extras = tensor.storage.extras.get_or_init(Box::default);
+    extras.keepsakes.lock().unwrap_or_else(PoisonError::into_inner).push(keepsake);
+}
+
+/// Fails unless [`assign`] can write to this view.
+pub fn check_writable(target: &Tensor) -> Result<()> {
+    let reason = match target.dtype {
+        _ if target.storage.read_only => "its memory is read-only",
+        _ if !target.storage.aliased.load(Relaxed) => "its values are not shared with its views",
+        _ if may_repeat_elements(target) => "several of its elements may lie at one address",
+        _ => return Ok(()),
+    };
+    Err(TensorError::View(format!("the tensor, {target}, cannot be written in place: {reason}\nhelp: clone it first")))
+}
+
+fn may_repeat_elements(tensor: &Tensor) -> bool {
+    let Some(strides) = &tensor.strides else { return false };
+    let mut axes: Vec<_> = strides.iter().map(|stride| stride.unsigned_abs()).zip(tensor.shape.clone()).collect();
+    axes.retain(|&(_, size)| size > 1);
+    axes.sort_unstable();
+    let span = |span: usize, (stride, size): (usize, usize)| (stride > span).then(|| span + stride * (size - 1));
+    axes.into_iter().try_fold(0, span).is_none()
+}
+
+/// Writes `source` through a view of any strides. Both have one type and one shape, and they may overlap.
+pub fn assign(target: &Tensor, source: &Tensor) -> Result<()> {
+    check_writable(target)?;
+    if (target.dtype, &target.shape) != (source.dtype, &source.shape) {
+        return Err(TensorError::View(format!("{source} cannot be written to {target}")));
+    }
+    if overlap(target, source) {
+        return assign(target, &source.deep_copy()?);
+    }
+    target.storage.writes.fetch_add(1, Relaxed);
+    let (from_strides, to_strides): (Strides, Strides) = (source.strides(), target.strides());
+    let span = addresses(target);
+    let start = target.storage.data.as_ptr().with_addr(span.start);
+    by_number!(target.dtype, T => {
+        let (values, from) = if source.is_contiguous() { (source.bits::<T>()?, 0) } else { source.whole_storage()? };
+        // SAFETY: the span lies inside writable, aligned storage, whose holders expect writes through aliases, and
+        // `values` has no byte in it.
+        let slots = unsafe { std::slice::from_raw_parts_mut(start.cast::<T>(), span.len() / size_of::<T>()) };
+        let to = (target.first().addr() - span.start) / size_of::<T>();
+        copy_strided(&target.shape, (values, from, &from_strides), (slots, to, &to_strides));
+        Ok(())
+    }, else Err(TensorError::View("strings cannot be written in place".into())))
+}
+
+/// The same view of the memory that this tensor's contents have moved to, if they have.
+#[inline]
+pub fn moved(tensor: &Tensor) -> Option<Tensor> {
+    let successor = tensor.storage.extras.get()?.successor.get()?;
+    Some(Tensor { storage: successor.clone(), ..tensor.clone() })
 }
 
 /// Whether the two may have a byte in common.
@@ -136,6 +242,12 @@ pub unsafe fn import(memory: Foreign<'_>) -> Result<Tensor> {
         strides,
         low.unsigned_abs(),
     )
+}
+
+/// A view that leaves the memory alone: writing to it, or to a clone of it, makes a private copy.
+pub fn protect(tensor: Tensor) -> Tensor {
+    let (data, bytes, view) = (tensor.storage.data, tensor.storage.bytes, tensor.clone());
+    Tensor { storage: Arc::new(Storage::foreign(data, bytes, false, Box::new(tensor))), ..view }
 }
 
 /// The owner that [`import`] was given, if the memory is foreign.

@@ -4,6 +4,7 @@ use std::alloc::{Layout, alloc_zeroed, dealloc};
 use std::any::Any;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use crate::{ByteString, DType};
 
@@ -22,6 +23,16 @@ pub(crate) struct Storage {
     /// Code that does not count its writes can reach this memory.
     pub(crate) exposed: AtomicBool,
     pub(crate) read_only: bool,
+    /// It comes after `owner`, so that keepsakes are dropped once the memory has been given back.
+    pub(crate) extras: OnceLock<Box<Extras>>,
+}
+
+/// What few storages need.
+#[derive(Default)]
+pub(crate) struct Extras {
+    pub(crate) keepsakes: Mutex<Vec<Arc<dyn Any + Send + Sync>>>,
+    /// Where the contents have moved to.
+    pub(crate) successor: OnceLock<Arc<Storage>>,
 }
 
 enum Owner {
@@ -48,6 +59,7 @@ impl Storage {
             aliased: false.into(),
             exposed: false.into(),
             read_only: false,
+            extras: OnceLock::new(),
         }
     }
 

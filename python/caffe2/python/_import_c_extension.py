@@ -62,6 +62,7 @@ def create_child_workspace(parent_ws_name: str, child_ws_name: str) -> None:
 def reset_workspace(root_folder: str | None = None) -> bool:
     named.current = named.by_name[named.name] = Workspace()
     named.current._root_folder = root_folder or "."
+    _native.run_pending_releases()
     return True
 
 

@@ -93,7 +93,10 @@ def WorkspaceGuard(workspace_name: str) -> Iterator[None]:
 
 
 def FeedBlob(name: Any, arr: Any, device_option: caffe2_pb2.DeviceOption | None = None) -> bool:
-    """Copies an array, a string or a `TensorProto` into a blob. The name scope does not apply."""
+    """Copies an array, a string or a `TensorProto` into a blob. The name scope does not apply.
+
+    A `torch.Tensor` is not copied: it and the blob become one object.
+    """
     device = scope.CurrentDeviceScope() if device_option is None else device_option
     return named.current._handle.feed(name if type(name) is str else StringifyBlobName(name), arr, device)
 
@@ -101,6 +104,11 @@ def FeedBlob(name: Any, arr: Any, device_option: caffe2_pb2.DeviceOption | None 
 def FetchBlob(name: Any) -> Any:
     """A copy of a blob: an array for a tensor, and bytes for a string."""
     return named.current._handle.fetch(name if type(name) is str else StringifyBlobName(name))
+
+
+def FetchTorch(name: Any) -> Any:
+    """The `torch.Tensor` that a blob is one object with from now on: values, size and shape change together."""
+    return named.current._handle.blob(StringifyBlobName(name)).to_torch()
 
 
 def FetchBlobs(names: Iterable[Any]) -> list[Any]:

@@ -1,0 +1,146 @@
+//! Running one operator on variables.
+
+use std::sync::Arc;
+
+use demitasse_ops::registry;
+use demitasse_runtime::{Error, Grad, Operator, OperatorDef, Result, Source, Value, Workspace, ensure};
+use demitasse_tensor::{Tensor, sharing};
+use smallvec::SmallVec;
+
+use crate::Variable;
+use crate::tape::{Edge, Node, Saved};
+
+/// An operator with its arguments parsed.
+#[derive(Clone)]
+pub(crate) struct Function(pub Arc<Operator>);
+
+/// A [`Function`] that is made once.
+macro_rules! cached {
+    ($definition:expr) => {{
+        static FUNCTION: std::sync::LazyLock<$crate::function::Function> = std::sync::LazyLock::new(|| {
+            $crate::function::Function::new($definition).expect("the operator is built in, and its use is fixed")
+        });
+        &*FUNCTION
+    }};
+}
+pub(crate) use cached;
+
+fn numbered(prefix: &str, count: usize) -> Vec<String> {
+    (0..count).map(|index| format!("{prefix} {index}")).collect()
+}
+
+/// An operator with so many inputs, and one output.
+pub(crate) fn define(kind: &str, inputs: usize) -> OperatorDef {
+    OperatorDef::new(kind, numbered("input", inputs), numbered("output", 1))
+}
+
+impl Function {
+    pub fn new(definition: OperatorDef) -> Result<Self> {
+        Ok(Self(Arc::new(Operator::new(registry(), definition, None)?)))
+    }
+
+    /// The only output, with nothing recorded.
+    #[inline]
+    pub fn compute<const N: usize>(&self, inputs: [Tensor; N]) -> Result<Tensor> {
+        let (inputs, mut output) = (inputs.map(Value::from), Value::Empty);
+        self.0.run(&inputs.each_ref().map(Source::Value), &mut [&mut output])?;
+        match output {
+            Value::Tensor(tensor) => Ok(tensor),
+            other => other.tensor("output 0").cloned(),
+        }
+    }
+
+    /// The only output, recorded if a gradient is to flow through it.
+    #[inline]
+    pub fn apply<const N: usize>(&self, inputs: [&Variable; N]) -> Result<Variable> {
+        let output = self.compute(inputs.map(Variable::values))?;
+        let mut edges = SmallVec::<[Option<Edge>; 2]>::new();
+        for input in inputs.iter().filter(|_| output.dtype().is_float()) {
+            edges.push(input.edge()?);
+        }
+        if edges.iter().all(Option::is_none) {
+            return Variable::new(output);
+        }
+        let output = sharing::adopt(output)?;
+        let values = inputs.iter().map(|input| input.values()).chain([output.clone()]);
+        let saved = values.map(|tensor| Saved::new(tensor.into())).collect::<Result<_>>()?;
+        Variable::computed(output, Some(Node::new(self, edges.into_vec(), saved).output(0)))
+    }
+
+    /// Runs any operator, even one that needs a workspace.
+    pub fn evaluate(&self, inputs: &[Value]) -> Result<Vec<Value>> {
+        let definition = self.0.definition();
+        if self.0.declaration().needs_workspace() {
+            let workspace = Workspace::new(registry());
+            definition
+                .input
+                .iter()
+                .zip(inputs)
+                .for_each(|(name, value)| workspace.create_blob(name).set(value.clone()));
+            workspace.run_operator_once(definition.clone())?;
+            return definition.output.iter().map(|name| Ok(workspace.blob(name)?.read().clone())).collect();
+        }
+        let mut outputs = vec![Value::Empty; definition.output.len()];
+        self.0
+            .run(&inputs.iter().map(Source::Value).collect::<Vec<_>>(), &mut outputs.iter_mut().collect::<Vec<_>>())?;
+        for output in &mut outputs {
+            if let Value::Tensor(tensor) = output {
+                *tensor = sharing::snapshot(tensor)?;
+            }
+        }
+        Ok(outputs)
+    }
+}
+
+/// An input or an output of [`call`].
+#[derive(Clone)]
+pub enum Argument {
+    /// A tensor.
+    Variable(Variable),
+    /// Anything else that a blob can hold, such as a counter.
+    Other(Value),
+}
+
+/// Runs the operator that `definition` gives the type and arguments of. By default it has the fewest outputs allowed.
+pub fn call(mut definition: OperatorDef, inputs: &[Argument], output_count: Option<usize>) -> Result<Vec<Argument>> {
+    const MOST_OUTPUTS: usize = 1 << 20;
+    let (mut values, mut edges) = (Vec::new(), Vec::new());
+    for input in inputs {
+        let (value, edge) = match input {
+            Argument::Variable(variable) => (variable.values().into(), variable.edge()?),
+            Argument::Other(value) => (value.clone(), None),
+        };
+        values.push(value);
+        edges.push(edge);
+    }
+    let declaration = registry().get(definition.kind())?;
+    let wanted = output_count.unwrap_or(declaration.outputs.least.max(1).min(declaration.outputs.most));
+    ensure!(wanted <= MOST_OUTPUTS, "{wanted} outputs are asked for, but at most {MOST_OUTPUTS} can be");
+    (definition.input, definition.output) = (numbered("input", inputs.len()), numbered("output", wanted));
+    let records = edges.iter().any(Option::is_some);
+    if records && declaration.outputs.most != usize::MAX {
+        // A gradient can need an optional output, such as the mask of `Dropout`.
+        let with = |count| OperatorDef { output: numbered("output", count), ..definition.clone() };
+        let gradient = [Grad::Dense("gradient".into())];
+        let mut candidates = (wanted..=declaration.outputs.most).map(with);
+        definition =
+            candidates.find(|fuller| declaration.differentiate(fuller, &gradient).is_ok()).unwrap_or(definition);
+    }
+
+    let function = Function::new(definition)?;
+    let adopt = |value| match value {
+        Value::Tensor(tensor) => Ok(sharing::adopt(tensor)?.into()),
+        other => Ok::<_, Error>(other),
+    };
+    let outputs = function.evaluate(&values)?.into_iter().map(adopt).collect::<Result<Vec<_>>>()?;
+    let saved = || values.into_iter().chain(outputs.clone()).map(Saved::new).collect::<Result<_>>();
+    let node = records.then(saved).transpose()?.map(|saved| Node::new(&function, edges, saved));
+    let result = |(position, value)| match value {
+        Value::Tensor(tensor) => {
+            let origin = node.as_ref().filter(|_| tensor.dtype().is_float()).map(|node| node.output(position));
+            Variable::computed(tensor, origin).map(Argument::Variable)
+        }
+        other => Ok(Argument::Other(other)),
+    };
+    outputs.into_iter().take(wanted).enumerate().map(result).collect()
+}

@@ -1,0 +1,112 @@
+//! Reductions over any axes, with NumPy's answers for NaN and for no elements.
+
+use demitasse_runtime::{Result, ensure};
+use demitasse_tensor::{Bool, DType, Shape, Tensor};
+
+use crate::function::{Function, cached, define};
+use crate::promotion::working_type;
+use crate::{Binary, Index, Operand, Scalar, Variable, resolve_axis};
+
+/// Narrow types are widened this many elements at a time, so that the sum of a huge tensor of bytes fits in memory.
+const MOST_WIDENED: usize = 1 << 24;
+
+/// How many elements become one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Reduction {
+    Sum,
+    Mean,
+    Max,
+    Min,
+    Any,
+    All,
+    ArgMax,
+    ArgMin,
+}
+
+impl Reduction {
+    /// Reduces `axes`, or all if there are none. With `keeps` they stay, with the size one.
+    pub fn apply(self, input: &Variable, axes: &[isize], keeps: bool) -> Result<Variable> {
+        let (values, mut chosen) = (input.values(), Shape::new());
+        for &axis in axes {
+            let axis = resolve_axis(axis, values.rank().max(1))?;
+            ensure!(!chosen.contains(&axis), "the dimensions {axes:?} name one twice");
+            chosen.push(axis);
+        }
+        let is_reduced = |axis: &usize| chosen.is_empty() || chosen.contains(axis);
+        let size = |axis: usize| if is_reduced(&axis) { keeps.then_some(1) } else { Some(values.shape()[axis]) };
+        let shape: Shape = (0..values.rank()).filter_map(size).collect();
+        let reduced: Shape = (0..values.rank()).filter(is_reduced).collect();
+        let result = match reduced.len() == values.rank() {
+            true => self.over(&input.reshape(&[values.len()])?, &[0]),
+            false => self.over(input, &reduced),
+        };
+        result?.into_shape(&shape)
+    }
+
+    /// Reduces at least one axis, and keeps them all.
+    fn over(self, input: &Variable, axes: &[usize]) -> Result<Variable> {
+        let values = input.values();
+        let (dtype, count) = (values.dtype(), axes.iter().map(|&axis| values.shape()[axis]).product::<usize>());
+        let working = working_type(dtype)?;
+        let compare = |comparison: Binary, a: &Variable, b| {
+            comparison.apply(&Operand::Variable(a.clone()), &Operand::Scalar(Scalar::Integer(b)))
+        };
+        match self {
+            Self::Sum if dtype.is_float() => run("ReduceSum", input, working, axes)?.cast(dtype),
+            Self::Sum => run("ReduceSum", input, DType::I64, axes),
+            Self::Mean => {
+                ensure!(dtype.is_float(), "the tensor holds {dtype}, but a mean needs floating-point numbers");
+                let sum = Operand::Variable(run("ReduceSum", input, working, axes)?);
+                Binary::Divide.apply(&sum, &Operand::Scalar(Scalar::Float(count as f64)))?.cast(dtype)
+            }
+            Self::Any | Self::All => {
+                let found = Self::Sum.over(&input.cast(DType::Bool)?, axes)?;
+                compare(Binary::GreaterOrEqual, &found, if self == Self::Any { 1 } else { count as i64 })
+            }
+            _ if count == 0 => {
+                demitasse_runtime::fail!("{self:?} needs at least one element, but {values} has none there")
+            }
+            Self::Max | Self::Min => {
+                let extremes = run(&format!("Reduce{self:?}"), input, working, axes)?.cast(dtype)?;
+                let Some(nans) = nans(&values)? else { return Ok(extremes) };
+                let select = cached!(define("Where", 3));
+                let only_nans = select.compute([nans, values.clone(), Tensor::zeros(dtype, values.shape())?])?;
+                let poison = Self::Sum.over(&Variable::new(only_nans)?, axes)?;
+                Binary::Add.apply(&Operand::Variable(extremes), &Operand::Variable(poison))
+            }
+            Self::ArgMax | Self::ArgMin => {
+                ensure!(axes.len() == 1, "{self:?} takes one dimension or none, but {axes:?} are given");
+                let search = Function::new(define(&format!("{self:?}"), 1).with("axis", axes[0]))?;
+                let positions = search.compute([values.cast(working)?])?;
+                let Some(nans) = nans(&values)? else { return Variable::new(positions) };
+                let nans = Variable::new(nans)?;
+                let (has_nan, first_nan) = (Self::Any.over(&nans, axes)?, Self::ArgMax.over(&nans, axes)?);
+                Variable::new(cached!(define("Where", 3)).compute([has_nan.values(), first_nan.values(), positions])?)
+            }
+        }
+    }
+}
+
+/// Runs an operator that gives the same result when it is applied to its own partial results.
+fn run(kind: &str, input: &Variable, working: DType, axes: &[usize]) -> Result<Variable> {
+    let (function, values) = (Function::new(define(kind, 1).with("axes", axes.to_vec()))?, input.values());
+    if values.rank() > 1 || values.len() <= MOST_WIDENED || values.dtype() == working {
+        return function.apply([&input.cast(working)?]);
+    }
+    let part = |start: usize| {
+        let index = Index::Slice { start: start as isize, length: MOST_WIDENED.min(values.len() - start), step: 1 };
+        function.apply([&input.index(&[index])?.cast(working)?])
+    };
+    let parts = (0..values.len()).step_by(MOST_WIDENED).map(part).collect::<Result<Vec<_>>>()?;
+    function.apply([&Variable::concatenate(&parts, 0)?])
+}
+
+/// Where the values are NaN, if any is. Caffe2's maximum passes over those.
+fn nans(values: &Tensor) -> Result<Option<Tensor>> {
+    if !values.dtype().is_float() {
+        return Ok(None);
+    }
+    let marks = cached!(define("IsNaN", 1)).compute([values.cast(working_type(values.dtype())?)?])?;
+    Ok(marks.as_slice::<Bool>()?.iter().any(|mark| mark.get()).then_some(marks))
+}

@@ -1,0 +1,232 @@
+//! The record of the operators that have run, and the walk back over it.
+
+use std::cell::Cell;
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use demitasse_runtime::{Error, Grad, OperatorDef, Result, Value, ensure, interrupt};
+use demitasse_tensor::{Tensor, sharing};
+use parking_lot::Mutex;
+
+use crate::Variable;
+use crate::function::{Function, cached, define};
+use crate::promotion::working_type;
+
+thread_local! {
+    static RECORDING: Cell<bool> = const { Cell::new(true) };
+}
+
+/// Whether this thread records operators for their gradients.
+#[inline]
+pub fn is_recording() -> bool {
+    RECORDING.get()
+}
+
+/// Starts or stops recording on this thread, and returns how it was.
+pub fn set_recording(recording: bool) -> bool {
+    RECORDING.replace(recording)
+}
+
+/// An output of a recorded operator.
+#[derive(Clone)]
+pub(crate) struct Output(Arc<Node>, usize);
+
+/// Where the gradient of an input goes.
+#[derive(Clone)]
+pub(crate) enum Edge {
+    Leaf(Variable),
+    Computed(Output),
+}
+
+/// A value that a gradient may need.
+pub(crate) struct Saved {
+    value: Value,
+    /// The memory that it came from, and how often that had been written.
+    witness: Option<(Tensor, u64)>,
+}
+
+impl Saved {
+    /// Writes by other frameworks cannot be noticed, so memory that they can reach is copied.
+    pub fn new(value: Value) -> Result<Self> {
+        let Value::Tensor(tensor) = value else { return Ok(Self::private(value)) };
+        let is_at_risk = sharing::is_exposed(&tensor) && !sharing::is_read_only(&tensor);
+        let value = if is_at_risk { tensor.deep_copy()? } else { tensor.clone() }.into();
+        let writes = sharing::write_count(&tensor);
+        Ok(Self { value, witness: Some((tensor, writes)) })
+    }
+
+    /// A value that nothing else holds.
+    pub fn private(value: impl Into<Value>) -> Self {
+        Self { value: value.into(), witness: None }
+    }
+
+    fn is_intact(&self) -> bool {
+        self.witness.as_ref().is_none_or(|(tensor, writes)| sharing::write_count(tensor) == *writes)
+    }
+}
+
+/// One run of an operator.
+pub(crate) struct Node {
+    /// Later nodes have higher numbers, so counting down visits each node after all that read it.
+    number: u64,
+    function: Function,
+    edges: Vec<Option<Edge>>,
+    /// The inputs and then the outputs, until a backward pass frees them.
+    saved: Mutex<Option<Arc<[Saved]>>>,
+}
+
+impl Node {
+    pub fn new(function: &Function, edges: Vec<Option<Edge>>, saved: Arc<[Saved]>) -> Arc<Self> {
+        static NEXT_NUMBER: AtomicU64 = AtomicU64::new(0);
+        let number = NEXT_NUMBER.fetch_add(1, Relaxed);
+        Arc::new(Self { number, function: function.clone(), edges, saved: Mutex::new(Some(saved)) })
+    }
+
+    pub fn output(self: &Arc<Self>, position: usize) -> Output {
+        Output(self.clone(), position)
+    }
+
+    /// Runs the operator's declared gradient, and gives that of each input that has an edge.
+    fn backward(&self, output_grads: Vec<Option<Tensor>>, retain: bool) -> Result<Vec<Option<Tensor>>> {
+        let (definition, saved) = (self.function.0.definition(), self.saved.lock().clone());
+        let saved = saved.ok_or_else(|| {
+            Error::new(format!("an earlier backward pass has freed what {} saved", definition.kind()))
+                .help("pass retain_graph=True to the earlier one")
+        })?;
+        // A node of a view holds no values, so it can serve any number of passes.
+        if !retain && saved.iter().any(|saved| saved.witness.is_some()) {
+            *self.saved.lock() = None;
+        }
+        let forward: HashMap<_, _> = definition.input.iter().chain(&definition.output).zip(&*saved).collect();
+        let (mut blobs, mut grads) = (HashMap::new(), Vec::new());
+        for (name, grad) in definition.output.iter().zip(output_grads) {
+            let grad_name = format!("{name}_grad");
+            grads.push(if grad.is_some() { Grad::Dense(grad_name.clone()) } else { Grad::None });
+            if let Some(grad) = grad {
+                blobs.insert(grad_name, Value::from(grad.cast(forward[name].value.tensor(name)?.dtype())?));
+            }
+        }
+        let (mut operators, mut input_grads) = self.function.0.declaration().differentiate(definition, &grads)?;
+        for ((grad, edge), input) in input_grads.iter_mut().zip(&self.edges).zip(&definition.input) {
+            *grad = match std::mem::take(grad) {
+                _ if edge.is_none() => Grad::None,
+                Grad::Sparse { indices, values } => {
+                    let dense = format!("{input}_dense_grad");
+                    operators.push(OperatorDef::new("SparseToDense", [&indices, &values, input], [&dense]));
+                    Grad::Dense(dense)
+                }
+                other => other,
+            };
+        }
+
+        let read = |blobs: &HashMap<String, Value>, name: &String| match (blobs.get(name), forward.get(name)) {
+            (Some(value), _) => Ok(value.clone()),
+            (_, Some(saved)) if saved.is_intact() => Ok(saved.value.clone()),
+            (_, Some(Saved { value, .. })) => {
+                let kind = definition.kind();
+                Err(Error::new(format!("the gradient of {kind} needs its {name}, {value}, which was changed in place"))
+                    .help("change a clone instead, or call backward first"))
+            }
+            _ => Err(Error::new(format!("the gradient of {} reads the unknown blob {name:?}", definition.kind()))),
+        };
+        for operator in needed(operators, &input_grads) {
+            let inputs = operator.input.iter().map(|name| read(&blobs, name)).collect::<Result<Vec<_>>>()?;
+            let names = operator.output.clone();
+            blobs.extend(names.into_iter().zip(Function::new(operator)?.evaluate(&inputs)?));
+        }
+        let fetch = |grad: &Grad| match grad {
+            Grad::Dense(name) => Ok(Some(sharing::snapshot(read(&blobs, name)?.tensor(name)?)?)),
+            _ => Ok(None),
+        };
+        input_grads.iter().map(fetch).collect()
+    }
+}
+
+impl Drop for Node {
+    /// Recursion would overflow the stack on a long tape.
+    fn drop(&mut self) {
+        let mut edges = std::mem::take(&mut self.edges);
+        while let Some(edge) = edges.pop() {
+            if let Some(Edge::Computed(Output(node, _))) = edge
+                && let Some(mut node) = Arc::into_inner(node)
+            {
+                edges.append(&mut node.edges);
+            }
+        }
+    }
+}
+
+/// The operators that the wanted gradients depend on.
+fn needed(mut operators: Vec<OperatorDef>, grads: &[Grad]) -> Vec<OperatorDef> {
+    let mut wanted: HashSet<_> =
+        grads.iter().filter_map(|grad| if let Grad::Dense(name) = grad { Some(name.clone()) } else { None }).collect();
+    operators.reverse();
+    operators.retain(|operator| {
+        let is_needed = operator.output.iter().any(|name| wanted.contains(name));
+        wanted.extend(operator.input.iter().filter(|_| is_needed).cloned());
+        is_needed
+    });
+    operators.reverse();
+    operators
+}
+
+fn add(a: &Tensor, b: &Tensor) -> Result<Tensor> {
+    let dtype = working_type(crate::promotion::promote(a.dtype(), b.dtype())?)?;
+    ensure!(a.shape() == b.shape(), "the gradients {a} and {b} are of one tensor, but differ in shape");
+    cached!(define("Add", 2)).compute([a.cast(dtype)?, b.cast(dtype)?])
+}
+
+impl Variable {
+    /// Adds to the `grad` of each leaf that it was computed from. `gradient` is its own, and one for a scalar.
+    pub fn backward(&self, gradient: Option<&Self>, retain: bool) -> Result<()> {
+        let values = self.values();
+        let seed = match gradient {
+            Some(gradient) => sharing::snapshot(&gradient.values())?,
+            None if values.len() == 1 => Tensor::from_slice(values.shape(), &[1f32])?,
+            None => {
+                return Err(Error::new(format!(
+                    "the tensor is {values}, but only one element has an implied gradient"
+                ))
+                .help("sum it first, or pass its gradient"));
+            }
+        };
+        ensure!(seed.shape() == values.shape(), "the gradient is {seed}, but the tensor is {values}");
+        let was_recording = set_recording(true);
+        let root = self.edge();
+        set_recording(was_recording);
+        let root = root?.ok_or_else(|| Error::new("the tensor was not computed from any that requires grad"))?;
+
+        let (mut waiting, mut arrived, interrupt) = (BTreeMap::new(), vec![(root, seed)], interrupt::current());
+        loop {
+            for (edge, grad) in arrived.drain(..) {
+                match edge {
+                    Edge::Leaf(leaf) => leaf.accumulate(grad)?,
+                    Edge::Computed(Output(node, position)) => {
+                        let count = node.function.0.definition().output.len();
+                        let (_, grads) = waiting.entry(node.number).or_insert_with(|| (node, vec![None; count]));
+                        grads[position] =
+                            Some(grads[position].as_ref().map_or(Ok(grad.clone()), |sum| add(sum, &grad))?);
+                    }
+                }
+            }
+            let Some((_, (node, grads))) = waiting.pop_last() else { return Ok(()) };
+            interrupt.check()?;
+            let grads = node.backward(grads, retain)?;
+            arrived.extend(node.edges.iter().zip(grads).filter_map(|(edge, grad)| Some((edge.clone()?, grad?))));
+        }
+    }
+
+    fn accumulate(&self, mut grad: Tensor) -> Result<()> {
+        if !self.requires_grad() {
+            return Ok(());
+        }
+        let (values, _turn) = (self.values(), self.turn_to_accumulate());
+        grad.reshape(values.shape())?;
+        match self.grad().map(|sum| sum.values()) {
+            Some(sum) => Ok(sharing::assign(&sum, &add(&sum, &grad)?.cast(sum.dtype())?)?),
+            None if grad.dtype() == values.dtype() => self.set_grad(Some(Self::new(grad)?)),
+            None => self.set_grad(Some(Self::new(grad.cast(values.dtype())?)?)),
+        }
+    }
+}

@@ -1,0 +1,229 @@
+//! Views, and the copies that only move or convert elements.
+
+use demitasse_runtime::{Error, Result, ensure, fail};
+use demitasse_tensor::{DType, Shape, Strides, Tensor, contiguous_strides, element_count};
+
+use crate::function::{cached, define};
+use crate::promotion::{promote, working_type};
+use crate::tape::{Edge, Node, Output, Saved};
+use crate::{Argument, Variable, call};
+
+/// What to take from the next axis.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub enum Index {
+    /// One position; the axis goes.
+    At(usize),
+    Slice {
+        start: isize,
+        length: usize,
+        step: isize,
+    },
+    /// Nothing: an axis of size one is put before it.
+    NewAxis,
+}
+
+/// An axis, which counts from the end if it is negative.
+pub fn resolve_axis(axis: isize, rank: usize) -> Result<usize> {
+    let resolved = if axis < 0 { rank.checked_add_signed(axis) } else { Some(axis.unsigned_abs()) };
+    resolved.filter(|&axis| axis < rank).ok_or_else(|| Error::new(format!("there is no dimension {axis} among {rank}")))
+}
+
+/// Which elements a view takes: its strides, and its first element relative to that of its source.
+type Placement = (Strides, isize);
+
+/// A tensor that tells a gradient a type and a shape, and takes no memory.
+fn blank(dtype: DType, shape: &[usize]) -> Result<Saved> {
+    let strides = Strides::from_elem(0, shape.len());
+    Ok(Saved::private(Tensor::zeros(working_type(dtype)?, &[])?.as_strided(shape, &strides, 0)?))
+}
+
+/// Records that the elements of `source` have taken another type or shape.
+fn record_resize(edge: Edge, source: &Tensor, dtype: DType, shape: &[usize]) -> Result<Output> {
+    let saved = [blank(source.dtype(), source.shape())?, blank(dtype, shape)?, blank(dtype, shape)?];
+    Ok(Node::new(cached!(define("ResizeLike", 2)), vec![Some(edge), None], saved.into()).output(0))
+}
+
+/// Records that the elements of `source` at these row-major positions were taken.
+fn record_gather(edge: Edge, source: &Tensor, positions: Tensor) -> Result<Output> {
+    let (dtype, flat) = (source.dtype(), [source.len()]);
+    let flattened = Edge::Computed(record_resize(edge, source, dtype, &flat)?);
+    let output = blank(dtype, positions.shape())?;
+    let saved = [blank(dtype, &flat)?, Saved::private(positions), output];
+    Ok(Node::new(cached!(define("Gather", 2)), vec![Some(flattened), None], saved.into()).output(0))
+}
+
+/// The position of each element of a view.
+fn positions(shape: &[usize], (strides, first): &Placement) -> Result<Tensor> {
+    let mut tensor = Tensor::zeros(DType::I64, shape)?;
+    let (slots, mut filled) = (tensor.as_mut_slice::<i64>()?, 1);
+    if slots.is_empty() {
+        return Ok(tensor);
+    }
+    slots[0] = *first as i64;
+    for (&size, &stride) in shape.iter().zip(strides).rev() {
+        (filled..filled * size).for_each(|index| slots[index] = slots[index - filled] + stride as i64);
+        filled *= size;
+    }
+    Ok(tensor)
+}
+
+/// The shape that `indices` leave, and how they place it.
+fn select(shape: &[usize], strides: &[isize], indices: &[Index]) -> Result<(Shape, Placement)> {
+    let (mut sizes, mut steps, mut first) = (Shape::new(), Strides::new(), 0);
+    let mut axes = shape.iter().copied().zip(strides.iter().copied());
+    for &index in indices {
+        let axis = if matches!(index, Index::NewAxis) { Some((1, 0)) } else { axes.next() };
+        let Some((size, stride)) = axis else { fail!("there are too many indices for the shape {shape:?}") };
+        let (start, length, step) = match index {
+            Index::At(position) => (position as isize, 1, 0),
+            Index::Slice { start, length, step } => (start, length, if length > 1 { step } else { 1 }),
+            Index::NewAxis => (0, 1, 0),
+        };
+        let ends = [start as i128, start as i128 + step as i128 * (length as i128 - 1)];
+        let fits = length == 0 || ends.iter().all(|end| (0..size as i128).contains(end));
+        ensure!(fits, "{index:?} is outside an axis of size {size}");
+        first += if length == 0 { 0 } else { start * stride };
+        if !matches!(index, Index::At(_)) {
+            sizes.push(length);
+            steps.push(stride * step);
+        }
+    }
+    for (size, stride) in axes {
+        sizes.push(size);
+        steps.push(stride);
+    }
+    Ok((sizes, (steps, first)))
+}
+
+/// The strides that show a non-empty tensor in another shape, if there are any.
+fn restride(values: &Tensor, shape: &[usize]) -> Option<Strides> {
+    let strides = values.strides();
+    let mut old = values.shape().iter().copied().zip(strides).filter(|&(size, _)| size != 1).rev();
+    let (mut new, mut left, mut stride) = (Strides::from_elem(1, shape.len()), 1, 1);
+    for (slot, &size) in new.iter_mut().zip(shape).rev() {
+        while left % size != 0 {
+            let (outer, outer_stride) = old.next()?;
+            match left {
+                1 => stride = outer_stride,
+                _ if outer_stride != stride * left as isize => return None,
+                _ => {}
+            }
+            left *= outer;
+        }
+        (*slot, stride, left) = (stride, stride.wrapping_mul(size as isize), left / size);
+    }
+    Some(new)
+}
+
+impl Variable {
+    /// A view, from a rule that places it given the strides of its source.
+    fn placed(&self, rule: impl Fn(&[usize], &[isize]) -> Result<(Shape, Placement)>) -> Result<Self> {
+        let values = self.values();
+        let (shape, (strides, first)) = rule(values.shape(), &values.strides())?;
+        let view = values.as_strided(&shape, &strides, values.storage_offset().wrapping_add_signed(first))?;
+        let record = |edge| {
+            let (_, placement) = rule(values.shape(), &contiguous_strides(values.shape()))?;
+            record_gather(edge, &values, positions(&shape, &placement)?)
+        };
+        Ok(self.view_with(view, self.edge()?.map(record).transpose()?))
+    }
+
+    /// A view of some positions of the first axes.
+    pub fn index(&self, indices: &[Index]) -> Result<Self> {
+        self.placed(|shape, strides| select(shape, strides, indices))
+    }
+
+    /// The row-major positions of the elements that [`Self::index`] takes.
+    pub(crate) fn positions_of(&self, indices: &[Index]) -> Result<Tensor> {
+        let values = self.values();
+        let (shape, placement) = select(values.shape(), &contiguous_strides(values.shape()), indices)?;
+        positions(&shape, &placement)
+    }
+
+    /// A view with the dimensions in this order.
+    pub fn permute(&self, axes: &[usize]) -> Result<Self> {
+        let values = self.values();
+        let view = values.permute(axes)?;
+        let record = |edge| {
+            let function = crate::function::Function::new(define("Transpose", 1).with("axes", axes.to_vec()))?;
+            let saved = [blank(values.dtype(), values.shape())?, blank(view.dtype(), view.shape())?];
+            Ok::<_, Error>(Node::new(&function, vec![Some(edge)], saved.into()).output(0))
+        };
+        let origin = self.edge()?.map(record).transpose()?;
+        Ok(self.view_with(view, origin))
+    }
+
+    /// A view in which axes of size one, and new ones before the first, repeat.
+    pub fn expand(&self, wanted: &[usize]) -> Result<Self> {
+        if self.values().shape() == wanted {
+            return self.reshape(wanted);
+        }
+        self.placed(|shape, strides| {
+            let refuse = || Error::new(format!("the shape {shape:?} cannot be broadcast to {wanted:?}"));
+            let mut steps = Strides::from_elem(0, wanted.len().checked_sub(shape.len()).ok_or_else(refuse)?);
+            for ((&size, &stride), &target) in shape.iter().zip(strides).zip(&wanted[steps.len()..]) {
+                steps.push(if size == target { stride } else { (size == 1).then_some(0).ok_or_else(refuse)? });
+            }
+            Ok((wanted.into(), (steps, 0)))
+        })
+    }
+
+    /// A view in another shape, if the strides allow one.
+    pub fn view(&self, shape: &[usize]) -> Result<Option<Self>> {
+        let values = self.values();
+        ensure!(element_count(values.dtype(), shape)? == values.len(), "{values} cannot take the shape {shape:?}");
+        let strides = if values.is_contiguous() { Some(contiguous_strides(shape)) } else { restride(&values, shape) };
+        let Some(strides) = strides else { return Ok(None) };
+        let origin = self.edge()?.map(|edge| record_resize(edge, &values, values.dtype(), shape)).transpose()?;
+        Ok(Some(self.view_with(values.as_strided(shape, &strides, values.storage_offset())?, origin)))
+    }
+
+    /// [`Self::view`], or else a copy.
+    pub fn reshape(&self, shape: &[usize]) -> Result<Self> {
+        self.view(shape)?.map_or_else(|| self.converted(self.values().reshaped(shape)?), Ok)
+    }
+
+    /// [`Self::reshape`] for a result that nothing else holds, which so does not count as a view.
+    pub(crate) fn into_shape(self, shape: &[usize]) -> Result<Self> {
+        self.converted(self.values().reshaped(shape)?)
+    }
+
+    /// A variable of `result`, which holds this one's elements in their order.
+    fn converted(&self, result: Tensor) -> Result<Self> {
+        let edge = if result.dtype().is_float() { self.edge()? } else { None };
+        let origin =
+            edge.map(|edge| record_resize(edge, &self.values(), result.dtype(), result.shape())).transpose()?;
+        Self::computed(result, origin)
+    }
+
+    /// A contiguous copy, through which gradients flow.
+    pub fn copy(&self) -> Result<Self> {
+        self.converted(self.values().deep_copy()?)
+    }
+
+    /// This variable if it has that type, or else a converted copy.
+    #[inline]
+    pub fn cast(&self, dtype: DType) -> Result<Self> {
+        if self.dtype() == dtype { Ok(self.clone()) } else { self.converted(self.values().cast(dtype)?) }
+    }
+
+    /// A copy of the elements at these row-major positions, in their shape.
+    pub fn take(&self, positions: &Tensor) -> Result<Self> {
+        let (values, positions) = (self.values(), demitasse_tensor::sharing::snapshot(positions)?);
+        let taken = cached!(define("Gather", 2)).compute([values.reshaped(&[values.len()])?, positions.clone()])?;
+        Self::computed(taken, self.edge()?.map(|edge| record_gather(edge, &values, positions)).transpose()?)
+    }
+
+    /// The parts joined along an axis, in the type that they promote to.
+    pub fn concatenate(parts: &[Self], axis: isize) -> Result<Self> {
+        let Some(first) = parts.first() else { fail!("there are no tensors to join") };
+        let axis = resolve_axis(axis, first.values().rank())?;
+        let dtype = parts.iter().try_fold(first.dtype(), |dtype, part| promote(dtype, part.dtype()))?;
+        let parts = parts.iter().map(|part| part.cast(dtype).map(Argument::Variable)).collect::<Result<Vec<_>>>()?;
+        match call(define("Concat", 0).with("axis", axis), &parts, None)?.into_iter().next() {
+            Some(Argument::Variable(joined)) => Ok(joined),
+            _ => fail!("Concat gave no tensor"),
+        }
+    }
+}

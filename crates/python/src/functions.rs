@@ -1,0 +1,59 @@
+//! Eager functions that are not methods. The `demitasse` package gives them their public form.
+
+use demitasse_eager::{self as eager, Argument, Variable};
+use demitasse_proto::{Message, OperatorDef};
+use demitasse_runtime as runtime;
+use demitasse_tensor::Tensor as Values;
+use pyo3::IntoPyObjectExt;
+use pyo3::prelude::*;
+
+use crate::blob::{Blob, current_value};
+use crate::dtype::{Device, ElementType};
+use crate::error::OrRaise;
+use crate::gil::released;
+use crate::operands::compute;
+use crate::tensor::Tensor;
+
+#[pyfunction]
+pub fn zeros(shape: Vec<usize>, dtype: &ElementType, device: Option<&Bound<'_, PyAny>>) -> PyResult<Tensor> {
+    device.map(Device::require_cpu).transpose()?;
+    Tensor::holding(Values::zeros(dtype.0, &shape).or_raise()?)
+}
+
+#[pyfunction]
+pub fn concatenate(py: Python<'_>, tensors: Vec<Bound<'_, Tensor>>, dim: isize) -> PyResult<Tensor> {
+    let parts: Vec<_> = tensors.iter().map(|tensor| tensor.get().variable().clone()).collect();
+    compute(py, parts.iter().map(Variable::element_count).sum(), || Variable::concatenate(&parts, dim))
+        .map(Tensor::from)
+}
+
+/// Starts or stops recording for gradients on this thread, and returns how it was.
+#[pyfunction]
+pub fn set_recording(recording: bool) -> bool {
+    eager::set_recording(recording)
+}
+
+/// Runs a serialized operator. What is not a tensor, such as a counter, goes in and comes out as a `Blob`.
+#[pyfunction]
+pub fn call_operator(
+    py: Python<'_>,
+    definition: &[u8],
+    inputs: Vec<Bound<'_, PyAny>>,
+    output_count: Option<usize>,
+) -> PyResult<Vec<Py<PyAny>>> {
+    let argument = |input: &Bound<'_, PyAny>| match input.cast::<Blob>() {
+        Ok(blob) => current_value(py, &blob.get().blob).map(Argument::Other),
+        Err(_) => Ok(Argument::Variable(input.cast::<Tensor>()?.get().variable().clone())),
+    };
+    let inputs = inputs.iter().map(argument).collect::<PyResult<Vec<_>>>()?;
+    let outputs = released(py, || eager::call(OperatorDef::decode(definition)?, &inputs, output_count)).or_raise()?;
+    let object = |(position, output)| match output {
+        Argument::Variable(variable) => Tensor::from(variable).into_py_any(py),
+        Argument::Other(value) => {
+            let blob = runtime::Blob::default();
+            blob.set(value);
+            Blob { name: format!("output {position}"), blob }.into_py_any(py)
+        }
+    };
+    outputs.into_iter().enumerate().map(object).collect()
+}

@@ -1,0 +1,5 @@
+"""Helpers for networks."""
+
+from demitasse.nn.utils import rnn
+
+__all__ = ["rnn"]
