@@ -15,6 +15,9 @@ pub fn read_labels(path: &Path) -> Result<BTreeMap<usize, String>> {
     let bytes = std::fs::read(path).map_err(Error::io(path))?;
     match Content::of(&bytes) {
         Content::Text => parse(&text::decode(&bytes)).map_err(|problem| Error::new(path, problem)),
+        Content::Binary => {
+            Err(Error::new(path, "the file holds control characters, but a list of labels is plain text"))
+        }
         other => Err(other.instead_of("a list of labels", path)),
     }
 }
@@ -23,6 +26,9 @@ fn parse(text: &str) -> std::result::Result<BTreeMap<usize, String>, String> {
     // What is not UTF-8 is taken for Latin-1, the commonest older encoding.
     let text = String::from_utf8(string_to_bytes(text).into_owned())
         .unwrap_or_else(|error| error.as_bytes().iter().copied().map(char::from).collect());
+    // JSON is often pasted with a fence around it, or under a comment.
+    let is_wrapping = |line: &str| line.starts_with("```") || line.starts_with("//");
+    let text = text.lines().filter(|line| !is_wrapping(line)).collect::<Vec<_>>().join("\n");
     let lines: Vec<_> = text.trim_end().lines().map(str::trim).collect();
     let entries =
         lines.iter().map(|line| line.trim_start_matches('{').trim_end_matches('}')).filter(|line| !line.is_empty());
@@ -46,7 +52,7 @@ fn parse(text: &str) -> std::result::Result<BTreeMap<usize, String>, String> {
 
 /// Reads `7 cock`, `7: cock`, or a line of a Python dictionary.
 fn numbered(line: &str) -> Option<(usize, String)> {
-    let (index, label) = line.split_once([':', ' ', '\t', ','])?;
+    let (index, label) = line.split_once(|letter: char| letter.is_whitespace() || ":,".contains(letter))?;
     let label = label.trim().trim_end_matches(',');
     let unquoted = ['\'', '"'].iter().find_map(|&quote| label.strip_prefix(quote)?.strip_suffix(quote));
     Some((index.parse().ok()?, without_wordnet_id(unquoted.unwrap_or(label)).to_owned()))
@@ -55,7 +61,7 @@ fn numbered(line: &str) -> Option<(usize, String)> {
 fn without_wordnet_id(line: &str) -> &str {
     let is_id =
         |word: &str| word.len() == 9 && word.starts_with('n') && word.bytes().skip(1).all(|byte| byte.is_ascii_digit());
-    line.split_once([' ', '\t']).filter(|(word, _)| is_id(word)).map_or(line, |(_, label)| label.trim_start())
+    line.split_once(char::is_whitespace).filter(|(word, _)| is_id(word)).map_or(line, |(_, label)| label.trim_start())
 }
 
 fn from_json(json: &Value) -> Option<BTreeMap<usize, String>> {
@@ -79,6 +85,8 @@ mod tests {
         let shapes = [
             "tench, Tinca\ncafé\n\n",
             "n01440764 tench, Tinca\nn01443537 café",
+            "```json\n// classes\n[\"tench, Tinca\", \"café\"]\n```",
+            "n01440764\u{A0}tench, Tinca\nn01443537\tcafé",
             "1 café\n0 tench, Tinca",
             "{0: 'tench, Tinca',\n 1: \"café\"}",
             r#"["tench, Tinca", "café"]"#,
