@@ -14,6 +14,7 @@ mod channels;
 mod conv;
 mod epilogue;
 mod images;
+pub mod int8;
 pub mod math;
 mod matmul;
 mod matrix;
