@@ -9,7 +9,9 @@ from caffe2.proto import caffe2_pb2
 from caffe2.python import workspace
 from demitasse import _native
 
+# Quantised blobs cannot be fed, so those operators have tests of their own.
 WITH_FORMS = [name for name in workspace.RegisteredOperators() if _native.operator_examples(name)[0]]
+WITH_FORMS = [name for name in WITH_FORMS if not name.startswith("Int8")]
 
 
 def export(model, inputs, folder):

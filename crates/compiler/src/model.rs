@@ -134,7 +134,7 @@ impl Model {
         inputs.retain(|input| used.contains(input));
         let weight = |source: ValueId| {
             let is_fixed = !inputs.contains(&source) && flow.successor(source).is_none();
-            values[source].as_ref().and_then(Value::as_tensor).filter(|_| is_fixed).cloned()
+            values[source].clone().filter(|value| is_fixed && value.parts().is_some())
         };
         let weights: Vec<_> = used.iter().filter_map(|&source| Some((source, weight(source)?))).collect();
         let variables: Vec<_> = used.iter().copied().filter(|&source| weight(source).is_none()).collect();
@@ -260,15 +260,11 @@ impl Model {
         if weights.is_empty() {
             return Ok((current.clone(), fed));
         }
-        let old = self
-            .structure
-            .flow
-            .sources
-            .iter()
-            .filter_map(|&source| Some((source, current.facts[source].value.clone()?)));
+        let old =
+            self.structure.flow.sources.iter().filter_map(|&source| Some((source, current.facts[source].to_value()?)));
         let new = weights
             .into_iter()
-            .map(|(source, tensor)| Ok((source, sharing::snapshot(tensor)?)))
+            .map(|(source, tensor)| Ok((source, sharing::snapshot(tensor)?.into())))
             .collect::<Result<Vec<_>>>()?;
         let program = Arc::new(Program::new(&self.structure, old.chain(new))?);
         if keep {
@@ -295,8 +291,7 @@ impl Model {
     pub fn analyze(&self, examples: &[(&str, Tensor)]) -> Result<(Vec<Port>, usize)> {
         let (program, fed) = self.accept(examples, false)?;
         let (values, _) = self.complete(&fed, &self.remembered.lock())?;
-        let variables: Vec<_> =
-            values.iter().map(|value| value.as_tensor().map(Fact::like).unwrap_or_default()).collect();
+        let variables: Vec<_> = values.iter().map(Fact::like_value).collect();
         let (facts, Structure { flow, results, .. }) =
             (program.facts_for(&self.structure, &variables)?, &self.structure);
         let costs = flow

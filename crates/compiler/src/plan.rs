@@ -78,7 +78,7 @@ impl Plan {
             home: match (homes[place.root], graph.inputs.iter().position(|&input| input == place.root)) {
                 (Some(buffer), _) => Home::Arena(buffer),
                 (_, Some(input)) => Home::Input(input),
-                _ => Home::Fixed(graph.values[place.root].value.clone().map(Value::from).unwrap_or_default()),
+                _ => Home::Fixed(graph.values[place.root].to_value().unwrap_or_default()),
             },
             place,
             shape: graph.shape(id).map(Shape::from),

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use demitasse_graph::{Dataflow, ValueId};
 use demitasse_runtime::{Fact, Result, Value, ensure};
-use demitasse_tensor::{Extents, Tensor, sharing};
+use demitasse_tensor::{Extents, sharing};
 use parking_lot::Mutex;
 
 use crate::execute::{Arena, Timing};
@@ -50,10 +50,10 @@ struct Stage {
 }
 
 impl Program {
-    pub fn new(structure: &Structure, weights: impl Iterator<Item = (ValueId, Tensor)>) -> Result<Self> {
+    pub fn new(structure: &Structure, weights: impl Iterator<Item = (ValueId, Value)>) -> Result<Self> {
         let Structure { flow, results, .. } = structure;
         let mut facts = vec![Fact::default(); flow.names.len()];
-        weights.for_each(|(source, tensor)| facts[source] = Fact::constant(tensor));
+        weights.for_each(|(source, value)| facts[source] = Fact::from(&value));
         flow.propagate(results, &mut facts, true)?;
         let (order, mut read_until, mut conditions) =
             (flow.needed_positions(results, &facts, true), vec![0; facts.len()], HashSet::new());
@@ -99,7 +99,7 @@ impl Program {
                 id,
                 match value.as_tensor() {
                     Some(tensor) if self.conditions.contains(&id) => Fact::constant(sharing::snapshot(tensor)?),
-                    tensor => tensor.map(Fact::like).unwrap_or_default(),
+                    _ => Fact::like_value(value),
                 },
             ))
         };

@@ -32,7 +32,7 @@ impl fmt::Display for Port {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let dims =
             self.shape.as_ref().map(|shape| shape.iter().map(|size| size.map_or(Dim::UNKNOWN, Dim::from)).collect());
-        write!(f, "{:?} {}", self.name, Fact { dtype: self.dtype, dims, value: None })
+        write!(f, "{:?} {}", self.name, Fact { dtype: self.dtype, dims, ..Fact::default() })
     }
 }
 

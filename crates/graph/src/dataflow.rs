@@ -220,7 +220,7 @@ impl Node {
     pub fn propagate(&self, facts: &mut [Fact]) -> Result<()> {
         interrupt::current().check()?;
         let inputs = self.input_facts(facts);
-        let constants: Option<Vec<_>> = inputs.iter().map(|fact| fact.value.clone()).collect();
+        let constants: Option<Vec<_>> = inputs.iter().map(|fact| fact.to_value()).collect();
         let found = match constants.filter(|_| self.operator.declaration().is_pure) {
             _ if self.is_merge => {
                 vec![self.merged(facts)?.map_or_else(|| either(inputs[1], inputs[2]), |value| facts[value].clone())]
@@ -241,5 +241,6 @@ fn decision(condition: &Fact) -> Result<Option<bool>> {
 fn either(a: &Fact, b: &Fact) -> Fact {
     let shapes = a.dims.as_ref().zip(b.dims.as_ref()).filter(|(a, b)| a.len() == b.len());
     let dims = shapes.map(|(a, b)| a.iter().zip(b).map(|(&a, &b)| if a == b { a } else { Dim::UNKNOWN }).collect());
-    Fact { dtype: a.dtype.filter(|_| a.dtype == b.dtype), dims, value: None }
+    let quantization = a.quantization.filter(|_| a.quantization == b.quantization);
+    Fact { dtype: a.dtype.filter(|_| a.dtype == b.dtype), dims, value: None, quantization }
 }

@@ -71,6 +71,7 @@ impl Export<'_> {
         // Types and ranks do not change with sizes, so the example supplies those that the symbols hid.
         for (fact, example) in facts.iter_mut().zip(example) {
             fact.dtype = fact.dtype.or(example.dtype);
+            fact.quantization = fact.quantization.or(example.quantization);
             fact.dims = fact.dims.take().or_else(|| Some(Dims::from_elem(Dim::UNKNOWN, example.dims.as_ref()?.len())));
         }
         let (mut graph, names) = (Graph::default(), &self.flow.names);

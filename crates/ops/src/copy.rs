@@ -34,7 +34,7 @@ fn conversion<'r, A: Arguments>(
 ) -> Declare<'r, A> {
     ops.declare_as::<A>(name, doc)
         .shape(move |op, facts| {
-            facts.set_fact(0, Fact { dtype: Some(target(op)), dims: facts.input(0)?.dims.clone(), value: None })
+            facts.set_fact(0, Fact { dtype: Some(target(op)), dims: facts.input(0)?.dims.clone(), ..Fact::default() })
         })
         .run(move |op, call| cast(call, target(op)))
         .onnx(move |op, form| form.set(0, form.input(0).cast(target(op))))

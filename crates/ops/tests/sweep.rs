@@ -2,7 +2,7 @@
 
 use demitasse_ops::registry;
 use demitasse_proto::OperatorDef;
-use demitasse_runtime::{Declaration, Example, Fact, Grad, Operator, Result, Workspace, ensure};
+use demitasse_runtime::{Declaration, Example, Fact, Grad, Operator, Result, Value, Workspace, ensure};
 use demitasse_tensor::{DType, Dim, Extents, Tensor};
 
 /// Runs `check` on every example, and reports all that fail.
@@ -25,26 +25,29 @@ fn seeded(example: &Example) -> OperatorDef {
     definition
 }
 
-fn run(definition: &OperatorDef, inputs: &[Tensor]) -> Result<Workspace> {
-    let workspace = Workspace::new(registry());
-    definition.input.iter().zip(inputs).try_for_each(|(name, input)| workspace.feed(name, input.deep_copy()?))?;
+/// Runs a variation on an example.
+fn run(example: &Example, definition: &OperatorDef, inputs: &[Tensor]) -> Result<Workspace> {
+    let workspace = workspace_with(example, inputs)?;
     workspace.run_operator_once(definition.clone())?;
     Ok(workspace)
 }
 
 fn tensors(workspace: &Workspace, names: &[String]) -> Vec<Option<Tensor>> {
-    names.iter().map(|name| workspace.fetch(name).ok()).collect()
+    names.iter().map(|name| Fact::from(&*workspace.find_blob(name)?.read()).value?.deep_copy().ok()).collect()
 }
 
 /// Runs an operator, and compares its outputs with what its shape function says for constant, fixed and free inputs.
 fn run_and_check_shapes(workspace: &Workspace, definition: &OperatorDef) -> Result<()> {
     let inputs = tensors(workspace, &definition.input);
+    let quantization = |name: &String| workspace.find_blob(name)?.read().parts()?.1;
+    let quantizations: Vec<_> = definition.input.iter().map(quantization).collect();
     workspace.run_operator_once(definition.clone())?;
     let operator = Operator::new(registry(), definition.clone(), None)?;
     let free = |tensor: &Tensor| Fact::new(tensor.dtype(), vec![Dim::UNKNOWN; tensor.rank()]);
     let kinds: [&dyn Fn(&Tensor) -> Fact; 3] = [&|tensor| Fact::constant(tensor.clone()), &Fact::like, &free];
     for (kind, describe) in kinds.into_iter().enumerate() {
-        let facts: Vec<_> = inputs.iter().map(|input| input.as_ref().map(describe).unwrap_or_default()).collect();
+        let mut facts: Vec<_> = inputs.iter().map(|input| input.as_ref().map(describe).unwrap_or_default()).collect();
+        facts.iter_mut().zip(&quantizations).for_each(|(fact, &quantization)| fact.quantization = quantization);
         let inferred = operator.infer(&facts.iter().collect::<Vec<_>>())?;
         for (fact, real) in inferred.iter().zip(tensors(workspace, &definition.output)) {
             let Some(real) = real else { continue };
@@ -60,14 +63,11 @@ fn run_and_check_shapes(workspace: &Workspace, definition: &OperatorDef) -> Resu
     Ok(())
 }
 
-fn workspace_with_inputs(example: &Example) -> Result<Workspace> {
+fn workspace_with(example: &Example, inputs: &[Tensor]) -> Result<Workspace> {
     let workspace = Workspace::new(registry());
-    example
-        .definition
-        .input
-        .iter()
-        .zip(&example.inputs)
-        .try_for_each(|(name, input)| workspace.feed(name, input.clone()))?;
+    for ((name, input), &quantization) in example.definition.input.iter().zip(inputs).zip(&example.quantizations) {
+        workspace.create_blob(name).set(Value::new(input.deep_copy()?, quantization));
+    }
     Ok(workspace)
 }
 
@@ -92,7 +92,7 @@ fn every_pure_operator_is_swept() {
 
 #[test]
 fn shape_functions_agree_with_kernels() {
-    sweep(|_, example| run_and_check_shapes(&workspace_with_inputs(example)?, &example.definition));
+    sweep(|_, example| run_and_check_shapes(&workspace_with(example, &example.inputs)?, &example.definition));
 }
 
 #[test]
@@ -102,7 +102,7 @@ fn running_in_place_or_again_changes_nothing() {
             return Ok(());
         }
         let definition = &example.definition;
-        let workspace = run(definition, &example.inputs)?;
+        let workspace = run(example, definition, &example.inputs)?;
         let wanted = tensors(&workspace, &definition.output);
         for (name, mut dirty) in
             definition.output.iter().zip(&wanted).filter_map(|(name, output)| Some((name, output.clone()?)))
@@ -117,7 +117,7 @@ fn running_in_place_or_again_changes_nothing() {
         {
             let mut in_place = definition.clone();
             in_place.output[output] = name.clone();
-            let found = tensors(&run(&in_place, &example.inputs)?, &in_place.output);
+            let found = tensors(&run(example, &in_place, &example.inputs)?, &in_place.output);
             ensure!(
                 wanted[output].is_none() || found == wanted,
                 "writing output {output} over {name} changes the result"
@@ -146,7 +146,8 @@ fn wrong_inputs_are_errors_and_not_panics() {
             for change in changes {
                 let mut inputs = example.inputs.clone();
                 inputs[position] = change;
-                let error = run(&example.definition, &inputs).err().map(|error| error.to_string()).unwrap_or_default();
+                let error =
+                    run(example, &example.definition, &inputs).err().map(|error| error.to_string()).unwrap_or_default();
                 ensure!(!error.contains("internal error"), "{error}");
             }
         }
@@ -168,7 +169,7 @@ fn gradients_agree_with_finite_differences() {
 fn check_gradient(declaration: &Declaration, example: &Example) -> Result<()> {
     const STEP: f64 = 2e-3;
     let (definition, output) = (seeded(example), example.gradient_output);
-    let workspace = run(&definition, &example.inputs)?;
+    let workspace = run(example, &definition, &example.inputs)?;
     let result = workspace.fetch(&definition.output[output])?;
     if result.dtype() != DType::F32 {
         return Ok(());
@@ -187,7 +188,7 @@ fn check_gradient(declaration: &Declaration, example: &Example) -> Result<()> {
             let loss = |step: f64| -> Result<f64> {
                 let mut inputs = example.inputs.clone();
                 inputs[position].as_mut_slice::<f32>()?[index] += step as f32;
-                let values = run(&definition, &inputs)?.fetch(&definition.output[output])?.to_f64s()?;
+                let values = run(example, &definition, &inputs)?.fetch(&definition.output[output])?.to_f64s()?;
                 Ok(values.iter().zip(&weights).map(|(value, &weight)| value * f64::from(weight)).sum())
             };
             let wanted = (loss(STEP)? - loss(-STEP)?) / (2.0 * STEP);

@@ -7,7 +7,7 @@ use demitasse_runtime::saved::{self, PlainString};
 use demitasse_runtime::{self as runtime, Value};
 use demitasse_tensor::{ByteString, Tensor, sharing};
 use numpy::PyUntypedArray;
-use pyo3::exceptions::PyRuntimeError;
+use pyo3::exceptions::{PyRuntimeError, PyTypeError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
@@ -56,6 +56,18 @@ impl Blob {
     fn as_tensor(&self, py: Python<'_>) -> PyResult<TensorView> {
         current_value(py, &self.blob)?.tensor(&self.name).or_raise()?;
         Ok(self.tensor())
+    }
+
+    /// A copy of a quantised tensor's integers, with their scale and zero point.
+    fn fetch_quantized<'py>(&self, py: Python<'py>) -> PyResult<(Bound<'py, PyUntypedArray>, f32, i32)> {
+        match current_value(py, &self.blob)? {
+            Value::Quantized(runtime::Quantized { integers, quantization }) => {
+                Ok((array_from_tensor(py, &integers)?, quantization.scale, quantization.zero_point))
+            }
+            other => {
+                Err(PyTypeError::new_err(format!("{:?} holds {other}, but a quantised tensor is wanted", self.name)))
+            }
+        }
     }
 
     /// Drops the value.
@@ -179,6 +191,9 @@ pub fn fetch<'py>(py: Python<'py>, name: &str, blob: &runtime::Blob) -> PyResult
     let value = current_value(py, blob)?;
     match (value.as_tensor(), value.as_object::<PlainString>()) {
         (Some(tensor), _) => Ok(array_from_tensor(py, tensor)?.into_any()),
+        _ if matches!(value, Value::Quantized(_)) => {
+            Err(PyTypeError::new_err(format!("{name:?} holds {value}\nhelp: fetch it with FetchInt8Blob")))
+        }
         (_, Some(string)) => Ok(PyBytes::new(py, &string.0).into_any()),
         _ => Ok(PyBytes::new(py, format!("{name}, a blob that holds {value}.").as_bytes()).into_any()),
     }

@@ -6,7 +6,7 @@ use demitasse_tensor::{Bool, Tensor, sharing};
 use parking_lot::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use crate::guest::Lodging;
-use crate::{Error, Result};
+use crate::{Error, Quantization, Quantized, Result};
 
 /// Something other than a tensor that a blob can hold, such as a mutex, a counter or a queue.
 pub trait Object: Any + Send + Sync {
@@ -22,10 +22,27 @@ pub enum Value {
     #[default]
     Empty,
     Tensor(Tensor),
+    Quantized(Quantized),
     Object(Arc<dyn Object>),
 }
 
 impl Value {
+    /// A tensor, which is quantised if `quantization` says what its integers mean.
+    pub fn new(tensor: Tensor, quantization: Option<Quantization>) -> Self {
+        match quantization {
+            Some(quantization) => Self::Quantized(Quantized { integers: tensor, quantization }),
+            None => Self::Tensor(tensor),
+        }
+    }
+
+    /// The reverse of [`Self::new`].
+    pub fn parts(&self) -> Option<(&Tensor, Option<Quantization>)> {
+        match self {
+            Self::Quantized(Quantized { integers, quantization }) => Some((integers, Some(*quantization))),
+            _ => Some((self.as_tensor()?, None)),
+        }
+    }
+
     /// The tensor, if it is one.
     #[inline]
     pub fn as_tensor(&self) -> Option<&Tensor> {
@@ -41,13 +58,16 @@ impl Value {
         self.as_tensor().ok_or_else(|| Error::new(format!("{name:?} holds {self}, but a tensor is wanted")))
     }
 
-    /// The tensor, for writing. Anything else is first replaced by an empty tensor.
+    /// The tensor, for writing. Anything else is first replaced by a tensor with arbitrary values.
     #[inline]
     pub fn make_tensor(&mut self) -> &mut Tensor {
         match self {
             Self::Tensor(tensor) => tensor,
             _ => {
-                *self = Self::Tensor(Tensor::default());
+                *self = Self::Tensor(match std::mem::take(self) {
+                    Self::Quantized(old) => old.integers,
+                    _ => Tensor::default(),
+                });
                 self.make_tensor()
             }
         }
@@ -81,6 +101,7 @@ impl fmt::Display for Value {
         match self {
             Self::Empty => f.write_str("nothing"),
             Self::Tensor(tensor) => tensor.fmt(f),
+            Self::Quantized(quantized) => write!(f, "quantised {}", quantized.integers),
             Self::Object(object) => f.write_str(object.description()),
         }
     }

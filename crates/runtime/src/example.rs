@@ -4,6 +4,8 @@ use rand::SeedableRng;
 use rand::seq::SliceRandom;
 use rand_xoshiro::Xoshiro256PlusPlus;
 
+use crate::Quantization;
+
 /// A small valid use of an operator. Its inputs are named `x0`, `x1` and so on, and its outputs `y0`, `y1`.
 #[derive(Clone)]
 pub struct Example {
@@ -11,6 +13,8 @@ pub struct Example {
     pub definition: OperatorDef,
     /// Its inputs, in order.
     pub inputs: Vec<Tensor>,
+    /// For each input, what its integers mean if it is quantised.
+    pub quantizations: Vec<Option<Quantization>>,
     /// Whether the gradient is a true derivative here, and can be held against finite differences.
     pub is_differentiable: bool,
     /// The output that the gradient flows back from.
@@ -20,7 +24,8 @@ pub struct Example {
 impl Example {
     pub(crate) fn new(kind: &str, outputs: usize) -> Self {
         let definition = OperatorDef::new(kind, [""; 0], [""; 0]);
-        Self { definition, inputs: Vec::new(), is_differentiable: true, gradient_output: 0 }.outputs(outputs)
+        Self { definition, inputs: Vec::new(), quantizations: Vec::new(), is_differentiable: true, gradient_output: 0 }
+            .outputs(outputs)
     }
 
     /// Sets the number of outputs. The default is the fewest allowed.
@@ -42,6 +47,7 @@ impl Example {
     pub fn tensor(mut self, tensor: Tensor) -> Self {
         self.definition.input.push(format!("x{}", self.inputs.len()));
         self.inputs.push(tensor);
+        self.quantizations.push(None);
         self
     }
 
@@ -76,6 +82,14 @@ impl Example {
             *last = last.cast(dtype).expect("an example casts numbers");
         }
         self
+    }
+
+    /// Adds a quantised input of this integer type.
+    #[must_use]
+    pub fn quantized(self, shape: &[usize], dtype: DType, scale: f32, zero_point: i32) -> Self {
+        let mut example = self.between(shape, 0.0, 255.0).cast(dtype);
+        example.quantizations[example.inputs.len() - 1] = Some(Quantization { scale, zero_point });
+        example
     }
 
     /// Checks the gradient of this output instead of the first.

@@ -3,7 +3,7 @@ use std::fmt;
 use demitasse_tensor::{DType, Dim, Dims, Extents, Tensor};
 
 use crate::operator::guarded;
-use crate::{Error, ErrorKind, Operator, Result, Value};
+use crate::{Error, ErrorKind, Operator, Quantization, Result, Value};
 
 /// What is known of a blob before the net runs.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -14,17 +14,29 @@ pub struct Fact {
     pub dims: Option<Dims>,
     /// Its values, if it is a constant.
     pub value: Option<Tensor>,
+    /// If it is quantised, what the integers that the other fields describe mean.
+    pub quantization: Option<Quantization>,
 }
 
 impl Fact {
     /// A tensor of this type and shape.
     pub fn new(dtype: DType, shape: impl Extents) -> Self {
-        Self { dtype: Some(dtype), dims: Some(shape.dims().into()), value: None }
+        Self { dtype: Some(dtype), dims: Some(shape.dims().into()), ..Self::default() }
     }
 
     /// A tensor with the type and shape of `tensor`.
     pub fn like(tensor: &Tensor) -> Self {
         Self::new(tensor.dtype(), tensor.shape())
+    }
+
+    /// All about a blob's contents but their values.
+    pub fn like_value(value: &Value) -> Self {
+        value.parts().map(|(tensor, quantization)| Self { quantization, ..Self::like(tensor) }).unwrap_or_default()
+    }
+
+    /// The contents of the blob, if it is a constant.
+    pub fn to_value(&self) -> Option<Value> {
+        Some(Value::new(self.value.clone()?, self.quantization))
     }
 
     /// That very tensor.
@@ -56,7 +68,7 @@ impl Fact {
 
 impl From<&Value> for Fact {
     fn from(value: &Value) -> Self {
-        value.as_tensor().cloned().map(Self::constant).unwrap_or_default()
+        Self { value: value.parts().map(|(tensor, _)| tensor.clone()), ..Self::like_value(value) }
     }
 }
 
@@ -132,8 +144,7 @@ impl<'a> Inference<'a> {
 
     /// States that an output has the type and shape of an input.
     pub fn set_like(&mut self, output: usize, input: usize) -> Result<()> {
-        let Fact { dtype, dims, .. } = self.input(input)?;
-        self.set_fact(output, Fact { dtype: *dtype, dims: dims.clone(), value: None })
+        self.set_fact(output, Fact { value: None, ..self.input(input)?.clone() })
     }
 
     /// States all that is known of an output.

@@ -199,6 +199,18 @@ impl<'a> Form<'a> {
         self.wrap(self.graph.borrow_mut().add(kind, inputs, 1)[0])
     }
 
+    /// Adds the form of another operator, and returns the outputs that it states.
+    pub fn lower<'f>(
+        &'f self,
+        operator: &Operator,
+        inputs: &[Wire<'f, 'a>],
+        facts: &[&Fact],
+    ) -> Result<Vec<Wire<'f, 'a>>> {
+        let inputs: Vec<_> = inputs.iter().filter_map(|wire| wire.id).collect();
+        let outputs = operator.lower(&mut self.graph.borrow_mut(), &inputs, facts, self.output_facts)?;
+        Ok(outputs.into_iter().map(|id| Wire { form: self, id }).collect())
+    }
+
     /// States an output. One that the operator does not have is ignored; one left unset fails only if it is used.
     pub fn set(&self, output: usize, wire: Wire<'_, 'a>) -> Result<()> {
         if let Some(slot) = self.outputs.borrow_mut().get_mut(output) {

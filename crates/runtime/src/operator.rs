@@ -70,8 +70,8 @@ impl Operator {
     }
 
     /// Runs it on tensors, and returns new outputs.
-    pub fn evaluate(&self, inputs: impl IntoIterator<Item = Tensor>) -> Result<Vec<Value>> {
-        let inputs: Vec<_> = inputs.into_iter().map(Value::from).collect();
+    pub fn evaluate(&self, inputs: impl IntoIterator<Item = impl Into<Value>>) -> Result<Vec<Value>> {
+        let inputs: Vec<Value> = inputs.into_iter().map(Into::into).collect();
         let mut outputs = vec![Value::Empty; self.definition.output.len()];
         self.run(&inputs.iter().map(Source::Value).collect::<Vec<_>>(), &mut outputs.iter_mut().collect::<Vec<_>>())?;
         Ok(outputs)
@@ -121,7 +121,7 @@ impl Operator {
                 }
                 (_, Source::Output(output)) => {
                     stand_ins.push((input, value.clone()));
-                    if value.as_tensor().is_some() && !to_displace.contains(&output) {
+                    if value.parts().is_some() && !to_displace.contains(&output) {
                         to_displace.push(output);
                     }
                 }

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -109,6 +109,25 @@ def FetchBlob(name: Any) -> Any:
 def FetchTorch(name: Any) -> Any:
     """The `torch.Tensor` that a blob is one object with from now on: values, size and shape change together."""
     return named.current._handle.blob(StringifyBlobName(name)).to_torch()
+
+
+class Int8Tensor(NamedTuple):
+    """Integers that stand for `(data - zero_point) * scale`."""
+
+    data: np.ndarray[Any, Any]
+    scale: float
+    zero_point: int
+
+
+def FetchInt8Blob(name: Any) -> Int8Tensor:
+    """A copy of a quantised blob."""
+    return Int8Tensor(*named.current._handle.blob(StringifyBlobName(name)).fetch_quantized())
+
+
+def FetchInt8BlobRealVal(name: Any) -> np.ndarray[Any, Any]:
+    """The floats that a quantised blob stands for."""
+    data, scale, zero_point = FetchInt8Blob(name)
+    return (data.astype(np.int32) - zero_point).astype(np.float32) * np.float32(scale)
 
 
 def FetchBlobs(names: Iterable[Any]) -> list[Any]:

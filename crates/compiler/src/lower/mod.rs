@@ -71,11 +71,11 @@ impl<'a> Lowering<'a> {
 
     /// Makes the form of a value that has the channels of `order` last.
     fn define(&mut self, value: ValueId, order: Order, is_image: bool) -> Id {
-        let Fact { dtype, mut dims, .. } = self.facts[value].clone();
+        let Fact { dtype, mut dims, quantization, .. } = self.facts[value].clone();
         if let (Order::Nchw, Some(dims)) = (order, &mut dims) {
             dims[1..].rotate_left(1);
         }
-        let id = self.graph.add_value(Fact { dtype, dims, value: None });
+        let id = self.graph.add_value(Fact { dtype, dims, value: None, quantization });
         let forms = &mut self.forms[value];
         *(if order == Order::Nchw { &mut forms.turned } else { &mut forms.plain }) = Some(id);
         forms.order = forms.order.or(is_image.then_some(order));
@@ -141,6 +141,7 @@ impl<'a> Lowering<'a> {
     /// Operators that move no element, the changes of order among them.
     fn view(&mut self, node: &Node) -> Option<()> {
         let (operator, input, output) = (&node.operator, *node.inputs.first()?, *node.outputs.first()?);
+        self.facts[input].quantization.is_none().then_some(())?;
         match operator.definition().kind() {
             "NCHW2NHWC" if self.shape(input).is_some() => {
                 self.forms[output] =

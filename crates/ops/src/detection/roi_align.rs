@@ -43,6 +43,9 @@ struct RoIAlign {
     sampling_ratio: i64,
     #[default(false)]
     aligned: bool,
+    /// Rounds each bilinear weight to a multiple of one over this, as `Int8RoIAlign` does. The ONNX form cannot.
+    #[name("_weight_steps")]
+    weight_steps: Option<f32>,
 }
 
 /// Where one region's samples lie on its image. Pairs are vertical and then horizontal.
@@ -54,6 +57,7 @@ struct Sampler {
     sin_cos: (f32, f32),
     bin: [f32; 2],
     samples: [usize; 2],
+    weight_steps: Option<f32>,
 }
 
 /// The sizes of a feature map.
@@ -93,6 +97,7 @@ impl Sampler {
     #[inline(always)]
     fn taps(&self, map: Map, cell: [usize; 2], mut visit: impl FnMut(usize, f32)) {
         let ((sin, cos), share) = (self.sin_cos, 1.0 / (self.samples[0] * self.samples[1]) as f32);
+        let rounded = |weight: f32| self.weight_steps.map_or(weight, |steps| (weight * steps).round() / steps);
         let offsets = |axis: usize| {
             let start = self.corner[axis] + cell[axis] as f32 * self.bin[axis];
             (0..self.samples[axis])
@@ -104,7 +109,7 @@ impl Sampler {
                 map.bilinear(
                     at,
                     #[inline(always)]
-                    |pixel, weight| visit(pixel, share * weight),
+                    |pixel, weight| visit(pixel, share * rounded(weight)),
                 );
             }
         }
@@ -128,6 +133,7 @@ impl RoIAlign {
             "the box {region:?} would take {rows} by {columns} samples, which is too many"
         );
         let (start, samples) = ([b - shift, a - shift], samples.map(|count| count as usize));
+        let weight_steps = self.weight_steps;
         Ok(match rotated {
             true => Sampler {
                 image,
@@ -136,8 +142,11 @@ impl RoIAlign {
                 sin_cos: region[4].to_radians().sin_cos(),
                 bin,
                 samples,
+                weight_steps,
             },
-            false => Sampler { image, origin: [0.0; 2], corner: start, sin_cos: (0.0, 1.0), bin, samples },
+            false => {
+                Sampler { image, origin: [0.0; 2], corner: start, sin_cos: (0.0, 1.0), bin, samples, weight_steps }
+            }
         })
     }
 
