@@ -39,7 +39,8 @@ def check_memory(tensor: torch.Tensor) -> None:
     if not _fits(tensor):
         raise RuntimeError(
             f"the torch tensor has the shape {list(tensor.shape)}, but its storage has only "
-            f"{tensor.untyped_storage().nbytes()} bytes\nhelp: a failed resize_ leaves it so; resize it back"
+            f"{tensor.untyped_storage().nbytes()} bytes\n"
+            "help: a failed resize_ leaves it so, and so does one that another thread is in the middle of"
         )
     if tensor.is_neg() or tensor.is_conj():
         raise RuntimeError(

@@ -22,8 +22,7 @@ impl Operand {
         match self {
             Self::Scalar(scalar) => (scalar.dtype(), 0),
             Self::Variable(variable) => {
-                let values = variable.values();
-                (values.dtype(), if values.rank() == 0 { 1 } else { 2 })
+                variable.inspect(|values| (values.dtype(), if values.rank() == 0 { 1 } else { 2 }))
             }
         }
     }
@@ -98,6 +97,11 @@ impl Binary {
         ensure!(!(is_bitwise && dtype.is_float()), "{self:?} takes integers or truth values, but these are {dtype}");
         ensure!(!(self == Self::Subtract && dtype == DType::Bool), "truth values cannot be subtracted; use ^ or ~");
         let mut working = working_type(dtype)?;
+        if let (Operand::Variable(a), Operand::Variable(b)) = (a, b)
+            && (left, right) == (working, working)
+        {
+            return self.function().apply([a, b]);
+        }
         let (a, b) = match (self, b) {
             (Self::Power, Operand::Scalar(Scalar::Integer(2) | Scalar::Float(2.0))) => {
                 let base = a.to(working)?;

@@ -73,16 +73,21 @@ impl Variable {
         moved
     }
 
+    #[inline]
+    pub(crate) fn inspect<T>(&self, read: impl FnOnce(&Tensor) -> T) -> T {
+        read(&self.0.state.lock().values)
+    }
+
     /// The type of the elements.
     #[inline]
     pub fn dtype(&self) -> DType {
-        self.0.state.lock().values.dtype()
+        self.inspect(Tensor::dtype)
     }
 
     /// The number of elements.
     #[inline]
     pub fn element_count(&self) -> usize {
-        self.0.state.lock().values.len()
+        self.inspect(Tensor::len)
     }
 
     /// Whether the two are one variable.

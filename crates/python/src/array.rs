@@ -231,15 +231,16 @@ pub fn tensor_on_array(array: &Bound<'_, PyUntypedArray>, dtype: DType) -> PyRes
     }
     // SAFETY: the pointer is that of a live array.
     let (first, flags) = unsafe { ((*array.as_array_ptr()).fields.data, (*array.as_array_ptr()).fields.flags) };
+    // Sizes are powers of two, and divisions would be a good part of the time that this takes.
     let (shape, size) = (array.shape(), dtype.size() as isize);
-    let is_odd = |(&length, &stride): (&usize, &isize)| length > 1 && stride % size != 0;
+    let is_odd = |(&length, &stride): (&usize, &isize)| length > 1 && stride & (size - 1) != 0;
     if array.dtype().is_native_byteorder() == Some(false) {
         return Ok(Err("its byte order is not the machine's"));
     }
-    if first.addr() % dtype.size() != 0 || shape.iter().zip(array.strides()).any(is_odd) {
+    if first.addr() & (dtype.size() - 1) != 0 || shape.iter().zip(array.strides()).any(is_odd) {
         return Ok(Err("its elements are not aligned"));
     }
-    let strides: Strides = array.strides().iter().map(|stride| stride / size).collect();
+    let strides: Strides = array.strides().iter().map(|stride| stride >> size.trailing_zeros()).collect();
     let (writable, owner) = (flags & NPY_ARRAY_WRITEABLE != 0, Box::new(Deferred::new(array.clone().unbind())));
     // SAFETY: the owner keeps the array alive, and NumPy does not resize an array that others refer to.
     unsafe { sharing::import(Foreign { first: first.cast(), dtype, shape, strides: &strides, writable, owner }) }

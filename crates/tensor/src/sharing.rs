@@ -220,15 +220,24 @@ pub struct Foreign<'a> {
 /// # Safety
 /// Every byte from the lowest to the highest element must stay readable, and writable if so declared, until the
 /// owner is dropped.
+#[inline]
 pub unsafe fn import(memory: Foreign<'_>) -> Result<Tensor> {
     let Foreign { first, dtype, shape, strides, writable, owner } = memory;
     let refuse = |reason: &str| TensorError::View(format!("{dtype} {shape:?} cannot be shared: {reason}"));
-    if element_count(dtype, shape)? == 0 {
+    let count = element_count(dtype, shape)?;
+    if count == 0 {
         return Tensor::zeros(dtype, shape);
     }
     let size = dtype.size();
     if dtype == DType::String || first.addr() % size != 0 {
         return Err(refuse("its memory does not hold aligned numbers"));
+    }
+    let packs =
+        |step: isize, (&size, &stride): (&usize, &isize)| (size == 1 || stride == step).then(|| step * size as isize);
+    let is_contiguous = shape.len() == strides.len() && shape.iter().zip(strides).rev().try_fold(1, packs).is_some();
+    if let Some(start) = NonNull::new(first).filter(|_| is_contiguous) {
+        let storage = Arc::new(Storage::foreign(start, count * size, writable, owner));
+        return Ok(Tensor { storage, offset: 0, dtype, shape: Shape::from_slice(shape), len: count, strides: None });
     }
     let (low, len) = reach(shape, strides)
         .and_then(|(low, high)| Some((low, high.checked_sub(low)?.checked_add(1)? as usize)))
