@@ -44,7 +44,8 @@ class Case:
         return self.random.randint(least, most)
 
     def quantization(self, least: float, most: float) -> Arguments:
-        return {"Y_scale": self.random.uniform(least, most), "Y_zero_point": self.size(0, 255)}
+        # The original refuses a ReLU whose zero point is 255.
+        return {"Y_scale": self.random.uniform(least, most), "Y_zero_point": self.size(0, 254)}
 
     def add_bytes(self, shape: list[int], quantization: Arguments) -> None:
         values = self.random.randbytes(math.prod(shape))
@@ -159,7 +160,7 @@ def main() -> int:
         # The original remarks on every inefficient window, so its output is shown only if it fails.
         original = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
         if original.returncode:
-            sys.exit(f"the original failed:\n{original.stderr[-2000:]}")
+            sys.exit(f"the original failed:\n{original.stderr}")
         originals = pickle.loads(file.read_bytes())
     failures = Counter(
         name

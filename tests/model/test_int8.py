@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from nets import op, random, write_model
+from nets import fill, op, random, write_model
 from numpy.lib.stride_tricks import sliding_window_view
 
 import demitasse
@@ -100,6 +100,14 @@ def test_operators_with_weights(kind, shape, arguments, rule, tmp_path):
     weights = (values.astype(float) - WEIGHTS["Y_zero_point"]) * WEIGHTS["Y_scale"]
     wanted = rule(rounded(X, **INPUT), weights) + BIAS * unit
     check(tmp_path, f"Int8{kind}", ["q", "w", "b"], {**arguments, **NHWC, **OUTPUT}, wanted, fills)
+
+
+def test_roi_align_blends_bytes(tmp_path):
+    # Each sample of the first box falls on a pixel, and the second box misses the map.
+    boxes = np.float32([[1, 0.5, 0.5, 3.5, 2.5], [0, 20, 20, 30, 30]])
+    wanted = np.stack([rounded(X, **INPUT)[1, 1:3, 1:4], np.full((2, 3, 6), -INPUT["Y_zero_point"] * INPUT["Y_scale"])])
+    arguments = {**OUTPUT, "pooled_h": 2, "pooled_w": 3, "sampling_ratio": 1}
+    check(tmp_path, "Int8RoIAlign", ["q", "boxes"], arguments, wanted, [fill("boxes", boxes)])
 
 
 def test_a_quantised_blob_is_no_tensor():

@@ -12,6 +12,8 @@ pub(super) enum Kernel {
     OnBytes,
     /// The float operator runs between a dequantisation and a quantisation.
     OnFloats,
+    /// The same, but the zero point is taken off after the float operator, as Caffe2 does where it blends pixels.
+    OnUncentered,
     Product,
     Relu,
     Sum,
@@ -138,6 +140,7 @@ pub(super) static TABLE: [Entry; 19] = [
         name: "RoIAlign",
         doc: "`RoIAlign` on quantised NHWC images. The boxes are floats.",
         inputs: "X, rois",
+        kernel: Kernel::OnUncentered,
         adapt: |definition| channels_last(definition.with("_weight_steps", 255)),
         example: |example| image(example).values(&[1, 5], &[1f32, 0.5, 0.0, 3.0, 2.0]).with("pooled_h", 2),
         ..ON_FLOATS

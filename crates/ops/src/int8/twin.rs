@@ -103,6 +103,12 @@ impl Twin {
                 }
                 Ok(())
             }
+            Kernel::OnUncentered => {
+                let mut results = self.evaluate(call, |_| Ok(x.cast(DType::F32)?))?;
+                let (numbers, (_, scale, zero_point)) = (results[0].make_tensor(), bytes(call, 0)?);
+                numbers.as_mut_slice::<f32>()?.iter_mut().for_each(|y| *y = (*y - f32::from(zero_point)) * scale);
+                quantize(call, numbers, output, self.relu)
+            }
             Kernel::OnFloats => {
                 let mut results = self.evaluate(call, |position| {
                     let mut numbers = Tensor::default();
@@ -128,12 +134,21 @@ impl Twin {
                     let scale = fixed(form, 0)?.scale * fixed(form, 1)?.scale;
                     input.combine("DequantizeLinear", form.constant(Tensor::scalar(scale)))
                 }
+                (Kernel::OnUncentered, _) => input.cast(DType::F32),
                 _ => linear(form, "DequantizeLinear", *input, fixed(form, position)?)?,
             };
         }
         let facts = self.float_facts((0..form.input_count()).map(|input| form.fact(input)));
         let mut results = form.lower(&self.float, &inputs, &facts.iter().collect::<Vec<_>>())?;
-        let result = if self.relu { results[0].apply("Relu") } else { results[0] };
+        let result = match self.entry.kernel {
+            Kernel::OnUncentered => {
+                let Quantization { scale, zero_point } = fixed(form, 0)?;
+                let [scale, zero_point] = [scale, zero_point as f32].map(|value| form.constant(Tensor::scalar(value)));
+                results[0].combine("Sub", zero_point).combine("Mul", scale)
+            }
+            _ if self.relu => results[0].apply("Relu"),
+            _ => results[0],
+        };
         results[0] = linear(form, "QuantizeLinear", result, output)?;
         results.into_iter().enumerate().try_for_each(|(output, result)| form.set(output, result))
     }
