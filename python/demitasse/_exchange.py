@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 # Their arrays never change, but their capsules do not say so.
 _IMMUTABLE_PRODUCERS = ("jax", "jaxlib", "pyarrow")
+# Those that `asarray` has met. Looking one up is much quicker than asking whether a value is a torch tensor.
+_torch_classes: set[type] = set()
 
 
 def _is_instance(value: object, module: str, name: str) -> bool:
@@ -104,8 +106,17 @@ def asarray(tensor: Any) -> Any:
 
     The tensor may require grad. A torch tensor on the CPU cannot be grown by `resize_` afterwards.
     """
+    if type(tensor) in _torch_classes:
+        try:
+            return _native.array_on_torch(tensor)
+        except TypeError:
+            # Asking for the device first would cost every call on the CPU a tenth of its time.
+            if tensor.is_cpu:
+                raise
+            return _torch().to_cupy(tensor)
     if _is_torch(tensor):
-        return _native.array_on_torch(tensor) if tensor.is_cpu else _torch().to_cupy(tensor)
+        _torch_classes.add(type(tensor))
+        return asarray(tensor)
     if isinstance(tensor, Tensor):
         if tensor.dtype in (_native.bfloat16, _native.string):
             raise TypeError(f"NumPy cannot share {tensor.dtype}; numpy() gives a copy")

@@ -77,7 +77,7 @@ def test_the_state_dict_carries_weights_and_statistics():
     trained, fresh = trained_in_chainer(network()), network()
     trained[1].N = 7
     saved = LinkAsTorchModel(trained).state_dict()
-    assert {"1.avg_mean", "1.avg_var", "1.N", "2.1.W"} <= saved.keys()
+    assert saved.keys() == {name.replace("/", ".") for name in state(trained)}
     LinkAsTorchModel(fresh).load_state_dict(saved)
     assert_same_state(fresh, trained)
 
