@@ -1,7 +1,7 @@
 use std::path::Path;
 
 use demitasse_compiler::Options;
-use demitasse_formats::{NetFile, NetFiles, read_weights};
+use demitasse_formats::{Content, NetFile, NetFiles};
 use demitasse_proto::NetDef;
 use demitasse_runtime::{Error, ErrorKind, Result};
 use demitasse_tensor::Tensor;
@@ -56,7 +56,8 @@ impl Loader {
 
     /// Finds an init net and a predict net among files, in any order, and folders.
     ///
-    /// A Detectron pickle, an `.npz` or a safetensors file can stand in for the init net. A pickle never runs code.
+    /// A checkpoint, a Detectron pickle, an `.npz` or a safetensors file can stand in for the init net, and a predictor
+    /// database for both nets. A pickle never runs code.
     pub fn load(&self, paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<Model> {
         self.open_files(NetFiles::find(&Vec::from_iter(paths)).map_err(file_error)?, |_, _| {})
     }
@@ -69,7 +70,7 @@ impl Loader {
 
     /// `progress` hears how many of how many operators of the init net have run.
     pub(crate) fn open_files(&self, files: NetFiles, progress: impl Fn(usize, usize)) -> Result<Model> {
-        let weights = files.weights.as_deref().map(read_weights).transpose().map_err(file_error)?.unwrap_or_default();
+        let weights = files.weights.as_deref().map(read_weights).transpose()?.unwrap_or_default();
         self.open(files.init.as_ref(), weights, files.predict.decode().map_err(file_error)?, progress)
     }
 
@@ -88,6 +89,13 @@ impl Loader {
         });
         demitasse_compiler::Model::new(demitasse_ops::registry(), &mut operators, weights, predict, &self.options)
             .map(Model)
+    }
+}
+
+pub(crate) fn read_weights(path: &Path) -> Result<Vec<(String, Tensor)>> {
+    match Content::of_file(path).map_err(file_error)? {
+        Content::Database => demitasse_ops::read_saved_tensors(path),
+        _ => demitasse_formats::read_weights(path).map_err(file_error),
     }
 }
 

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use crate::{Error, Result, text};
+use crate::{Error, Result, database, text};
 
 /// Enough to get past any comment that opens a text file.
 const HEAD: usize = 4096;
@@ -23,6 +23,7 @@ pub enum Content {
     Onnx,
     Pickle,
     Safetensors,
+    Database,
     Text,
     /// Anything else, a binary net included.
     Binary,
@@ -45,6 +46,7 @@ impl Content {
             [b'P', b'K', 3 | 5, 4 | 6, ..] => Self::Zip,
             [0x1F, 0x8B, ..] => Self::Gzip,
             [_, _, _, _, 0, 0, 0, 0, b'{', ..] => Self::Safetensors,
+            _ if database::is_database(head) => Self::Database,
             [0x80, 2..=5, ..] | [b'(', b'd', b'p', ..] | [b'}', b'q', 0 | 1, ..] => Self::Pickle,
             // A net has no integer in field 1, where ONNX has its version.
             [0x08, 1..32, ..] => Self::Onnx,
@@ -68,6 +70,7 @@ impl Content {
             Self::Onnx => "an ONNX model",
             Self::Pickle => "a pickle",
             Self::Safetensors => "a safetensors file",
+            Self::Database => "a database",
             Self::Text => "text",
             Self::Binary => "in a format that is not known",
         };

@@ -1,12 +1,14 @@
 //! Model files, weights, arrays, images and labels. A file's format is told from its content, never from its name.
 
 mod content;
+pub mod database;
 mod error;
 mod labels;
 mod nets;
 mod npy;
 mod pickle;
 mod picture;
+mod predictor;
 mod text;
 mod weights;
 

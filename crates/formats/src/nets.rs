@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use demitasse_proto::{Message, NetDef, OperatorDef};
 
-use crate::{Content, Error, Result, text};
+use crate::{Content, Error, Result, predictor, text};
 
 /// The operators of a net, each decoded only when it is asked for.
 pub type Operators<'a> = Box<dyn ExactSizeIterator<Item = Result<OperatorDef>> + 'a>;
@@ -89,7 +89,7 @@ impl<B: AsRef<[u8]>> NetFile<B> {
 pub struct NetFiles {
     pub init: Option<NetFile>,
     pub predict: NetFile,
-    /// A pickle, an `.npz` or a safetensors file that stands in for the init net, or adds to it.
+    /// A pickle, an `.npz`, a safetensors file or a database that stands in for the init net, or adds to it.
     pub weights: Option<PathBuf>,
 }
 
@@ -109,7 +109,9 @@ impl NetFiles {
         let (mut inits, mut predicts, mut refusals) = (Vec::new(), Vec::new(), Vec::new());
         let (mut named_weights, mut nearby_weights) = (Vec::new(), Vec::new());
         for (_, path, is_named) in &candidates {
-            if let Ok(Content::Pickle | Content::Safetensors | Content::Zip) = Content::of_file(path) {
+            if let Ok(Content::Pickle | Content::Safetensors | Content::Zip | Content::Database) =
+                Content::of_file(path)
+            {
                 (if *is_named { &mut named_weights } else { &mut nearby_weights }).push(path);
                 continue;
             }
@@ -124,6 +126,14 @@ impl NetFiles {
         }
 
         let weights = if named_weights.is_empty() && inits.is_empty() { nearby_weights } else { named_weights };
+        if predicts.is_empty() {
+            let databases = weights.iter().filter(|path| Content::of_file(path).ok() == Some(Content::Database));
+            let mut models =
+                databases.filter_map(|path| predictor::read(path).transpose()).collect::<Result<Vec<_>>>()?;
+            if models.len() == 1 {
+                return Ok(models.remove(0));
+            }
+        }
         let [predict_paths, init_paths] =
             [&predicts, &inits].map(|files| files.iter().map(|file| &file.path).collect());
         for (role, names) in

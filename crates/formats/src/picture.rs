@@ -1,5 +1,6 @@
 //! Photos and other images.
 
+use std::io::{BufRead, Cursor, Seek};
 use std::path::Path;
 
 use demitasse_tensor::{Tensor, TensorError};
@@ -16,14 +17,22 @@ impl Picture {
     /// Reads a PNG, JPEG, WebP, GIF or BMP file, and turns it as its EXIF orientation says.
     pub fn read(path: &Path) -> Result<Self> {
         let reader = ImageReader::open(path).and_then(ImageReader::with_guessed_format).map_err(Error::io(path))?;
-        let decode = || -> ImageResult<_> {
-            let mut decoder = reader.into_decoder()?;
-            let orientation = decoder.orientation()?;
-            let mut image = DynamicImage::from_decoder(decoder)?;
-            image.apply_orientation(orientation);
-            Ok(image)
-        };
-        decode().map(Self).map_err(|problem| Error::new(path, problem))
+        Self::upright(reader).map_err(|problem| Error::new(path, problem))
+    }
+
+    /// [`Self::read`], from memory. `name` is for the error.
+    pub fn decode(bytes: &[u8], name: &Path) -> Result<Self> {
+        let reader = ImageReader::new(Cursor::new(bytes)).with_guessed_format().map_err(Error::io(name))?;
+        Self::upright(reader).map_err(|problem| Error::new(name, problem))
+    }
+
+    fn upright(reader: ImageReader<impl BufRead + Seek>) -> ImageResult<Self> {
+        let mut decoder = reader.into_decoder()?;
+        image::Limits::default().reserve(decoder.total_bytes())?;
+        let orientation = decoder.orientation()?;
+        let mut image = DynamicImage::from_decoder(decoder)?;
+        image.apply_orientation(orientation);
+        Ok(Self(image))
     }
 
     /// A picture from uint8 `[height, width, channels]`, with 1, 3 or 4 channels.
@@ -96,6 +105,12 @@ impl Picture {
     pub fn cropped(&self, [width, height]: [u32; 2]) -> Option<Self> {
         let (left, top) = (self.0.width().checked_sub(width)? / 2, self.0.height().checked_sub(height)? / 2);
         Some(Self(self.0.crop_imm(left, top, width, height)))
+    }
+
+    /// The part of this size from `[left, top]` on, or `None` if that reaches outside.
+    pub fn region(&self, [left, top]: [u32; 2], [width, height]: [u32; 2]) -> Option<Self> {
+        let fits = left.checked_add(width)? <= self.0.width() && top.checked_add(height)? <= self.0.height();
+        fits.then(|| Self(self.0.crop_imm(left, top, width, height)))
     }
 
     /// The pixels as uint8 `[height, width, channels]`: grey for one channel, RGBA for four, and otherwise RGB.

@@ -3,14 +3,23 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
 
-use demitasse_runtime::{Arguments, Call, Declare, Object, Registry, Result, Value, ensure};
+use demitasse_proto::BlobProto;
+use demitasse_runtime::{Arguments, Declare, Object, Registry, Result, Value, ensure, fail, saved};
 use demitasse_tensor::{Bool, DType, Element, Tensor};
+
+const SAVED_COUNTER: &str = "std::unique_ptr<Counter<int64_t>>";
+const SAVED_MUTEX: &str = "std::unique_ptr<std::mutex>";
 
 struct Counter(AtomicI64);
 
 impl Object for Counter {
     fn description(&self) -> &'static str {
         "a counter"
+    }
+
+    fn save(&self) -> Result<BlobProto> {
+        let count = saved::tensor_to_proto(&Tensor::vector(&[self.0.load(SeqCst)]))?;
+        Ok(BlobProto { tensor: Some(count), ..saved::blob_proto(SAVED_COUNTER) })
     }
 }
 
@@ -21,17 +30,16 @@ impl Object for Mutex {
     fn description(&self) -> &'static str {
         "a mutex"
     }
+
+    fn save(&self) -> Result<BlobProto> {
+        Ok(BlobProto { content: Some(Vec::new()), ..saved::blob_proto(SAVED_MUTEX) })
+    }
 }
 
 #[derive(Arguments)]
 struct StartCount {
     #[default(0)]
     init_count: i64,
-}
-
-fn create(call: &Call<'_>, object: impl Object) -> Result<()> {
-    *call.output_value(0)? = Value::Object(Arc::new(object));
-    Ok(())
 }
 
 /// An operator that reads or changes a counter, and may report one value.
@@ -64,17 +72,23 @@ fn advance(iteration: &mut Tensor, name: &str) -> Result<()> {
 }
 
 pub(crate) fn register(ops: &Registry) {
+    ops.restore_with(SAVED_MUTEX, |_| Ok(Arc::new(Mutex)));
+    ops.restore_with(SAVED_COUNTER, |blob| match blob.tensor.as_ref().map(|tensor| &tensor.int64_data[..]) {
+        Some(&[count]) => Ok(Arc::new(Counter(count.into()))),
+        _ => fail!("a saved counter must hold one int64"),
+    });
+
     ops.declare_as::<()>("CreateMutex", "A mutex.")
         .inputs("")
         .outputs("mutex")
         .impure()
-        .run(|_, call| create(call, Mutex));
+        .run(|_, call| call.output_object(0, Mutex));
 
     ops.declare_as::<StartCount>("CreateCounter", "A counter that many threads can change at once.")
         .inputs("")
         .outputs("counter")
         .impure()
-        .run(|op, call| create(call, Counter(op.init_count.into())));
+        .run(|op, call| call.output_object(0, Counter(op.init_count.into())));
 
     counting(ops, "CountUp", "Adds one, and gives the count before.", |_: &(), count| count.fetch_add(1, SeqCst));
     counting(ops, "CountDown", "Takes one off, and says whether the count was used up before.", |_: &(), count| {

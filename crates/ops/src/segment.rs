@@ -6,10 +6,11 @@
 use demitasse_kernels::{parallel_chunks_mut, prefetch, vectorized};
 use demitasse_runtime::Port::{In, InGrad, Named, OutGrad};
 use demitasse_runtime::onnx::Form;
-use demitasse_runtime::{Arguments, Call, Example, Grad, Gradient, Registry, Result, ensure, fail, read_argument};
-use demitasse_tensor::{DType, Dim, Dims, Extents, Number, f16};
+use demitasse_runtime::{Arguments, Call, Example, Grad, Gradient, Registry, Result, ensure, read_argument};
+use demitasse_tensor::{DType, Dim, Extents, Number, f16};
 
 use crate::indices::{Indices, PREFETCH_DISTANCE, expect_count, rows_and_width};
+use crate::rows::with_rows;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Grouping {
@@ -144,12 +145,6 @@ impl<'a, T: Number> Source<'a, T> {
         }
         totals.iter_mut().zip(self.row(position)).for_each(|(total, value)| *total += factor * value.to_f64() as f32);
     }
-}
-
-/// The shape of a tensor with another number of rows.
-fn with_rows(dims: &[Dim], rows: impl Into<Dim>) -> Result<Dims> {
-    let [_, rest @ ..] = dims else { fail!("a tensor with rows is wanted, not a scalar") };
-    Ok([rows.into()].iter().chain(rest).copied().collect())
 }
 
 impl Kind {

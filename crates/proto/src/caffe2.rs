@@ -204,6 +204,20 @@ messages! {
         2 source: Option<String>,
         3 db_type: Option<String>,
         4 key: Option<String>,
+        /// This and the rest are Demitasse's own, so that a resumed run reads on from where it stopped.
+        1000 position: Option<i64>,
+        1001 num_shards: Option<i64>,
+        1002 shard_id: Option<i64>,
+    }
+    /// One record of a database that was made for Caffe.
+    CaffeDatum {
+        1 channels: Option<i32>,
+        2 height: Option<i32>,
+        3 width: Option<i32>,
+        4 data: Option<Vec<u8>>,
+        5 label: Option<i32>,
+        6 float_data: Vec<f32>,
+        7 encoded: Option<bool> [default("false")],
     }
     /// How to save the blobs whose names match.
     BlobSerializationOptions {
@@ -240,6 +254,7 @@ pub(crate) const MESSAGES: &[&MessageSchema] = &[
     PlanDef::SCHEMA,
     BlobProto::SCHEMA,
     DBReaderProto::SCHEMA,
+    CaffeDatum::SCHEMA,
     BlobSerializationOptions::SCHEMA,
     SerializationOptions::SCHEMA,
 ];

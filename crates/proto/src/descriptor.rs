@@ -63,7 +63,7 @@ fn name_in(parent: &str, full_name: &str) -> Option<String> {
 }
 
 fn messages_in(parent: &str) -> Vec<MessageDescriptor> {
-    let described = MESSAGES.iter().filter_map(|message| {
+    let described = MESSAGES.iter().chain(crate::metanet::MESSAGES).filter_map(|message| {
         Some(MessageDescriptor {
             name: Some(name_in(parent, message.name)?),
             field: message.fields.iter().flat_map(describe_with_alias).collect(),

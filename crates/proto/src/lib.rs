@@ -23,6 +23,7 @@ mod descriptor;
 mod error;
 mod field;
 mod lexer;
+mod metanet;
 pub mod onnx;
 mod stream;
 mod strings;
@@ -34,6 +35,7 @@ pub use build::{ArgumentElement, ArgumentValue};
 pub use caffe2::*;
 pub use descriptor::file_descriptor;
 pub use error::{Error, Result};
+pub use metanet::{BlobsMap, MetaNetDef, ModelInfo, NetsMap, PlansMap, StringMap};
 pub use strings::{string_from_bytes, string_to_bytes};
 
 /// A protobuf message.

@@ -94,7 +94,8 @@ impl Blob {
 
     /// Takes the value of a serialized `BlobProto`.
     fn deserialize(&self, py: Python<'_>, serialized: &[u8]) -> PyResult<()> {
-        released(py, || store(&self.blob, saved::value_from_proto(BlobProto::decode(serialized)?)?)).or_raise()
+        let restore = || saved::value_from_proto(crate::registry(), BlobProto::decode(serialized)?);
+        released(py, || self.blob.feed_value(restore()?)).or_raise()
     }
 }
 
@@ -109,14 +110,6 @@ pub fn current_value(py: Python<'_>, blob: &runtime::Blob) -> PyResult<Value> {
         value => Ok(value.clone()),
     };
     released(py, || blob.visit(read)).or_raise()
-}
-
-fn store(blob: &runtime::Blob, value: Value) -> runtime::Result<()> {
-    match value {
-        Value::Tensor(tensor) => return blob.feed(tensor),
-        other => blob.set(other),
-    }
-    Ok(())
 }
 
 /// Copies `value` into a blob, which is only asked for once the value is known to be good.
@@ -135,7 +128,7 @@ pub fn feed(
             return torch::feed(value, blob);
         }
         let (value, blob) = (convert(name, value)?, blob());
-        return released(py, || store(&blob, value)).or_raise();
+        return released(py, || blob.feed_value(value)).or_raise();
     };
     let blob = blob();
     // The usual case: the blob is free and its memory is its own, so that memory is used again.

@@ -4,6 +4,7 @@
 
 mod array;
 mod blob;
+mod database;
 mod dlpack;
 mod dtype;
 mod error;
@@ -42,6 +43,7 @@ mod _native {
     use crate::{
         array::{array_from_proto, array_to_proto},
         blob::Blob,
+        database::{DatabaseCursor, DatabaseWriter},
         dlpack::from_capsule,
         dtype::{Device, ElementType},
         error::set_operator_error_hook,

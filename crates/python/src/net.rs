@@ -22,8 +22,12 @@ impl Net {
         runs: usize,
         mut run: impl FnMut() -> runtime::Result<()> + Send,
     ) -> runtime::Result<()> {
-        // An empty net never asks for an interrupt itself.
-        released(py, || self.0.visit(|| (0..runs).try_for_each(|_| interrupt::current().check().and_then(|()| run()))))
+        released(py, || {
+            let interrupt = self.0.cancellable(interrupt::current());
+            // An empty net never asks for an interrupt itself.
+            let repeat = || (0..runs).try_for_each(|_| interrupt.check().and_then(|()| run()));
+            interrupt.clone().govern(|| self.0.visit(repeat))
+        })
     }
 
     fn raise(&self, py: Python<'_>, error: runtime::Error) -> PyErr {
@@ -41,6 +45,11 @@ impl Net {
             Err(error) if allow_fail && error.kind() == ErrorKind::Failed => Ok(false),
             Err(error) => Err(self.raise(py, error)),
         }
+    }
+
+    /// Makes the run in progress fail, even while it waits for a queue, or else the next run.
+    fn cancel(&self) {
+        self.0.cancel();
     }
 
     /// The seconds that these runs take together.

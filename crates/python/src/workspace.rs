@@ -52,6 +52,10 @@ impl Workspace {
         Self(self.0.child())
     }
 
+    fn set_root_folder(&self, folder: std::path::PathBuf) {
+        self.0.set_root_folder(folder);
+    }
+
     fn blob(&self, name: String) -> PyResult<Blob> {
         Ok(Blob { blob: self.0.blob(&name).or_raise()?, name })
     }

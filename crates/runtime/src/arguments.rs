@@ -122,6 +122,7 @@ from_argument! {
     bool, "0 or 1", |argument| i64::read(argument).map(|value| value != 0);
     f32, "a number", |argument| argument.f.or(argument.i.map(|value| value as f32));
     String, "a string", |argument| text(argument.s.as_ref()?);
+    Vec<u8>, "a string", |argument| argument.s.clone();
     NetDef, "a net", |argument| argument.n.as_deref().cloned();
     Argument, "any value", |argument| Some(argument.clone());
     DType, "a TensorProto.DataType", |argument| match String::read(argument) {

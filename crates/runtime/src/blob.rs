@@ -2,6 +2,7 @@ use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
+use demitasse_proto::BlobProto;
 use demitasse_tensor::{Bool, Tensor, sharing};
 use parking_lot::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 
@@ -12,6 +13,11 @@ use crate::{Error, Quantization, Quantized, Result};
 pub trait Object: Any + Send + Sync {
     /// What to call it in an error: "a mutex".
     fn description(&self) -> &'static str;
+
+    /// Its state as a message, whose `type` has a restorer in the registry.
+    fn save(&self) -> Result<BlobProto> {
+        Err(Error::unsupported(format!("{} cannot be saved", self.description())))
+    }
 }
 
 /// The contents of a blob.
@@ -79,6 +85,12 @@ impl Value {
             Self::Object(object) => (object.clone() as Arc<dyn Any + Send + Sync>).downcast().ok(),
             _ => None,
         }
+    }
+
+    /// The object, or an error that names the blob.
+    pub fn object<T: Object>(&self, name: &str) -> Result<Arc<T>> {
+        let wanted = std::any::type_name::<T>().rsplit("::").next().unwrap_or_default();
+        self.as_object().ok_or_else(|| Error::new(format!("{name:?} holds {self}, not a {wanted}")))
     }
 }
 
@@ -168,6 +180,23 @@ impl Blob {
     /// The tensor as it is now, untouched by later writes. `name` is for the error.
     pub fn fetch(&self, name: &str) -> Result<Tensor> {
         self.visit(|| Ok(sharing::snapshot(self.read().tensor(name)?)?))
+    }
+
+    /// [`Self::fetch`], for a value of any kind.
+    pub fn fetch_value(&self) -> Result<Value> {
+        self.visit(|| match &*self.read() {
+            Value::Tensor(tensor) => Ok(sharing::snapshot(tensor)?.into()),
+            other => Ok(other.clone()),
+        })
+    }
+
+    /// [`Self::feed`], for a value of any kind.
+    pub fn feed_value(&self, value: Value) -> Result<()> {
+        match value {
+            Value::Tensor(tensor) => return self.feed(tensor),
+            other => self.set(other),
+        }
+        Ok(())
     }
 
     /// The same for all clones of a blob. Locks are taken in this order.

@@ -121,9 +121,7 @@ impl<'a> Call<'a> {
 
     /// An input that holds a `T`.
     pub fn object<T: Object>(&self, input: usize) -> Result<Arc<T>> {
-        let value = self.value(input)?;
-        let wanted = std::any::type_name::<T>().rsplit("::").next().unwrap_or_default();
-        value.as_object().ok_or_else(|| Error::new(format!("{:?} holds {value}, not a {wanted}", self.name(input))))
+        self.value(input)?.object(self.name(input))
     }
 
     /// The type of an input, in place or not.
@@ -181,6 +179,24 @@ impl<'a> Call<'a> {
             Some(value) => Ok(value),
             None => fail!("there are {} outputs, but at least {} are wanted", self.outputs.len(), output + 1),
         }
+    }
+
+    /// Makes an output hold an object.
+    pub fn output_object(&self, output: usize, object: impl Object) -> Result<()> {
+        *self.output_value(output)? = Value::Object(Arc::new(object));
+        Ok(())
+    }
+
+    /// Makes an output a vector of these values.
+    pub fn output_vector<T: Element>(&self, output: usize, values: &[T]) -> Result<()> {
+        self.output(output, [values.len()])?.clone_from_slice(values);
+        Ok(())
+    }
+
+    /// Makes an output one value, with no dimensions.
+    pub fn output_scalar<T: Element>(&self, output: usize, value: T) -> Result<()> {
+        self.output(output, [0usize; 0])?.fill(value);
+        Ok(())
     }
 
     /// Takes an output and gives it a type and shape. Its values are arbitrary: write them all.

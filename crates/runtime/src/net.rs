@@ -1,9 +1,11 @@
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use demitasse_proto::{NetDef, OperatorDef};
 use parking_lot::RwLock;
 
-use crate::{Observer, Operator, Result, Step, Workspace, guest, interrupt};
+use crate::interrupt::Interrupt;
+use crate::{Error, ErrorKind, Observer, Operator, Result, Step, Workspace, guest, interrupt};
 
 /// A net that is ready to run: names are resolved and arguments parsed.
 ///
@@ -12,6 +14,7 @@ pub struct Net {
     header: NetDef,
     steps: Vec<Step>,
     pub(crate) observers: RwLock<Vec<Arc<dyn Observer>>>,
+    is_cancelled: Arc<AtomicBool>,
 }
 
 impl Net {
@@ -20,7 +23,7 @@ impl Net {
         let operators = std::mem::take(&mut definition.op).into_iter().enumerate();
         let steps =
             operators.map(|(index, operator)| bind(workspace, &definition, index, operator)).collect::<Result<_>>()?;
-        Ok(Self { header: definition, steps, observers: RwLock::default() })
+        Ok(Self { header: definition, steps, observers: RwLock::default(), is_cancelled: Arc::default() })
     }
 
     /// The definition, without its operators.
@@ -46,6 +49,20 @@ impl Net {
                 interrupt.check()?;
                 run(index, step)
             })
+        })
+    }
+
+    /// Ends one run that [`Self::cancellable`] governs: the one in progress, or else the next.
+    pub fn cancel(&self) {
+        self.is_cancelled.store(true, Relaxed);
+    }
+
+    /// An interrupt that answers to `outer` and to [`Self::cancel`].
+    pub fn cancellable(&self, outer: Interrupt) -> Interrupt {
+        let is_cancelled = self.is_cancelled.clone();
+        Interrupt::new(move || match is_cancelled.load(Relaxed) && is_cancelled.swap(false, Relaxed) {
+            true => Err(Error::of_kind(ErrorKind::Interrupted, "the net was cancelled")),
+            false => outer.check(),
         })
     }
 

@@ -1,14 +1,18 @@
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use parking_lot::RwLock;
 
+use crate::saved::Restorer;
 use crate::{Arguments, Declaration, Declare, Error, Result};
 
 /// The operators that nets can use, by name.
 #[derive(Default)]
 pub struct Registry {
     declarations: RwLock<HashMap<String, Arc<Declaration>>>,
+    restorers: RwLock<HashMap<String, Restorer>>,
+    /// For each operator of Caffe2 that is left out, what to use instead.
+    left_out: RwLock<BTreeMap<&'static str, &'static str>>,
 }
 
 impl Registry {
@@ -26,6 +30,25 @@ impl Registry {
         self.declarations.write().insert(declaration.name.clone(), Arc::new(declaration));
     }
 
+    /// Says how to read the saved blobs of one `type`.
+    pub fn restore_with(&self, kind: impl Into<String>, restorer: Restorer) {
+        self.restorers.write().insert(kind.into(), restorer);
+    }
+
+    pub(crate) fn restorer(&self, kind: &str) -> Option<Restorer> {
+        self.restorers.read().get(kind).copied()
+    }
+
+    /// Names operators that there will not be, with advice for those who ask for them.
+    pub fn leave_out(&self, names: &[&'static str], advice: &'static str) {
+        self.left_out.write().extend(names.iter().map(|&name| (name, advice)));
+    }
+
+    /// The operators that are left out, sorted, each with its advice.
+    pub fn left_out(&self) -> Vec<(&'static str, &'static str)> {
+        self.left_out.read().iter().map(|(&name, &advice)| (name, advice)).collect()
+    }
+
     /// The declaration of that name, if there is one.
     pub fn find(&self, name: &str) -> Option<Arc<Declaration>> {
         self.declarations.read().get(name).cloned()
@@ -33,8 +56,13 @@ impl Registry {
 
     /// The declaration of that name, or an error that suggests the nearest.
     pub fn get(&self, name: &str) -> Result<Arc<Declaration>> {
-        self.find(name)
-            .ok_or_else(|| Error::unsupported(format!("there is no operator {name:?}")).suggest(name, self.names()))
+        self.find(name).ok_or_else(|| {
+            let error = Error::unsupported(format!("there is no operator {name:?}"));
+            match self.left_out.read().get(name) {
+                Some(&advice) => error.help(advice),
+                None => error.suggest(name, self.names()),
+            }
+        })
     }
 
     /// Every name, sorted.

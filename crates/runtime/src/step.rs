@@ -1,11 +1,12 @@
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use demitasse_proto::OperatorDef;
 use smallvec::SmallVec;
 
 use crate::operator::guarded;
 use crate::workspace::WeakWorkspace;
-use crate::{Blob, Declaration, Error, Operator, Result, Source, Value, Workspace, guest};
+use crate::{Blob, Declaration, Error, Object, Operator, Result, Source, Value, Workspace, guest};
 
 /// What a kernel declared with `run_in_workspace` sees of one run. No blob is locked.
 #[allow(missing_docs)]
@@ -14,6 +15,13 @@ pub struct WorkspaceCall<'a> {
     pub definition: &'a OperatorDef,
     pub inputs: &'a [Blob],
     pub outputs: &'a [Blob],
+}
+
+impl WorkspaceCall<'_> {
+    /// An input that holds a `T`.
+    pub fn object<T: Object>(&self, input: usize) -> Result<Arc<T>> {
+        self.inputs[input].fetch_value()?.object(&self.definition.input[input])
+    }
 }
 
 /// How a step uses one blob.

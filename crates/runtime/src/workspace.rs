@@ -1,4 +1,5 @@
 use std::collections::HashMap;
+use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
 use demitasse_proto::{NetDef, OperatorDef};
@@ -19,6 +20,7 @@ pub(crate) struct WeakWorkspace(Weak<Contents>);
 struct Contents {
     registry: &'static Registry,
     parent: Option<Workspace>,
+    root_folder: RwLock<PathBuf>,
     blobs: RwLock<HashMap<String, Blob>>,
     nets: RwLock<HashMap<String, Arc<Net>>>,
 }
@@ -35,12 +37,23 @@ impl Workspace {
     }
 
     fn with_parent(registry: &'static Registry, parent: Option<Self>) -> Self {
-        Self(Arc::new(Contents { registry, parent, blobs: RwLock::default(), nets: RwLock::default() }))
+        let root_folder = parent.as_ref().map(Self::root_folder).unwrap_or_default().into();
+        Self(Arc::new(Contents { registry, parent, root_folder, blobs: RwLock::default(), nets: RwLock::default() }))
     }
 
     /// The operators that it knows.
     pub fn registry(&self) -> &'static Registry {
         self.0.registry
+    }
+
+    /// The folder in which `Save` and `Load` look for relative paths. It is empty for the working directory.
+    pub fn root_folder(&self) -> PathBuf {
+        self.0.root_folder.read().clone()
+    }
+
+    /// Changes [`Self::root_folder`].
+    pub fn set_root_folder(&self, folder: PathBuf) {
+        *self.0.root_folder.write() = folder;
     }
 
     fn lineage(&self) -> impl Iterator<Item = &Self> {

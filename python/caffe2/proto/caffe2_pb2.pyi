@@ -14,6 +14,7 @@ Argument: TypeAlias = Any
 BlobProto: TypeAlias = Any
 DeviceOption: TypeAlias = Any
 ExecutionStep: TypeAlias = Any
+MetaNetDef: TypeAlias = Any
 NetDef: TypeAlias = Any
 OperatorDef: TypeAlias = Any
 PlanDef: TypeAlias = Any

@@ -3,14 +3,30 @@
 from collections.abc import Sequence
 from typing import Any
 
+from caffe2.python._database import DB, Mode, Transaction, create_db, registered_dbs
 from caffe2.python._workspace_object import StringifyBlobName, StringifyNetName, Workspace, named
 from demitasse import _native
 from demitasse._native import BackgroundPlan, Blob, Net, Observer, OpSchema, TensorCPU
 
-__all__ = ["BackgroundPlan", "Blob", "Net", "Observer", "OpSchema", "TensorCPU", "Workspace"]
+__all__ = [
+    "DB",
+    "BackgroundPlan",
+    "Blob",
+    "Mode",
+    "Net",
+    "Observer",
+    "OpSchema",
+    "TensorCPU",
+    "Transaction",
+    "Workspace",
+    "create_db",
+    "registered_dbs",
+]
 
 has_cuda_support = has_hip_support = has_gpu_support = False
-has_mkldnn = use_mkldnn = use_rocm = use_trt = has_fbgemm = is_asan = False
+has_mkldnn = use_mkldnn = use_rocm = use_trt = is_asan = False
+# The library is not used here. Programs read this to learn whether `Save` can write floats as bfloat16, and it can.
+has_fbgemm = True
 define_caffe2_no_operator_schema = False
 
 
@@ -62,6 +78,7 @@ def create_child_workspace(parent_ws_name: str, child_ws_name: str) -> None:
 def reset_workspace(root_folder: str | None = None) -> bool:
     named.current = named.by_name[named.name] = Workspace()
     named.current._root_folder = root_folder or "."
+    named.current._handle.set_root_folder(root_folder or "")
     _native.run_pending_releases()
     return True
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
 
 use clap::Args;
-use demitasse_formats::{NetFiles, read_weights};
+use demitasse_formats::NetFiles;
 use demitasse_graph::ssa::free_inputs;
 use demitasse_proto::{NetDef, OperatorDef};
 use demitasse_runtime::{Result, nearest};
@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use super::Subject;
 use super::report::{Report, metric, port_json, printable, table};
-use crate::loader::file_error;
+use crate::loader::{file_error, read_weights};
 
 #[derive(Args)]
 pub(super) struct Inspect {
@@ -44,7 +44,7 @@ impl Census {
             });
             census.filled.extend(operator.output.into_iter().map(|name| (name, sizes.unwrap_or(1))));
         }
-        let weights = files.weights.as_deref().map(read_weights).transpose().map_err(file_error)?;
+        let weights = files.weights.as_deref().map(read_weights).transpose()?;
         census.filled.extend(weights.into_iter().flatten().map(|(name, tensor)| (name, tensor.len())));
         Ok(census)
     }

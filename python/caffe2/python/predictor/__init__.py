@@ -1,0 +1,1 @@
+"""Saving a trained net with its weights, for inference."""
