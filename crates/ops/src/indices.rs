@@ -68,3 +68,11 @@ pub(crate) fn expect_count(call: &Call<'_>, input: usize, wanted: usize) -> Resu
         false => fail!("{:?} is {}, but {wanted} elements are wanted", call.name(input), call.describe(input)),
     }
 }
+
+/// The rows and columns of an input that must be a matrix.
+pub(crate) fn matrix(call: &Call<'_>, input: usize) -> Result<[usize; 2]> {
+    match *call.shape(input)? {
+        [rows, columns] => Ok([rows, columns]),
+        _ => fail!("{:?} is {}, but a matrix is wanted", call.name(input), call.describe(input)),
+    }
+}

@@ -248,6 +248,23 @@ impl<'f, 'a> Wire<'f, 'a> {
         outputs
     }
 
+    /// The inputs of the node that gives this value, if it is of this type. Its attributes are not looked at.
+    pub fn made_by<const N: usize>(self, kind: &str) -> Option<[Self; N]> {
+        let graph = self.form.graph.borrow();
+        let Origin::Node(position) = graph.wires[self.id?] else { return None };
+        let node =
+            graph.nodes.get(position).filter(|node| node.kind == kind && node.outputs.first() == self.id.as_ref())?;
+        Some(<[_; N]>::try_from(node.inputs.as_slice()).ok()?.map(|id| Self { form: self.form, id }))
+    }
+
+    /// Its shape, if it is a constant.
+    pub fn constant_shape(self) -> Option<Vec<usize>> {
+        match &self.form.graph.borrow().wires[self.id?] {
+            Origin::Constant(tensor) => Some(tensor.shape().into()),
+            _ => None,
+        }
+    }
+
     /// Adds a node with this value as its only input.
     #[must_use]
     pub fn apply(self, kind: &str) -> Self {

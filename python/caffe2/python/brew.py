@@ -10,6 +10,7 @@ from typing import Any
 
 from caffe2.python.helpers import algebra as _algebra
 from caffe2.python.helpers import array_helpers as _arrays
+from caffe2.python.helpers import control_ops as _control_ops
 from caffe2.python.helpers import conv as _conv
 from caffe2.python.helpers import db_input as _db_input
 from caffe2.python.helpers import dropout as _dropout
@@ -60,7 +61,7 @@ def __dir__() -> list[str]:
 
 
 for _module in (
-    *(_algebra, _arrays, _conv, _db_input, _dropout, _elementwise_linear),
+    *(_algebra, _arrays, _control_ops, _conv, _db_input, _dropout, _elementwise_linear),
     *(_fc, _nonlinearity, _normalization, _pooling, _tools, _train),
 ):
     for _name, _function in inspect.getmembers(_module, inspect.isfunction):

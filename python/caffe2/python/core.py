@@ -5,7 +5,7 @@ from typing import Any
 
 from caffe2.proto import caffe2_pb2
 from caffe2.python import _import_c_extension as C
-from caffe2.python import scope, utils, workspace
+from caffe2.python import control_ops_grad, scope, utils, workspace
 from caffe2.python._core.blob import BlobReference, GradientSlice, ScopedBlobReference, ScopedName, output_to_list
 from caffe2.python._core.cloning import DEFAULT_REMAP_FUNCS, control_op_remap, recurrent_network_op_remap, remap_proto
 from caffe2.python._core.devices import (
@@ -80,6 +80,7 @@ __all__ = [
     "caffe2_pb2",
     "clone_and_bind_net",
     "control_op_remap",
+    "control_ops_grad",
     "device_equal",
     "device_option_equal",
     "execution_step",

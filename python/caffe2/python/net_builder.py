@@ -11,6 +11,8 @@ from typing import Any, Self, TypeVar
 
 from caffe2.python import core
 from caffe2.python._core.net import NetNameScope
+from caffe2.python._core.subnets import written
+from caffe2.python.control_ops_util import add_if_op, add_while_op
 from caffe2.python.task import Task, TaskGroup
 
 _Child = TypeVar("_Child")
@@ -29,6 +31,7 @@ class NetBuilder(NetNameScope):
         _stop_blob_required: bool = False,
         _stop_blob: core.BlobReference | None = None,
         _fullname: str | None = None,
+        _use_control_ops: bool = False,
     ) -> None:
         assert not (name and _fullname), "give either name or _fullname"
         self.name = _fullname or "/".join(filter(None, [core.Net.current_prefix(), name]))
@@ -37,6 +40,26 @@ class NetBuilder(NetNameScope):
         self._is_frozen = False
         self._stop_blob = _stop_blob
         self._stop_blob_required = _stop_blob_required
+        # Whether the block becomes a single net, in which `If` and `While` operators do what steps would.
+        self._use_control_ops = _use_control_ops
+        parent = NetBuilder.current(required=False)
+        self._outer_blobs = {*map(str, initial_scope or []), *(parent._visible_blobs() if parent else [])}
+
+    def _visible_blobs(self) -> set[str]:
+        """The blobs that the body of an `IfNet` or a `WhileNet` would share with this block."""
+        nets = (child._children if isinstance(child, _Inline) else [child] for child in self._children)
+        used = (net.UsedBlobNames() for each in nets for net in each if isinstance(net, core.Net))
+        return self._outer_blobs.union(*used)
+
+    def _merged(self) -> core.Net:
+        """All that the block holds, as one net."""
+        merged = core.Net("merged")
+        for child in self._children:
+            is_net = isinstance(child, core.Net) or (isinstance(child, NetBuilder) and child._use_control_ops)
+            assert is_net, f'"{self}" becomes one net, so it can hold only operators, IfNet and WhileNet'
+            for net in child.get() if isinstance(child, NetBuilder) else [child]:
+                merged.AppendNet(net)
+        return merged
 
     def __str__(self) -> str:
         return self.name or "Un-named NetBuilder"
@@ -58,6 +81,7 @@ class NetBuilder(NetNameScope):
 
     def stop_blob(self) -> core.BlobReference:
         """The blob that ends this block when it is true. It is false at the start of each pass."""
+        assert not self._use_control_ops, f'"{self}" becomes one net, which cannot be stopped'
         if self._stop_blob is None:
             if self.current_net() is not self._children[0]:
                 self._children.insert(0, core.Net("stop_blob_init"))
@@ -84,6 +108,8 @@ class NetBuilder(NetNameScope):
 
     def _finish(self) -> None:
         """Adds what belongs at the end of the block."""
+        if self._use_control_ops and [type(child) for child in self._children] not in ([], [core.Net]):
+            self._children = [self._merged()]
 
     def __exit__(self, *exception: Any) -> None:
         try:
@@ -172,6 +198,64 @@ class _Branch(NetBuilder):
         return self.Elif(None, name)
 
 
+class _Inline(NetBuilder):
+    """A block that becomes the body of an operator. The blobs that it is the first to name stay inside it."""
+
+    def __init__(self, name: str | None) -> None:
+        super().__init__(name, _use_control_ops=True)
+
+
+class _IfNet(_Inline):
+    def __init__(self, condition: Any, name: str | None) -> None:
+        super().__init__(name)
+        self._condition = condition
+
+    def _finish(self) -> None:
+        self._then = self._merged()
+        self._build(None)
+
+    def _build(self, otherwise: core.Net | None) -> None:
+        net = core.Net("if_net")
+        outputs = written([*self._then.Proto().op, *(otherwise.Proto().op if otherwise else [])])
+        net.Proto().external_input.extend(name for name in outputs if name in self._outer_blobs)
+        add_if_op(net, self._condition, self._outer_blobs, self._then, otherwise)
+        self._children = [net]
+
+
+class _ElseNet(_Inline):
+    def __init__(self, name: str | None) -> None:
+        super().__init__(name)
+        before = NetBuilder.current()._children[-1:]
+        assert before and isinstance(before[0], _IfNet), "Else must come right after an IfNet"
+        self._if = before[0]
+
+    def _finish(self) -> None:
+        self._if._build(self._merged())
+
+
+class _WhileNet(_Inline):
+    _condition: core.Net | None = None
+
+    def _finish(self) -> None:
+        assert self._condition is not None, "a WhileNet must start with a Condition"
+        net, result = core.Net("while_net"), core.BlobReference(self._condition.Proto().op[-1].output[0])
+        add_while_op(net, result, self._outer_blobs, self._merged(), self._condition)
+        self._children = [net]
+
+
+class _Condition(_Inline):
+    def __init__(self, name: str | None) -> None:
+        super().__init__(name)
+        loop = NetBuilder.current()
+        is_first = isinstance(loop, _WhileNet) and not loop._children and loop._condition is None
+        assert is_first and isinstance(loop, _WhileNet), "a Condition must be the first thing in a WhileNet"
+        self._loop = loop
+
+    def _finish(self) -> None:
+        self._loop._condition = net = self._merged()
+        assert [len(last.output) for last in net.Proto().op[-1:]] == [1], "a Condition must end by writing one blob"
+
+
 class _Setup(NetBuilder):
     """A block that runs before or after a task, and not where it stands."""
 
@@ -237,6 +321,21 @@ class Operations:
     def If(self, cond: Any, name: str | None = None) -> _Branch:
         """A block that runs if the blob is true. Its `Elif` and `Else` give further blocks."""
         return NetBuilder.current().add(_Branch(cond, name))
+
+    def IfNet(self, cond: Any, name: str | None = None) -> _IfNet:
+        """Like `If`, but as an operator, which can be differentiated. `ops.Else()` may follow."""
+        return NetBuilder.current().add(_IfNet(cond, name))
+
+    def Else(self, name: str | None = None) -> _ElseNet:
+        return _ElseNet(name)
+
+    def WhileNet(self, name: str | None = None) -> _WhileNet:
+        """A loop as an operator. Its block starts with `ops.Condition()`."""
+        return NetBuilder.current().add(_WhileNet(name))
+
+    def Condition(self, name: str | None = None) -> _Condition:
+        """A block that runs before each pass, and whose last operator says whether to go on."""
+        return _Condition(name)
 
     def _attach(self, key: str, block: _Setup) -> _Setup:
         self.net().add_attribute(key, block)

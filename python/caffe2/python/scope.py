@@ -37,9 +37,9 @@ def CurrentDeviceScope() -> caffe2_pb2.DeviceOption | None:
 
 
 @contextmanager
-def NameScope(prefix: str, reset: bool = False) -> Iterator[None]:
+def NameScope(prefix: str | None, reset: bool = False) -> Iterator[None]:
     """Puts `prefix/` before the names that are given as strings: after the outer prefix, or in its place."""
-    assert isinstance(prefix, str), f"a name scope needs a string, but got {type(prefix).__name__}"
+    assert isinstance(prefix, str | None), f"a name scope needs a string, but got {type(prefix).__name__}"
     outer = "" if reset else _current.name
     with _replaced("name", outer + prefix + _NAMESCOPE_SEPARATOR if prefix else outer):
         yield

@@ -1,12 +1,13 @@
-//! `AffineChannel`, which is a batch norm that has been frozen.
+//! A scale and a bias for each channel or feature: what is left of a batch norm that has been frozen.
 
-use demitasse_kernels::Scratch;
+use demitasse_kernels::{Channels, Scratch};
 use demitasse_runtime::Port::{In, InGrad, OutGrad};
 use demitasse_runtime::{Arguments, Call, Registry, Result, ensure};
 use demitasse_tensor::{Dim, Extents};
 
 use super::{parts, per_channel, scale_and_shift};
-use crate::axes::Order;
+use crate::axes::{Order, resolve_axis};
+use crate::softmax::rows_from;
 
 /// The arguments of `AffineChannel`.
 #[derive(Arguments)]
@@ -44,7 +45,57 @@ impl AffineChannel {
     }
 }
 
+#[derive(Arguments)]
+struct ElementwiseLinear {
+    #[default(1)]
+    axis: i64,
+}
+
+impl ElementwiseLinear {
+    fn features(&self, call: &Call<'_>) -> Result<Channels> {
+        let (rows, width) = rows_from(call.shape(0)?, self.axis)?;
+        Order::Nhwc.channels(&[rows, width])
+    }
+
+    fn run(&self, call: &Call<'_>) -> Result<()> {
+        let features = self.features(call)?;
+        let (scale, bias) = (per_channel(call, 1, features.count())?, per_channel(call, 2, features.count())?);
+        let (x, y) = parts(call.transform(0, 0)?);
+        scale_and_shift(features, x, scale, bias, y);
+        Ok(())
+    }
+
+    fn run_backward(&self, call: &Call<'_>) -> Result<()> {
+        let (features, dy) = (self.features(call)?, call.input::<f32>(0)?);
+        let (scale, zeros) = (per_channel(call, 2, features.count())?, Scratch::filled(features.count(), 0.0));
+        call.expect_shape(1, dy.shape)?;
+        let (dscale, dbias) = (call.output(1, call.shape(2)?)?, call.output(2, call.shape(2)?)?);
+        features.gradient_sums(&dy, &call.input(1)?, &zeros, dbias, dscale);
+        scale_and_shift(features, Some(&dy), scale, &zeros, call.output(0, dy.shape)?);
+        Ok(())
+    }
+}
+
 pub(super) fn register(ops: &Registry) {
+    ops.declare::<ElementwiseLinear>("`X * scale + bias`, with one of each for every position from `axis` on.")
+        .inputs("X, scale, bias")
+        .updates(&[(0, 0)])
+        .run(ElementwiseLinear::run)
+        .shape_like(&[0])
+        .gradient_operator(&[OutGrad(0), In(0), In(1)], &[InGrad(0), InGrad(1), InGrad(2)])
+        .onnx(|op, form| {
+            let rank = form.dims(0)?.len();
+            let shape = form.input(0).sizes(resolve_axis(op.axis, rank)?..rank);
+            let [scale, bias] = [1, 2].map(|input| form.input(input).reshape_to(shape));
+            form.set(0, form.input(0).combine("Mul", scale).combine("Add", bias))
+        })
+        .example(|e| e.floats(&[2, 3, 2]).floats(&[6]).floats(&[6]));
+    ops.declare_as::<ElementwiseLinear>("ElementwiseLinearGradient", "The gradient of `ElementwiseLinear`.")
+        .inputs("dY, X, scale")
+        .outputs("dX, dscale, dbias")
+        .run(ElementwiseLinear::run_backward)
+        .shape_like(&[0, 2, 2]);
+
     let declare = |name: &str| {
         ops.declare_as::<AffineChannel>(name, "Multiplies each channel by its scale, and adds its bias.")
             .inputs("X, scale, bias")

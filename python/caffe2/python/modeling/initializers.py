@@ -60,5 +60,5 @@ def update_initializer(
     default_operator_name_and_kwargs: Fill,
 ) -> Initializer:
     """An initializer from a class and an `(operator, arguments)` pair, either of which may be missing."""
-    name, arguments = operator_name_and_kwargs or default_operator_name_and_kwargs
+    name, arguments = (operator_name_and_kwargs or default_operator_name_and_kwargs)[:2]
     return (initializer_class or Initializer)(name, **arguments)

@@ -1,0 +1,242 @@
+//! The gradient of `RecurrentNetwork`: the backward step net runs on the frames of the tape, from last to first.
+
+use std::collections::HashSet;
+
+use demitasse_kernels::{Channels, Epilogue, Matrix, Order, PackedMatrix, math, matmul, matmul_packed};
+use demitasse_proto::NetDef;
+use demitasse_runtime::{Arguments, Error, Net, Registry, Result, Step, Value, Workspace, WorkspaceCall, ensure, fail};
+use demitasse_tensor::{DType, Extents, Tensor, sharing};
+use parking_lot::Mutex;
+
+use super::network::{Layout, Link, Record, Tape, tail, with_links};
+use crate::FullyConnected;
+use crate::control::subnet::{enclosure, tensor, writes};
+
+/// An `FCGradient` whose parameters are the same at every step.
+///
+/// Only the input's gradient is needed at once. That of the weights is a sum over the steps, and so one product of all
+/// their rows, which is much faster than a thin product and a sum at each step.
+#[derive(Default)]
+struct Postponed {
+    inputs: Vec<f32>,
+    gradients: Vec<f32>,
+    rows: usize,
+    /// Columns and depth.
+    weights: Option<PackedMatrix>,
+}
+
+impl Postponed {
+    fn step(&mut self, step: &Step) -> Result<()> {
+        let (operator, names) = (step.operator(), &step.operator().definition().input);
+        let read = |input: usize| -> Result<_> { Ok(step.inputs()[input].read().tensor(&names[input])?.contiguous()?) };
+        let (x, weights, dy) = (read(0)?, read(1)?, read(2)?);
+        let Some(layer) = operator.arguments::<FullyConnected>() else { fail!("it is not the built-in FCGradient") };
+        let geometry = layer.geometry(x.shape(), weights.shape(), false)?;
+        ensure!(geometry.output.volume() == dy.len(), "{:?} is {dy}, but {:?} is wanted", names[2], geometry.output);
+        let right = geometry.weights(weights.as_slice()?).transposed();
+        let packed = self.weights.get_or_insert_with(|| PackedMatrix::new(right));
+        let start = self.gradients.len();
+        self.inputs.extend_from_slice(x.as_slice()?);
+        self.gradients.extend_from_slice(dy.as_slice()?);
+        self.rows += geometry.rows;
+        if let Some(blob) = step.outputs().get(2) {
+            let mut value = blob.write();
+            let dx = value.make_tensor();
+            dx.reset(DType::F32, x.shape())?;
+            let left = Matrix::new(&self.gradients[start..], geometry.rows, geometry.columns);
+            matmul_packed(left, packed, dx.as_mut_slice()?, geometry.depth, &Epilogue::default());
+        }
+        Ok(())
+    }
+
+    /// Writes the sums over all steps to the operator's first two outputs.
+    fn finish(&self, step: &Step) -> Result<()> {
+        let Some([columns, depth]) = self.weights.as_ref().map(PackedMatrix::shape) else { return Ok(()) };
+        let (mut weights, mut bias) =
+            (Tensor::zeros(DType::F32, &[columns, depth])?, Tensor::zeros(DType::F32, &[columns])?);
+        let (left, right) =
+            (Matrix::new(&self.gradients, self.rows, columns), Matrix::new(&self.inputs, self.rows, depth));
+        matmul(left.transposed(), right, weights.as_mut_slice()?, depth, &Epilogue::default());
+        Channels::new(self.rows, columns, 1, Order::ChannelsLast).sums(&self.gradients, bias.as_mut_slice()?);
+        step.outputs()[0].set(weights);
+        step.outputs()[1].set(bias);
+        Ok(())
+    }
+
+    fn restart(&mut self) {
+        self.inputs.clear();
+        self.gradients.clear();
+        (self.rows, self.weights) = (0, None);
+    }
+}
+
+struct Bound {
+    workspace: Workspace,
+    net: Net,
+    links: Vec<Link>,
+    /// Beside each operator of the net.
+    postponed: Vec<Option<Postponed>>,
+}
+
+#[derive(Arguments)]
+struct RecurrentNetworkGradient {
+    #[flatten]
+    layout: Layout,
+    backward_step_net: NetDef,
+    backward_link_internal: Vec<String>,
+    backward_link_external: Vec<String>,
+    backward_link_offset: Vec<usize>,
+    param_grads: Vec<String>,
+    #[state]
+    bound: Mutex<Option<Bound>>,
+}
+
+fn add(total: &mut Tensor, part: &Tensor, name: &str) -> Result<()> {
+    ensure!(part.len() == total.len(), "the gradient {name:?} is {part}, but {total} is wanted");
+    math::axpy(1.0, part.contiguous()?.as_slice()?, total.as_mut_slice()?);
+    Ok(())
+}
+
+fn zeros_like(tensor: &Tensor) -> Result<Tensor> {
+    Ok(Tensor::zeros(DType::F32, tensor.shape())?)
+}
+
+/// Zeros in the shape of each state, whose views write them.
+fn blank_states(record: &Record) -> Result<Vec<Tensor>> {
+    record.states.iter().map(|state| Ok(sharing::alias(&mut zeros_like(state)?)?)).collect()
+}
+
+impl RecurrentNetworkGradient {
+    fn bind(&self, outer: &Workspace, saved: &[String]) -> Result<Bound> {
+        let (definition, linked) = (&self.backward_step_net, &self.backward_link_internal);
+        let links = Link::list(definition, [linked, &self.backward_link_external], [&self.backward_link_offset, &[]])?;
+        let (workspace, shared) = enclosure(outer, definition, &[saved, linked].concat());
+        let is_unused = |name: &String| {
+            let mentions = definition.op.iter().flat_map(|operator| operator.input.iter().chain(&operator.output));
+            mentions.chain(linked).filter(|&other| other == name).count() == 1
+        };
+        let postponed = definition.op.iter().map(|operator| match (&operator.input[..], &operator.output[..]) {
+            ([_, weights, _], [dw, db, ..]) if operator.kind() == "FCGradient" => {
+                let is_fixed = shared.contains(weights) && !writes(definition, weights);
+                (is_fixed && is_unused(dw) && is_unused(db)).then(Postponed::default)
+            }
+            _ => None,
+        });
+        Ok(Bound { net: Net::new(&workspace, definition.clone())?, links, postponed: postponed.collect(), workspace })
+    }
+
+    /// The gradient of each state that reaches it through the outputs, which are the inputs from `first_output` on.
+    fn seed(&self, call: &WorkspaceCall<'_>, record: &Record, first_output: usize) -> Result<Vec<Tensor>> {
+        let gradients = blank_states(record)?;
+        for (input, &output) in self.layout.outputs_with_grads.iter().enumerate() {
+            let (state, offset) = self.layout.source(&call.definition.input[first_output..], output)?;
+            add(&mut tail(&gradients[state], offset)?, &tensor(call, input)?, &call.definition.input[input])?;
+        }
+        Ok(gradients)
+    }
+
+    fn run(&self, call: &WorkspaceCall<'_>) -> Result<()> {
+        let (layout, names, first) = (&self.layout, &call.definition.input, self.layout.outputs_with_grads.len());
+        let tape = Tape::of(call, names.len() - 1)?;
+        let record = tape.0.lock();
+        let initial = layout.initial_inputs(names.len().saturating_sub(first))?;
+        let (parameters, count) = (&layout.param, 1 + layout.param.len() + initial.len());
+        ensure!(call.outputs.len() == count, "it has {} outputs, but its arguments need {count}", call.outputs.len());
+        let is_input = |&input: &usize| first + input < names.len();
+        ensure!(parameters.iter().chain(&[0]).all(is_input), "param is {parameters:?}, but there are fewer inputs");
+        let mut sequence = zeros_like(&tensor(call, first)?)?;
+        let steps = record.frames.len();
+        ensure!(
+            sequence.shape().first() == Some(&steps) && record.states.len() == initial.len(),
+            "{:?} is {sequence}, but the forward pass kept {steps} steps",
+            names[first]
+        );
+        let seeds = self.seed(call, &record, names.len().saturating_sub(record.outputs))?;
+        // A step overwrites the gradient of the states that it read, so the seeds join only after that.
+        let states = blank_states(&record)?;
+        let add_seeds = |positions: &dyn Fn(usize) -> (usize, usize)| {
+            states.iter().zip(&seeds).try_for_each(|(state, seed)| {
+                let (start, count) = positions(state.shape()[0] - steps);
+                add(&mut state.narrow(0, start, count)?, &seed.narrow(0, start, count)?, "")
+            })
+        };
+
+        let mut bound = self.bound.lock();
+        let Bound { workspace, net, links, postponed } = match &mut *bound {
+            Some(bound) => bound,
+            unbound => unbound.insert(self.bind(call.workspace, &record.names)?),
+        };
+        let mut linked = Vec::new();
+        for link in &*links {
+            let is_of = |state: &String| link.sequence.strip_suffix("_grad") == Some(state);
+            let state = layout.recurrent_states.iter().position(is_of);
+            linked
+                .push((link, state.map_or_else(|| sharing::alias(&mut sequence), |state| Ok(states[state].clone()))?));
+        }
+
+        // For each parameter, the blob that holds a step's share of its gradient, and the total.
+        let mut totals = Vec::new();
+        for (index, &input) in parameters.iter().enumerate() {
+            let name = self.param_grads.get(index).cloned().unwrap_or_else(|| format!("{}_grad", names[first + input]));
+            totals.push((name, zeros_like(&tensor(call, first + input)?)?));
+        }
+        let late = net.steps().iter().zip(&*postponed).filter(|(_, postponed)| postponed.is_some());
+        let late: HashSet<_> = late.flat_map(|(step, _)| &step.operator().definition().output[..2]).collect();
+        let mut collect = |is_late: bool| -> Result<()> {
+            for (name, total) in totals.iter_mut().filter(|(name, _)| late.contains(name) == is_late) {
+                workspace.find_blob(name).map_or(Ok(()), |blob| add(total, blob.read().tensor(name)?, name))?;
+            }
+            Ok(())
+        };
+
+        let saved = record.names.iter().map(|name| workspace.blob(name)).collect::<Result<Vec<_>>>()?;
+        postponed.iter_mut().flatten().for_each(Postponed::restart);
+        for (position, frame) in record.frames.iter().enumerate().rev() {
+            saved.iter().zip(frame).for_each(|(blob, value)| blob.set(value.clone()));
+            add_seeds(&|initial| (initial + position, 1))?;
+            with_links(workspace, &linked, position, || {
+                net.run_with(|index, step| match &mut postponed[index] {
+                    Some(postponed) => postponed.step(step).map_err(|error: Error| step.operator().blame(error)),
+                    None => step.run(),
+                })
+            })?;
+            collect(false)?;
+        }
+        if steps > 0 {
+            let mut late = net.steps().iter().zip(&*postponed);
+            late.try_for_each(|(step, postponed)| {
+                postponed.as_ref().map_or(Ok(()), |postponed| postponed.finish(step))
+            })?;
+            collect(true)?;
+        }
+        // With no other view left, the frames' memory serves the next forward pass, and `sequence` is no alias.
+        saved.iter().for_each(|blob| blob.set(Value::Empty));
+        linked.into_iter().for_each(|(link, _)| workspace.create_blob(&link.name).set(Value::Empty));
+
+        add_seeds(&|initial| (0, initial))?;
+        let mut results = vec![sequence];
+        results.extend(totals.into_iter().map(|(_, total)| total));
+        for (state, &input) in states.iter().zip(initial) {
+            // An initial value that served every row of the batch gets the sum over them.
+            let mut total = zeros_like(&tensor(call, first + input)?)?;
+            let (start, width) = (state.narrow(0, 0, state.shape()[0] - steps)?, total.len());
+            let parts = start.as_slice::<f32>()?.chunks_exact(width.max(1)).filter(|_| width > 0);
+            let sums = total.as_mut_slice()?;
+            parts.for_each(|part| math::axpy(1.0, part, sums));
+            results.push(total);
+        }
+        call.outputs.iter().zip(results).try_for_each(|(blob, result)| blob.feed(result))
+    }
+}
+
+pub(super) fn register(ops: &Registry) {
+    ops.declare::<RecurrentNetworkGradient>("The gradients of the sequence, the parameters and the initial states.")
+        .inputs("output_gradients..., inputs..., outputs...")
+        .outputs("dsequence, dparameters_and_dinitial_states?...")
+        .run_in_workspace(RecurrentNetworkGradient::run)
+        .shape(|op, facts| {
+            let (layout, first) = (&op.layout, op.layout.outputs_with_grads.len());
+            let served = [0].iter().chain(&layout.param).chain(&layout.initial_recurrent_state_ids);
+            served.enumerate().try_for_each(|(output, input)| facts.set_like(output, first + input))
+        });
+}

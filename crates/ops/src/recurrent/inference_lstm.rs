@@ -1,0 +1,101 @@
+//! `InferenceLSTM`: a whole `torch.nn.LSTM`, as PyTorch exported it to Caffe2.
+
+use demitasse_kernels::{Epilogue, Matrix, PackedMatrix, Residual, math, matmul, matmul_packed};
+use demitasse_runtime::{Arguments, Call, Registry, Result, ensure, fail};
+use demitasse_tensor::{Dim, Dims};
+
+#[derive(Arguments)]
+struct InferenceLSTM {
+    #[default(1)]
+    num_layers: usize,
+    #[default(false)]
+    bidirectional: bool,
+    #[default(true)]
+    has_biases: bool,
+    #[default(false)]
+    batch_first: bool,
+}
+
+impl InferenceLSTM {
+    fn directions(&self) -> usize {
+        1 + usize::from(self.bidirectional)
+    }
+
+    fn output_dims(&self, x: &[Dim], hidden: &[Dim]) -> Result<Dims> {
+        match (x, hidden) {
+            (&[first, second, _], &[_, _, size]) => Ok([first, second, size * self.directions().into()][..].into()),
+            _ => fail!("the input is {x:?} and the state {hidden:?}, but both must have three dimensions"),
+        }
+    }
+
+    fn run(&self, call: &Call<'_>) -> Result<()> {
+        let y = call.output::<f32>(0, self.output_dims(call.dims(0)?, call.dims(1)?)?)?;
+        let (x, size, directions) = (call.input::<f32>(0)?, call.shape(1)?[2], self.directions());
+        let (steps, batch) = if self.batch_first { (x.shape[1], x.shape[0]) } else { (x.shape[0], x.shape[1]) };
+        let (cells, each) = (self.num_layers.saturating_mul(directions), if self.has_biases { 4 } else { 2 });
+        (1..3).try_for_each(|input| call.expect_shape(input, [cells, batch, size]))?;
+        let found = call.input_count() - 3;
+        ensure!(cells > 0 && found == cells * each, "it has {found} parameters, but {cells} cells take {each} each");
+        let (hidden, cell) = (call.update::<f32>(1, 1)?, call.update::<f32>(2, 2)?);
+
+        let (rows, gates, stride) = (steps * batch, 4 * size, directions * size);
+        let (mut input, mut depth) = (x.to_vec(), x.shape[2]);
+        let (mut projected, mut sums) = (vec![0.0; rows * gates], vec![0.0; batch * gates]);
+        for index in 0..cells {
+            let (first, direction) = (3 + index * each, index % directions);
+            if index > 0 && direction == 0 {
+                (input, depth) = (y.to_vec(), stride);
+            }
+            let wanted: [&[usize]; 4] = [&[gates, depth], &[gates, size], &[gates], &[gates]];
+            (0..each).try_for_each(|part| call.expect_shape(first + part, wanted[part]))?;
+            let part =
+                |part: usize| (part < each).then(|| call.input::<f32>(first + part).map(|view| view.data)).transpose();
+            let weights = Matrix::new(call.input(first)?.data, gates, depth).transposed();
+            matmul(Matrix::new(&input, rows, depth), weights, &mut projected, gates, &Epilogue::with_bias(part(2)?));
+            let weights = PackedMatrix::new(Matrix::new(call.input(first + 1)?.data, gates, size).transposed());
+            let [hidden, cell] =
+                [&mut *hidden, &mut *cell].map(|state| &mut state[index * batch * size..][..batch * size]);
+            for step in
+                (0..steps).map(|step| if direction == 0 { step } else { steps - 1 - step }).filter(|_| batch * size > 0)
+            {
+                let (start, apart) = if self.batch_first { (step, steps) } else { (step * batch, 1) };
+                let residual = Residual::Values { data: &projected[start * gates..], stride: apart * gates };
+                let epilogue = Epilogue { residual, ..Epilogue::with_bias(part(3)?) };
+                matmul_packed(Matrix::new(hidden, batch, size), &weights, &mut sums, gates, &epilogue);
+                let states = hidden.chunks_mut(size).zip(cell.chunks_mut(size));
+                for (row, (sums, (hidden, cell))) in sums.chunks_mut(gates).zip(states).enumerate() {
+                    advance(sums, hidden, cell);
+                    y[(start + row * apart) * stride + direction * size..][..size].copy_from_slice(hidden);
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// One step of one row. PyTorch's order is input gate, forget gate, candidate, output gate.
+fn advance(sums: &mut [f32], hidden: &mut [f32], cell: &mut [f32]) {
+    let size = cell.len();
+    math::sigmoid_in_place(&mut sums[..2 * size]);
+    math::tanh_in_place(&mut sums[2 * size..3 * size]);
+    math::sigmoid_in_place(&mut sums[3 * size..]);
+    (0..size).for_each(|at| cell[at] = sums[size + at] * cell[at] + sums[at] * sums[2 * size + at]);
+    math::tanh(cell, hidden);
+    hidden.iter_mut().zip(&sums[3 * size..]).for_each(|(hidden, gate)| *hidden *= gate);
+}
+
+pub(super) fn register(ops: &Registry) {
+    ops.declare::<InferenceLSTM>("A stack of LSTM layers, with the parameters of `torch.nn.LSTM` in its order.")
+        .inputs("X, hidden, cell, parameters...")
+        .outputs("Y, hidden, cell")
+        .run(InferenceLSTM::run)
+        .shape(|op, facts| {
+            (1..3).try_for_each(|state| facts.set_like(state, state))?;
+            facts.set(0, facts.dtype(0)?, op.output_dims(facts.dims(0)?, facts.dims(1)?)?)
+        })
+        .no_gradient()
+        .example(|e| {
+            let states = e.floats(&[3, 2, 5]).floats(&[1, 2, 2]).floats(&[1, 2, 2]);
+            states.floats(&[8, 5]).floats(&[8, 2]).floats(&[8]).floats(&[8])
+        });
+}

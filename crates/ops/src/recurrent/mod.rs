@@ -1,0 +1,18 @@
+//! Recurrent nets, their cells, and the decoders of their results.
+
+mod backward;
+mod decoders;
+mod export;
+mod inference_lstm;
+mod network;
+mod units;
+
+use demitasse_runtime::Registry;
+
+pub(crate) fn register(ops: &Registry) {
+    backward::register(ops);
+    decoders::register(ops);
+    inference_lstm::register(ops);
+    network::register(ops);
+    units::register(ops);
+}
