@@ -22,6 +22,7 @@ from demitasse._creation import (
     zeros_like,
 )
 from demitasse._exchange import as_tensor, asarray, astensor, collate_to_array, from_dlpack, is_tensor, tensor
+from demitasse._from_torch import from_torch
 from demitasse._model import Model, Port, load
 from demitasse._native import (
     Tensor,
@@ -61,7 +62,8 @@ else:
 
 __all__ = [
     "Model", "Port", "Tensor", "arange", "as_tensor", "asarray", "astensor", "bfloat16", "cat", "collate_to_array",
-    "device", "dtype", "empty", "empty_like", "float16", "float32", "float64", "from_dlpack", "from_numpy", "full",
-    "full_like", "int8", "int16", "int32", "int64", "is_tensor", "load", "manual_seed", "no_grad", "ones", "ones_like",
-    "rand", "randn", "stack", "string", "tensor", "uint8", "uint16", "uint32", "uint64", "zeros", "zeros_like",
+    "device", "dtype", "empty", "empty_like", "float16", "float32", "float64", "from_dlpack", "from_numpy",
+    "from_torch", "full", "full_like", "int8", "int16", "int32", "int64", "is_tensor", "load", "manual_seed",
+    "no_grad", "ones", "ones_like", "rand", "randn", "stack", "string", "tensor", "uint8", "uint16", "uint32",
+    "uint64", "zeros", "zeros_like",
 ]  # fmt: skip

@@ -3,10 +3,13 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from demitasse import _native
 from demitasse._native import Tensor
+
+if TYPE_CHECKING:
+    import torch
 
 _Path = str | os.PathLike[str]
 
@@ -27,7 +30,9 @@ def _ports(fields: Iterable[tuple[str, str | None, Sequence[int | None] | None]]
 class Model:
     """A compiled net with its weights, as `load` returns it. Any number of threads may run it at once."""
 
-    def __init__(self, compiled: _native.Model) -> None:
+    def __init__(self, compiled: _native.Model, device: str = "cpu") -> None:
+        if device != "cpu":
+            raise ValueError(f"the device is {device!r}, but only 'cpu' is supported")
         self._compiled = compiled
         self._inputs = _ports(compiled.inputs())
         self._outputs = _ports(compiled.outputs())
@@ -60,8 +65,18 @@ class Model:
         return results[0] if len(results) == 1 else tuple(results)
 
     def to_onnx(self, path: _Path, inputs: Mapping[str, Any]) -> None:
-        """Writes an ONNX file that takes inputs like these. Batch and image sizes stay free where the net allows."""
+        """Writes an ONNX file that takes inputs like these. Batch and image sizes stay free where the net allows.
+
+        Weights of more than 2 GB go to a second file, with `.data` after its name.
+        """
         self._compiled.to_onnx(path, _named(inputs))
+
+    def to_torch(self, inputs: Mapping[str, Any]) -> "torch.nn.Module":
+        """A module in evaluation mode, with a copy of the weights, whose `forward` takes inputs like these in order."""
+        from demitasse._lowering.graph import Lowered
+        from demitasse._lowering.module import module
+
+        return module(Lowered.of(self._compiled.lower(_named(inputs))))
 
     def __repr__(self) -> str:
         inputs, outputs = ([port.name for port in ports] for ports in (self._inputs, self._outputs))
@@ -81,7 +96,7 @@ def load(
     device: str = "cpu",
     trusted: bool = False,
 ) -> Model:
-    """Opens a Caffe2 model: a folder, or its init net and predict net in any order, binary or text.
+    """Opens a model: a folder, an ONNX file, or an init net and a predict net in any order, binary or text.
 
     A Detectron pickle, an `.npz` or a safetensors file can stand in for the init net. A pickle never runs code.
     `outputs` names the blobs to return; the default is those that the net declares, or else leaves unread.

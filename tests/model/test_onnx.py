@@ -1,17 +1,10 @@
-import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from nets import WEIGHTS, assert_close, classify_in_torch, fill, op, random, write_model
+from forms import WITH_FORMS, check_forms
+from nets import WEIGHTS, assert_close, classify_in_torch, op, random, write_model
 
 import demitasse
-from caffe2.proto import caffe2_pb2
-from caffe2.python import workspace
-from demitasse import _native
-
-# Quantised blobs cannot be fed, so those operators have tests of their own.
-WITH_FORMS = [name for name in workspace.RegisteredOperators() if _native.operator_examples(name)[0]]
-WITH_FORMS = [name for name in WITH_FORMS if not name.startswith("Int8")]
 
 
 def export(model, inputs, folder):
@@ -22,30 +15,11 @@ def export(model, inputs, folder):
 
 @pytest.mark.parametrize("name", WITH_FORMS)
 def test_each_form_agrees_with_its_kernel(name, tmp_path):
-    exported = 0
-    for number, (definition, arrays) in enumerate(_native.operator_examples(name)[1]):
-        operator, blobs = caffe2_pb2.OperatorDef.FromString(definition), workspace.C.Workspace()
-        arrays = dict(zip(operator.input, arrays, strict=True))
-        for blob, array in arrays.items():
-            blobs.create_blob(blob).feed(array)
-        blobs.run(operator)
-        # The first input varies, and so do other floats. Integers after it are sizes or axes, as a net would hold.
-        inputs = {blob: array for blob, array in arrays.items() if blob == "x0" or array.dtype.kind in "fO"}
-        fills = [fill(blob, array) for blob, array in arrays.items() if blob not in inputs]
-        folder = write_model(tmp_path / str(number), [operator], init=fills)
-        # An operator without inputs is folded, so its form is never used.
-        if not inputs:
-            continue
-        for output in operator.output:
-            try:
-                session = export(demitasse.load(folder, outputs=output), inputs, folder)
-            except RuntimeError as error:
-                assert "ONNX" in str(error) or "training" in str(error), error
-                continue
-            (found,) = session.run(None, {port.name: inputs[port.name] for port in session.get_inputs()})
-            assert_close(found, blobs.fetch_blob(output), 1e-3 if found.dtype == np.float16 else 2e-5)
-            exported += 1
-    assert exported or not any(arrays for _, arrays in _native.operator_examples(name)[1])
+    def run(model, inputs):
+        session = export(model, inputs, tmp_path)
+        return session.run(None, {port.name: inputs[port.name] for port in session.get_inputs()})[0]
+
+    check_forms(name, tmp_path, run)
 
 
 def test_batch_and_image_sizes_stay_free(folder):

@@ -22,5 +22,5 @@ mod signature;
 mod tail;
 
 pub use execute::Timing;
-pub use model::{Model, Options};
+pub use model::{Layer, Model, Options};
 pub use signature::Port;

@@ -7,7 +7,7 @@ use demitasse_graph::{Dataflow, Node, ValueId};
 use demitasse_ops::{Conv, FullyConnected};
 use demitasse_proto::{NetDef, OperatorDef};
 use demitasse_runtime::{Fact, Value};
-use demitasse_tensor::{DType, Dim, Dims, Extents};
+use demitasse_tensor::{DType, Dim, Dims, Extents, Tensor};
 
 /// An input or an output of a model.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -25,6 +25,14 @@ impl Port {
     pub(crate) fn new(name: &str, fact: &Fact) -> Self {
         let shape = fact.dims.as_ref().map(|dims| dims.iter().map(|size| size.known()).collect());
         Self { name: name.into(), dtype: fact.dtype, shape }
+    }
+
+    pub(crate) fn admits(&self, tensor: &Tensor) -> bool {
+        let fits = |shape: &Vec<Option<usize>>| {
+            let mut sizes = shape.iter().zip(tensor.shape());
+            shape.len() == tensor.rank() && sizes.all(|(wanted, found)| wanted.is_none_or(|wanted| wanted == *found))
+        };
+        self.dtype.is_none_or(|dtype| dtype == tensor.dtype()) && self.shape.as_ref().is_none_or(fits)
     }
 }
 

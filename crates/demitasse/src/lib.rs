@@ -17,7 +17,9 @@ pub mod cli;
 mod loader;
 mod model;
 pub mod operator;
+mod source;
 pub mod training;
+mod writing;
 
 pub use demitasse_compiler::Port;
 pub use demitasse_runtime::{Error, ErrorKind, Result};

@@ -2,13 +2,15 @@ use std::path::Path;
 
 use demitasse_compiler::Options;
 use demitasse_formats::{Content, NetFile, NetFiles};
+use demitasse_graph::Imported;
 use demitasse_proto::NetDef;
 use demitasse_runtime::{Error, ErrorKind, Result};
 use demitasse_tensor::Tensor;
 
 use crate::Model;
+use crate::source::Source;
 
-/// Opens the model in a folder, or a predict net that needs no weights. [`Loader`] has the options.
+/// Opens the model in a folder, an ONNX file, or a predict net that needs no weights. [`Loader`] has the options.
 pub fn load(path: impl AsRef<Path>) -> Result<Model> {
     Loader::new().load([path])
 }
@@ -54,12 +56,12 @@ impl Loader {
         self
     }
 
-    /// Finds an init net and a predict net among files, in any order, and folders.
+    /// Finds an init net and a predict net among files, in any order, and folders, or else an ONNX file.
     ///
     /// A checkpoint, a Detectron pickle, an `.npz` or a safetensors file can stand in for the init net, and a predictor
     /// database for both nets. A pickle never runs code.
     pub fn load(&self, paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<Model> {
-        self.open_files(NetFiles::find(&Vec::from_iter(paths)).map_err(file_error)?, |_, _| {})
+        self.open_source(Source::find(&Vec::from_iter(paths))?, |_, _| {})
     }
 
     /// Reads the two nets from memory, each in the binary or the text format.
@@ -69,7 +71,21 @@ impl Loader {
     }
 
     /// `progress` hears how many of how many operators of the init net have run.
-    pub(crate) fn open_files(&self, files: NetFiles, progress: impl Fn(usize, usize)) -> Result<Model> {
+    pub(crate) fn open_source(&self, source: Source, progress: impl Fn(usize, usize)) -> Result<Model> {
+        match source {
+            Source::Nets(files) => self.open_files(files, progress),
+            Source::Onnx(_, imported) => self.open_imported(*imported),
+        }
+    }
+
+    #[doc(hidden)]
+    pub fn open_imported(&self, Imported { net, weights, inputs }: Imported) -> Result<Model> {
+        let options = Options { inputs: Some(inputs), ..self.options.clone() };
+        demitasse_compiler::Model::new(demitasse_ops::registry(), &mut std::iter::empty(), weights, net, &options)
+            .map(Model)
+    }
+
+    fn open_files(&self, files: NetFiles, progress: impl Fn(usize, usize)) -> Result<Model> {
         let weights = files.weights.as_deref().map(read_weights).transpose()?.unwrap_or_default();
         self.open(files.init.as_ref(), weights, files.predict.decode().map_err(file_error)?, progress)
     }

@@ -1,5 +1,5 @@
 //! The `demitasse` command.
 
 fn main() -> std::process::ExitCode {
-    demitasse::cli::main(std::env::args_os()).into()
+    demitasse::cli::main(std::env::args_os(), None).into()
 }

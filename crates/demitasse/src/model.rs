@@ -2,12 +2,10 @@ use std::fmt;
 use std::ops::Index;
 use std::path::Path;
 
-use demitasse_proto::Message;
-use demitasse_runtime::{Error, Result};
+use demitasse_runtime::Result;
 use demitasse_tensor::Tensor;
 
 use crate::Port;
-use crate::loader::file_error;
 
 /// A compiled net with its weights. Any number of threads may run it at once.
 pub struct Model(pub(crate) demitasse_compiler::Model);
@@ -35,19 +33,18 @@ impl Model {
     /// Writes the model as an ONNX file whose inputs are those of `examples`.
     ///
     /// Only their types and shapes matter. The batch size and the sizes of images stay free where the net allows.
+    /// Weights of more than 2 GB go to a second file, with `.data` after its name.
     pub fn to_onnx<'a>(
         &self,
         path: impl AsRef<Path>,
         examples: impl IntoIterator<Item = (&'a str, Tensor)>,
     ) -> Result<()> {
-        let (path, bytes) = (path.as_ref(), self.0.to_onnx(&Vec::from_iter(examples))?.encode());
-        if i32::try_from(bytes.len()).is_err() {
-            return Err(Error::unsupported(format!(
-                "the model takes {} bytes, but an ONNX file holds 2 GB",
-                bytes.len()
-            )));
-        }
-        std::fs::write(path, bytes).map_err(demitasse_formats::Error::io(path)).map_err(file_error)
+        crate::writing::onnx(&self.0.lower(&Vec::from_iter(examples))?, path.as_ref()).map(drop)
+    }
+
+    #[doc(hidden)]
+    pub fn compiled(&self) -> &demitasse_compiler::Model {
+        &self.0
     }
 }
 

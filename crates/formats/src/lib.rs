@@ -2,10 +2,12 @@
 
 mod content;
 pub mod database;
+mod draft;
 mod error;
 mod labels;
 mod nets;
 mod npy;
+mod onnx;
 mod pickle;
 mod picture;
 mod predictor;
@@ -13,9 +15,11 @@ mod text;
 mod weights;
 
 pub use content::Content;
+pub use draft::write_atomically;
 pub use error::{Error, Result};
 pub use labels::read_labels;
 pub use nets::{NetFile, NetFiles};
 pub use npy::{read_npy, read_npz, write_npy, write_npz};
+pub use onnx::{onnx_files, read_external_data, read_onnx};
 pub use picture::Picture;
-pub use weights::read_weights;
+pub use weights::{read_weights, write_safetensors};

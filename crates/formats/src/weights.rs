@@ -3,10 +3,27 @@
 use std::path::Path;
 
 use demitasse_tensor::{DType, Tensor};
+use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 
 use crate::npy::Outcome;
-use crate::{Content, Error, Result, pickle, read_npz};
+use crate::{Content, Error, Result, pickle, read_npz, write_atomically};
+
+const TYPES: [(DType, Dtype); 13] = [
+    (DType::F32, Dtype::F32),
+    (DType::F64, Dtype::F64),
+    (DType::F16, Dtype::F16),
+    (DType::BF16, Dtype::BF16),
+    (DType::I8, Dtype::I8),
+    (DType::I16, Dtype::I16),
+    (DType::I32, Dtype::I32),
+    (DType::I64, Dtype::I64),
+    (DType::U8, Dtype::U8),
+    (DType::U16, Dtype::U16),
+    (DType::U32, Dtype::U32),
+    (DType::U64, Dtype::U64),
+    (DType::Bool, Dtype::BOOL),
+];
 
 /// Reads a pickled dictionary of arrays, as Detectron saves, an `.npz` or a safetensors file.
 ///
@@ -29,10 +46,8 @@ pub fn read_weights(path: &Path) -> Result<Vec<(String, Tensor)>> {
 
 fn safetensors(bytes: &[u8]) -> Outcome<Vec<(String, Tensor)>> {
     let file = SafeTensors::deserialize(bytes)?;
-    let read = |(name, view): (String, safetensors::tensor::TensorView<'_>)| {
-        // Apart from the case of `BOOL`, the two enums spell their variants alike.
-        let spelled = |dtype: &&DType| format!("{dtype:?}") == format!("{:?}", view.dtype());
-        let dtype = if view.dtype() == Dtype::BOOL { Some(&DType::Bool) } else { DType::ALL.iter().find(spelled) };
+    let read = |(name, view): (String, TensorView<'_>)| {
+        let dtype = TYPES.iter().find(|row| row.1 == view.dtype()).map(|row| &row.0);
         let mut tensor = Tensor::zeros(
             *dtype.ok_or(format!("{name:?} holds {:?}, which no tensor can", view.dtype()))?,
             view.shape(),
@@ -41,4 +56,20 @@ fn safetensors(bytes: &[u8]) -> Outcome<Vec<(String, Tensor)>> {
         Ok((name, tensor))
     };
     file.tensors().into_iter().map(read).collect()
+}
+
+/// Writes tensors of numbers as a safetensors file.
+pub fn write_safetensors(path: &Path, tensors: &[(String, Tensor)]) -> Result<()> {
+    let encode = || -> Outcome<_> {
+        let packed =
+            tensors.iter().map(|(_, tensor)| tensor.contiguous()).collect::<std::result::Result<Vec<_>, _>>()?;
+        let mut views = Vec::new();
+        for ((name, _), tensor) in tensors.iter().zip(&packed) {
+            let row = TYPES.iter().find(|row| row.0 == tensor.dtype()).ok_or(format!("{name:?} holds strings"))?;
+            views.push((name, TensorView::new(row.1, tensor.shape().into(), tensor.as_bytes()?)?));
+        }
+        Ok(safetensors::serialize(views, None)?)
+    };
+    let bytes = encode().map_err(|problem| Error::new(path, problem))?;
+    write_atomically(path, |file| file.write_all(&bytes))
 }

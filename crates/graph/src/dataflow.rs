@@ -238,7 +238,7 @@ fn decision(condition: &Fact) -> Result<Option<bool>> {
 }
 
 /// What holds of a value that is one of two.
-fn either(a: &Fact, b: &Fact) -> Fact {
+pub(crate) fn either(a: &Fact, b: &Fact) -> Fact {
     let shapes = a.dims.as_ref().zip(b.dims.as_ref()).filter(|(a, b)| a.len() == b.len());
     let dims = shapes.map(|(a, b)| a.iter().zip(b).map(|(&a, &b)| if a == b { a } else { Dim::UNKNOWN }).collect());
     let quantization = a.quantization.filter(|_| a.quantization == b.quantization);

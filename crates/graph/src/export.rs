@@ -2,22 +2,20 @@
 
 use std::sync::Arc;
 
-use demitasse_proto::onnx::ModelProto;
 use demitasse_runtime::onnx::{Attribute, Graph, Origin, WireId};
 use demitasse_runtime::{Error, ErrorKind, Fact, Result};
 use demitasse_tensor::{Dim, Dims};
 
-use crate::onnx_file::{self, Port};
-use crate::{Dataflow, Guard, Node, ValueId};
+use crate::{Dataflow, Guard, Lowered, Node, Terminal, ValueId};
 
 /// Axes that take one symbol, each as an input and its axis.
 type FreeAxes = Vec<(ValueId, usize)>;
 
-/// The ONNX model that computes `outputs` from `inputs`.
+/// The ONNX nodes that compute `outputs` from `inputs`.
 ///
 /// `facts` holds the constants, and the shape of an example for each input. The batch size and the sizes of images
 /// stay free, unless the net fails at other sizes or an operator's form needs them as numbers.
-pub fn export_onnx(flow: &Dataflow, facts: &[Fact], inputs: &[ValueId], outputs: &[ValueId]) -> Result<ModelProto> {
+pub fn lower_net(flow: &Dataflow, facts: &[Fact], inputs: &[ValueId], outputs: &[ValueId]) -> Result<Lowered> {
     let export = Export { flow, given: facts, inputs, outputs };
     let example = export.facts_with(&[], |_, size| size)?;
     let mut free = export.candidates();
@@ -67,7 +65,7 @@ impl Export<'_> {
         Ok(facts)
     }
 
-    fn lower(&self, mut facts: Vec<Fact>, example: &[Fact]) -> Result<ModelProto> {
+    fn lower(&self, mut facts: Vec<Fact>, example: &[Fact]) -> Result<Lowered> {
         // Types and ranks do not change with sizes, so the example supplies those that the symbols hid.
         for (fact, example) in facts.iter_mut().zip(example) {
             fact.dtype = fact.dtype.or(example.dtype);
@@ -78,9 +76,12 @@ impl Export<'_> {
         let mut wires: Vec<_> =
             facts.iter().map(|fact| fact.value.clone().map(|value| graph.wire(Origin::Constant(value)))).collect();
         self.inputs.iter().for_each(|&input| wires[input] = Some(graph.wire(Origin::Input)));
-        let (nodes, mut lowering) =
-            (self.flow.needed(self.outputs, &facts, false), Lowering { names, facts: &facts, graph, wires });
+        let (nodes, mut lowering) = (
+            self.flow.needed(self.outputs, &facts, false),
+            Lowering { names, facts: &facts, graph, wires, failures: Vec::new() },
+        );
         lowering.sequence(&nodes, 0)?;
+        lowering.report()?;
 
         // ONNX wants a rank for each output, even where the branches of an If disagree. It gets the larger.
         let mut declared = facts.clone();
@@ -89,14 +90,25 @@ impl Export<'_> {
             let fact = &mut declared[node.outputs[0]];
             fact.dims = fact.dims.take().or(rank.map(|rank| Dims::from_elem(Dim::UNKNOWN, rank)));
         }
-        let ports = |values: &[ValueId]| -> Result<Vec<Port<'_>>> {
-            values
-                .iter()
-                .map(|&value| Ok(Port { name: &names[value], wire: lowering.wire(value)?, fact: &declared[value] }))
-                .collect()
+        let terminals = |values: &[ValueId]| -> Result<Vec<Terminal>> {
+            let terminal = |&value: &ValueId| {
+                Ok(Terminal { name: names[value].clone(), wire: lowering.wire(value)?, fact: declared[value].clone() })
+            };
+            values.iter().map(terminal).collect()
         };
-        let named = lowering.wires.iter().zip(names).filter_map(|(wire, name)| Some(((*wire)?, name.as_str())));
-        onnx_file::assemble(&lowering.graph, &ports(self.inputs)?, &ports(self.outputs)?, named)
+        let (inputs, outputs) = (terminals(self.inputs)?, terminals(self.outputs)?);
+        let mut blobs = vec![None; lowering.graph.wires.len()];
+        // A constant that the net makes from nothing is no weight, and stays unnamed so that it is not trained.
+        let mut is_named: Vec<_> = facts.iter().map(|fact| fact.value.is_none()).collect();
+        self.flow.sources.iter().for_each(|&source| is_named[source] = true);
+        for node in &self.flow.nodes {
+            let follows_weights = node.inputs.iter().any(|&input| is_named[input] && facts[input].value.is_some());
+            node.outputs.iter().for_each(|&output| is_named[output] |= follows_weights);
+        }
+        for value in (0..names.len()).filter(|&value| is_named[value]) {
+            lowering.wires[value].inspect(|&wire| _ = blobs[wire].get_or_insert_with(|| names[value].clone()));
+        }
+        Ok(Lowered::new(lowering.graph, blobs, inputs, outputs))
     }
 }
 
@@ -105,6 +117,8 @@ struct Lowering<'a> {
     facts: &'a [Fact],
     graph: Graph,
     wires: Vec<Option<WireId>>,
+    /// For each type of operator that could not be lowered, the first error and the number of them.
+    failures: Vec<(String, Error, usize)>,
 }
 
 impl Lowering<'_> {
@@ -125,7 +139,7 @@ impl Lowering<'_> {
             let Some(&node) = rest.first() else { return Ok(()) };
             let mut count = 1;
             if !node.is_merge {
-                self.operator(node)?;
+                self.operator(node).or_else(|error| self.pass_over(node, error))?;
             } else if let Some(value) = node.merged(self.facts)? {
                 self.wires[node.outputs[0]] = self.wires[value];
             } else {
@@ -133,6 +147,30 @@ impl Lowering<'_> {
                 self.branches(inner, &rest[..count], depth).map_err(|error| node.operator.blame(error))?;
             }
             nodes = &rest[count..];
+        }
+    }
+
+    /// Notes a failure and goes on, so that all can be listed at once.
+    fn pass_over(&mut self, node: &Node, error: Error) -> Result<()> {
+        let kind = node.operator.definition().kind();
+        match self.failures.iter_mut().find(|(known, ..)| known == kind) {
+            _ if error.kind() == ErrorKind::Interrupted => return Err(error),
+            Some((.., count)) => *count += 1,
+            None => self.failures.push((kind.into(), error, 1)),
+        }
+        node.outputs.iter().for_each(|&output| self.wires[output] = Some(self.graph.wire(Origin::Input)));
+        Ok(())
+    }
+
+    fn report(&mut self) -> Result<()> {
+        let total: usize = self.failures.iter().map(|failure| failure.2).sum();
+        let lines = self.failures.iter().map(|(kind, error, count)| format!("\n{count} × {kind}, such as {error}"));
+        match total {
+            0 => Ok(()),
+            1 => Err(self.failures.remove(0).1),
+            _ => {
+                Err(Error::unsupported(format!("{total} operators cannot be converted:{}", lines.collect::<String>())))
+            }
         }
     }
 

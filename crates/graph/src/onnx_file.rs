@@ -3,22 +3,20 @@
 use std::collections::HashSet;
 
 use demitasse_proto::onnx::{
-    AttributeProto, Dimension, GraphProto, ModelProto, NodeProto, OperatorSetIdProto, TensorProto, TensorShapeProto,
-    TypeProto, TypeTensor, ValueInfoProto, attribute_type,
+    AttributeProto, Dimension, GraphProto, ModelProto, NodeProto, OperatorSetIdProto, StringStringEntryProto,
+    TensorProto, TensorShapeProto, TypeProto, TypeTensor, ValueInfoProto, attribute_type, data_location,
 };
-use demitasse_runtime::onnx::{Attribute, Graph, Node, OPSET, Origin, WireId};
+use demitasse_runtime::onnx::{Attribute, Node, OPSET, WireId};
 use demitasse_runtime::{Fact, Result, data_type};
 use demitasse_tensor::{DType, Tensor};
+
+use crate::Lowered;
 
 /// The version of the file format that goes with [`OPSET`].
 const IR_VERSION: i64 = 8;
 
-/// An input or an output of the model.
-pub(crate) struct Port<'a> {
-    pub name: &'a str,
-    pub wire: WireId,
-    pub fact: &'a Fact,
-}
+/// Smaller constants stay in the model, where shape inference needs them.
+const LEAST_EXTERNAL_BYTES: usize = 1024;
 
 /// Hands out each name once, since an ONNX value is written once and a blob many times.
 #[derive(Default)]
@@ -34,56 +32,59 @@ impl Names {
     }
 }
 
-/// The model, without the nodes and constants that no output needs. `blobs` suggests a name for some wires.
-pub(crate) fn assemble<'a>(
-    graph: &Graph,
-    inputs: &[Port<'_>],
-    outputs: &[Port<'_>],
-    blobs: impl Iterator<Item = (WireId, &'a str)>,
-) -> Result<ModelProto> {
-    let mut used = vec![false; graph.wires.len()];
-    outputs.iter().for_each(|port| used[port.wire] = true);
-    mark_used(&graph.nodes, &mut used);
-
-    let (mut taken, mut names) = (Names::default(), vec![None; graph.wires.len()]);
-    let mut result = GraphProto { name: Some("main".into()), ..GraphProto::default() };
-    for port in inputs {
-        result.input.push(describe(names[port.wire].insert(taken.claim(port.name, port.wire)), port.fact)?);
-    }
-    let mut copies = Vec::new();
-    for port in outputs {
-        let name = taken.claim(port.name, port.wire);
-        result.output.push(describe(&name, port.fact)?);
-        match (&graph.wires[port.wire], &mut names[port.wire]) {
-            (Origin::Node(_), slot @ None) => *slot = Some(name),
-            _ => copies.push((port.wire, name)),
+impl Lowered {
+    /// The model. If a file is named for the weights, also the tensors whose bytes it must hold, one after the other.
+    pub fn to_onnx(&self, external: Option<&str>) -> Result<(ModelProto, Vec<Tensor>)> {
+        let (mut taken, mut names) = (Names::default(), vec![None; self.blobs.len()]);
+        let mut result = GraphProto { name: Some("main".into()), ..GraphProto::default() };
+        for port in &self.inputs {
+            result.input.push(describe(names[port.wire].insert(taken.claim(&port.name, port.wire)), &port.fact)?);
         }
-    }
-    for (wire, wanted) in blobs.chain((0..names.len()).map(|wire| (wire, ""))) {
-        names[wire].get_or_insert_with(|| taken.claim(wanted, wire));
-    }
-
-    let name = |wire: WireId| names[wire].clone().unwrap_or_default();
-    for (wire, origin) in graph.wires.iter().enumerate().filter(|(wire, _)| used[*wire]) {
-        if let Origin::Constant(value) = origin {
-            result.initializer.push(TensorProto { name: Some(name(wire)), ..tensor(value)? });
+        let mut copies = Vec::new();
+        for port in &self.outputs {
+            let name = taken.claim(&port.name, port.wire);
+            result.output.push(describe(&name, &port.fact)?);
+            match &mut names[port.wire] {
+                slot @ None if self.constants.iter().all(|(wire, _)| *wire != port.wire) => *slot = Some(name),
+                _ => copies.push((port.wire, name)),
+            }
         }
+        let named = self.blobs.iter().enumerate().filter_map(|(wire, blob)| Some((wire, blob.as_deref()?)));
+        for (wire, wanted) in named.chain((0..names.len()).map(|wire| (wire, ""))) {
+            names[wire].get_or_insert_with(|| taken.claim(wanted, wire));
+        }
+
+        let name = |wire: WireId| names[wire].clone().unwrap_or_default();
+        let (mut outside, mut offset) = (Vec::new(), 0);
+        for (wire, value) in &self.constants {
+            let length = if value.dtype() == DType::String { 0 } else { value.len() * value.dtype().size() };
+            let proto = match external.filter(|_| length >= LEAST_EXTERNAL_BYTES) {
+                Some(location) => {
+                    outside.push(value.contiguous()?);
+                    offset += length;
+                    stored_outside(value, location, offset - length, length)
+                }
+                None => tensor(value)?,
+            };
+            result.initializer.push(TensorProto { name: Some(name(*wire)), ..proto });
+        }
+        result.node = Writer { name: &name }.nodes(&self.nodes)?;
+        result.node.extend(copies.into_iter().map(|(wire, output)| NodeProto {
+            op_type: Some("Identity".into()),
+            input: vec![name(wire)],
+            output: vec![output],
+            ..NodeProto::default()
+        }));
+        let model = ModelProto {
+            ir_version: Some(IR_VERSION),
+            producer_name: Some("demitasse".into()),
+            producer_version: Some(env!("CARGO_PKG_VERSION").into()),
+            opset_import: vec![OperatorSetIdProto { version: Some(OPSET), ..OperatorSetIdProto::default() }],
+            graph: Some(result),
+            ..ModelProto::default()
+        };
+        Ok((model, outside))
     }
-    result.node = Writer { name: &name, used: &used }.nodes(&graph.nodes)?;
-    result.node.extend(copies.into_iter().map(|(wire, output)| NodeProto {
-        op_type: Some("Identity".into()),
-        input: vec![name(wire)],
-        output: vec![output],
-        ..NodeProto::default()
-    }));
-    Ok(ModelProto {
-        ir_version: Some(IR_VERSION),
-        producer_name: Some("demitasse".into()),
-        producer_version: Some(env!("CARGO_PKG_VERSION").into()),
-        opset_import: vec![OperatorSetIdProto { version: Some(OPSET), ..OperatorSetIdProto::default() }],
-        graph: Some(result),
-        ..ModelProto::default()
-    })
 }
 
 fn describe(name: &str, fact: &Fact) -> Result<ValueInfoProto> {
@@ -102,12 +103,27 @@ fn describe(name: &str, fact: &Fact) -> Result<ValueInfoProto> {
     Ok(ValueInfoProto { name: Some(name.into()), r#type, ..ValueInfoProto::default() })
 }
 
-fn tensor(value: &Tensor) -> Result<TensorProto> {
-    let mut proto = TensorProto {
+fn without_data(value: &Tensor) -> TensorProto {
+    TensorProto {
         dims: value.shape().iter().map(|&size| size as i64).collect(),
         data_type: Some(data_type::to_onnx(value.dtype())),
         ..TensorProto::default()
+    }
+}
+
+fn stored_outside(value: &Tensor, location: &str, offset: usize, length: usize) -> TensorProto {
+    let entries = [("location", location.into()), ("offset", offset.to_string()), ("length", length.to_string())];
+    let entry = |(key, value): (&str, String)| StringStringEntryProto {
+        key: Some(key.into()),
+        value: Some(value),
+        ..StringStringEntryProto::default()
     };
+    let (external_data, data_location) = (entries.map(entry).into(), Some(data_location::EXTERNAL));
+    TensorProto { external_data, data_location, ..without_data(value) }
+}
+
+fn tensor(value: &Tensor) -> Result<TensorProto> {
+    let mut proto = without_data(value);
     match value.dtype() {
         DType::String => proto.string_data = value.to_vec()?,
         _ => proto.raw_data = Some(value.contiguous()?.as_bytes()?.to_vec()),
@@ -115,24 +131,8 @@ fn tensor(value: &Tensor) -> Result<TensorProto> {
     Ok(proto)
 }
 
-/// Marks all that the wires marked so far depend on.
-fn mark_used(nodes: &[Node], used: &mut [bool]) {
-    for node in nodes.iter().rev() {
-        if node.outputs.iter().any(|&wire| used[wire]) {
-            node.inputs.iter().flatten().for_each(|&wire| used[wire] = true);
-            for (_, attribute) in &node.attributes {
-                if let Attribute::Branch(inner, outputs) = attribute {
-                    outputs.iter().for_each(|&wire| used[wire] = true);
-                    mark_used(inner, used);
-                }
-            }
-        }
-    }
-}
-
 struct Writer<'a> {
     name: &'a dyn Fn(WireId) -> String,
-    used: &'a [bool],
 }
 
 impl Writer<'_> {
@@ -150,7 +150,7 @@ impl Writer<'_> {
                 ..NodeProto::default()
             })
         };
-        nodes.iter().filter(|node| node.outputs.iter().any(|&wire| self.used[wire])).map(write).collect()
+        nodes.iter().map(write).collect()
     }
 
     fn attribute(&self, name: &str, value: &Attribute) -> Result<AttributeProto> {

@@ -14,6 +14,7 @@ mod functions;
 mod gil;
 mod graph;
 mod indexing;
+mod lowered;
 mod memory;
 mod model;
 mod net;
@@ -55,7 +56,7 @@ mod _native {
             operators_between, plan_partial_clone, single_assignment,
         },
         memory::{dependencies, group_lifetimes, release_blobs, same_wiring, share_blobs},
-        model::{Model, command, external_blobs},
+        model::{Model, command, external_blobs, importable_operators},
         net::Net,
         observer::Observer,
         plan::BackgroundPlan,
@@ -74,10 +75,11 @@ mod _native {
         demitasse_proto::file_descriptor()
     }
 
-    /// The sorted names of all operators.
+    /// The sorted names of Caffe2's operators.
     #[pyfunction]
-    fn operator_names() -> Vec<String> {
-        crate::registry().names()
+    #[pyo3(signature = (with_private = false))]
+    fn operator_names(with_private: bool) -> Vec<String> {
+        crate::registry().names().into_iter().filter(|name| with_private || !name.starts_with("onnx::")).collect()
     }
 
     /// Makes it an error for an operator to turn finite inputs into an infinity or a NaN.

@@ -3,13 +3,17 @@
 use std::path::PathBuf;
 
 use demitasse::{Loader, Port};
-use demitasse_proto::NetDef;
+use demitasse_graph::import_onnx;
+use demitasse_proto::onnx::ModelProto;
+use demitasse_proto::{Message, NetDef};
+use demitasse_runtime::Error;
 use demitasse_tensor::Tensor as Values;
 use pyo3::prelude::*;
 
 use crate::error::OrRaise;
 use crate::exchange::values_of;
 use crate::gil::released;
+use crate::lowered;
 use crate::release::Safely;
 use crate::tensor::Tensor;
 use crate::torch::Loan;
@@ -63,6 +67,16 @@ impl Model {
         released(py, || loader(outputs, 0).trusted(true).load_bytes(init, predict)).map(Self).or_raise()
     }
 
+    #[staticmethod]
+    fn from_onnx(py: Python<'_>, model: &[u8], threads: usize) -> PyResult<Self> {
+        let external =
+            |location: &str, _, _, _: &[usize]| Err(Error::new(format!("its data in {location:?} is not loaded")));
+        let open = || {
+            loader(None, threads).open_imported(import_onnx(crate::registry(), ModelProto::decode(model)?, &external)?)
+        };
+        released(py, open).map(Self).or_raise()
+    }
+
     fn inputs(&self) -> Vec<PortFields> {
         fields(self.0.inputs())
     }
@@ -81,6 +95,28 @@ impl Model {
         let examples = converted(&examples)?;
         released(py, || self.0.to_onnx(path, examples.views.iter().cloned())).or_raise()
     }
+
+    fn onnx_bytes(&self, py: Python<'_>, examples: Feeds<'_>) -> PyResult<Vec<u8>> {
+        let examples = converted(&examples)?;
+        released(py, || Ok(self.0.compiled().lower(&examples.views)?.to_onnx(None)?.0.encode())).or_raise()
+    }
+
+    fn lower<'py>(&self, py: Python<'py>, examples: Feeds<'_>) -> PyResult<Bound<'py, PyAny>> {
+        let examples = converted(&examples)?;
+        lowered::fields(py, &released(py, || self.0.compiled().lower(&examples.views)).or_raise()?)
+    }
+
+    /// The init net and the predict net, serialized.
+    fn nets(&self, py: Python<'_>) -> PyResult<(Vec<u8>, Vec<u8>)> {
+        let model = self.0.compiled();
+        released(py, || Ok((model.init_net()?.encode(), model.predict_net().encode()))).or_raise()
+    }
+}
+
+/// The types of ONNX node that can be imported.
+#[pyfunction]
+pub fn importable_operators() -> Vec<&'static str> {
+    demitasse_graph::importable_operators()
 }
 
 /// The `external_input` and `external_output` of a serialized net, found without decoding its operators.
@@ -93,5 +129,5 @@ pub fn external_blobs(net: &[u8]) -> PyResult<(Vec<String>, Vec<String>)> {
 /// Runs the `demitasse` command, and returns its exit code.
 #[pyfunction]
 pub fn command(py: Python<'_>, arguments: Vec<std::ffi::OsString>) -> u8 {
-    py.detach(|| demitasse::cli::main(arguments))
+    py.detach(|| demitasse::cli::main(arguments, Some(&lowered::Interpreter)))
 }

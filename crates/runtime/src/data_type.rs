@@ -43,6 +43,11 @@ pub fn to_caffe2(dtype: DType) -> Option<i32> {
     Some(TYPES.iter().find(|row| row.0 == dtype)?.1?.1)
 }
 
+/// The type that ONNX numbers so.
+pub fn from_onnx(code: i32) -> Option<DType> {
+    TYPES.iter().find(|row| row.2 == code).map(|row| row.0)
+}
+
 /// ONNX's number for a type.
 pub fn to_onnx(dtype: DType) -> i32 {
     TYPES.iter().find(|row| row.0 == dtype).map_or(0, |row| row.2)

@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 use super::Subject;
 use super::report::{Report, metric, port_json, printable, table};
 use crate::loader::{file_error, read_weights};
+use crate::source::Source;
 
 #[derive(Args)]
 pub(super) struct Inspect {
@@ -32,9 +33,16 @@ struct Census {
 }
 
 impl Census {
-    fn of(files: &NetFiles, predict: &NetDef) -> Result<Self> {
+    fn of(source: &Source, predict: &NetDef) -> Result<Self> {
         let mut census = Self::default();
         predict.op.iter().for_each(|operator| census.count(operator, true));
+        let files = match source {
+            Source::Nets(files) => files,
+            Source::Onnx(_, imported) => {
+                census.filled.extend(imported.weights.iter().map(|(name, tensor)| (name.clone(), tensor.len())));
+                return Ok(census);
+            }
+        };
         let init = files.init.as_ref().map(|init| init.open()).transpose().map_err(file_error)?;
         for operator in init.into_iter().flat_map(|(_, operators)| operators) {
             let operator = operator.map_err(file_error)?;
@@ -75,10 +83,13 @@ struct Signature {
 impl Inspect {
     pub fn execute(&self) -> Result<Report> {
         let (files, data) = self.subject.find()?;
-        let predict = files.predict.decode().map_err(file_error)?;
-        let census = Census::of(&files, &predict)?;
-        let paths =
-            [files.init.as_ref(), Some(&files.predict)].map(|file| file.map(|file| file.path.display().to_string()));
+        let (predict, paths) = match &files {
+            Source::Nets(NetFiles { init, predict, .. }) => {
+                (predict.decode().map_err(file_error)?, [init.as_ref().map(|init| &init.path), Some(&predict.path)])
+            }
+            Source::Onnx(path, imported) => (imported.net.clone(), [None, Some(path)]),
+        };
+        let (census, paths) = (Census::of(&files, &predict)?, paths.map(|path| Some(path?.display().to_string())));
         let signature =
             if census.unsupported.is_empty() { self.loaded(files, &data)? } else { declared(&predict, &census) };
         let weights = census.filled.iter().filter(|(name, _)| !signature.input_names.contains(*name));
@@ -129,7 +140,7 @@ impl Inspect {
         Ok(Report { text, json })
     }
 
-    fn loaded(&self, files: NetFiles, data: &[PathBuf]) -> Result<Signature> {
+    fn loaded(&self, files: Source, data: &[PathBuf]) -> Result<Signature> {
         let model = self.subject.load(files)?;
         let mut feeds = self.subject.inputs.feeds(&model, data)?;
         let all_given = feeds.open(&model).is_empty();

@@ -1,6 +1,7 @@
 //! The `demitasse` command. The Python wheel starts it through [`main`] too.
 
 mod bench;
+mod convert;
 mod detections;
 mod inputs;
 mod inspect;
@@ -10,17 +11,19 @@ mod run;
 
 use std::ffi::OsString;
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::{Args, Parser, Subcommand};
-use demitasse_formats::{Content, NetFiles};
+use demitasse_formats::Content;
+use demitasse_graph::Lowered;
 use demitasse_runtime::{Result, guarded};
+use demitasse_tensor::Tensor;
 
 use self::report::{Report, progress_bar};
-use crate::loader::file_error;
+use crate::source::Source;
 use crate::{Loader, Model};
 
-/// Runs, inspects and times Caffe2 models.
+/// Runs, inspects, times and converts Caffe2 and ONNX models.
 #[derive(Parser)]
 #[command(name = "demitasse", bin_name = "demitasse", version)]
 struct Cli {
@@ -39,12 +42,24 @@ enum Command {
     Inspect(inspect::Inspect),
     /// Time a model, and each of its operators
     Bench(bench::Bench),
+    /// Write a model as ONNX, PyTorch source, safetensors or a Caffe2 pair
+    Convert(convert::Convert),
+}
+
+/// What the command can do only when Python has started it.
+pub trait Python {
+    /// The source of a PyTorch module, and its weights.
+    fn torch_source(&self, lowered: &Lowered) -> Result<(String, Vec<(String, Tensor)>)>;
+    /// Runs a file of such source.
+    fn run_torch(&self, path: &Path, inputs: &[(&str, Tensor)]) -> Result<Vec<Tensor>>;
+    /// Runs an ONNX file, if ONNX Runtime is installed.
+    fn run_onnx(&self, path: &Path, inputs: &[(&str, Tensor)]) -> Result<Option<Vec<Tensor>>>;
 }
 
 /// What every command is told of the model.
 #[derive(Args)]
 struct Subject {
-    /// The model, as a folder or as its nets in any order, and any images, .npy or .npz files to feed it
+    /// The model, as a folder, an ONNX file or its nets in any order, and any images, .npy or .npz files to feed it
     #[arg(required = true, value_name = "PATH")]
     paths: Vec<PathBuf>,
     /// Take the weights from this .npz, .pkl or safetensors file; only an .npz needs the flag
@@ -62,7 +77,7 @@ struct Subject {
 
 impl Subject {
     /// The model's nets, and the paths that hold data.
-    fn find(&self) -> Result<(NetFiles, Vec<PathBuf>)> {
+    fn find(&self) -> Result<(Source, Vec<PathBuf>)> {
         let is_data =
             |path: &PathBuf| matches!(Content::of_file(path), Ok(Content::Picture | Content::Npy | Content::Zip));
         let (mut data, mut nets): (Vec<_>, Vec<_>) = self.paths.iter().cloned().partition(is_data);
@@ -70,16 +85,16 @@ impl Subject {
             nets.append(&mut data);
         }
         nets.extend(self.weights.clone());
-        Ok((NetFiles::find(&nets).map_err(file_error)?, data))
+        Ok((Source::find(&nets)?, data))
     }
 
-    fn load(&self, files: NetFiles) -> Result<Model> {
+    fn load(&self, source: Source) -> Result<Model> {
         let mut loader = Loader::new().threads(self.threads.map_or(0, usize::from));
         if !self.blobs.is_empty() {
             loader = loader.outputs(&self.blobs);
         }
         let bar = progress_bar("loading", 0);
-        loader.open_files(files, |done, total| {
+        loader.open_source(source, |done, total| {
             bar.set_length(total as u64);
             bar.set_position(done as u64);
         })
@@ -87,7 +102,7 @@ impl Subject {
 }
 
 /// Runs the command with these arguments, of which the first is its own name, and returns its exit code.
-pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
+pub fn main(arguments: impl IntoIterator<Item = OsString>, python: Option<&dyn Python>) -> u8 {
     let cli = match Cli::try_parse_from(arguments) {
         Ok(cli) => cli,
         Err(error) => {
@@ -99,6 +114,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Run(command) => command.execute(),
         Command::Inspect(command) => command.execute(),
         Command::Bench(command) => command.execute(),
+        Command::Convert(command) => command.execute(python),
     });
     // A reader that has gone, as after `| head`, is no fault of the command's, so a failed write is ignored.
     match result {

@@ -5,8 +5,8 @@ use std::io::{self, Seek, Write};
 use std::path::Path;
 
 use super::LMDB_FILE;
-use super::files::Draft;
 use super::lmdb::{BRANCH, LARGE_VALUE, LEAF, MAGIC, META, NO_PAGE, NODE_HEADER, OVERFLOW, PAGE_HEADER, VERSION};
+use crate::draft::Draft;
 use crate::{Error, Result};
 
 const PAGE_SIZE: usize = 4096;

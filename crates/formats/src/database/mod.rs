@@ -8,7 +8,8 @@ mod minidb;
 use std::ops::Range;
 use std::path::Path;
 
-use self::files::{Draft, Source};
+use self::files::Source;
+use crate::draft::Draft;
 use crate::{Error, Result};
 
 pub(crate) const LMDB_FILE: &str = "data.mdb";

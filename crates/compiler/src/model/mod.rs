@@ -1,16 +1,18 @@
 //! A model's weights, inputs and state, shared between the threads that run it.
 
+mod export;
+
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use demitasse_graph::{Dataflow, Node, ValueId, export_onnx};
+use demitasse_graph::{Dataflow, Node, ValueId};
 use demitasse_kernels::with_threads;
-use demitasse_proto::onnx::ModelProto;
 use demitasse_proto::{NetDef, OperatorDef};
 use demitasse_runtime::{Error, Fact, Registry, Result, Value, Workspace, ensure, guarded};
 use demitasse_tensor::{Tensor, sharing};
 use parking_lot::Mutex;
 
+pub use self::export::Layer;
 use crate::execute::{Arena, Timing};
 use crate::interpreter::Interpreter;
 use crate::plan::Packings;
@@ -22,6 +24,8 @@ use crate::signature::{Fills, Port, Readers};
 pub struct Options {
     /// The blobs to return, in place of those that the net declares or leaves unread.
     pub outputs: Option<Vec<String>>,
+    /// The blobs to feed, where the file declares them.
+    pub inputs: Option<Vec<(String, Fact)>>,
     /// Zero for the process's default.
     pub threads: usize,
     /// Whether the nets may run code and touch files.
@@ -40,6 +44,9 @@ enum Role {
 
 /// A net with frozen weights and declared outputs. Any number of threads may run it at once.
 pub struct Model {
+    name: Option<String>,
+    /// Whether the inputs must be as their ports say, since an import relied on that.
+    is_strict: bool,
     structure: Structure,
     roles: HashMap<String, Role>,
     inputs: Vec<Port>,
@@ -102,6 +109,7 @@ impl Model {
         });
         workspace.run_streamed(&NetDef::default(), operators).map_err(|error| error.note("it is in the init net"))?;
 
+        predict.external_output.iter().filter(|_| options.inputs.is_some()).for_each(|name| _ = flow.read(name));
         add_weights(&workspace, &flow, weights)?;
 
         let names = options.outputs.clone().unwrap_or_else(|| Readers::new(&flow).outputs(&flow, &predict));
@@ -111,7 +119,7 @@ impl Model {
         let outputs = names.iter().map(|name| flow.read(name)).collect();
         // An input that is declared and never read can still be fed, and exported.
         predict.external_input.iter().for_each(|name| _ = flow.read(name));
-        with_threads(options.threads, || Self::assemble(flow, outputs, workspace, &predict, &fills, options.threads))
+        with_threads(options.threads, || Self::assemble(flow, outputs, workspace, &predict, &fills, options))
     }
 
     fn assemble(
@@ -120,18 +128,24 @@ impl Model {
         workspace: Workspace,
         header: &NetDef,
         fills: &Fills,
-        threads: usize,
+        options: &Options,
     ) -> Result<Self> {
         let mut values = vec![None; flow.names.len()];
         for &source in &flow.sources {
             values[source] = workspace.find_blob(&flow.names[source]).map(|blob| blob.read().clone());
         }
-        let mut inputs = Readers::new(&flow).inputs(&flow, header, fills, &values);
+        let source = |name: &String| flow.sources.iter().copied().find(|&source| flow.names[source] == *name);
+        let declared: Vec<_> =
+            options.inputs.iter().flatten().filter_map(|(name, fact)| Some((source(name)?, fact))).collect();
+        let mut inputs = match options.inputs {
+            Some(_) => declared.iter().map(|&(source, _)| source).collect(),
+            None => Readers::new(&flow).inputs(&flow, header, fills, &values),
+        };
         let needs_workspace =
             flow.nodes.iter().any(|node| !node.is_merge && node.operator.declaration().needs_workspace());
         let all: Vec<_> = flow.nodes.iter().flat_map(|node| &node.outputs).chain(&outputs).copied().collect();
         let used = used_sources(&flow, if needs_workspace { &all } else { &outputs });
-        inputs.retain(|input| used.contains(input));
+        inputs.retain(|input| used.contains(input) || options.inputs.is_some());
         let weight = |source: ValueId| {
             let is_fixed = !inputs.contains(&source) && flow.successor(source).is_none();
             values[source].clone().filter(|value| is_fixed && value.parts().is_some())
@@ -158,16 +172,21 @@ impl Model {
         let program = Program::new(&structure, weights.into_iter())?;
 
         let (flow, readers) = (&structure.flow, Readers::new(&structure.flow));
-        let describe = |&variable: &ValueId| readers.describe(variable, values[variable].as_ref(), &program.facts);
+        let describe = |&variable: &ValueId| match declared.iter().find(|(source, _)| *source == variable) {
+            Some(&(_, fact)) => fact.clone(),
+            None => readers.describe(variable, values[variable].as_ref(), &program.facts),
+        };
         // A guess about an input that turns out not to fit only leaves the outputs' shapes unknown.
         let facts = program.facts_for(&structure, &structure.variables.iter().map(describe).collect::<Vec<_>>());
         let facts = facts.as_ref().unwrap_or(&program.facts);
         Ok(Self {
             inputs: inputs.iter().map(|input| Port::new(&flow.names[*input], &describe(input))).collect(),
             outputs: outputs.iter().map(|&output| Port::new(&flow.names[output], &facts[output])).collect(),
+            name: header.name.clone(),
+            is_strict: options.inputs.is_some(),
             structure,
             roles,
-            threads,
+            threads: options.threads,
             program: Mutex::new(Arc::new(program)),
             remembered: Mutex::new(remembered),
             arenas: Mutex::default(),
@@ -249,6 +268,9 @@ impl Model {
     fn accept(&self, feeds: &[(&str, Tensor)], keep: bool) -> Result<(Arc<Program>, Vec<Option<Value>>)> {
         let (mut fed, mut weights) = (vec![None; self.structure.variables.len()], HashMap::new());
         for (name, tensor) in feeds {
+            if let Some(port) = self.inputs.iter().find(|port| self.is_strict && port.name == *name) {
+                ensure!(port.admits(tensor), "{name:?} is {tensor}, but the model declares {port}");
+            }
             match self.role(name)? {
                 Role::Variable(position) => fed[position] = Some(tensor.contiguous()?.into()),
                 Role::Weight(source) => _ = weights.insert(source, tensor),
@@ -300,32 +322,6 @@ impl Model {
             .map(|node| Ok(node.operator.cost(&node.input_facts(&facts))?.flops));
         let outputs = self.outputs.iter().zip(results).map(|(output, &value)| Port::new(&output.name, &facts[value]));
         Ok((outputs.collect(), costs.sum::<Result<usize>>()?))
-    }
-
-    /// The model in ONNX. Its inputs are the blobs that `examples` names, weights included, in that order.
-    pub fn to_onnx(&self, examples: &[(&str, Tensor)]) -> Result<ModelProto> {
-        let Structure { flow, variables, results, .. } = &self.structure;
-        let (program, mut facts, mut inputs) =
-            (self.program.lock().clone(), vec![Fact::default(); flow.names.len()], Vec::new());
-        flow.sources.iter().for_each(|&source| facts[source] = program.facts[source].clone());
-        for (name, tensor) in examples {
-            self.role(name)?;
-            let source = flow.sources.iter().copied().find(|&source| flow.names[source] == *name);
-            let source =
-                source.ok_or_else(|| Error::new(format!("the net never reads {name:?}, so it can be no input")))?;
-            facts[source] = Fact::like(tensor);
-            inputs.push(source);
-        }
-        if let Some(&missing) = variables.iter().find(|variable| !inputs.contains(variable)) {
-            let error = Error::new(format!("there is no example for the input {:?}", flow.names[missing]));
-            return Err(match flow.successor(missing) {
-                Some(_) => error.help(
-                    "the net overwrites it, and ONNX keeps no state: give it as an input, and ask for it as an output",
-                ),
-                None => error,
-            });
-        }
-        guarded(|| export_onnx(flow, &facts, &inputs, &results[..self.outputs.len()]))
     }
 }
 

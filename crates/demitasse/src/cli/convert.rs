@@ -1,0 +1,227 @@
+//! `demitasse convert`.
+
+use std::path::{Path, PathBuf};
+
+use clap::{Args, ValueEnum};
+use demitasse_compiler::{Layer, Options};
+use demitasse_formats::read_weights;
+use demitasse_graph::Lowered;
+use demitasse_runtime::{Error, Result, ensure};
+use demitasse_tensor::Tensor;
+use serde_json::json;
+
+use super::report::{Report, table};
+use super::{Python, Subject};
+use crate::loader::file_error;
+use crate::{Loader, Model, writing};
+
+type Examples<'a> = [(&'a str, Tensor)];
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Format {
+    Onnx,
+    /// The weights alone
+    Safetensors,
+    /// Python source, with its weights beside it
+    Torch,
+    /// A folder with init_net.pb and predict_net.pb
+    Caffe2,
+    /// The same in the text format
+    Caffe2Text,
+}
+
+#[derive(Args)]
+pub(super) struct Convert {
+    /// What to write: a .onnx, .safetensors or .py file, or a folder for a Caffe2 pair
+    #[arg(long, short, value_name = "PATH")]
+    output: PathBuf,
+    /// The format [default: told by the output's name]
+    #[arg(long, value_name = "FORMAT")]
+    to: Option<Format>,
+    /// Run both sides on the inputs, or on made-up ones, and name the first layer that differs
+    #[arg(long)]
+    check: bool,
+    /// The difference that --check allows, as a share of the largest value
+    #[arg(long, default_value_t = 1e-4, value_name = "SHARE")]
+    tolerance: f64,
+    #[command(flatten)]
+    subject: Subject,
+}
+
+/// The largest difference, as a share of the largest value that is wanted. Other shapes are infinitely far.
+fn distance(found: &Tensor, wanted: &Tensor) -> f64 {
+    let (Ok(a), Ok(b), true) = (found.to_f64s(), wanted.to_f64s(), found.shape() == wanted.shape()) else {
+        return if found == wanted { 0.0 } else { f64::INFINITY };
+    };
+    let gap = |(a, b): (&f64, &f64)| match (a - b).abs() {
+        _ if a == b || (a.is_nan() && b.is_nan()) => 0.0,
+        gap if gap.is_nan() => f64::INFINITY,
+        gap => gap,
+    };
+    let largest =
+        b.iter().filter(|value| value.is_finite()).fold(f64::MIN_POSITIVE, |most, value| most.max(value.abs()));
+    a.iter().zip(&b).map(gap).fold(0.0, f64::max) / largest
+}
+
+/// One conversion of a model.
+struct Job<'a> {
+    format: Format,
+    model: &'a Model,
+    examples: &'a Examples<'a>,
+    python: Option<&'a dyn Python>,
+}
+
+impl Job<'_> {
+    fn python(&self) -> Result<&dyn Python> {
+        self.python.ok_or_else(|| {
+            Error::unsupported("this command cannot write PyTorch source").help("use the one that pip installs")
+        })
+    }
+
+    fn write_lowered(&self, lowered: &Lowered, path: &Path) -> Result<Vec<PathBuf>> {
+        if self.format == Format::Onnx {
+            return writing::onnx(lowered, path);
+        }
+        let weights = path.with_extension("safetensors");
+        let (source, tensors) = self.python()?.torch_source(lowered)?;
+        writing::safetensors(tensors.into_iter().map(|(name, tensor)| (name, tensor.into())).collect(), &weights)?;
+        demitasse_formats::write_atomically(path, |file| file.write_all(source.as_bytes())).map_err(file_error)?;
+        Ok(vec![path.into(), weights])
+    }
+
+    fn write(&self, path: &Path) -> Result<Vec<PathBuf>> {
+        let model = &self.model.0;
+        match self.format {
+            Format::Onnx | Format::Torch => self.write_lowered(&model.lower(self.examples)?, path),
+            Format::Safetensors => writing::safetensors(model.weights(), path).map(|()| vec![path.into()]),
+            Format::Caffe2 | Format::Caffe2Text => {
+                model.require_caffe2()?;
+                let (nets, as_text) = ([model.init_net()?, model.predict_net()], self.format == Format::Caffe2Text);
+                std::fs::create_dir_all(path).map_err(demitasse_formats::Error::io(path)).map_err(file_error)?;
+                let paths = self.format.files(path);
+                nets.iter().zip(&paths).try_for_each(|(net, path)| writing::net(net, path, as_text))?;
+                Ok(paths)
+            }
+        }
+    }
+
+    /// Opens what was written.
+    fn reopen(&self, path: &Path) -> Result<Model> {
+        if self.format != Format::Safetensors {
+            return Loader::new().load(self.format.files(path));
+        }
+        let (weights, net) = (read_weights(path).map_err(file_error)?, self.model.0.predict_net());
+        demitasse_compiler::Model::new(
+            demitasse_ops::registry(),
+            &mut std::iter::empty(),
+            weights,
+            net,
+            &Options::default(),
+        )
+        .map(Model)
+    }
+
+    /// Runs what was written, and says by what.
+    fn run(&self, path: &Path) -> Result<(Vec<Tensor>, &'static str)> {
+        let theirs = match (self.format, self.python) {
+            (Format::Torch, _) => Some((self.python()?.run_torch(path, self.examples)?, "PyTorch")),
+            (Format::Onnx, Some(python)) => python.run_onnx(path, self.examples)?.map(|found| (found, "ONNX Runtime")),
+            _ => None,
+        };
+        theirs.map_or_else(|| Ok((self.reopen(path)?.0.run(self.examples, None)?, "Demitasse")), Ok)
+    }
+
+    /// The first layer whose result is further than `tolerance` from ours.
+    fn first_difference(&self, path: &Path, tolerance: f64) -> Result<Option<String>> {
+        let found = match self.format {
+            Format::Onnx | Format::Torch => {
+                let folder =
+                    tempfile::tempdir().map_err(|error| Error::new(format!("no temporary folder: {error}")))?;
+                let path = folder.path().join(path.file_name().unwrap_or_default());
+                self.write_lowered(&self.model.0.lower_layers(self.examples)?, &path)?;
+                self.run(&path)?.0
+            }
+            _ => self.reopen(path)?.0.layers(self.examples)?.into_iter().map(|layer| layer.value).collect(),
+        };
+        Ok(self.model.0.layers(self.examples)?.into_iter().zip(found).find_map(|(Layer { operator, value }, found)| {
+            let (gap, kind, name) = (distance(&found, &value), operator.kind(), &operator.output[0]);
+            (gap > tolerance)
+                .then(|| format!("the first layer that differs is the {kind} that writes {name:?}, by {gap:.1e}"))
+        }))
+    }
+}
+
+impl Format {
+    /// The files that are the model, if it is written to this path.
+    fn files(self, path: &Path) -> Vec<PathBuf> {
+        match self {
+            Self::Caffe2 => vec![path.join("init_net.pb"), path.join("predict_net.pb")],
+            Self::Caffe2Text => vec![path.join("init_net.pbtxt"), path.join("predict_net.pbtxt")],
+            Self::Torch => vec![path.into(), path.with_extension("safetensors")],
+            Self::Onnx | Self::Safetensors => vec![path.into()],
+        }
+    }
+}
+
+impl Convert {
+    fn format(&self) -> Result<Format> {
+        match (self.to, self.output.extension().and_then(|end| end.to_str())) {
+            (Some(format), _) => Ok(format),
+            (_, Some("onnx")) => Ok(Format::Onnx),
+            (_, Some("safetensors")) => Ok(Format::Safetensors),
+            (_, Some("py")) => Ok(Format::Torch),
+            (_, end) if end.is_none() || self.output.is_dir() => Ok(Format::Caffe2),
+            _ => Err(Error::new(format!("{}: the name does not tell the format", self.output.display()))
+                .help("end it in .onnx, .safetensors or .py, name a folder, or give --to")),
+        }
+    }
+
+    pub fn execute(&self, python: Option<&dyn Python>) -> Result<Report> {
+        let (format, (source, data)) = (self.format()?, self.subject.find()?);
+        let read: Vec<_> =
+            source.paths().into_iter().chain(&data).filter_map(|path| path.canonicalize().ok()).collect();
+        for path in format.files(&self.output) {
+            let overwrites = path.canonicalize().is_ok_and(|path| read.contains(&path));
+            ensure!(!overwrites, "{}: it is an input, so it cannot be the output too", path.display());
+        }
+        let model = self.subject.load(source)?;
+        let mut feeds = self.subject.inputs.feeds(&model, &data)?;
+        if self.check || matches!(format, Format::Onnx | Format::Torch) {
+            feeds.invent_the_rest(&model)?;
+        }
+        let mut examples = feeds.borrowed();
+        examples
+            .sort_by_key(|(name, _)| model.inputs().iter().position(|input| input.name == *name).unwrap_or(usize::MAX));
+        let job = Job { format, model: &model, examples: &examples, python };
+        let written: Vec<_> = job.write(&self.output)?.iter().map(|path| path.display().to_string()).collect();
+        let text = written.iter().map(|path| format!("wrote {path}\n")).collect();
+        let mut report = Report { text, json: json!({ "written": written }) };
+        if self.check {
+            self.check(&job, &mut report)?;
+        }
+        Ok(report)
+    }
+
+    fn check(&self, job: &Job<'_>, report: &mut Report) -> Result<()> {
+        let ((found, engine), wanted) = (job.run(&self.output)?, job.model.0.run(job.examples, None)?);
+        ensure!(found.len() == wanted.len(), "it has {} outputs, but the model has {}", found.len(), wanted.len());
+        let names = job.model.outputs().iter().map(|output| &output.name);
+        let gaps: Vec<_> =
+            names.zip(found.iter().zip(&wanted).map(|(found, wanted)| distance(found, wanted))).collect();
+        if let Some((name, gap)) = gaps.iter().find(|(_, gap)| *gap > self.tolerance) {
+            let error = Error::new(format!("run by {engine}, {name:?} differs by {gap:.1e} of its largest value"));
+            let layer = job
+                .first_difference(&self.output, self.tolerance)
+                .unwrap_or_else(|cause| Some(format!("the layers cannot be compared: {cause}")));
+            return Err(layer.into_iter().fold(error, Error::note));
+        }
+        let rows: Vec<_> = gaps.iter().map(|(name, gap)| vec![format!("{name:?}"), format!("{gap:.1e}")]).collect();
+        report.text += &format!(
+            "run by {engine}, it agrees; as a share of the largest value, the differences are\n{}",
+            table("<>", &rows)
+        );
+        report.json["checked_by"] = engine.into();
+        report.json["differences"] = gaps.into_iter().map(|(name, gap)| (name.clone(), gap)).collect();
+        Ok(())
+    }
+}

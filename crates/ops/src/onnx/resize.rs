@@ -1,0 +1,196 @@
+//! Interpolation along any axes, one axis at a time.
+
+use demitasse_kernels::parallel_chunks_mut;
+use demitasse_runtime::onnx::Form;
+use demitasse_runtime::{Arguments, Call, Error, Registry, Result, ensure, fail};
+use demitasse_tensor::{DType, Dim, Dims, Shape, Tensor};
+
+use super::{declare, shape_or_rank};
+use crate::axes::{around, resolve_axis};
+
+#[derive(Arguments)]
+struct Resize {
+    #[default("nearest")]
+    mode: String,
+    #[default("half_pixel")]
+    coordinate_transformation_mode: String,
+    #[default("round_prefer_floor")]
+    nearest_mode: String,
+    #[default("stretch")]
+    keep_aspect_ratio_policy: String,
+    #[default(-0.75)]
+    cubic_coeff_a: f32,
+    #[default(false)]
+    exclude_outside: bool,
+    #[default(0.0)]
+    extrapolation_value: f32,
+    #[default(false)]
+    antialias: bool,
+    axes: Vec<i64>,
+}
+
+/// One axis that is resized.
+struct Stretch {
+    axis: usize,
+    scale: f64,
+    output: Dim,
+}
+
+/// The positions that one output is a weighted sum of. There are none outside a crop.
+type Taps = Vec<(usize, f32)>;
+
+impl Resize {
+    /// `target` holds scales if it is of floats, and else sizes.
+    fn stretches(&self, dims: &[Dim], target: &Tensor) -> Result<Vec<Stretch>> {
+        let axes: Shape = match &self.axes[..] {
+            [] => (0..dims.len()).collect(),
+            listed => listed.iter().map(|&axis| resolve_axis(axis, dims.len())).collect::<Result<_>>()?,
+        };
+        let (values, by_scale) = (target.to_f64s()?, target.dtype().is_float());
+        let is_sound = values.len() == axes.len() && values.iter().all(|value| (0.0..1e9).contains(value));
+        ensure!(is_sound, "the scales or sizes are {values:?}, but {} that are not negative are wanted", axes.len());
+        let size = |axis: usize| dims[axis].known().map_or(f64::NAN, |size| size as f64);
+        let ratios = || axes.iter().zip(&values).map(|(&axis, value)| value / size(axis));
+        let common = match self.keep_aspect_ratio_policy.as_str() {
+            "stretch" => None,
+            _ if by_scale => None,
+            _ if axes.iter().any(|&axis| size(axis).is_nan()) => Some(f64::NAN),
+            "not_larger" => ratios().reduce(f64::min),
+            "not_smaller" => ratios().reduce(f64::max),
+            other => fail!("keep_aspect_ratio_policy is {other:?}, which ONNX does not have"),
+        };
+        let stretch = |(&axis, &value): (&usize, &f64)| {
+            let (scale, output) = match common {
+                _ if by_scale => (value, f64::from(value as f32 * size(axis) as f32)),
+                Some(scale) => (scale, scale * size(axis) + 0.5),
+                None => (value / size(axis), value),
+            };
+            let unknown = if scale == 1.0 { dims[axis] } else { Dim::UNKNOWN };
+            Stretch { axis, scale, output: if output.is_nan() { unknown } else { (output as usize).into() } }
+        };
+        Ok(axes.iter().zip(&values).map(stretch).collect())
+    }
+
+    /// Where in the input the output's `place` lies.
+    fn origin(&self, place: f64, [size, output, scale]: [f64; 3], [low, high]: [f64; 2]) -> Result<f64> {
+        let (exact, centered) = (size * scale, (place + 0.5) / scale - 0.5);
+        Ok(match self.coordinate_transformation_mode.as_str() {
+            "asymmetric" => place / scale,
+            "half_pixel" => centered,
+            "half_pixel_symmetric" => size / 2.0 * (1.0 - output / exact) + centered,
+            "pytorch_half_pixel" | "align_corners" if output == 1.0 => 0.0,
+            "pytorch_half_pixel" => centered,
+            "tf_half_pixel_for_nn" => centered + 0.5,
+            "align_corners" => place * (size - 1.0) / (output - 1.0),
+            "tf_crop_and_resize" if output == 1.0 => (low + high) / 2.0 * (size - 1.0),
+            "tf_crop_and_resize" => (low + place * (high - low) / (exact - 1.0)) * (size - 1.0),
+            other => fail!("coordinate_transformation_mode is {other:?}, which ONNX does not have"),
+        })
+    }
+
+    fn taps(&self, origin: f64, size: usize, scale: f64) -> Result<Taps> {
+        let (last, a) = (size as f64 - 1.0, f64::from(self.cubic_coeff_a));
+        if self.coordinate_transformation_mode == "tf_crop_and_resize" && !(0.0..=last).contains(&origin) {
+            return Ok(Taps::new());
+        }
+        let nearest = |place: f64| Ok(vec![(place.clamp(0.0, last) as usize, 1.0)]);
+        // A whole position can come out a rounding error short of itself.
+        let snapped = (origin * 1e9).round() / 1e9;
+        let radius = match (self.mode.as_str(), self.nearest_mode.as_str()) {
+            ("linear", _) => 1.0,
+            ("cubic", _) => 2.0,
+            ("nearest", "floor") => return nearest(snapped.floor()),
+            ("nearest", "ceil") => return nearest(snapped.ceil()),
+            ("nearest", "round_prefer_floor") => return nearest((snapped - 0.5).ceil()),
+            ("nearest", "round_prefer_ceil") => return nearest((snapped + 0.5).floor()),
+            other => fail!("the modes are {other:?}, which ONNX does not have"),
+        };
+        let weight = |distance: f64| match distance {
+            _ if distance >= radius => 0.0,
+            _ if radius == 1.0 => 1.0 - distance,
+            ..1.0 => ((a + 2.0) * distance - (a + 3.0)) * distance * distance + 1.0,
+            _ => a * (((distance - 5.0) * distance + 8.0) * distance - 4.0),
+        };
+        let narrowing = if self.antialias { scale.min(1.0) } else { 1.0 };
+        let places = (origin - radius / narrowing).ceil() as i64..=(origin + radius / narrowing).floor() as i64;
+        let places =
+            places.map(|place| place as f64).filter(|place| !self.exclude_outside || (0.0..=last).contains(place));
+        let weights: Vec<_> = places.map(|place| (place, weight((place - origin).abs() * narrowing))).collect();
+        let (total, used) = (weights.iter().map(|tap| tap.1).sum::<f64>(), weights.iter().filter(|tap| tap.1 != 0.0));
+        Ok(used.map(|(place, weight)| (place.clamp(0.0, last) as usize, (weight / total) as f32)).collect())
+    }
+
+    fn run(&self, call: &Call<'_>) -> Result<()> {
+        call.input::<f32>(0)?;
+        let (mut x, crop) = (call.tensor(0)?.clone(), call.tensor(2)?.to_f64s()?);
+        let stretches = self.stretches(call.dims(0)?, call.tensor(1)?)?;
+        for (index, &Stretch { axis, scale, output }) in stretches.iter().enumerate() {
+            let bounds =
+                [(index, 0.0), (stretches.len() + index, 1.0)].map(|(at, whole)| *crop.get(at).unwrap_or(&whole));
+            let ((_, size, inner), mut shape) = (around(x.shape(), axis), Shape::from(x.shape()));
+            shape[axis] = output.known().unwrap_or(usize::MAX);
+            if scale == 1.0 && bounds == [0.0, 1.0] {
+                continue;
+            }
+            let (mut y, count) = (Tensor::zeros(DType::F32, &shape)?, shape[axis]);
+            if !y.is_empty() {
+                ensure!(size > 0, "an empty axis cannot be resized");
+                let sizes = [size as f64, count as f64, scale];
+                let taps = (0..count).map(|place| self.taps(self.origin(place as f64, sizes, bounds)?, size, scale));
+                self.apply(&taps.collect::<Result<Vec<_>>>()?, x.as_slice()?, [size, inner], y.as_mut_slice()?);
+            }
+            x = y;
+        }
+        Ok(call.output_value(0)?.make_tensor().copy_from(&x)?)
+    }
+
+    fn apply(&self, taps: &[Taps], x: &[f32], [size, inner]: [usize; 2], y: &mut [f32]) {
+        parallel_chunks_mut(y, taps.len() * inner, 4 * taps.len() * inner, |range, y| {
+            let blocks = x[range.start / taps.len() * size..].chunks(size * inner);
+            for (block, rows) in blocks.zip(y.chunks_mut(taps.len() * inner)) {
+                for (row, taps) in rows.chunks_mut(inner).zip(taps) {
+                    if taps.is_empty() {
+                        row.fill(self.extrapolation_value);
+                    }
+                    for &(place, weight) in taps {
+                        row.iter_mut().zip(&block[place * inner..]).for_each(|(y, x)| *y += weight * x);
+                    }
+                }
+            }
+        });
+    }
+
+    fn onnx(&self, form: &Form<'_>) -> Result<()> {
+        let transformation = self.coordinate_transformation_mode.as_str();
+        let is_newer = self.antialias || self.keep_aspect_ratio_policy != "stretch" || !self.axes.is_empty();
+        if is_newer || ["half_pixel_symmetric", "tf_half_pixel_for_nn"].contains(&transformation) {
+            return Err(Error::unsupported("the ONNX that is written has no such resizing"));
+        }
+        let crop = if transformation == "tf_crop_and_resize" { form.input(2) } else { form.absent() };
+        let [scales, sizes] =
+            if form.dtype(1)?.is_float() { [form.input(1), form.absent()] } else { [form.absent(), form.input(1)] };
+        let node = form
+            .node("Resize", [form.input(0), crop, scales, sizes])
+            .with("mode", self.mode.as_str())
+            .with("coordinate_transformation_mode", transformation)
+            .with("nearest_mode", self.nearest_mode.as_str())
+            .with("cubic_coeff_a", self.cubic_coeff_a)
+            .with("exclude_outside", self.exclude_outside);
+        form.set(0, node.with("extrapolation_value", self.extrapolation_value))
+    }
+}
+
+pub(super) fn register(ops: &Registry) {
+    declare::<Resize>(ops, "Resize", "X, scales_or_sizes, crop")
+        .shape(|op, facts| {
+            shape_or_rank(facts, |facts| {
+                let mut dims = Dims::from(facts.dims(0)?);
+                op.stretches(&dims, facts.value(1)?)?.iter().for_each(|stretch| dims[stretch.axis] = stretch.output);
+                Ok(dims)
+            })
+        })
+        .run(Resize::run)
+        .onnx(Resize::onnx)
+        .example(|e| e.floats(&[1, 2, 3, 4]).values(&[4], &[1i64, 2, 5, 3]).floats(&[0]).with("mode", "linear"))
+        .example(|e| e.floats(&[1, 1, 3, 4]).values(&[4], &[1i64, 1, 7, 9]).floats(&[0]));
+}

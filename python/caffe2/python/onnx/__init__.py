@@ -1,0 +1,1 @@
+"""ONNX both ways, as old programs ask for it. It needs the `onnx` package."""

@@ -1,0 +1,121 @@
+"""Runs ONNX models and nodes, as an `onnx.backend`."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+from onnx.backend.base import Backend, BackendRep, namedtupledict
+
+from caffe2.proto import caffe2_pb2
+from demitasse import Model, _native
+
+
+class Caffe2Rep(BackendRep):
+    """A model that is ready to run."""
+
+    def __init__(self, compiled: _native.Model, device: str) -> None:
+        self._compiled, self._model = compiled, Model(compiled, device.lower())
+        self.uninitialized = [port.name for port in self._model.inputs]
+
+    @cached_property
+    def _nets(self) -> list[Any]:
+        return [caffe2_pb2.NetDef.FromString(net) for net in self._compiled.nets()]
+
+    @property
+    def init_net(self) -> Any:
+        return self._nets[0]
+
+    @property
+    def predict_net(self) -> Any:
+        return self._nets[1]
+
+    def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Takes a dict, a list or one array. The outputs can be had by position and by name."""
+        if not isinstance(inputs, Mapping):
+            arrays = inputs if isinstance(inputs, list | tuple) else [inputs]
+            if len(arrays) != len(self.uninitialized):
+                raise RuntimeError(f"the model takes the inputs {self.uninitialized}, but {len(arrays)} were given")
+            inputs = dict(zip(self.uninitialized, arrays, strict=True))
+        results = self._model.run({name: np.asarray(value) for name, value in inputs.items()})
+        names = [port.name for port in self._model.outputs]
+        return namedtupledict("Outputs", names)(*(results[name].cpu().numpy() for name in names))
+
+
+class Caffe2Backend(Backend):
+    @classmethod
+    def prepare(
+        cls,
+        model: onnx.ModelProto,
+        device: str = "CPU",
+        raw_values_dict: Mapping[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> Caffe2Rep:
+        """`raw_values_dict` gives the bytes of weights, by the names of the graph's inputs."""
+        if raw_values_dict:
+            model = onnx.ModelProto.FromString(model.SerializeToString())
+            for value in (value for value in model.graph.input if value.name in raw_values_dict):
+                kind, data = value.type.tensor_type, bytes(raw_values_dict[value.name])
+                dims = [size.dim_value for size in kind.shape.dim]
+                model.graph.initializer.add(name=value.name, data_type=kind.elem_type, dims=dims, raw_data=data)
+        return Caffe2Rep(_native.Model.from_onnx(model.SerializeToString(), 0), device)
+
+    @classmethod
+    def run_node(  # type: ignore[override]
+        cls,
+        node: onnx.NodeProto,
+        inputs: Mapping[str, Any] | Sequence[Any],
+        device: str = "CPU",
+        opset_version: int = 9,
+        outputs_info: Any = None,
+    ) -> tuple[Any, ...]:
+        given = inputs if isinstance(inputs, Mapping) else dict(zip(filter(None, node.input), inputs, strict=True))
+        arrays = {name: np.asarray(value) for name, value in given.items()}
+        ports = [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+            for name, x in arrays.items()
+        ]
+        graph = helper.make_graph(
+            [node], "node", ports, [onnx.ValueInfoProto(name=name) for name in node.output if name]
+        )
+        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset_version)])
+        return cls.prepare(model, device).run(arrays)
+
+    @classmethod
+    def onnx_graph_to_caffe2_net(
+        cls, model: onnx.ModelProto, device: str = "CPU", opset_version: int = 9
+    ) -> tuple[Any, Any]:
+        """The init net and the predict net. They may hold `onnx::` operators, which only Demitasse runs."""
+        if not model.opset_import:
+            model = helper.make_model(model.graph, opset_imports=[helper.make_opsetid("", opset_version)])
+        prepared = cls.prepare(model, device)
+        nets = prepared.init_net, prepared.predict_net
+        kind, _, index = device.partition(":")
+        for net in nets if kind == "CUDA" else ():
+            net.device_option.CopyFrom(
+                caffe2_pb2.DeviceOption(device_type=caffe2_pb2.CUDA, cuda_gpu_id=int(index or 0))
+            )
+        return nets
+
+    @classmethod
+    def supports_device(cls, device: str) -> bool:
+        from caffe2.python import workspace
+
+        return device == "CPU" or (device.startswith("CUDA") and workspace.has_gpu_support)
+
+    @classmethod
+    def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
+        try:
+            cls.prepare(model, device)
+        except RuntimeError:
+            return False
+        return True
+
+
+is_compatible = Caffe2Backend.is_compatible
+prepare = Caffe2Backend.prepare
+run_model = Caffe2Backend.run_model
+run_node = Caffe2Backend.run_node
+supports_device = Caffe2Backend.supports_device

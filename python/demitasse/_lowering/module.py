@@ -1,0 +1,86 @@
+"""A whole model as the source of a `torch.nn.Module`, and as that module."""
+
+import hashlib
+import linecache
+import re
+from typing import Any
+
+import torch
+
+from demitasse._native import Tensor
+
+from .graph import Lowered
+from .helper_sources import needed_by
+from .writer import Writer, dtype_name
+
+_IMPORTS = """import json
+import math
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn"""
+
+_LOAD = '''def load(path: str | Path | None = None) -> Model:
+    """The model with its weights, which lie beside this file unless a path is given. Call `train()` to fine-tune."""
+    model = Model()
+    model.load_state_dict(read_safetensors(Path(path or Path(__file__).with_suffix(".safetensors"))))
+    return model.eval()'''
+
+
+def with_helpers(*parts: str) -> str:
+    """A file of these definitions, with the helpers and the imports that they need."""
+    body = "\n\n\n".join([*parts, *needed_by("\n".join(parts))])
+    imports = [line for line in _IMPORTS.split("\n") if not line or re.search(rf"\b{line.split()[-1]}\b", body)]
+    return "\n".join(imports).strip() + f"\n\n\n{body}\n"
+
+
+def executed(source: str) -> dict[str, Any]:
+    """What some source defines. Tracebacks and debuggers can show its lines."""
+    name = f"<demitasse {hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()[:12]}>"
+    linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
+    definitions: dict[str, Any] = {"__name__": __name__}
+    exec(compile(source, name, "exec"), definitions)
+    return definitions
+
+
+def _class(lowered: Lowered) -> tuple[str, dict[str, Tensor]]:
+    writer = Writer(lowered, occupied=dir(torch.nn.Module()), training="self.training")
+    forward = [*writer.body(), f"return {', '.join(writer.results())}"]
+    if any(re.search(r"\bdevice\b", line) for line in forward):
+        forward.insert(0, f"device = {writer.parameters[0]}.device" if writer.parameters else "device = None")
+    attributes = ["super().__init__()"]
+    for name, values in writer.stored.items():
+        if dtype_name(values) == "string":
+            raise RuntimeError(f"{name!r} holds strings, which PyTorch has no tensors for")
+        dtype = "" if dtype_name(values) == "float32" else f", dtype=torch.{dtype_name(values)}"
+        zeros = f"torch.zeros({list(values.shape)}{dtype})"
+        is_trained = name in writer.trained
+        attributes.append(
+            f"self.{name} = nn.Parameter({zeros})" if is_trained else f'self.register_buffer("{name}", {zeros})'
+        )
+    signature = ", ".join(["self", *(f"{name}: Tensor" for name in writer.parameters)])
+    returned = "Tensor" if len(lowered.outputs) == 1 else "tuple[Tensor, ...]"
+    lines = ["class Model(nn.Module):", "    def __init__(self) -> None:", *(f"        {line}" for line in attributes)]
+    lines += ["", f"    def forward({signature}) -> {returned}:", *(f"        {line}" for line in forward)]
+    return "\n".join(lines), writer.stored
+
+
+def source_file(lowered: Lowered) -> tuple[str, dict[str, Tensor]]:
+    """A Python file that needs only torch, and the weights that it loads."""
+    source, weights = _class(lowered)
+    return '"""A model that Demitasse converted. It needs only PyTorch."""\n\n' + with_helpers(source, _LOAD), weights
+
+
+def _empty_module(source: str) -> torch.nn.Module:
+    kind = executed(source)["Model"]
+    # No file holds the class, so a pickle carries its source.
+    kind.__reduce_ex__ = lambda self, _: (_empty_module, (source,), self.__dict__)
+    return kind()
+
+
+def module(lowered: Lowered) -> torch.nn.Module:
+    source, weights = _class(lowered)
+    result = _empty_module(with_helpers(source))
+    result.load_state_dict({name: torch.from_dlpack(values.clone()) for name, values in weights.items()})
+    return result.eval()

@@ -1,0 +1,94 @@
+"""ONNX's own node tests, for each operator that can be imported."""
+
+import re
+import warnings
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto, numpy_helper
+from onnx.backend.test.loader import load_model_tests
+
+import demitasse
+from demitasse import _native
+
+TYPES = {TensorProto.BOOL, TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16}
+TYPES |= {getattr(TensorProto, f"{sign}INT{bits}") for sign in ("", "U") for bits in (8, 16, 32, 64)}
+
+LEFT_OUT = [
+    # Only inference can be imported.
+    "test_training_dropout.*",
+    # These spell an operator out in steps that round away the digits that they expect. The operators' own cases run.
+    "test_logsoftmax_small_log_probability.*_expanded.*",
+    "test_attention_4d_causal_fp16_expanded",
+]
+
+
+def nodes(graph):
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute:
+            yield from nodes(attribute.g)
+
+
+def cases_by_operator():
+    with warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.simplefilter("ignore")
+        cases = load_model_tests(kind="node")
+    found, importable = defaultdict(list), set(_native.importable_operators())
+    for case in cases:
+        graph = case.model.graph
+        is_plain = all(port.type.tensor_type.elem_type in TYPES for port in [*graph.input, *graph.output])
+        is_left_out = re.fullmatch("|".join(LEFT_OUT), case.name)
+        if is_plain and {node.op_type for node in nodes(graph)} <= importable and not is_left_out:
+            found[graph.node[0].op_type if len(graph.node) == 1 else "compositions"].append(case)
+    return found
+
+
+CASES = cases_by_operator()
+
+
+def as_array(value):
+    return numpy_helper.to_array(value) if isinstance(value, TensorProto) else np.asarray(value)
+
+
+def as_tensor(array):
+    is_bfloat = array.dtype.name == "bfloat16"
+    return demitasse.tensor(array.astype(np.float32)).to(demitasse.bfloat16) if is_bfloat else array
+
+
+def check(case, path):
+    onnx.save(case.model, path)
+    model = demitasse.load(path)
+    for inputs, outputs in case.data_sets:
+        results = model.run({port.name: as_tensor(as_array(x)) for port, x in zip(model.inputs, inputs, strict=True)})
+        for found, wanted in zip(results.values(), map(as_array, outputs), strict=True):
+            assert (str(found.dtype).rpartition(".")[2], found.shape) == (wanted.dtype.name, wanted.shape)
+            if wanted.dtype.kind in "iub":
+                np.testing.assert_array_equal(found.numpy(), wanted)
+            else:
+                # ONNX's runner allows bfloat16 as much.
+                rtol = max(case.rtol, 2**-6) if wanted.dtype.name == "bfloat16" else case.rtol
+                np.testing.assert_allclose(found.double().numpy(), wanted.astype(float), rtol=rtol, atol=case.atol)
+
+
+@pytest.mark.parametrize("operator", sorted(CASES))
+def test_onnx_s_own_cases_pass(operator, tmp_path):
+    failures = []
+    for case in CASES[operator]:
+        try:
+            check(case, tmp_path / "model.onnx")
+        except (AssertionError, RuntimeError) as error:
+            failures.append(f"{case.name}: {' '.join(str(error).split())[:400]}")
+    assert not failures, "\n".join(failures)
+
+
+def test_every_operator_has_cases():
+    assert set(_native.importable_operators()) <= set(CASES)
+
+
+def test_the_manual_lists_them():
+    page, names = (Path(__file__).parents[2] / "docs/converting.md").read_text(), _native.importable_operators()
+    assert f"These {len(names)} operators can be imported: {', '.join(names)}." in " ".join(page.split())
