@@ -1,11 +1,13 @@
 //! Counters and locks, which threads share through blobs.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::SeqCst};
 
 use demitasse_proto::BlobProto;
-use demitasse_runtime::{Arguments, Declare, Object, Registry, Result, Value, ensure, fail, saved};
-use demitasse_tensor::{Bool, DType, Element, Tensor};
+use demitasse_runtime::{Arguments, Call, Declare, Object, Registry, Result, Value, ensure, fail, saved, truth};
+use demitasse_tensor::{Bool, DType, Element, Number, Tensor};
+
+use crate::stats::Total;
 
 const SAVED_COUNTER: &str = "std::unique_ptr<Counter<int64_t>>";
 const SAVED_MUTEX: &str = "std::unique_ptr<std::mutex>";
@@ -34,6 +36,20 @@ impl Object for Mutex {
     fn save(&self) -> Result<BlobProto> {
         Ok(BlobProto { content: Some(Vec::new()), ..saved::blob_proto(SAVED_MUTEX) })
     }
+}
+
+struct Flag(AtomicBool);
+
+impl Object for Flag {
+    fn description(&self) -> &'static str {
+        "an atomic bool"
+    }
+}
+
+#[derive(Arguments)]
+struct AtomicIter {
+    #[state]
+    runs: Total,
 }
 
 #[derive(Arguments)]
@@ -69,6 +85,13 @@ fn advance(iteration: &mut Tensor, name: &str) -> Result<()> {
     ensure!((0..i64::MAX).contains(count), "{name:?} is {count}, which cannot be the number of an iteration");
     *count += 1;
     Ok(())
+}
+
+fn fetch_add<T: Number>(call: &Call<'_>) -> Result<()> {
+    call.object::<Mutex>(0)?;
+    let previous = call.scalar::<T>(1)?;
+    call.output_scalar(0, previous.plus(call.scalar(2)?))?;
+    call.output_scalar(1, previous)
 }
 
 pub(crate) fn register(ops: &Registry) {
@@ -126,7 +149,7 @@ pub(crate) fn register(ops: &Registry) {
     })
     .example(|example| example.values(&[1], &[4i64]));
 
-    ops.declare_as::<()>("AtomicIter", "Adds one to the number of the iteration, for many threads at once.")
+    ops.declare::<AtomicIter>("Adds one to the number of the iteration, for many threads at once.")
         .inputs("mutex, iteration")
         .outputs("iteration")
         .updates(&[(1, 0)])
@@ -134,8 +157,35 @@ pub(crate) fn register(ops: &Registry) {
         .impure()
         .no_gradient()
         .shape_like(&[1])
-        .run(|_, call| {
+        .run(|op, call| {
             call.object::<Mutex>(0)?;
+            op.runs.add(|| format!("atomic_iter/stats/{}/num_iter", call.name(1)), 1);
             advance(call.update_tensor(1, 0)?, call.name(1))
         });
+
+    ops.declare_as::<()>("AtomicFetchAdd", "Adds to an integer in one step, and gives the sum and the value before.")
+        .alias("AtomicFetchAdd64")
+        .inputs("mutex, value, increment")
+        .outputs("value, previous")
+        .impure()
+        .no_gradient()
+        .run(|(), call| by_dtype!(call, 1, [i32, i64], T => fetch_add::<T>(call)));
+
+    ops.declare_as::<()>("CreateAtomicBool", "A bool that many threads can set. It starts as false.")
+        .inputs("")
+        .outputs("flag")
+        .impure()
+        .run(|(), call| call.output_object(0, Flag(false.into())));
+    ops.declare_as::<()>("ConditionalSetAtomicBool", "Sets an atomic bool if the condition holds.")
+        .inputs("flag, condition")
+        .outputs("")
+        .impure()
+        .run(|(), call| {
+            call.object::<Flag>(0)?.0.fetch_or(truth(call.tensor(1)?, call.name(1))?, SeqCst);
+            Ok(())
+        });
+    ops.declare_as::<()>("CheckAtomicBool", "The value of an atomic bool.")
+        .inputs("flag")
+        .impure()
+        .run(|(), call| call.output_vector(0, &[Bool::from(call.object::<Flag>(0)?.0.load(SeqCst))]));
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use demitasse_runtime::{Result, ensure, fail};
+use demitasse_runtime::{Call, Result, ensure, fail};
 use demitasse_tensor::{Dim, Dims, Shape, Tensor, by_size};
 
 /// The shape of a tensor with another number of rows.
@@ -45,6 +45,16 @@ pub(crate) fn copy_runs<'a>(
         }
     });
     Ok(())
+}
+
+/// Makes an output hold runs of one tensor's rows.
+pub(crate) fn output_runs(
+    call: &Call<'_>,
+    output: usize,
+    source: &Tensor,
+    runs: impl Iterator<Item = Range<usize>> + Clone,
+) -> Result<()> {
+    copy_runs(call.output_value(output)?.make_tensor(), source, runs.map(|run| (source, run)))
 }
 
 /// Joins tensors along their first axis.

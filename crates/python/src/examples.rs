@@ -1,6 +1,7 @@
-//! The operators' declared examples, for the tests that hold them against other frameworks.
+//! The operators' declared examples and traits, for the reference and for holding them against other frameworks.
 
 use demitasse_proto::Message;
+use demitasse_runtime::Grad;
 use numpy::PyUntypedArray;
 use pyo3::prelude::*;
 
@@ -18,4 +19,22 @@ pub fn operator_examples<'py>(py: Python<'py>, name: &str) -> PyResult<(bool, Ve
         Ok((example.definition.encode(), inputs))
     });
     Ok((declaration.has_onnx(), examples.collect::<PyResult<_>>()?))
+}
+
+/// Whether the operator's outputs follow from its inputs alone, and whether a gradient flows through an example of it.
+#[pyfunction]
+pub fn operator_traits(name: &str) -> PyResult<(bool, bool)> {
+    let declaration = crate::registry().get(name).or_raise()?;
+    let has_gradient = declaration.examples().any(|example| {
+        let outputs = Vec::from_iter(example.definition.output.iter().map(|name| Grad::Dense(format!("{name}_grad"))));
+        let backward = declaration.differentiate(&example.definition, &outputs);
+        backward.is_ok_and(|(_, inputs)| inputs.iter().any(|grad| *grad != Grad::None))
+    });
+    Ok((declaration.is_pure, has_gradient))
+}
+
+/// The operators of Caffe2 that are left out, each with what to use instead.
+#[pyfunction]
+pub fn operators_left_out() -> Vec<(&'static str, &'static str)> {
+    crate::registry().left_out()
 }

@@ -48,7 +48,7 @@ mod _native {
         dlpack::from_capsule,
         dtype::{Device, ElementType},
         error::set_operator_error_hook,
-        examples::operator_examples,
+        examples::{operator_examples, operator_traits, operators_left_out},
         exchange::{from_numpy, inspect_memory, open_shared, peek, shared_location, strings},
         functions::{call_operator, concatenate, set_recording, zeros},
         graph::{

@@ -187,6 +187,12 @@ impl<'a> Call<'a> {
         Ok(())
     }
 
+    /// Makes an output hold the object that an input holds, which the operator has changed.
+    pub fn pass_on(&self, input: usize, output: usize) -> Result<()> {
+        self.output_value(output)?.clone_from(self.value(input)?);
+        Ok(())
+    }
+
     /// Makes an output a vector of these values.
     pub fn output_vector<T: Element>(&self, output: usize, values: &[T]) -> Result<()> {
         self.output(output, [values.len()])?.clone_from_slice(values);

@@ -22,4 +22,6 @@ pub enum TensorError {
     SharedMemory(#[from] std::io::Error),
     #[error("{0}")]
     View(String),
+    #[error("the rows of the shape {found:?} cannot follow those of {wanted:?}")]
+    Rows { found: Vec<usize>, wanted: Vec<usize> },
 }

@@ -195,6 +195,27 @@ impl Tensor {
         by_size!(source.dtype, T => source.gather_into(self.bits_mut::<T>()?))
     }
 
+    /// Adds rows of the same type and shape at the end. It keeps room for more, so that many appends take linear time.
+    #[doc(hidden)]
+    pub fn append(&mut self, rows: &Self) -> Result<()> {
+        if rows.dtype != self.dtype {
+            return Err(TensorError::DType { found: rows.dtype, wanted: self.dtype });
+        } else if self.rank() == 0 || rows.shape.get(1..) != self.shape.get(1..) {
+            return Err(TensorError::Rows { found: rows.shape.to_vec(), wanted: self.shape.to_vec() });
+        }
+        let (old_len, mut shape) = (self.len, self.shape.clone());
+        shape[0] += rows.shape[0];
+        let len = element_count(self.dtype, &shape)?;
+        let has_room = self.offset == 0 && self.is_contiguous() && len * self.dtype.size() <= self.storage.bytes;
+        if !has_room || self.is_alias() || !self.is_sole_owner() {
+            let mut roomy = Self::zeros(self.dtype, &[len + len / 2])?;
+            by_size!(self.dtype, T => self.gather_into(&mut roomy.bits_mut::<T>()?[..old_len]))?;
+            *self = roomy;
+        }
+        (self.shape, self.len) = (shape, len);
+        by_size!(self.dtype, T => rows.gather_into(&mut self.bits_mut::<T>()?[old_len..]))
+    }
+
     /// A contiguous copy that shares nothing.
     pub fn deep_copy(&self) -> Result<Self> {
         let mut copy = Self::zeros(self.dtype, &self.shape)?;

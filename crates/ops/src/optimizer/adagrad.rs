@@ -7,7 +7,7 @@ use super::{iteration, squared_norm, step};
 use crate::indices::{Indices, expect_count};
 
 #[derive(Arguments, Clone, Copy)]
-struct Adagrad {
+pub(super) struct Adagrad {
     #[default(1e-5)]
     epsilon: f32,
     #[default(1.0)]
@@ -17,7 +17,7 @@ struct Adagrad {
 }
 
 #[derive(Arguments)]
-struct RowWiseSparseAdagrad {
+pub(super) struct RowWiseSparseAdagrad {
     #[default(1e-5)]
     epsilon: f32,
     #[default(0.0)]
@@ -57,12 +57,18 @@ struct Storm {
 impl Adagrad {
     fn run(self, call: &Call<'_>, indices: Option<usize>, gradient: usize) -> Result<()> {
         let (update, rate) = (Update::new(call, 0, indices, gradient)?, call.scalar::<f32>(gradient + 1)?);
-        update.reporting(call, update.tables(call, [(0, 0), (1, 1)])?, gradient, move |[weight, squares], gradient| {
-            let gradient = gradient + self.weight_decay * weight;
-            let squares = self.decay * squares + gradient * gradient;
-            let rate = rate / (squares.sqrt() + self.epsilon);
-            ([weight + rate * gradient, squares], [rate, rate * gradient])
+        update.reporting(call, update.tables(call, [(0, 0), (1, 1)])?, gradient, move |state, gradient| {
+            self.rule(state, gradient, rate)
         })
+    }
+
+    /// The new state, and the effective rate and the step.
+    #[inline(always)]
+    pub(super) fn rule(self, [weight, squares]: [f32; 2], gradient: f32, rate: f32) -> ([f32; 2], [f32; 2]) {
+        let gradient = gradient + self.weight_decay * weight;
+        let squares = self.decay * squares + gradient * gradient;
+        let rate = rate / (squares.sqrt() + self.epsilon);
+        ([weight + rate * gradient, squares], [rate, rate * gradient])
     }
 }
 
@@ -74,9 +80,21 @@ impl RowWiseSparseAdagrad {
             _ => Some(expect_count(call, 5, update.rows).and_then(|()| call.input::<f64>(5))?.data),
         };
         let tables = [call.update(0, 0)?, state(call, 1, 1, update.rows)?];
+        self.apply(update, tables, &call.input(3)?, rate, counts);
+        Ok(())
+    }
+
+    pub(super) fn apply(
+        &self,
+        update: Update<'_>,
+        tables: [&mut [f32]; 2],
+        gradient: &[f32],
+        rate: f32,
+        counts: Option<&[f64]>,
+    ) {
         update.by_rows(
             tables,
-            &call.input(3)?,
+            gradient,
             #[inline(always)]
             |row, [weights, squares], gradient| {
                 let decay = match counts.map(|counts| counts[row]) {
@@ -94,7 +112,6 @@ impl RowWiseSparseAdagrad {
                 map_with([weights], gradient, |[weight], gradient| [weight + rate * (gradient + decay * weight)]);
             },
         );
-        Ok(())
     }
 }
 

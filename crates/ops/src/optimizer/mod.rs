@@ -8,6 +8,7 @@ mod ftrl;
 mod learning_rate;
 mod momentum;
 mod scaling;
+mod tables;
 pub(crate) mod update;
 mod yellow_fin;
 
@@ -75,5 +76,6 @@ pub(crate) fn register(ops: &Registry) {
     learning_rate::register(ops);
     momentum::register(ops);
     scaling::register(ops);
+    tables::register(ops);
     yellow_fin::register(ops);
 }

@@ -25,13 +25,16 @@ impl<'a> Update<'a> {
     pub(crate) fn new(call: &Call<'a>, parameter: usize, indices: Option<usize>, gradient: usize) -> Result<Self> {
         let update = match indices {
             None => Self { indices: None, rows: 1, width: call.shape(parameter)?.iter().product() },
-            Some(input) => {
-                let (rows, width) = rows_and_width(call, parameter)?;
-                Self { indices: Some(Indices::below(call, input, rows)?), rows, width }
-            }
+            Some(input) => Self::of_rows(call, parameter, input)?,
         };
         expect_count(call, gradient, update.count().saturating_mul(update.width))?;
         Ok(update)
+    }
+
+    /// The rows that an input names.
+    pub(crate) fn of_rows(call: &Call<'a>, parameter: usize, indices: usize) -> Result<Self> {
+        let (rows, width) = rows_and_width(call, parameter)?;
+        Ok(Self { indices: Some(Indices::below(call, indices, rows)?), rows, width })
     }
 
     fn count(self) -> usize {

@@ -9,6 +9,7 @@ use demitasse_runtime::onnx::Form;
 use demitasse_runtime::{Arguments, Call, Example, Grad, Gradient, Registry, Result, ensure, read_argument};
 use demitasse_tensor::{DType, Dim, Extents, Number, f16};
 
+use super::{Lengths, expect_vector, forms, rows_of};
 use crate::indices::{Indices, PREFETCH_DISTANCE, expect_count, rows_and_width};
 use crate::rows::with_rows;
 
@@ -62,7 +63,7 @@ struct Groups<'a> {
 impl<'a> Groups<'a> {
     fn new(kind: Kind, call: &Call<'a>, input: usize, weights: usize, count: Option<usize>) -> Result<Self> {
         let name = call.name(input);
-        ensure!(call.shape(input)?.len() == 1, "{name:?} is {}, but a vector is wanted", call.describe(input));
+        expect_vector(call, input)?;
         let limit = count.filter(|_| kind.grouping != Grouping::Lengths).unwrap_or(i32::MAX as usize);
         let values = Indices::below(call, input, limit)?;
         let (count, rows) = match kind.grouping {
@@ -180,7 +181,10 @@ impl Kind {
 
     fn forward<T: Number>(self, op: &Segments, call: &Call<'_>) -> Result<()> {
         let groups = Groups::new(self, call, self.groups_input(), 1, op.count())?;
-        let source = Source::<T>::new(call, 0, self.indices_input(), &groups)?;
+        self.reduce(call, &groups, Source::<T>::new(call, 0, self.indices_input(), &groups)?)
+    }
+
+    fn reduce<T: Number>(self, call: &Call<'_>, groups: &Groups<'_>, source: Source<'_, T>) -> Result<()> {
         let (output, width) = (call.output::<f32>(0, with_rows(call.dims(0)?, groups.count)?)?, source.width);
         if self.grouping != Grouping::Lengths {
             output.fill(0.0);
@@ -269,39 +273,21 @@ impl Kind {
     }
 
     fn onnx(self, op: &Segments, form: &Form<'_>) -> Result<()> {
-        let (rank, one) = (form.dims(0)?.len(), form.integers([1]));
-        let column = || [-1].into_iter().chain(std::iter::repeat_n(1, rank.saturating_sub(1)));
-        let add_at = |shape, places, values, dtype| -> Result<_> {
-            let zeros = form.scalar(0)?.cast(dtype).combine("Expand", shape);
-            let places = form.node("Unsqueeze", [places, one]);
-            Ok(form.node("ScatterND", [zeros, places, values]).with("reduction", "add"))
-        };
-        let mut rows = form.input(0);
+        let (mut rows, rank) = (form.input(0), form.dims(0)?.len());
         if let Some(indices) = self.indices_input() {
             rows = rows.combine("Gather", form.input(indices));
         }
         rows = rows.cast(DType::F32);
         if self.is_weighted() {
-            rows = rows.combine("Mul", form.input(1).reshape(column()));
+            rows = rows.combine("Mul", form.input(1).reshape(forms::column(rank)));
         }
-        let (given, length) = (form.input(self.groups_input()).cast(DType::I64), rows.sizes(0..1));
-        let (numbers, count) = match (self.grouping, op.count()) {
-            (Grouping::Lengths, _) => {
-                // A row's group is the number of groups that end at or before it.
-                let (axis, count) = (form.scalar(0)?.cast(DType::I64), given.sizes(0..1));
-                let (ends, ones) = (given.combine("CumSum", axis), one.combine("Expand", count));
-                let marks = add_at(length.combine("Add", one), ends, ones, DType::I64)?;
-                (form.node("Slice", [marks.combine("CumSum", axis), form.integers([0]), length]), count)
-            }
-            (_, Some(count)) => (given, form.integers([count as i64])),
-            _ => (given, given.apply("ReduceMax").reshape([1]).combine("Add", one)),
-        };
-        let totals = add_at(count.combine("Concat", rows.sizes(1..rank)).with("axis", 0), numbers, rows, DType::F32)?;
-        if self.reducer != Reducer::Mean {
-            return form.set(0, totals);
+        let (given, is_mean) = (form.input(self.groups_input()), self.reducer == Reducer::Mean);
+        if self.grouping == Grouping::Lengths {
+            return form.set(0, forms::reduce_lists(form, (rows, rank), given, is_mean));
         }
-        let sizes = add_at(count, numbers, one.combine("Expand", length), DType::I64)?.combine("Max", one);
-        form.set(0, totals.combine("Div", sizes.cast(DType::F32).reshape(column())))
+        let numbers = given.cast(DType::I64);
+        let count = op.count().map_or_else(|| forms::count_of(form, numbers), |count| form.integers([count as i64]));
+        form.set(0, forms::reduce(form, (rows, rank), (numbers, count), is_mean))
     }
 
     fn example(self, mut example: Example) -> Example {
@@ -387,7 +373,33 @@ impl Kind {
     }
 }
 
-pub(crate) fn register(ops: &Registry) {
+/// The weights are those of the positions within a list.
+fn positional_sum<T: Number>(call: &Call<'_>) -> Result<()> {
+    let (lengths, weights) = (Lengths::of(call, 3)?, call.input::<f32>(1)?);
+    let longest = lengths.iter().max().unwrap_or(0);
+    ensure!(
+        longest <= weights.len(),
+        "a list has {longest} items, but {:?} has {} weights",
+        call.name(1),
+        weights.len()
+    );
+    let kind = Kind { is_sparse: true, grouping: Grouping::Lengths, reducer: Reducer::Sum };
+    let groups = Groups::new(kind, call, 3, 1, None)?;
+    let source = Source::<T>::new(call, 0, Some(2), &groups)?;
+    let weights: Vec<_> = lengths.iter().flat_map(|length| &weights[..length]).copied().collect();
+    kind.reduce(call, &Groups { weights: Some(&weights), ..groups }, source)
+}
+
+pub(super) fn register(ops: &Registry) {
+    ops.declare_as::<()>(
+        "SparseLengthsPositionalWeightedSum",
+        "`SparseLengthsSum` with a weight for each position in a list.",
+    )
+    .inputs("data, weights, indices, lengths")
+    .shape(|(), facts| facts.set(0, DType::F32, with_rows(facts.dims(0)?, rows_of(facts, 3)?)?))
+    .run(|(), call| by_dtype!(call, 0, [f32, f16], T => positional_sum::<T>(call)))
+    .example(|example| example.floats(&[4, 2]).floats(&[3]).values(&[4], &[3i64, 0, 3, 1]).values(&[3], &[3, 0, 1]));
+
     for grouping in [Grouping::Lengths, Grouping::SortedSegment, Grouping::UnsortedSegment] {
         for reducer in [Reducer::Sum, Reducer::WeightedSum, Reducer::Mean] {
             [false, true].into_iter().for_each(|is_sparse| Kind { is_sparse, grouping, reducer }.register(ops));

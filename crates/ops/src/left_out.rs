@@ -1,0 +1,34 @@
+//! The operators of Caffe2 that belong to vendors or to libtorch, each with what to use instead.
+
+use demitasse_runtime::Registry;
+
+pub(crate) fn register(ops: &Registry) {
+    ops.leave_out(&["ATen"], "it called into libtorch; call the PyTorch function from a Python operator");
+    ops.leave_out(&["InferenceLSTM"], "it was written for libtorch; build the layer with rnn_cell.LSTM");
+    ops.leave_out(
+        &["Recurrent", "RecurrentGradient", "RecurrentParamGet", "RecurrentParamSet"],
+        "it belonged to cuDNN; build the layer with rnn_cell.LSTM",
+    );
+    ops.leave_out(
+        &["Onnxifi", "TensorRT"],
+        "it handed part of a net to a vendor's runtime; use the net from before that rewrite, or export that to ONNX",
+    );
+    ops.leave_out(
+        &[
+            "FbFCPacked",
+            "FbGemmPack",
+            "FbGemmPackTranspose",
+            "Int8ConvPackWeight",
+            "Int8FCPackWeight",
+            "Int8GenQuantParams",
+        ],
+        "it served FBGEMM's packed formats; give FC, Int8FC or Int8Conv the plain weights, which they pack themselves",
+    );
+    ops.leave_out(
+        &["ConvFusion", "CopyCPUToIDEEP", "CopyIDEEPToCPU"],
+        "it belonged to IDEEP; use the net from before that rewrite, which demitasse.load fuses itself",
+    );
+    ops.leave_out(&["AVInput", "VideoInput"], "decode the video in Python, and feed its frames through data_workers");
+    ops.leave_out(&["GetGPUMemoryUsage"], "it read Caffe2's CUDA allocator; ask torch.cuda.memory_allocated");
+    ops.leave_out(&["Crash", "LogFatal"], "it ended the process on purpose; ThrowException ends the run");
+}
