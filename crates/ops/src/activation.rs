@@ -4,8 +4,10 @@ use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
 use demitasse_kernels::{Scratch, math, parallel_chunks_mut};
 use demitasse_runtime::Port::{In, Out, OutGrad};
-use demitasse_runtime::{Arguments, Call, Registry, Result};
+use demitasse_runtime::{Arguments, Call, Registry, Result, ensure};
+use demitasse_tensor::{Dim, Dims};
 
+use crate::axes::resolve_axis;
 use crate::unary::{DeclareUnary, Unary};
 
 /// The arguments of `LeakyRelu`.
@@ -82,7 +84,41 @@ pub(crate) fn softplus(x: f32) -> f32 {
     x.max(0.0) + (-x.abs()).exp().ln_1p()
 }
 
+#[derive(Arguments)]
+struct Glu {
+    #[default(-1)]
+    dim: i64,
+}
+
+impl Glu {
+    fn halved(&self, dims: &[Dim]) -> Result<Dims> {
+        let (axis, mut dims) = (resolve_axis(self.dim, dims.len())?, Dims::from_slice(dims));
+        ensure!(dims[axis].known().is_none_or(|size| size % 2 == 0), "axis {axis} of {dims:?} cannot be halved");
+        dims[axis] = dims[axis].map(|size| Some(size / 2));
+        Ok(dims)
+    }
+
+    fn run(&self, call: &Call<'_>) -> Result<()> {
+        let (x, y) = (call.input::<f32>(0)?, call.output::<f32>(0, self.halved(call.dims(0)?)?)?);
+        let half = (x.shape[resolve_axis(self.dim, x.shape.len())?..].iter().product::<usize>() / 2).max(1);
+        for (y, (values, gates)) in y.chunks_mut(half).zip(x.chunks(2 * half).map(|block| block.split_at(half))) {
+            math::sigmoid(gates, y);
+            y.iter_mut().zip(values).for_each(|(y, value)| *y *= value);
+        }
+        Ok(())
+    }
+}
+
 pub(crate) fn register(ops: &Registry) {
+    ops.declare::<Glu>("The first half along `dim`, times the sigmoid of the second.")
+        .run(Glu::run)
+        .shape_from(Glu::halved)
+        .onnx(|op, form| {
+            let halves = form.input(0).apply("Split").with("axis", op.dim).outputs(2);
+            form.set(0, halves[0].combine("Mul", halves[1].apply("Sigmoid")))
+        })
+        .example(|example| example.floats(&[2, 4, 3]).with("dim", 1));
+
     register_piecewise(ops);
     register_smooth(ops);
     register_gated(ops);

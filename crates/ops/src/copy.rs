@@ -101,6 +101,21 @@ pub(crate) fn register(ops: &Registry) {
         .on_host(&[], &[0])
         .no_gradient()
         .example(vector);
+    identity(ops, "AliasWithName", "A copy. Exporters use its argument `name` to label the blob.").example(vector);
+    identity(ops, "NegateGradient", "A copy whose gradient changes its sign.")
+        .gradient(|gradient| gradient.add("Negative", &[OutGrad(0)], &[InGrad(0)]).map(drop))
+        .example(move |example| vector(example).not_differentiable());
+    identity(ops, "CopyRowsToTensorGradient", "A copy. Nets that Caffe2 differentiated have it.").example(vector);
+    ops.declare_as::<()>("DataCouple", "Hands its first inputs on. It orders operators in runtimes that reorder them.")
+        .alias("AsyncNetBarrier")
+        .inputs("X...")
+        .outputs("X...")
+        .updates_if(|input, output| input == output)
+        .run(|(), call| (0..call.output_count()).try_for_each(|index| call.update_tensor(index, index).map(drop)))
+        .shape(|(), facts| (0..facts.output_count()).try_for_each(|index| facts.set_like(index, index)))
+        .no_gradient()
+        .onnx(|(), form| (0..form.output_count()).try_for_each(|index| form.set(index, form.input(index))))
+        .example(move |example| vector(vector(example)));
     identity(ops, "StopGradient", "A copy through which no gradient flows.").no_gradient().example(vector);
     ops.declare_as::<()>("ZeroGradient", "Does nothing, and gives its input a gradient of zeros.")
         .outputs("")

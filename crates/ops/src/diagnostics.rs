@@ -3,8 +3,10 @@
 use std::io::Write;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use demitasse_runtime::{Arguments, Call, Error, ErrorKind, Registry, Result, ensure};
-use demitasse_tensor::{ByteString, DType, Tensor};
+use demitasse_proto::string_to_bytes;
+use demitasse_runtime::Port::{InGrad, OutGrad};
+use demitasse_runtime::{Arguments, Call, Error, ErrorKind, Registry, Result, ensure, fail};
+use demitasse_tensor::{ByteString, DType, Number, Tensor};
 
 #[derive(Arguments)]
 struct Print {
@@ -55,7 +57,46 @@ fn print(op: &Print, call: &Call<'_>) -> Result<()> {
     Ok(())
 }
 
+/// Fails unless all values of the first input are finite.
+fn check_finite(call: &Call<'_>) -> Result<()> {
+    let found = by_dtype!(call, 0, [f32, f64], T => {
+        call.input::<T>(0)?.iter().map(|value| value.to_f64()).enumerate().find(|(_, value)| !value.is_finite())
+    });
+    match found {
+        Some((position, value)) => fail!("element {position} of {:?} is {value}, but all must be finite", call.name(0)),
+        None => Ok(()),
+    }
+}
+
+#[derive(Arguments)]
+struct GetAllBlobNames {
+    #[default(true)]
+    include_shared: bool,
+}
+
 pub(crate) fn register(ops: &Registry) {
+    ops.declare_as::<()>("EnforceFinite", "Fails if a value is infinite or not a number.")
+        .outputs("")
+        .impure()
+        .no_gradient()
+        .run(|(), call| check_finite(call));
+
+    ops.declare_as::<()>("NanCheck", "A copy of the first input, which fails if a value is infinite or not a number.")
+        .inputs("X, context?...")
+        .run(|(), call| check_finite(call).and_then(|()| call.update_tensor(0, 0)).map(drop))
+        .shape_like(&[0])
+        .gradient(|gradient| gradient.add("NanCheck", &[OutGrad(0)], &[InGrad(0)]).map(drop))
+        .example(|example| example.floats(&[3]));
+
+    ops.declare::<GetAllBlobNames>("The names of the workspace's blobs, and with `include_shared` of its parents'.")
+        .inputs("")
+        .no_gradient()
+        .run_in_workspace(|op, call| {
+            let names = if op.include_shared { call.workspace.blob_names() } else { call.workspace.local_blob_names() };
+            call.outputs[0]
+                .feed(Tensor::vector(&names.iter().map(|name| string_to_bytes(name).into_owned()).collect::<Vec<_>>()))
+        });
+
     ops.declare::<Print>("Writes a blob to standard error, on every `every_n`th run.")
         .outputs("")
         .impure()
@@ -73,6 +114,7 @@ pub(crate) fn register(ops: &Registry) {
     );
 
     ops.declare::<ThrowException>("Ends the run with an error.")
+        .alias("ThrowChildThreadException")
         .inputs("")
         .outputs("")
         .impure()

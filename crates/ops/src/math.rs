@@ -6,7 +6,7 @@ use demitasse_kernels::math;
 use demitasse_proto::Argument;
 use demitasse_runtime::Port::{In, InGrad, Out, OutGrad};
 use demitasse_runtime::{Arguments, Registry, fail};
-use demitasse_tensor::Number;
+use demitasse_tensor::{DType, Number, Tensor};
 
 use crate::activation::clamp;
 use crate::unary::{DeclareUnary, Unary, map};
@@ -25,7 +25,70 @@ struct Logit {
     eps: f32,
 }
 
+#[derive(Arguments)]
+struct Mod {
+    divisor: i64,
+    #[default(false)]
+    sign_follow_divisor: bool,
+}
+
+impl Mod {
+    fn of(&self, value: i64) -> i64 {
+        let rest = value.wrapping_rem(self.divisor);
+        if self.sign_follow_divisor && rest != 0 && (rest < 0) != (self.divisor < 0) {
+            rest + self.divisor
+        } else {
+            rest
+        }
+    }
+}
+
+#[derive(Arguments)]
+struct ReplaceNaN {
+    #[default(0.0)]
+    value: f32,
+}
+
 pub(crate) fn register(ops: &Registry) {
+    ops.declare::<Mod>("The remainder of integers by `divisor`, with their own sign or with the divisor's.")
+        .elementwise()
+        .updates(&[(0, 0)])
+        .shape_like(&[0])
+        .run(|op, call| match op.divisor {
+            0 => fail!("the divisor is 0"),
+            _ => by_dtype!(call, 0, [i32, i64], T => map(call, |x: T| T::from_i64(op.of(x.to_i64())))),
+        })
+        .no_gradient()
+        .onnx(|op, form| {
+            let (x, divisor) = (form.input(0).cast(DType::I64), form.constant(Tensor::scalar(op.divisor)));
+            // ONNX divides integers towards zero.
+            let rest = || x.combine("Sub", x.combine("Div", divisor).combine("Mul", divisor));
+            form.set(0, if op.sign_follow_divisor { x.combine("Mod", divisor) } else { rest() }.cast(form.dtype(0)?))
+        })
+        .example(|example| example.values(&[3], &[7, -7, 6]).with("divisor", -3))
+        .example(|example| example.values(&[3], &[7i64, -7, 6]).with("divisor", -3).with("sign_follow_divisor", 1));
+
+    ops.unary::<ReplaceNaN>("`value` in place of what is not a number.")
+        .run(|op, call| by_dtype!(call, 0, [f32, f64], T => map(call, |x: T| if x.is_nan() { T::from_f64(op.value.into()) } else { x })))
+        .no_gradient()
+        .onnx(|op, form| form.set(0, form.node("Where", [form.input(0).apply("IsNaN"), form.scalar(op.value)?, form.input(0)])));
+
+    ops.declare_as::<Scale>("ScaleBlobs", "Multiplies each input by `scale`.")
+        .inputs("X...")
+        .outputs("Y...")
+        .updates_if(|input, output| input == output)
+        .run(|op, call| {
+            (0..call.output_count().max(call.input_count())).try_for_each(|index| {
+                call.update::<f32>(index, index).map(|y| y.iter_mut().for_each(|y| *y *= op.scale))
+            })
+        })
+        .shape(|_, facts| (0..facts.input_count()).try_for_each(|index| facts.set_like(index, index)))
+        .onnx(|op, form| {
+            (0..form.input_count())
+                .try_for_each(|index| form.set(index, form.input(index).combine("Mul", form.scalar(op.scale)?)))
+        })
+        .example(|example| example.floats(&[2]).floats(&[3]).with("scale", 1.5).outputs(2));
+
     register_signs(ops);
     register_powers(ops);
     register_exponentials(ops);

@@ -1,9 +1,11 @@
 //! Writing to some rows of a table, and finding which rows those are.
 
-use demitasse_runtime::{Call, Registry, Result, ensure};
-use demitasse_tensor::{DType, Extents, Number, by_size};
+use demitasse_runtime::Port::{In, InGrad, Named, OutGrad};
+use demitasse_runtime::{Arguments, Call, Registry, Result, ensure};
+use demitasse_tensor::{DType, Extents, Number, by_size, contiguous_strides};
 
-use crate::indices::expect_count;
+use crate::axes::resolve_axis;
+use crate::indices::{Indices, expect_count, matrix};
 use crate::optimizer::update::Update;
 
 /// `add` adds one input of slices, times its weight, to the table.
@@ -61,7 +63,79 @@ fn unique<T: Number + Ord>(call: &Call<'_>) -> Result<()> {
     Ok(())
 }
 
+#[derive(Arguments)]
+struct Scatter {
+    #[default(1)]
+    axis: i64,
+}
+
+impl Scatter {
+    fn run(&self, call: &Call<'_>) -> Result<()> {
+        let (shape, region, updates) = (call.shape(0)?, call.shape(1)?, call.tensor(2)?);
+        let axis = resolve_axis(self.axis, shape.len())?;
+        let fits = region.len() == shape.len()
+            && updates.rank() == shape.len()
+            && (0..shape.len()).all(|at| region[at] <= updates.shape()[at] && (at == axis || region[at] <= shape[at]));
+        ensure!(fits, "the indices {region:?} reach outside the data {shape:?} or the updates {:?}", updates.shape());
+        if updates.dtype() != call.dtype(0)? {
+            return Err(call.wrong_dtype(2, &[call.dtype(0)?]));
+        }
+        let (indices, strides) =
+            (Indices::below(call, 1, shape[axis])?, [contiguous_strides(shape), updates.strides()]);
+        let moves = indices.iter().enumerate().map(|(mut rest, index)| {
+            let (mut to, mut from) = (0, 0);
+            for at in (0..shape.len()).rev() {
+                to += strides[0][at] as usize * if at == axis { index } else { rest % region[at] };
+                from += strides[1][at] as usize * (rest % region[at]);
+                rest /= region[at];
+            }
+            (to, from)
+        });
+        let y = call.update_tensor(0, 0)?;
+        by_size!(y.dtype(), T => {
+            let (y, updates) = (y.bits_mut::<T>()?, updates.bits::<T>()?);
+            moves.for_each(|(to, from)| y[to].clone_from(&updates[from]));
+        });
+        Ok(())
+    }
+}
+
+fn copy_row(call: &Call<'_>) -> Result<()> {
+    let ([rows, width], row) = (matrix(call, 0)?, call.tensor(2)?);
+    ensure!(row.shape() == [width], "the width of input tensor should match lengths of row: {width} and {row}");
+    if row.dtype() != call.dtype(0)? {
+        return Err(call.wrong_dtype(2, &[call.dtype(0)?]));
+    }
+    let (indices, table) = (Indices::below(call, 1, rows)?, call.update_tensor(0, 0)?);
+    by_size!(row.dtype(), T => {
+        let (table, row) = (table.bits_mut::<T>()?, row.bits::<T>()?);
+        indices.iter().for_each(|index| table[index * width..][..width].clone_from_slice(row));
+    });
+    Ok(())
+}
+
 pub(crate) fn register(ops: &Registry) {
+    ops.declare::<Scatter>("Writes each update at its own position, but along `axis` at its index.")
+        .inputs("data, indices, updates")
+        .updates(&[(0, 0)])
+        .run(Scatter::run)
+        .shape_like(&[0])
+        .no_gradient()
+        .onnx(|op, form| form.set(0, form.node("ScatterElements", form.inputs()).with("axis", op.axis)))
+        .example(|example| example.floats(&[3, 4]).values(&[2, 2], &[3, 0, 1, 2]).floats(&[2, 2]));
+
+    ops.declare_as::<()>("CopyRowsToTensor", "Writes one row over each of the rows that `indices` names.")
+        .inputs("table, indices, row")
+        .updates(&[(0, 0)])
+        .run(|(), call| copy_row(call))
+        .shape_like(&[0])
+        .gradient(|gradient| {
+            let zeros = format!("{}_zeros", gradient.name(In(2))?);
+            gradient.add("ConstantFill", &[In(2)], &[Named(&zeros)])?;
+            gradient.add("CopyRowsToTensor", &[OutGrad(0), In(1), Named(&zeros)], &[InGrad(0)]).map(drop)
+        })
+        .example(|example| example.floats(&[3, 2]).values(&[2], &[2, 0]).floats(&[2]));
+
     ops.declare_as::<()>("ScatterWeightedSum", "`WeightedSum` on the rows of `table` that `indices` names.")
         .inputs("table, table_weight, indices, slices, weight, more_slices_and_weights?...")
         .outputs("table")

@@ -63,15 +63,16 @@ fn name_in(parent: &str, full_name: &str) -> Option<String> {
 }
 
 fn messages_in(parent: &str) -> Vec<MessageDescriptor> {
-    let described = MESSAGES.iter().chain(crate::metanet::MESSAGES).filter_map(|message| {
-        Some(MessageDescriptor {
-            name: Some(name_in(parent, message.name)?),
-            field: message.fields.iter().flat_map(describe_with_alias).collect(),
-            nested_type: messages_in(message.name),
-            enum_type: enums_in(message.name),
-            unknown: Vec::new(),
-        })
-    });
+    let described =
+        MESSAGES.iter().chain(crate::metanet::MESSAGES).chain(crate::hierarchy::MESSAGES).filter_map(|message| {
+            Some(MessageDescriptor {
+                name: Some(name_in(parent, message.name)?),
+                field: message.fields.iter().flat_map(describe_with_alias).collect(),
+                nested_type: messages_in(message.name),
+                enum_type: enums_in(message.name),
+                unknown: Vec::new(),
+            })
+        });
     described.collect()
 }
 

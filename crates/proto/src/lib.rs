@@ -22,6 +22,7 @@ mod caffe2;
 mod descriptor;
 mod error;
 mod field;
+mod hierarchy;
 mod lexer;
 mod metanet;
 pub mod onnx;
@@ -35,6 +36,7 @@ pub use build::{ArgumentElement, ArgumentValue};
 pub use caffe2::*;
 pub use descriptor::file_descriptor;
 pub use error::{Error, Result};
+pub use hierarchy::{HierarchyProto, NodeProto, PathNodeProto, PathProto, TreeProto};
 pub use metanet::{BlobsMap, MetaNetDef, ModelInfo, NetsMap, PlansMap, StringMap};
 pub use strings::{string_from_bytes, string_to_bytes};
 

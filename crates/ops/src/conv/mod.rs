@@ -156,14 +156,19 @@ fn known(dims: &[Dim]) -> Result<Shape> {
     dims.sizes().map(Shape::from_slice).ok_or_else(|| Error::of_kind(kind, format!("the shape {dims:?} is not known")))
 }
 
-fn run<C: Convolution>(op: &C, call: &Call<'_>) -> Result<()> {
+fn convolve<'a, C: Convolution>(op: &C, call: &Call<'a>) -> Result<&'a mut [f32]> {
     let (x, weights, bias) = (call.input::<f32>(0)?, call.input::<f32>(1)?, call.optional_input::<f32>(2)?);
     let geometry = op.resolve(x.shape, weights.shape)?;
     if bias.is_some() {
         call.expect_shape(2, [op.common().window.order.split(&geometry.output)?.1])?;
     }
     let y = call.output(0, &geometry.output)?;
-    op.common().apply(&geometry, C::TRANSPOSED, call.tensor(1)?, &x, bias.map(|bias| bias.data), y)
+    op.common().apply(&geometry, C::TRANSPOSED, call.tensor(1)?, &x, bias.map(|bias| bias.data), y)?;
+    Ok(y)
+}
+
+fn run<C: Convolution>(op: &C, call: &Call<'_>) -> Result<()> {
+    convolve(op, call).map(drop)
 }
 
 fn shape<C: Convolution>(op: &C, facts: &mut Inference<'_>, weights: usize) -> Result<()> {
@@ -206,5 +211,13 @@ pub(crate) fn register(ops: &Registry) {
         e.with("group", 3).with("pad", 1).with("stride", 2).with("no_gradient_to_input", 1)
     });
     declare("Conv3D").example(|e| e.floats(&[1, 2, 3, 3, 3]).floats(&[2, 2, 2, 1, 2]).with("kernels", [2, 1, 2]));
+    ops.declare_as::<Conv>("ConvRelu", "`Conv`, and then `Relu`.")
+        .inputs("X, filter, bias?")
+        .run(|op, call| {
+            convolve(op, call).map(|y| y.iter_mut().for_each(|y| *y = crate::clamp(*y, 0.0, f32::INFINITY)))
+        })
+        .shape(|op, facts| shape(op, facts, 1))
+        .flops(|op, facts| flops(op, facts.output_dims(0)?, facts.dims(1)?))
+        .example(|e| e.floats(&[1, 2, 3, 3]).floats(&[2, 2, 2, 2]).floats(&[2]).with("kernel", 2));
     transposed::register(ops);
 }

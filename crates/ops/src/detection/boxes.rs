@@ -193,14 +193,7 @@ pub(super) fn top<'f, 'a>(form: &'f Form<'a>, scores: Wire<'f, 'a>, most: i64) -
 
 /// The positions of the largest `most` scores, largest first. Zero stands for no limit.
 pub(super) fn ranked(scores: &[f32], most: i64) -> Vec<usize> {
-    let mut order: Vec<_> = (0..scores.len()).collect();
-    let compare = |a: &usize, b: &usize| scores[*b].total_cmp(&scores[*a]).then(a.cmp(b));
-    if let Some(most) = usize::try_from(most).ok().filter(|most| (1..order.len()).contains(most)) {
-        order.select_nth_unstable_by(most, compare);
-        order.truncate(most);
-    }
-    order.sort_unstable_by(compare);
-    order
+    crate::ranking::largest(scores, usize::try_from(most).ok().filter(|&most| most > 0).unwrap_or(usize::MAX))
 }
 
 /// Whether a matrix of boxes with `width` numbers each has the image's index before them.

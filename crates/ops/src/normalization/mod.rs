@@ -4,7 +4,9 @@ mod affine;
 mod batch;
 mod group;
 mod layer;
+mod length;
 mod local;
+mod moments;
 
 use demitasse_kernels::{Activation, Channels, Scratch};
 use demitasse_runtime::{Call, Registry, Result, Transform};
@@ -17,7 +19,9 @@ pub(crate) fn register(ops: &Registry) {
     batch::register(ops);
     group::register(ops);
     layer::register(ops);
+    length::register(ops);
     local::register(ops);
+    moments::register(ops);
 }
 
 /// An input with one value for each channel.

@@ -1,12 +1,12 @@
-//! Adjusting a rate or a gradient by norms.
+//! Adjusting a rate, a gradient or a weight outside the optimizer's own step.
 
 use demitasse_kernels::math::dot;
 use demitasse_runtime::{Arguments, Registry, ensure};
-use demitasse_tensor::DType;
+use demitasse_tensor::{DType, Tensor};
 
 use super::squared_norm;
 use super::update::state;
-use crate::indices::expect_count;
+use crate::indices::{Indices, expect_count, rows_and_width};
 
 #[derive(Arguments)]
 struct Lars {
@@ -33,7 +33,79 @@ fn norm(values: &[f32]) -> f32 {
     squared_norm(values).sqrt()
 }
 
+#[derive(Arguments)]
+struct WeightScale {
+    #[default(i64::MAX)]
+    stepsize: i64,
+    #[default(i64::MAX)]
+    upper_bound_iter: i64,
+    #[default(1.0)]
+    scale: f32,
+}
+
+#[derive(Arguments)]
+struct EnsureClipped {
+    #[default(f32::MIN)]
+    min: f32,
+    #[default(f32::MAX)]
+    max: f32,
+}
+
+#[derive(Arguments)]
+struct Accumulate {
+    #[default(1.0)]
+    gamma: f32,
+}
+
 pub(super) fn register(ops: &Registry) {
+    ops.declare::<WeightScale>("Scales the weights at every `stepsize`th iteration before `upper_bound_iter`.")
+        .inputs("param, iteration")
+        .on_host(&[1], &[])
+        .updates(&[(0, 0)])
+        .shape_like(&[0])
+        .no_gradient()
+        .run(|op, call| {
+            ensure!(op.stepsize > 0, "stepsize is {}, but must be positive", op.stepsize);
+            let (count, weights) = (super::iteration(call, 1)? + 1, call.update::<f32>(0, 0)?);
+            if count % op.stepsize == 0 && count < op.upper_bound_iter {
+                weights.iter_mut().for_each(|weight| *weight *= op.scale);
+            }
+            Ok(())
+        })
+        .example(|example| example.floats(&[3]).values(&[1], &[3i64]).with("stepsize", 2).with("scale", 0.5));
+
+    ops.declare::<EnsureClipped>("Clips a parameter, or only the rows of it that `indices` names.")
+        .inputs("param, indices?, grad?")
+        .updates(&[(0, 0)])
+        .shape_like(&[0])
+        .no_gradient()
+        .run(|op, call| {
+            let clip =
+                |values: &mut [f32]| values.iter_mut().for_each(|value| *value = crate::clamp(*value, op.min, op.max));
+            if call.input_count() == 1 {
+                return call.update(0, 0).map(clip);
+            }
+            let (rows, width) = rows_and_width(call, 0)?;
+            let (indices, table) = (Indices::below(call, 1, rows)?, call.update::<f32>(0, 0)?);
+            indices.iter().for_each(|row| clip(&mut table[row * width..][..width]));
+            Ok(())
+        })
+        .example(|example| example.floats(&[3, 2]).values(&[1], &[2]).floats(&[1, 2]).with("min", 0));
+
+    ops.declare::<Accumulate>("Adds the input to `gamma` times what the output holds, which starts as zeros.")
+        .impure()
+        .shape_like(&[0])
+        .no_gradient()
+        .run(|op, call| {
+            let (x, total) = (call.input::<f32>(0)?, call.output_value(0)?.make_tensor());
+            if (total.dtype(), total.shape()) != (DType::F32, x.shape) {
+                *total = Tensor::zeros(DType::F32, x.shape)?;
+            }
+            total.as_mut_slice::<f32>()?.iter_mut().zip(x.data).for_each(|(total, x)| *total = x + op.gamma * *total);
+            Ok(())
+        })
+        .example(|example| example.floats(&[3]));
+
     ops.declare::<Lars>("A factor for one layer's rate, from the ratio of its weights' norm to its gradient's.")
         .inputs("param, grad, weight_decay, trust, lr_max")
         .outputs("factor")

@@ -1,0 +1,93 @@
+//! Scaling, summing and combining the rows of a batch.
+
+use demitasse_kernels::math::dot;
+use demitasse_runtime::Port::{In, InGrad, Named, OutGrad};
+use demitasse_runtime::onnx::{Form, Wire};
+use demitasse_runtime::{Call, Registry, Result};
+use demitasse_tensor::{DType, Dim, Extents};
+
+use crate::indices::{Indices, expect_count, rows_and_width};
+use crate::picking::with_front;
+use crate::reduce::{Reducer, reduce};
+
+/// Multiplies each row of the first input by `factor` of its value in the second.
+fn scale_rows(call: &Call<'_>, factor: fn(f32) -> f32) -> Result<()> {
+    let (rows, width) = rows_and_width(call, 0)?;
+    expect_count(call, 1, rows)?;
+    let values = call.tensor(1)?.cast(DType::F32)?;
+    for (row, &value) in call.update::<f32>(0, 0)?.chunks_mut(width.max(1)).zip(values.as_slice()?) {
+        let factor = factor(value);
+        row.iter_mut().for_each(|x| *x *= factor);
+    }
+    Ok(())
+}
+
+/// The second input, in the shape that gives one value to each row of the first.
+fn per_row<'f, 'a>(form: &'f Form<'a>) -> Result<Wire<'f, 'a>> {
+    Ok(form.input(1).cast(DType::F32).reshape([-1].into_iter().chain((1..form.dims(0)?.len()).map(|_| 1))))
+}
+
+fn interactions(call: &Call<'_>) -> Result<()> {
+    let ((rows, width), count) = (rows_and_width(call, 1)?, call.input_count() - 1);
+    let features =
+        (1..=count).map(|input| call.expect_shape(input, call.shape(1)?).and_then(|()| call.input::<f32>(input)));
+    let (features, pairs) = (features.collect::<Result<Vec<_>>>()?, Indices::below(call, 0, count * count)?);
+    for (at, y) in call.output::<f32>(0, with_front(call.dims(0)?, 0, &[rows.into()])?)?.iter_mut().enumerate() {
+        let (row, pair) = (at / pairs.len(), pairs.at(at % pairs.len()));
+        let [a, b] = [pair / count, pair % count].map(|feature| &features[feature][row * width..][..width]);
+        *y = dot(a, b);
+    }
+    Ok(())
+}
+
+fn first(dims: &[Dim]) -> Dim {
+    dims.first().copied().unwrap_or(Dim::UNKNOWN)
+}
+
+pub(crate) fn register(ops: &Registry) {
+    ops.declare_as::<()>("RowMul", "Multiplies each row by its weight.")
+        .inputs("X, weights")
+        .updates(&[(0, 0)])
+        .run(|(), call| scale_rows(call, |weight| weight))
+        .shape_like(&[0])
+        .gradient(|gradient| {
+            let products = format!("{}_grad_products", gradient.name(In(1))?);
+            gradient.add("Mul", &[OutGrad(0), In(0)], &[Named(&products)])?;
+            gradient.add("ReduceTailSum", &[Named(&products)], &[InGrad(1)])?;
+            gradient.add("RowMul", &[OutGrad(0), In(1)], &[InGrad(0)]).map(drop)
+        })
+        .onnx(|(), form| form.set(0, form.input(0).combine("Mul", per_row(form)?)))
+        .example(|e| e.floats(&[2, 3, 2]).floats(&[2]));
+
+    ops.declare_as::<()>("SquareRootDivide", "Divides each row by the square root of its value, unless that is zero.")
+        .inputs("X, values")
+        .updates(&[(0, 0)])
+        .run(|(), call| scale_rows(call, |value| if value == 0.0 { 1.0 } else { value.sqrt().recip() }))
+        .shape_like(&[0])
+        .gradient(|gradient| gradient.add("SquareRootDivide", &[OutGrad(0), In(1)], &[InGrad(0)]).map(drop))
+        .onnx(|(), form| {
+            let values = per_row(form)?;
+            let divisor =
+                form.node("Where", [values.combine("Equal", form.scalar(0)?), form.scalar(1)?, values.apply("Sqrt")]);
+            form.set(0, form.input(0).combine("Div", divisor))
+        })
+        .example(|e| e.floats(&[3, 2]).values(&[3], &[4, 0, 3]));
+
+    let tail = |rank: usize| (1..rank).collect::<Vec<_>>();
+    ops.declare_as::<()>("ReduceTailSum", "The sum of each row.")
+        .run(move |(), call| {
+            rows_and_width(call, 0).and_then(|_| reduce(call, Reducer::Sum, &tail(call.shape(0)?.len()), false))
+        })
+        .shape_from(|(), dims| Ok([first(dims)].dims().into()))
+        .onnx(move |(), form| form.set(0, Reducer::Sum.onnx(form, &tail(form.dims(0)?.len()), false)))
+        .example(|e| e.floats(&[2, 3, 2]));
+
+    ops.declare_as::<()>(
+        "ConcatBatchMatMulBatchGatherOp",
+        "For each row, the dot products of some pairs of features. A pair's number is `first * features + second`.",
+    )
+    .inputs("pairs, features...")
+    .run(|(), call| interactions(call))
+    .shape(|(), facts| facts.set(0, DType::F32, with_front(facts.dims(0)?, 0, &[first(facts.dims(1)?)])?))
+    .example(|e| e.values(&[2], &[1, 3]).floats(&[3, 2]).floats(&[3, 2]));
+}
