@@ -61,7 +61,6 @@ mod rows;
 mod sampling;
 mod scatter;
 mod search;
-mod segment;
 mod sequence;
 mod slice;
 mod softmax;
@@ -153,7 +152,6 @@ pub fn registry() -> &'static Registry {
         sampling::register(&ops);
         scatter::register(&ops);
         search::register(&ops);
-        segment::register(&ops);
         sequence::register(&ops);
         slice::register(&ops);
         softmax::register(&ops);
