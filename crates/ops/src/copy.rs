@@ -101,7 +101,8 @@ pub(crate) fn register(ops: &Registry) {
         .on_host(&[], &[0])
         .no_gradient()
         .example(vector);
-    identity(ops, "AliasWithName", "A copy. Exporters use its argument `name` to label the blob.").example(vector);
+    identity(ops, "AliasWithName", "A copy. Exporters use its argument `name` to label the blob.")
+        .example(move |example| vector(example).with("name", "label"));
     identity(ops, "NegateGradient", "A copy whose gradient changes its sign.")
         .gradient(|gradient| gradient.add("Negative", &[OutGrad(0)], &[InGrad(0)]).map(drop))
         .example(move |example| vector(example).not_differentiable());

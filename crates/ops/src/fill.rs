@@ -225,6 +225,7 @@ fn register_given(ops: &Registry) {
             .example(move |example| match default {
                 DType::String => example.with("shape", [2]).with("values", ["a", "bc"]),
                 DType::U8 => example.with("shape", [2]).with("values", ["ab"]),
+                DType::F32 | DType::F64 => example.with("shape", [2, 1]).with("values", [0.5f32, -1.0]),
                 _ => example.with("shape", [2, 1]).with("values", [0, 1]),
             });
     }

@@ -265,8 +265,8 @@ pub(crate) fn register(ops: &Registry) {
     })
     .no_gradient()
     .example(|e| {
-        let tree = "root_node { word_ids: 0 children { name: 'rest' offset: 2 word_ids: 1 word_ids: 2 word_ids: 3 } }";
-        example::<TreeProto>(e, "tree", tree).with("beam", 3)
+        let tree = "root_node { name: 'root' offset: 0 word_ids: 0 children { name: 'rest' offset: 2 word_ids: 1 word_ids: 2 word_ids: 3 } }";
+        example::<TreeProto>(e, "tree", tree).with("beam", 3.0)
     });
 
     ops.declare::<HuffmanTreeHierarchy>("A serialized `TreeProto` in which frequent labels lie near the root.")

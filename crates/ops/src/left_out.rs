@@ -4,7 +4,9 @@ use demitasse_runtime::Registry;
 
 pub(crate) fn register(ops: &Registry) {
     ops.leave_out(&["ATen"], "it called into libtorch; call the PyTorch function from a Python operator");
-    ops.leave_out(&["InferenceLSTM"], "it was written for libtorch; build the layer with rnn_cell.LSTM");
+    ops.leave_out(&["MaxPoolWithIndex", "MaxPoolWithIndexGradient"], "it had only a CUDA kernel; use MaxPool");
+    ops.leave_out(&["FP16MomentumSGDUpdate"], "it had only a CUDA kernel; use MomentumSGDUpdate");
+    ops.leave_out(&["SparseLengthsMax"], "it had only a CUDA kernel; use Gather and then LengthsMax");
     ops.leave_out(
         &["Recurrent", "RecurrentGradient", "RecurrentParamGet", "RecurrentParamSet"],
         "it belonged to cuDNN; build the layer with rnn_cell.LSTM",

@@ -142,7 +142,7 @@ impl Quantile {
         ensure!((0.0..=1.0).contains(&self.quantile), "quantile is {}, but must lie between 0 and 1", self.quantile);
         let mut values = all_values::<T>(call, self.abs)?;
         ensure!(!values.is_empty(), "there are no values");
-        let rank = ((values.len() as f64 * f64::from(self.quantile)).ceil() as usize).max(1) - 1;
+        let rank = ((values.len() as f32 * self.quantile).ceil() as usize).clamp(1, values.len()) - 1;
         call.output(0, [1usize])?[0] = *values.select_nth_unstable_by(rank, |a, b| a.to_f64().total_cmp(&b.to_f64())).1;
         Ok(())
     }

@@ -227,6 +227,9 @@ fn register_totals(ops: &Registry) {
         .gradient(|gradient| gradient.add("SumElementsGradient", &[In(0), OutGrad(0)], &[InGrad(0)]).map(drop));
     total("SumSqrElements", "The sum of the squares of all elements, or their mean.", "ReduceSumSquare").run(
         move |op, call| {
+            if let Ok(x) = call.tensor(0)?.as_slice::<f64>() {
+                return call.output_scalar(0, x.iter().map(|x| x * x).sum::<f64>() / divisor(op, x.len()) as f64);
+            }
             let x = call.input::<f32>(0)?;
             call.output(0, SCALAR)?[0] = math::dot(&x, &x) / divisor(op, x.len()) as f32;
             Ok(())

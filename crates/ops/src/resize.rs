@@ -133,6 +133,9 @@ pub(crate) fn register(ops: &Registry) {
                 form.set(0, resized.with("nearest_mode", "floor"))
             })
             .example(move |example| {
+                example.floats(&[1, 2, 2, 3, 2][..spatial + 2]).with("height_scale", 2.0).with("width_scale", 2.0)
+            })
+            .example(move |example| {
                 example.floats(&[1, 2, 2, 3, 2][..spatial + 2]).with("height_scale", 2.0).with("width_scale", 1.5)
             })
             .example(move |example| {

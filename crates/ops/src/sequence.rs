@@ -147,7 +147,7 @@ impl Packing {
         let y = pick_rows(call, (at.data, 1), (0, &front), picks())?;
         if self.pad_minf && y.dtype() == DType::F32 {
             let rows = y.as_mut_slice::<f32>()?.chunks_mut(rows_and_width(call, at.data)?.1.max(1));
-            rows.zip(picks()).filter(|(_, pick)| pick.is_none()).for_each(|(row, _)| row.fill(f32::MIN));
+            rows.zip(picks()).filter(|(_, pick)| pick.is_none()).for_each(|(row, _)| row.fill(f32::NEG_INFINITY));
         }
         let mask = call.optional_output::<Bool>(1, front)?.into_iter().flatten();
         mask.zip(picks()).for_each(|(is_present, pick)| *is_present = pick.is_some().into());

@@ -112,7 +112,7 @@ fn read_timer(call: &Call<'_>, ends: bool) -> Result<()> {
     for (suffix, amount) in [("sum", elapsed), ("count", 1)].into_iter().filter(|_| ends) {
         GLOBAL.total(format!("{}/time_ns/{suffix}", timer.name)).fetch_add(amount, Relaxed);
     }
-    if call.output_count() == 1 { call.output_vector(0, &[elapsed]) } else { Ok(()) }
+    if call.output_count() == 1 { call.output_scalar(0, elapsed) } else { Ok(()) }
 }
 
 fn nanoseconds_since_1970() -> i64 {

@@ -227,7 +227,7 @@ pub(crate) fn register(ops: &Registry) {
     .onnx(BBoxTransform::onnx)
     .example(move |example| {
         let rois = example.values(&[2, 5], &[0f32, 5.0, 8.0, 40.0, 55.0, 1.0, 30.0, 10.0, 70.0, 44.0]);
-        two_images(rois.floats(&[2, 8])).with("weights", [10, 10, 5, 5]).outputs(2)
+        two_images(rois.floats(&[2, 8])).with("weights", [10f32, 10.0, 5.0, 5.0]).outputs(2)
     })
     .example(move |example| {
         two_images(example.values(&[1, 4], &[3f32, 4.0, 30.0, 20.0]).floats(&[1, 4]))

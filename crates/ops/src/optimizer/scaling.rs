@@ -90,7 +90,7 @@ pub(super) fn register(ops: &Registry) {
             indices.iter().for_each(|row| clip(&mut table[row * width..][..width]));
             Ok(())
         })
-        .example(|example| example.floats(&[3, 2]).values(&[1], &[2]).floats(&[1, 2]).with("min", 0));
+        .example(|example| example.floats(&[3, 2]).values(&[1], &[2]).floats(&[1, 2]).with("min", 0.0));
 
     ops.declare::<Accumulate>("Adds the input to `gamma` times what the output holds, which starts as zeros.")
         .impure()

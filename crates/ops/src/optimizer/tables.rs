@@ -1,7 +1,7 @@
 //! Steps on the rows of a table that a batch has used.
 
 use demitasse_runtime::{Arguments, Call, Example, Registry, Result, ensure};
-use demitasse_tensor::{Number, f16};
+use demitasse_tensor::{DType, Number, f16};
 
 use super::adagrad::{Adagrad, RowWiseSparseAdagrad};
 use super::update::Update;
@@ -147,6 +147,7 @@ pub(super) fn register(ops: &Registry) {
     let ports = ("param, indices, grad?", "param");
     super::step(ops, "SparseNormalize", "Scales the rows that `indices` names to the length `norm`.", ports, 1)
         .alias("Float16SparseNormalize")
+        .example(|example| example.floats(&[3, 2]).cast(DType::F16).values(&[2], &[2, 0]).with("use_max_norm", false))
         .no_gradient()
         .run(|op: &SparseNormalize, call| by_dtype!(call, 0, [f32, f16], T => op.run::<T>(call)));
     super::step(

@@ -127,6 +127,10 @@ impl Kind {
         );
         let layouts: Vec<_> = (0..count).map(|source| self.layout(source)).collect();
         let examples = self.entries(call, &layouts, |source| Ok(call.tensor(source * stride + 1)?.len()))?;
+        for source in (0..count).filter(|_| self.0 == Sources::Multi) {
+            let items = examples.iter().flatten().filter(|entry| entry.source == source).map(|entry| entry.items.len());
+            expect_count(call, source * stride + self.first_column(), items.sum())?;
+        }
         output_counts(call, 0, examples.len(), examples.iter().map(Vec::len))?;
         let entries = || examples.iter().flatten();
         let copy = |output: usize, column: usize, part: fn(&Entry) -> Range<usize>| {

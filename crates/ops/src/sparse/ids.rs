@@ -53,9 +53,11 @@ fn nonzero(call: &Call<'_>) -> Result<()> {
         fail!("{:?} is {}, but a matrix is wanted", call.name(0), call.describe(0))
     };
     for row in 0..rows {
-        lists.push((0..width).filter(|column| values[row * width + column] != 0.0).map(|column| column as i64));
+        lists.push(
+            (0..width).filter(|column| (values[row * width + column] + 0.5) as i64 != 0).map(|column| column as i64),
+        );
     }
-    lists.write(call, [0, 1], DType::I64)
+    lists.write(call, [0, 1], DType::I32)
 }
 
 fn without_pruned(call: &Call<'_>) -> Result<()> {
@@ -177,15 +179,18 @@ pub(super) fn register(ops: &Registry) {
             example.values(&[2], &[2, 1]).values(&[3], &[7i64, 3, 5]).values(&[2], &[2, 0]).values(&[2], &[3i64, 1])
         });
 
-    ops.declare_as::<()>("DenseVectorToIdList", "For each row, the columns that are not zero.")
-        .outputs("lengths, ids")
-        .no_gradient()
-        .shape(|(), facts| {
-            facts.set(0, DType::I32, [rows_of(facts, 0)?])?;
-            facts.set(1, DType::I64, [Dim::UNKNOWN])
-        })
-        .run(|(), call| nonzero(call))
-        .example(|example| example.values(&[2, 3], &[1f32, 0.0, 2.0, 0.0, 0.0, -1.0]));
+    ops.declare_as::<()>(
+        "DenseVectorToIdList",
+        "For each row, the columns whose value, plus a half and truncated, is not zero.",
+    )
+    .outputs("lengths, ids")
+    .no_gradient()
+    .shape(|(), facts| {
+        facts.set(0, DType::I32, [rows_of(facts, 0)?])?;
+        facts.set(1, DType::I32, [Dim::UNKNOWN])
+    })
+    .run(|(), call| nonzero(call))
+    .example(|example| example.values(&[2, 3], &[1f32, 0.0, 2.0, 0.0, 0.0, -1.0]));
 
     let lists = |example: Example| example.values(&[4], &[2i64, 0, 1, 2]).values(&[2], &[3, 1]);
     filter(

@@ -171,8 +171,12 @@ impl Kind {
         self.indices_input().or(data).filter(|_| self.grouping == Grouping::Lengths)
     }
 
+    fn gradient_suffix(with_weights: bool) -> &'static str {
+        if with_weights { "WithMainInputGradient" } else { "Gradient" }
+    }
+
     fn gradient_name(self, with_weights: bool) -> String {
-        let suffix = if with_weights { "WithMainInputGradient" } else { "Gradient" };
+        let suffix = Self::gradient_suffix(with_weights);
         match self.gradient_extent() {
             Some(_) => self.name().replace("Lengths", "LengthsIndicesInGradient") + suffix,
             None => Self { is_sparse: false, ..self }.name() + suffix,
@@ -366,10 +370,19 @@ impl Kind {
                 if with_weights { facts.set(1, DType::F32, [facts.dims(0)?.volume()]) } else { Ok(()) }
             })
             .run(move |(), call| self.backward(call));
-        if self.grouping == Grouping::Lengths && !self.is_weighted() {
-            // Older nets have it under this name, and with no third input.
-            backward.alias(self.name() + "Gradient").example(|example| example.floats(&[2, 2]).values(&[2], &[1, 2]));
-        }
+        // Older nets name it after the forward operator, and give it no last input.
+        let example = move |example: Example| {
+            let example = if self.is_weighted() { example.floats(&[3]) } else { example };
+            let segments: &[i32] = if self.grouping == Grouping::Lengths { &[1, 2] } else { &[0, 1, 1] };
+            let example = example.floats(&[2, 2]).values(&[segments.len()], segments);
+            if with_weights { example.floats(&[3, 2]) } else { example }
+        };
+        let backward = backward.alias(self.name() + Self::gradient_suffix(with_weights));
+        match (self.gradient_extent(), with_weights) {
+            (None, _) => backward.example(example),
+            (Some(_), true) => backward.example(move |base| example(base).values(&[3], &[2, 0, 2])),
+            (Some(_), false) => backward.example(example).example(move |base| example(base).values(&[3], &[2, 0, 2])),
+        };
     }
 }
 

@@ -218,7 +218,9 @@ pub(super) fn register(ops: &Registry) {
         (Layout::FUSED_4, "Fused4BitRowwiseQuantized", "Half"),
         (Layout::FUSED_2, "Fused2BitRowwiseQuantized", "Half"),
     ] {
-        for (dtype, target) in [(DType::F32, "Float"), (DType::F16, half)] {
+        // Whatever its name says, Caffe2 gives float32 for one of them, and nets rely on that.
+        let narrow = if layout == Layout::FUSED_8_HALF { DType::F32 } else { DType::F16 };
+        for (dtype, target) in [(DType::F32, "Float"), (narrow, half)] {
             ops.declare_as::<()>(
                 format!("{stem}To{target}"),
                 "The values of a table whose rows end with their scale and bias.",

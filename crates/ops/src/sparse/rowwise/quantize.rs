@@ -27,12 +27,14 @@ struct Levels {
 }
 
 impl Levels {
-    /// With few levels, the rounding of the scale and the bias to float16 matters, so the codes allow for it.
+    /// Eight bits, with a scale and a bias of float32.
+    fn exact([low, high]: [f32; 2]) -> Self {
+        Self { bias: low, scale: (high - low) / 255.0, inverse: 255.0 / (high - low + EPSILON), top: 255.0 }
+    }
+
+    /// The scale and the bias are rounded to float16, and the codes allow for that.
     fn new([low, high]: [f32; 2], bits: usize) -> Self {
         let top = ((1 << bits) - 1) as f32;
-        if bits == 8 {
-            return Self { bias: low, scale: (high - low) / top, inverse: top / (high - low + EPSILON), top };
-        }
         let bias = f16::from_f32(low).to_f32();
         let scale = Some(f16::from_f32((high - bias) / top).to_f32()).filter(|&scale| scale != 0.0).unwrap_or(1.0);
         Self { bias, scale, inverse: 1.0 / scale, top }
@@ -88,7 +90,11 @@ impl Quantizer {
     }
 
     fn encode(self, values: &[f32], is_greedy: bool, row: &mut [u8]) {
-        let levels = if is_greedy { Levels::greedy(values, self.bits) } else { Levels::new(bounds(values), self.bits) };
+        let levels = match (self.bits, self.layout.tail) {
+            (8, Tail::Single) => Levels::exact(bounds(values)),
+            _ if is_greedy => Levels::greedy(values, self.bits),
+            _ => Levels::new(bounds(values), self.bits),
+        };
         let (codes, tail) = row.split_at_mut(row.len() - self.layout.tail_bytes());
         for (byte, values) in codes.iter_mut().zip(values.chunks_exact(self.layout.codes_per_byte())) {
             *byte =
