@@ -139,7 +139,8 @@ fn wrong_inputs_are_errors_and_not_panics() {
             let mut changes: Vec<_> = shapes.iter().map(|shape| Tensor::zeros(input.dtype(), shape).unwrap()).collect();
             changes.extend([DType::U8, DType::String].map(|dtype| Tensor::zeros(dtype, input.shape()).unwrap()));
             if input.dtype().is_integer() {
-                changes.extend([-7, 1000].map(|value| {
+                // The large one is beyond any index here, and still cheap as the size of every axis.
+                changes.extend([-7, 40].map(|value| {
                     Tensor::from_slice(input.shape(), &vec![value; input.len()]).unwrap().cast(input.dtype()).unwrap()
                 }));
             }
