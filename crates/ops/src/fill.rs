@@ -316,7 +316,7 @@ fn range<T: Number>(call: &Call<'_>) -> Result<()> {
         _ => (call.scalar(0)?, call.scalar(1)?),
     };
     let step = if call.input_count() == 3 { call.scalar(2)? } else { T::from_i64(1) };
-    ensure!(step != T::default(), "the step cannot be zero");
+    ensure!(step != T::default(), "Step size cannot be 0");
     let count = (stop.minus(start).to_f64() / step.to_f64()).ceil() as usize;
     for (index, value) in call.output::<T>(0, [count])?.iter_mut().enumerate() {
         *value = start.plus(step.times(T::from_i64(index as i64)));

@@ -1,6 +1,7 @@
 """Recurrent layers over sequences `[steps, batch, size]`, and the cells that they are made of."""
 
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -82,12 +83,10 @@ def _LSTM(
     results of the last layer. A sequence that has ended keeps its states, or with `drop_states` gets zeros.
     """
     sizes = list(dim_out) if isinstance(dim_out, Sequence) else [dim_out]
-    options = {"forget_bias": forget_bias, "memory_optimization": memory_optimization, "drop_states": drop_states}
-    options |= {"name": scope if len(sizes) == 1 else None, "forward_only": forward_only, **cell_kwargs}
-    make: Any = cell_class
+    options = {"name": scope if len(sizes) == 1 else None, "forward_only": forward_only, **cell_kwargs}
     layers = [
-        make(input_size=below, hidden_size=size, **options)
-        for below, size in zip([dim_in, *sizes], sizes, strict=False)
+        cell_class(below, size, forget_bias, memory_optimization, drop_states=drop_states, **options)
+        for below, size in itertools.pairwise([dim_in, *sizes])
     ]
     cell: RNNCell = layers[0] if len(layers) == 1 else MultiRNNCell(layers, name=scope, forward_only=forward_only)
     last = 2 * (len(cell.get_state_names()) - len(layers[-1].get_state_names()))
@@ -151,10 +150,10 @@ def LSTMWithAttention(
     forward_only: bool = False,
 ) -> tuple[Any, ...]:
     """An LSTM that attends to an encoder. Gives its hidden state, cell and context, each at all steps and the last."""
+    encoder, sizes = (encoder_output_dim, encoder_outputs, encoder_lengths), (decoder_input_dim, decoder_state_dim)
+    savings = lstm_memory_optimization, attention_memory_optimization, forward_only
     cell = LSTMWithAttentionCell(
-        *(encoder_output_dim, encoder_outputs, encoder_lengths),
-        *(decoder_input_dim, decoder_state_dim, scope, attention_type, weighted_encoder_outputs, forget_bias),
-        *(lstm_memory_optimization, attention_memory_optimization, forward_only),
+        *encoder, *sizes, scope, attention_type, weighted_encoder_outputs, forget_bias, *savings
     )
     firsts = [initial_decoder_hidden_state, initial_decoder_cell_state, initial_attention_weighted_encoder_context]
     firsts += [cell.build_initial_coverage(model)] if attention_type == AttentionType.SoftCoverage else []

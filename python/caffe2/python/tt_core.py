@@ -43,7 +43,8 @@ def matrix_to_tt(W: Any, inp_sizes: Sequence[int], out_sizes: Sequence[int], tt_
 
 def init_tt_cores(inp_sizes: Sequence[int], out_sizes: Sequence[int], tt_ranks: Sequence[int], seed: int = 1234) -> Any:
     """Random cores, all but the last of which are orthogonal before they are scaled."""
-    random, carried, cores = np.random.RandomState(seed), np.eye(1), []
+    random, carried = np.random.RandomState(seed), np.eye(1)
+    cores: list[Any] = []
     for before, *middle, after in _core_shapes(inp_sizes, out_sizes, tt_ranks):
         core = (carried @ random.normal(size=(before, math.prod(middle) * after))).reshape(-1, after)
         if len(cores) + 1 < len(inp_sizes):

@@ -63,7 +63,8 @@ class MultiRNNCell(RNNCell):
     def __init__(
         self, cells: Sequence[RNNCell], residual_output_layers: Iterable[int] | None = None, **kwargs: Any
     ) -> None:
-        super().__init__(**{"initializer": MultiRNNCellInitializer(cells)} | kwargs)
+        super().__init__(**kwargs)
+        self.initializer = self.initializer or MultiRNNCellInitializer(cells)
         self.cells, self.residual_output_layers = cells, list(residual_output_layers or [])
         # Where each layer's states start among all.
         self._starts = [0, *itertools.accumulate(len(cell.get_state_names()) for cell in cells)]
