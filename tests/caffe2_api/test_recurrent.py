@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from caffe2.python import core, crf, gru_cell, model_helper, recurrent, rnn_cell, workspace
+from caffe2.python import core, crf, gru_cell, memonger, model_helper, recurrent, rnn_cell, workspace
 
 STEPS, BATCH, SIZE = 4, 3, 5
 LENGTHS = np.int32([4, 2, 0])
@@ -110,6 +110,23 @@ def test_attention_gradients(kind):
     feed(x=random(STEPS, BATCH, 2), lengths=LENGTHS, encoded=random(6, BATCH, 3), encoded_lengths=np.int32([6, 1, 3]))
     feed(hidden=random(SIZE), cell=random(BATCH, SIZE), context=random(1, BATCH, 3))
     check_slopes(model, ["x", "encoded", *firsts])
+
+
+def test_shared_blobs_leave_the_gradients_as_they_were():
+    model = model_helper.ModelHelper()
+    below = rnn_cell.LSTM(model, "x", "lengths", None, 2, SIZE, "below")[0]
+    model.AddGradientOperators([weighted_loss(model, rnn_cell.LSTM(model, below, None, None, SIZE, SIZE, "top")[0])])
+    gradients = set(model.param_to_grad.values())
+    shared = memonger.share_grad_blobs(model.net, ["loss"], gradients, "", share_activations=True)
+    assert any(name.endswith("_shared") for op in shared.op if op.type.startswith("Recurrent") for name in op.output)
+    results = []
+    for net in model.net, shared:
+        workspace.ResetWorkspace()
+        feed(x=random(STEPS, BATCH, 2), lengths=LENGTHS)
+        initialize(model)
+        workspace.RunNetOnce(net)
+        results.append([workspace.FetchBlob(name).tolist() for name in gradients])
+    assert results[0] == results[1]
 
 
 def running_sum(model, **options):

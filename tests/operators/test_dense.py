@@ -39,6 +39,13 @@ CASES = [
     ("Histogram", [X], {"bin_edges": EDGES}, [np.histogram(X, EDGES)[0]]),
     ("Bucketize", [X], {"boundaries": EDGES}, [np.digitize(X, EDGES, right=True)]),
     ("OneHot", [[2, 0], 3], {}, [np.eye(3)[[2, 0]]]),
+    (
+        "MaxPoolWithIndex",
+        [IMAGES],
+        {"kernel": 2, "stride": 2},
+        functional.max_pool2d_with_indices(torch.tensor(IMAGES), 2),
+    ),
+    ("BooleanMaskLengths", [np.int32([3, 1]), SIGNS < 0], {}, [[2, 0]]),
     ("Glu", [X], {"dim": 0}, [functional.glu(T, 0)]),
     ("Mod", [[7, -7, 6]], {"divisor": -3}, [np.fmod([7, -7, 6], -3)]),
     ("Mod", [[7, -7, 6]], {"divisor": -3, "sign_follow_divisor": 1}, [np.mod([7, -7, 6], -3)]),
@@ -104,7 +111,7 @@ def test_values(kind, inputs, arguments, wanted):
         ("Scatter", [X, PLACES + 1, ROWS], "outside the range 0..6"),
         ("RemoveDataBlocks", [X, [-1]], "outside the range 0..4"),
         ("QuantDecode", [X[0], np.uint8([6])], "outside an axis of size 6"),
-        ("PackRNNSequence", [ROWS, LENGTHS + 1], "add up to 8"),
+        ("PackRNNSequence", [ROWS, LENGTHS + 1], "adds up to 8"),
         ("NanCheck", [np.float32([1, np.inf])], 'element 1 of "x0" is inf'),
     ],
 )

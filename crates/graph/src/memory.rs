@@ -66,7 +66,8 @@ fn temporaries<'a>(registry: &Registry, net: &'a NetDef, allowed: &HashSet<Strin
     for (position, operator) in (0..).zip(&net.op) {
         let declaration = registry.get(operator.kind()).map_err(|error| error.in_operator(None, operator))?;
         // These may alias their blobs, or find in an output what an earlier run left there.
-        if declaration.needs_workspace() || (!declaration.is_pure && operator.input.is_empty()) {
+        let may_alias = declaration.needs_workspace() && !operator.kind().starts_with("RecurrentNetwork");
+        if may_alias || (!declaration.is_pure && operator.input.is_empty()) {
             kept.extend(operator.input.iter().chain(&operator.output).map(String::as_str));
         }
         inner_blobs(operator, &mut kept);

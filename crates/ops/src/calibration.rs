@@ -180,7 +180,7 @@ pub(crate) fn register(ops: &Registry) {
             let is_low = form.input(0).combine("LessOrEqual", form.scalar(op.threshold)?);
             form.set(0, form.node("Where", [is_low, form.scalar(op.low_value)?, form.scalar(op.high_value)?]))
         })
-        .example(|e| e.floats(&[4]).with("low_value", 2).with("high_value", 3));
+        .example(|e| e.floats(&[4]).with("low_value", 2.0).with("high_value", 3.0));
     ops.declare_as::<StumpFunc>(
         "StumpFuncIndex",
         "The positions of the values up to the threshold, and of those above it.",

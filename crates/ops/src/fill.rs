@@ -3,12 +3,9 @@
 use std::sync::Arc;
 
 use demitasse_proto::Argument;
-use demitasse_runtime::Port::{Named, Out, OutGrad};
 use demitasse_runtime::onnx::{Form, Wire};
 use demitasse_runtime::saved::PlainString;
-use demitasse_runtime::{
-    Arguments, Call, Declare, Fact, Grad, Gradient, Inference, Registry, Result, Value, ensure, fail,
-};
+use demitasse_runtime::{Arguments, Call, Declare, Fact, Inference, Registry, Result, Value, ensure, fail};
 use demitasse_tensor::{ByteString, DType, Dim, Dims, Extents, Number, Tensor, by_number, by_size, contiguous_strides};
 
 use crate::axes::signed;
@@ -78,16 +75,6 @@ pub(crate) fn listed_dims(
         (None, Some(rank @ ..=demitasse_tensor::MAX_RANK)) => Ok(Dims::from_elem(Dim::UNKNOWN, rank)),
         _ => resolve(&facts.integers(input)?),
     }
-}
-
-/// The blob with the gradient of an output, which an operator fills with zeros if none arrives.
-pub(crate) fn output_grad_or_zeros(gradient: &mut Gradient<'_>, output: usize) -> Result<String> {
-    if *gradient.output_grad(output) != Grad::None {
-        return gradient.name(OutGrad(output));
-    }
-    let zeros = format!("{}_zero_grad", gradient.name(Out(output))?);
-    gradient.add("ConstantFill", &[Out(output)], &[Named(&zeros)])?;
-    Ok(zeros)
 }
 
 /// Starts the declaration of a fill. `describe` gives its shape arguments and its type.

@@ -4,8 +4,6 @@ use demitasse_runtime::Registry;
 
 pub(crate) fn register(ops: &Registry) {
     ops.leave_out(&["ATen"], "it called into libtorch; call the PyTorch function from a Python operator");
-    ops.leave_out(&["MaxPoolWithIndex", "MaxPoolWithIndexGradient"], "it had only a CUDA kernel; use MaxPool");
-    ops.leave_out(&["FP16MomentumSGDUpdate"], "it had only a CUDA kernel; use MomentumSGDUpdate");
     ops.leave_out(&["SparseLengthsMax"], "it had only a CUDA kernel; use Gather and then LengthsMax");
     ops.leave_out(
         &["Recurrent", "RecurrentGradient", "RecurrentParamGet", "RecurrentParamSet"],

@@ -9,6 +9,7 @@ use demitasse_tensor::{Bool, DType, Dim, Extents, Number, by_size, f16};
 use crate::axes::resolve_axis;
 use crate::indices::{expect_count, rows_and_width};
 use crate::picking::{pick_rows, with_front};
+use crate::sparse::Lengths;
 
 /// Which columns of a row `SequenceMask` replaces.
 #[derive(Clone, Copy, PartialEq)]
@@ -207,10 +208,10 @@ pub(crate) fn register(ops: &Registry) {
             .with("mode", "window")
             .with("radius", 1)
             .with("repeat_from_axis", 2)
-            .with("fill_val", 1)
+            .with("fill_val", 1.0)
     })
-    .example(|e| e.floats(&[2, 3, 3]).with("mode", "upper").with("batch", 0).with("axis", 2).with("fill_val", 1))
-    .example(|e| e.floats(&[3, 4]).with("mode", "lowerdiag").with("fill_val", 1));
+    .example(|e| e.floats(&[2, 3, 3]).with("mode", "upper").with("batch", 0).with("axis", 2).with("fill_val", 1.0))
+    .example(|e| e.floats(&[3, 4]).with("mode", "lowerdiag").with("fill_val", 1.0));
 
     let bools = |values: &[bool]| {
         demitasse_tensor::Tensor::vector(&values.iter().map(|&value| value.into()).collect::<Vec<Bool>>())
@@ -237,6 +238,20 @@ pub(crate) fn register(ops: &Registry) {
             pick_rows(call, (1, 1), (0, &[rows]), positions(call, 0, rows)?).map(drop)
         })
         .shape(|(), facts| facts.set(0, facts.dtype(1)?, with_front(facts.dims(1)?, 1, &[facts.dims(0)?.volume()])?));
+
+    ops.declare_as::<()>("BooleanMaskLengths", "The lengths that lists have after `BooleanMask`.")
+        .inputs("lengths, mask")
+        .run(|(), call| {
+            let (lengths, mask) = (Lengths::covering(call, 0, 1)?, mask(call, 1, rows_and_width(call, 1)?.0)?);
+            let counts = lengths.runs().map(|run| mask[run].iter().filter(|is_set| is_set.get()).count() as i64);
+            by_dtype!(call, 0, [i32, i64], T => {
+                call.output::<T>(0, [lengths.count()])?.iter_mut().zip(counts).for_each(|(y, count)| *y = T::from_i64(count));
+            });
+            Ok(())
+        })
+        .shape_like(&[0])
+        .no_gradient()
+        .example(move |e| e.values(&[2], &[1, 2]).tensor(bools(&[true, false, true])));
 
     ops.declare_as::<()>("BooleanUnmask", "Joins vectors, each of which goes where its mask is true.")
         .inputs("mask, values, more_masks_and_values?...")

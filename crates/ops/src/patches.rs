@@ -2,11 +2,12 @@
 
 use demitasse_kernels::math::{axpy, dot};
 use demitasse_kernels::{Window, parallel_chunks_mut};
-use demitasse_runtime::Port::{In, InGrad, OutGrad};
+use demitasse_runtime::Port::{In, InGrad, Out, OutGrad};
 use demitasse_runtime::{Arguments, Call, Error, Gradient, Registry, Result, ensure};
 use demitasse_tensor::{DType, Dim, Dims, Extents};
 
 use crate::axes::Order;
+use crate::gather::checked_index;
 use crate::indices::expect_count;
 use crate::window::{Sizes, Slides, WindowArguments};
 
@@ -126,6 +127,40 @@ impl Unfolding {
         Ok(())
     }
 
+    /// The shape of a pooling's result, which has the images' own channels.
+    fn pooled_dims(&self, images: &[Dim]) -> Result<Dims> {
+        self.output_dims(images, Some(self.window.order.split(images)?.1))
+    }
+
+    fn largest(&self, call: &Call<'_>) -> Result<()> {
+        let (x, patches, dims) =
+            (call.input::<f32>(0)?, self.patches(call.shape(0)?)?, self.pooled_dims(call.dims(0)?)?);
+        ensure!(patches.order == Order::Nchw, "the order must be NCHW");
+        let (y, pixels) = (call.output::<f32>(0, &dims)?, patches.window.input_pixels());
+        let (count, plane) = (patches.count(), Patches { channels: 1, ..patches });
+        for (at, (y, index)) in y.iter_mut().zip(call.output::<i32>(1, &dims)?).enumerate() {
+            let x = &x[at / count * pixels..];
+            (*y, *index) = (f32::MIN, -1);
+            plane.visit(at % count, |_, pixel| {
+                if *index < 0 || x[pixel] > *y {
+                    (*y, *index) = (x[pixel], pixel as i32);
+                }
+            });
+        }
+        Ok(())
+    }
+
+    fn largest_backward(&self, call: &Call<'_>) -> Result<()> {
+        (1..3).try_for_each(|input| call.expect_shape(input, self.pooled_dims(call.dims(0)?)?))?;
+        let (window, dx) = (self.patches(call.shape(0)?)?.window, call.output::<f32>(0, call.shape(0)?)?);
+        let (dy, pixels) = (call.input::<f32>(1)?, window.input_pixels());
+        dx.fill(0.0);
+        for (at, &index) in call.integers(2)?.iter().enumerate().filter(|(_, index)| **index != -1) {
+            dx[at / window.output_pixels() * pixels + checked_index(index, pixels)?] += dy[at];
+        }
+        Ok(())
+    }
+
     /// The shapes of a locally connected layer's result and bias. The weights are `[positions..., outputs, patch...]`.
     fn layer_dims(&self, images: &[Dim], weights: &[Dim]) -> Result<(Dims, Dims)> {
         let (_, channels, spatial) = self.window.order.split(images)?;
@@ -209,6 +244,26 @@ pub(crate) fn register(ops: &Registry) {
         .shape(|_, facts| facts.set(0, DType::F32, facts.dims(1)?))
         .gradient(|gradient| gradient.add("Im2Col", &[OutGrad(0)], &[InGrad(0)]).map(drop))
         .example(|e| e.floats(&[1, 4, 2, 2]).floats(&[1, 1, 3, 3]).with("kernel", 2));
+
+    ops.declare_as::<Unfolding>(
+        "MaxPoolWithIndex",
+        "`MaxPool`, and the number of the pixel that each maximum comes from.",
+    )
+    .outputs("Y, indices")
+    .run(Unfolding::largest)
+    .shape(|op, facts| {
+        let dims = op.pooled_dims(facts.dims(0)?)?;
+        facts.set(0, DType::F32, &dims).and(facts.set(1, DType::I32, &dims))
+    })
+    .gradient_operator(&[In(0), OutGrad(0), Out(1)], &[InGrad(0)])
+    .example(|e| e.floats(&[2, 2, 4, 3]).with("kernel", 2).with("pad", 1).with("stride", 2));
+    ops.declare_as::<Unfolding>(
+        "MaxPoolWithIndexGradient",
+        "Adds each gradient to the pixel that its maximum came from.",
+    )
+    .inputs("X, dY, indices")
+    .run(Unfolding::largest_backward)
+    .shape_like(&[0]);
 
     let layer = |name: &str| {
         ops.declare_as::<Unfolding>(

@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
-use demitasse_runtime::{Call, Result, ensure, fail};
+use demitasse_runtime::{Call, Result, ensure};
 use demitasse_tensor::{Dim, Dims, Extents, Tensor, by_size};
 
 use crate::indices::rows_and_width;
+use crate::sparse::Lengths;
 
 /// `dims` with `front` in place of the first `axes` sizes.
 pub(crate) fn with_front(dims: &[Dim], axes: usize, front: &[Dim]) -> Result<Dims> {
@@ -46,21 +47,6 @@ fn copy_rows(
     Ok(())
 }
 
-/// An input that lists how many rows each sequence has.
-pub(crate) fn sequence_lengths(call: &Call<'_>, input: usize) -> Result<Vec<usize>> {
-    ensure!(
-        call.shape(input)?.len() == 1,
-        "{:?} is {}, but a vector is wanted",
-        call.name(input),
-        call.describe(input)
-    );
-    let length = |&value: &i64| match i32::try_from(value) {
-        Ok(0..) => Ok(value as usize),
-        _ => fail!("{:?} holds {value}, which is no length", call.name(input)),
-    };
-    call.integers(input)?.iter().map(length).collect()
-}
-
 /// Consecutive runs of these lengths, which must cover the `rows` rows of `name`.
 pub(crate) fn spans_of(lengths: &[usize], rows: usize, name: &str) -> Result<Vec<Range<usize>>> {
     let total = lengths.iter().copied().fold(0, usize::saturating_add);
@@ -70,7 +56,8 @@ pub(crate) fn spans_of(lengths: &[usize], rows: usize, name: &str) -> Result<Vec
 
 /// The rows of the input `data` that each sequence takes. Without the input `lengths`, all are one sequence.
 pub(crate) fn spans(call: &Call<'_>, data: usize, lengths: usize) -> Result<Vec<Range<usize>>> {
-    let rows = rows_and_width(call, data)?.0;
-    let lengths = if lengths < call.input_count() { sequence_lengths(call, lengths)? } else { vec![rows] };
-    spans_of(&lengths, rows, call.name(data))
+    match lengths < call.input_count() {
+        true => Ok(Lengths::covering(call, lengths, data)?.runs().collect()),
+        false => Ok(std::iter::once(0..rows_and_width(call, data)?.0).collect()),
+    }
 }

@@ -48,5 +48,5 @@ pub(crate) fn register(ops: &Registry) {
         let waves = positions.combine("Mul", frequencies).combine("Add", phases).apply("Sin").cast(DType::F32);
         form.set(0, waves.combine("Mul", form.constant(Tensor::scalar(op.amplitude))))
     })
-    .example(|e| e.values(&[2, 2], &[1, 1, 5, 9]).with("embedding_size", 5).with("amplitude", 2));
+    .example(|e| e.values(&[2, 2], &[1, 1, 5, 9]).with("embedding_size", 5).with("amplitude", 2.0));
 }

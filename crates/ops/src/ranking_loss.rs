@@ -110,8 +110,10 @@ fn register_elementwise(ops: &Registry) {
         .shape_like(&[1]);
 }
 
-/// The scores and the labels, one for each row, and the rows of each list by the input `lengths`.
-fn lists<'a>(call: &Call<'a>, lengths: usize) -> Result<(&'a [f32], &'a [f32], Vec<Range<usize>>)> {
+/// The scores and the labels, one for each row, and the rows of each list.
+type Lists<'a> = (&'a [f32], &'a [f32], Vec<Range<usize>>);
+
+fn lists<'a>(call: &Call<'a>, lengths: usize) -> Result<Lists<'a>> {
     let spans = spans(call, 0, lengths)?;
     (0..2).try_for_each(|input| expect_count(call, input, call.shape(0)?[0]))?;
     Ok((call.input(0)?.data, call.input(1)?.data, spans))

@@ -15,7 +15,7 @@ fn distribution(weights: &[f32], name: &str) -> Result<WeightedIndex<f64>> {
 
 fn sample_rows(call: &Call<'_>) -> Result<()> {
     let ([rows, width], weights, mut generator) = (matrix(call, 0)?, call.input::<f32>(0)?, call.random());
-    let count = [if width == 0 { 0 } else { rows }];
+    let count: &[usize] = if weights.is_empty() { &[0] } else { &[rows, 1] };
     let picks = call.output::<i32>(0, count)?;
     for (pick, row) in picks.iter_mut().zip(weights.chunks(width.max(1))) {
         *pick = generator.sample(distribution(row, call.name(0))?) as i32;
@@ -57,10 +57,10 @@ pub(crate) fn register(ops: &Registry) {
         .run(|(), call| sample_rows(call))
         .shape(|(), facts| {
             let count = match *facts.dims(0)? {
-                [rows, width] if !width.may_equal(0) => rows,
-                _ => Dim::UNKNOWN,
+                [rows, _] if !facts.dims(0)?.volume().may_equal(0) => [rows, Dim::ONE],
+                _ => return Ok(()),
             };
-            facts.set(0, DType::I32, [count]).and(facts.set(1, DType::F32, [count]))
+            facts.set(0, DType::I32, count).and(facts.set(1, DType::F32, count))
         })
         .no_gradient()
         .example(|e| e.between(&[2, 3], 0.0, 1.0).floats(&[2, 3]).outputs(2));

@@ -9,10 +9,11 @@ use demitasse_tensor::{Bool, DType, Dim, Number, by_size};
 
 use crate::gather::accumulate;
 use crate::indices::{Indices, expect_count, rows_and_width};
-use crate::picking::{pick_rows, sequence_lengths, spans, with_front};
+use crate::picking::{pick_rows, spans, with_front};
+use crate::sparse::Lengths;
 
-fn write_lengths(call: &Call<'_>, output: usize, lengths: impl ExactSizeIterator<Item = usize>) -> Result<()> {
-    let places = call.optional_output::<i32>(output, [lengths.len()])?.into_iter().flatten();
+fn write_lengths(call: &Call<'_>, output: usize, lengths: impl Iterator<Item = usize> + Clone) -> Result<()> {
+    let places = call.optional_output::<i32>(output, [lengths.clone().count()])?.into_iter().flatten();
     places.zip(lengths).for_each(|(place, length)| *place = length as i32);
     Ok(())
 }
@@ -155,8 +156,8 @@ impl Packing {
     }
 
     fn unpack(&self, call: &Call<'_>, at: Arrangement) -> Result<()> {
-        let mut lengths = sequence_lengths(call, at.lengths)?;
-        lengths.iter_mut().for_each(|length| *length = self.limit().map_or(*length, |limit| limit.min(*length)));
+        let limit = self.limit().unwrap_or(usize::MAX);
+        let lengths: Vec<_> = Lengths::of(call, at.lengths)?.iter().map(|length| length.min(limit)).collect();
         let (shape, longest) = (call.shape(at.data)?, lengths.iter().copied().max().unwrap_or(0));
         let fits = |[steps, batch]: [usize; 2]| steps >= longest && batch == lengths.len();
         ensure!(
@@ -223,7 +224,7 @@ fn pad_empty_samples(call: &Call<'_>) -> Result<()> {
         let picks: Vec<_> = spans(call, data, 0)?.into_iter().flat_map(padded).collect();
         pick_rows(call, (data, 1), (data, &[picks.len()]), picks.iter().copied())?;
     }
-    write_lengths(call, 0, sequence_lengths(call, 0)?.into_iter().map(|length| length.max(1)))
+    write_lengths(call, 0, Lengths::of(call, 0)?.iter().map(|length| length.max(1)))
 }
 
 pub(crate) fn register(ops: &Registry) {

@@ -71,14 +71,27 @@ fn workspace_with(example: &Example, inputs: &[Tensor]) -> Result<Workspace> {
     Ok(workspace)
 }
 
+/// The gradient from `dy` at one output. The others get zeros if the operator needs theirs too.
+fn differentiate(
+    declaration: &Declaration,
+    definition: &OperatorDef,
+    output: usize,
+) -> Result<(Vec<OperatorDef>, Vec<Grad>)> {
+    let with_others = |other: fn(&String) -> Grad| {
+        let names = definition.output.iter().enumerate();
+        let grads: Vec<_> =
+            names.map(|(at, name)| if at == output { Grad::Dense("dy".into()) } else { other(name) }).collect();
+        declaration.differentiate(definition, &grads)
+    };
+    with_others(|_| Grad::None).or_else(|_| with_others(|name| Grad::Dense(format!("{name}_zeros"))))
+}
+
 #[test]
 fn every_pure_operator_is_swept() {
     let mut reached = Vec::new();
     for declaration in registry().names().iter().map(|name| registry().get(name).unwrap()) {
         for example in declaration.examples() {
-            let mut output_grads = vec![Grad::None; example.gradient_output];
-            output_grads.push(Grad::Dense("dy".into()));
-            let backward = declaration.differentiate(&example.definition, &output_grads);
+            let backward = differentiate(&declaration, &example.definition, example.gradient_output);
             reached.extend(
                 backward.into_iter().flat_map(|(operators, _)| operators).map(|operator| operator.kind().to_owned()),
             );
@@ -178,9 +191,10 @@ fn check_gradient(declaration: &Declaration, example: &Example) -> Result<()> {
     // The loss is the output weighted by these, so they are its gradient.
     let weights: Vec<f32> = (0..result.len()).map(|index| (index as f32 * 1.7 + 0.6).sin()).collect();
     workspace.feed("dy", Tensor::from_slice(result.shape(), &weights)?)?;
-    let mut output_grads = vec![Grad::None; definition.output.len()];
-    output_grads[output] = Grad::Dense("dy".into());
-    let (operators, grads) = declaration.differentiate(&definition, &output_grads)?;
+    for (name, result) in definition.output.iter().zip(tensors(&workspace, &definition.output)) {
+        workspace.feed(&format!("{name}_zeros"), Tensor::zeros(DType::F32, result.unwrap_or_default().shape())?)?;
+    }
+    let (operators, grads) = differentiate(declaration, &definition, output)?;
     operators.iter().try_for_each(|operator| run_and_check_shapes(&workspace, operator))?;
 
     for (position, input) in example.inputs.iter().enumerate().filter(|(_, input)| input.dtype() == DType::F32) {

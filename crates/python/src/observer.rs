@@ -31,11 +31,16 @@ impl Runs {
 struct Tally {
     net: Runs,
     operators: Runs,
+    inner_operators: AtomicU64,
 }
 
 impl runtime::Observer for Tally {
     fn operator_ran(&self, _: usize, time: Duration) {
         self.operators.add(time);
+    }
+
+    fn inner_operator_ran(&self) {
+        self.inner_operators.fetch_add(1, Relaxed);
     }
 
     fn net_ran(&self, time: Duration) {
@@ -73,6 +78,9 @@ impl Observer {
     }
 
     fn debug_info(&self) -> String {
-        format!("Operators have run {} times.", self.0.operators.count.load(Relaxed))
+        format!(
+            "Operators have run {} times.",
+            self.0.operators.count.load(Relaxed) + self.0.inner_operators.load(Relaxed)
+        )
     }
 }

@@ -1,5 +1,6 @@
 //! Watching the runs of a net.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -12,11 +13,18 @@ use crate::{Blob, Error, Net, Result, Step};
 pub trait Observer: Send + Sync {
     /// The operator at `index` has run.
     fn operator_ran(&self, index: usize, time: Duration);
+    /// An operator of a net that one of its operators holds has run.
+    fn inner_operator_ran(&self) {}
     /// The whole net has run.
     fn net_ran(&self, time: Duration);
 }
 
 static FINITE_RESULTS: AtomicBool = AtomicBool::new(false);
+
+thread_local! {
+    /// The observers of the nets that this thread is in the middle of.
+    static ENCLOSING: RefCell<Vec<Arc<dyn Observer>>> = RefCell::default();
+}
 
 /// Makes it an error, in all workspaces, for an operator to turn finite inputs into an infinity or a NaN.
 ///
@@ -42,19 +50,24 @@ impl Net {
     }
 
     pub(crate) fn is_watched(&self) -> bool {
-        FINITE_RESULTS.load(Relaxed) || self.observer_count() > 0
+        FINITE_RESULTS.load(Relaxed) || self.observer_count() > 0 || ENCLOSING.with_borrow(|outer| !outer.is_empty())
     }
 
     pub(crate) fn run_watched(&self) -> Result<()> {
         let observers = self.observers.read().clone();
+        let outer = ENCLOSING.with_borrow(Vec::clone);
+        ENCLOSING.set([&outer[..], &observers].concat());
         let net_start = Instant::now();
-        self.run_with(|index, step| {
+        let result = self.run_with(|index, step| {
             let start = Instant::now();
             step.run_checked()?;
             let time = start.elapsed();
             observers.iter().for_each(|observer| observer.operator_ran(index, time));
+            outer.iter().for_each(|observer| observer.inner_operator_ran());
             Ok(())
-        })?;
+        });
+        ENCLOSING.set(outer);
+        result?;
         let time = net_start.elapsed();
         observers.iter().for_each(|observer| observer.net_ran(time));
         Ok(())

@@ -8,6 +8,7 @@ use demitasse_runtime::{Arguments, Blob, Net, Registry, Result, WorkspaceCall, e
 use demitasse_tensor::{DType, Tensor};
 
 use self::subnet::{LazyNet, enclosure, tensor};
+use crate::rows;
 
 #[derive(Arguments)]
 struct If {
@@ -72,19 +73,12 @@ fn single_integer(tensor: &Tensor, name: &str) -> Result<i64> {
 }
 
 /// The values of all passes along the first axis, which is added unless each already has one of size one.
-fn stack(passes: &[Tensor], name: &str) -> Result<Tensor> {
-    let Some(first) = passes.first() else { return Ok(Tensor::vector::<i32>(&[])) };
-    let mut stacked = Tensor::zeros(
-        first.dtype(),
-        &[&[passes.len()], first.shape().strip_prefix(&[1]).unwrap_or(first.shape())].concat(),
-    )?;
-    for (index, pass) in passes.iter().enumerate() {
-        let is_alike = (pass.dtype(), pass.shape()) == (first.dtype(), first.shape());
-        ensure!(is_alike, "{name:?} is {pass} in pass {index}, but was {first} in the first");
-        let bytes = pass.as_bytes()?;
-        stacked.as_mut_bytes()?[index * bytes.len()..][..bytes.len()].copy_from_slice(bytes);
+fn collected(passes: &[Tensor]) -> Result<Tensor> {
+    match passes.first().map(Tensor::shape) {
+        None => Ok(Tensor::vector::<i32>(&[])),
+        Some([1, ..]) => rows::join(passes),
+        Some(_) => rows::stack(passes),
     }
-    Ok(stacked)
 }
 
 impl ONNXWhile {
@@ -120,7 +114,10 @@ impl ONNXWhile {
             values = outputs.iter().map(|name| workspace.fetch(name)).collect::<Result<_>>()?;
             scanned.iter_mut().zip(values.split_off(1 + carried)).for_each(|(passes, value)| passes.push(value));
         }
-        let scanned = scanned.iter().zip(&outputs[1 + carried..]).map(|(passes, name)| stack(passes, name));
+        let scanned = scanned
+            .iter()
+            .zip(&outputs[1 + carried..])
+            .map(|(passes, name)| collected(passes).map_err(|error| error.within(name)));
         let results = values.into_iter().skip(1).map(Ok).chain(scanned);
         call.outputs.iter().zip(results).try_for_each(|(blob, result)| blob.feed(result?))
     }

@@ -1,14 +1,13 @@
 //! The statistics that normalisations are built from.
 
 use demitasse_kernels::Scratch;
-use demitasse_runtime::Port::{In, InGrad, Named, Out};
-use demitasse_runtime::{Arguments, Call, Gradient, Inference, Port, Registry, Result};
+use demitasse_runtime::Port::{In, InGrad, Out, OutGrad};
+use demitasse_runtime::{Arguments, Call, Inference, Registry, Result};
 use demitasse_tensor::{DType, Extents, Number};
 
 use super::{computed, per_channel, scale_and_shift};
 use crate::axes::Order;
 use crate::broadcast::Walk;
-use crate::fill::output_grad_or_zeros;
 use crate::indices::expect_count;
 use crate::reduce::{Reduce, Reducer, reduced};
 
@@ -39,13 +38,6 @@ fn moments_backward<T: Number>(op: &Reduce, call: &Call<'_>) -> Result<()> {
         }
     });
     Ok(())
-}
-
-/// The gradient operator reads the gradients of both outputs, and then `others`.
-fn both_outputs(gradient: &mut Gradient<'_>, others: &[Port<'_>]) -> Result<()> {
-    let [first, second] = [output_grad_or_zeros(gradient, 0)?, output_grad_or_zeros(gradient, 1)?];
-    let kind = format!("{}Gradient", gradient.definition().kind());
-    gradient.add(&kind, &[&[Named(&first), Named(&second)], others].concat(), &[InGrad(0)]).map(drop)
 }
 
 #[derive(Arguments)]
@@ -99,7 +91,7 @@ pub(super) fn register(ops: &Registry) {
             let dims = reduced(facts.dims(0)?, &op.axes(facts.dims(0)?.len())?, op.keepdims);
             (0..2).try_for_each(|output| facts.set(output, facts.dtype(0)?, &dims))
         })
-        .gradient(|gradient| both_outputs(gradient, &[In(0), Out(0)]))
+        .gradient_operator(&[OutGrad(0), OutGrad(1), In(0), Out(0)], &[InGrad(0)])
         .onnx(|op, form| {
             let axes = op.axes(form.dims(0)?.len())?;
             let centred = form.input(0).combine("Sub", Reducer::Mean.onnx(form, &axes, true));
@@ -135,7 +127,7 @@ pub(super) fn register(ops: &Registry) {
     };
     sums("ChannelStats", "The sum of each channel's values, and of their squares.", false).no_gradient();
     sums("BatchMoments", "The mean of each channel's values, and of their squares.", true)
-        .gradient(|gradient| both_outputs(gradient, &[In(0)]));
+        .gradient_operator(&[OutGrad(0), OutGrad(1), In(0)], &[InGrad(0)]);
     ops.declare_as::<ChannelSums>("BatchMomentsGradient", "The gradient of `BatchMoments`.")
         .inputs("dmean, dmean_square, X")
         .run(ChannelSums::run_backward)

@@ -2,6 +2,7 @@
 
 use demitasse_kernels::{parallel_zip_mut, vectorized};
 use demitasse_runtime::{Arguments, Call, Registry, Result};
+use demitasse_tensor::{DType, f16};
 
 use super::step;
 use super::update::{Update, map};
@@ -97,6 +98,29 @@ pub(super) fn register(ops: &Registry) {
         transform(call, [0, 1, 3], move |[gradient, moment, weight]| {
             momentum.advance(rate, [gradient + weight_decay * weight, moment, weight])
         })
+    });
+
+    ops.declare_as::<DecayingMomentum>(
+        "FP16MomentumSGDUpdate",
+        "`FP32MomentumSGDUpdate` on float16, computed in float32.",
+    )
+    .inputs(inputs)
+    .outputs("step, moment, param")
+    .updates(&[(0, 0), (1, 1), (3, 2)])
+    .shape_like(&[0, 1, 3])
+    .no_gradient()
+    .run(|op, call| {
+        [1, 3].into_iter().try_for_each(|input| call.expect_shape(input, call.shape(0)?))?;
+        let (rate, mut tables) = (call.scalar(2)?, [call.update::<f16>(0, 0)?, call.update(1, 1)?, call.update(3, 2)?]);
+        for at in 0..tables[0].len() {
+            let [gradient, moment, weight] = tables.each_ref().map(|table| table[at].to_f32());
+            let results = op.momentum.advance(rate, [gradient + op.weight_decay * weight, moment, weight]);
+            tables.iter_mut().zip(results).for_each(|(table, result)| table[at] = f16::from_f32(result));
+        }
+        Ok(())
+    })
+    .example(|e| {
+        e.floats(&[3]).cast(DType::F16).floats(&[3]).cast(DType::F16).floats(&[1]).floats(&[3]).cast(DType::F16)
     });
 
     let doc = "`MomentumSGDUpdate` on the rows that `indices` names.";

@@ -1,11 +1,10 @@
 //! The element-wise parts of an LSTM's and a GRU's step.
 
 use demitasse_kernels::{Scratch, math, parallel_zip_mut, vectorized};
-use demitasse_runtime::Port::{In, InGrad, Named, Out};
+use demitasse_runtime::Port::{In, InGrad, Out, OutGrad};
 use demitasse_runtime::{Arguments, Call, Example, Gradient, Registry, Result, ensure, fail};
 use demitasse_tensor::Extents;
 
-use crate::fill::output_grad_or_zeros;
 use crate::indices::expect_count;
 
 /// The work for one element of a state, in simple operations.
@@ -188,12 +187,11 @@ fn gru_gates<'a>(sums: &[f32], gates: &'a mut [f32]) -> [&'a [f32]; 2] {
     [update, candidate]
 }
 
-/// The gradient operator reads all inputs and outputs, and the outputs' gradients, which are zeros where none arrives.
+/// The gradient operator reads all inputs and outputs, and the outputs' gradients.
 fn define_gradient(gradient: &mut Gradient<'_>) -> Result<()> {
     let (definition, states) = (gradient.definition(), gradient.output_count());
-    let given = (0..states).map(|output| output_grad_or_zeros(gradient, output)).collect::<Result<Vec<_>>>()?;
     let forward = (0..gradient.input_count()).map(In).chain((0..states).map(Out));
-    let inputs: Vec<_> = forward.chain(given.iter().map(|name| Named(name))).collect();
+    let inputs: Vec<_> = forward.chain((0..states).map(OutGrad)).collect();
     let outputs: Vec<_> = (0..=states).map(InGrad).collect();
     gradient.add(&format!("{}Gradient", definition.kind()), &inputs, &outputs).map(drop)
 }

@@ -291,5 +291,8 @@ class UnrolledCell(RNNCell):
             history.append(states)
         outputs: list[Any] = []
         for values in zip(*history, strict=True):
-            outputs += [brew.concat(model, list(values), values[-1] + "_concat", axis=0), values[-1]]
+            name = core.BlobReference(str(values[0]).replace("timestep_0/", "", 1) + "_concat")
+            outputs += [brew.concat(model, list(values), name, axis=0), values[-1]]
+            # A unit's gradient needs one for each of its states, and no step follows the last.
+            model.net.ZeroGradient(values[-1], [])
         return self.cell._prepare_output_sequence(model, outputs), tuple(outputs)

@@ -31,6 +31,8 @@ def _convolution(
 ) -> Any:
     if dim_in % group or dim_out % group:
         raise ValueError(f'"{blob_out}" has {dim_in} and {dim_out} channels, which do not part into {group} groups')
+    if kind == "Conv" and "engine" in arguments and (arguments["engine"] == "CUDNN") != bool(use_cudnn):
+        raise ValueError(f'"{blob_out}" has use_cudnn={use_cudnn}, but the engine "{arguments["engine"]}"')
     blob_out = blob_out or model.net.NextName()
     filters, channels = (dim_out, dim_in // group) if kind == "Conv" else (dim_in, dim_out // group)
     shape = [filters, channels, *window] if order == "NCHW" else [filters, *window, channels]
