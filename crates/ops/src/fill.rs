@@ -5,7 +5,9 @@ use std::sync::Arc;
 use demitasse_proto::Argument;
 use demitasse_runtime::onnx::{Form, Wire};
 use demitasse_runtime::saved::PlainString;
-use demitasse_runtime::{Arguments, Call, Declare, Fact, Inference, Registry, Result, Value, ensure, fail};
+use demitasse_runtime::{
+    Arguments, Call, Declare, Fact, FromArgument, Inference, Registry, Result, Value, ensure, fail,
+};
 use demitasse_tensor::{ByteString, DType, Dim, Dims, Extents, Number, Tensor, by_number, by_size, contiguous_strides};
 
 use crate::axes::signed;
@@ -13,10 +15,25 @@ use crate::axes::signed;
 /// Where a fill takes its shape from: `shape`, or the first input's shape or values followed by `extra_shape`.
 #[derive(Arguments)]
 pub(crate) struct FillShape {
-    shape: Vec<usize>,
+    shape: SizeList,
     extra_shape: Vec<usize>,
     #[default(false)]
     input_as_shape: bool,
+}
+
+/// A list of sizes. A single number is refused, since it is more likely a slip than the length of a vector.
+struct SizeList(Vec<usize>);
+
+impl FromArgument for SizeList {
+    const KIND: &'static str = Vec::<usize>::KIND;
+
+    fn read(argument: &Argument) -> Option<Self> {
+        Vec::read(argument).filter(|_| argument.i.is_none() && argument.f.is_none()).map(Self)
+    }
+
+    fn absent() -> Option<Self> {
+        Some(Self(Vec::new()))
+    }
 }
 
 impl FillShape {
@@ -26,9 +43,9 @@ impl FillShape {
                 self.extra_shape.is_empty() && !self.input_as_shape,
                 "extra_shape and input_as_shape need an input"
             );
-            return Ok(self.shape.dims().into());
+            return Ok(self.shape.0.dims().into());
         };
-        ensure!(self.shape.is_empty(), "the shape is given twice, as an argument and by an input");
+        ensure!(self.shape.0.is_empty(), "the shape is given twice, as an argument and by an input");
         dims.extend_from_slice(self.extra_shape.dims());
         Ok(dims)
     }
@@ -51,7 +68,7 @@ impl FillShape {
 
     pub(crate) fn of_form<'f, 'a>(&self, form: &'f Form<'a>) -> Wire<'f, 'a> {
         let given = match form.input_count() {
-            0 => return form.integers(signed(&self.shape)),
+            0 => return form.integers(signed(&self.shape.0)),
             _ if self.input_as_shape => form.input(0).cast(DType::I64),
             _ => form.input(0).apply("Shape"),
         };

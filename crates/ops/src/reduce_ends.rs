@@ -2,8 +2,9 @@
 
 use demitasse_runtime::Port::{In, InGrad, Out, OutGrad};
 use demitasse_runtime::{Arguments, Call, Error, Registry, Result, ensure};
-use demitasse_tensor::{Dim, Extents, Number, Shape};
+use demitasse_tensor::{DType, Dim, Dims, Extents, Number, Shape};
 
+use crate::fill::{listed_dims, sizes};
 use crate::reduce::{Reducer, reduce, reduced};
 
 #[derive(Arguments)]
@@ -18,6 +19,11 @@ enum End {
     Back,
 }
 
+/// Whether a gradient operator is given the shape of `X` in place of `X`, as in old nets.
+fn is_shape(reducer: Reducer, dtype: DType, rank: usize) -> bool {
+    reducer != Reducer::Max && (dtype, rank) == (DType::I64, 1)
+}
+
 impl End {
     fn axes(self, op: &Ends, rank: usize) -> Result<Shape> {
         let count = op.num_reduce_dim;
@@ -28,15 +34,14 @@ impl End {
         })
     }
 
-    /// For each result, the indices of the values of input `x` that it takes in. The lengths are input `lengths`, if any.
+    /// For each result, the indices of the values of a tensor of this shape that it takes in. The lengths are input `lengths`, if any.
     fn members(
         self,
         call: &Call<'_>,
         axes: &[usize],
-        x: usize,
+        shape: &[usize],
         lengths: usize,
     ) -> Result<impl Iterator<Item = impl ExactSizeIterator<Item = usize>>> {
-        let shape = call.shape(x)?;
         let size: usize = axes.iter().map(|&axis| shape[axis]).product();
         let results: usize = (0..shape.len()).filter(|axis| !axes.contains(axis)).map(|axis| shape[axis]).product();
         let lengths = (lengths < call.input_count()).then(|| call.integers(lengths)).transpose()?;
@@ -55,7 +60,7 @@ impl End {
     fn forward<T: Number>(self, call: &Call<'_>, reducer: Reducer, axes: &[usize]) -> Result<()> {
         let (x, mut taken) = (call.input::<T>(0)?, Vec::new());
         let y = call.output::<T>(0, reduced(x.shape.dims(), axes, false))?;
-        for (y, members) in y.chunks_mut(1).zip(self.members(call, axes, 0, 1)?) {
+        for (y, members) in y.chunks_mut(1).zip(self.members(call, axes, x.shape, 1)?) {
             taken.clear();
             taken.extend(members.map(|index| x[index]));
             reducer.apply(&taken, &[taken.len().into()], y, &[Dim::ONE]);
@@ -63,17 +68,24 @@ impl End {
         Ok(())
     }
 
-    fn backward<T: Number>(self, call: &Call<'_>, reducer: Reducer, axes: &[usize]) -> Result<()> {
+    fn backward<T: Number>(self, op: &Ends, call: &Call<'_>, reducer: Reducer) -> Result<()> {
+        let dims: Dims = match is_shape(reducer, call.dtype(1)?, call.shape(1)?.len()) {
+            true => sizes(&call.integers(1)?)?,
+            false => call.dims(1)?.into(),
+        };
+        let axes = &self.axes(op, dims.len())?;
         let (dy, is_max) = (call.input::<T>(0)?, reducer == Reducer::Max);
-        let wanted = reduced(call.dims(1)?, axes, false).volume();
+        let wanted = reduced(&dims, axes, false).volume();
         let saved = is_max.then(|| Ok::<_, Error>((call.input::<T>(1)?, call.input::<T>(2)?))).transpose()?;
         ensure!(
             wanted == dy.len() && saved.as_ref().is_none_or(|(_, y)| wanted == y.len()),
             "dY and Y must have {wanted} elements"
         );
-        let dx = call.output::<T>(0, call.shape(1)?)?;
+        let dx = call.output::<T>(0, &dims)?;
         dx.fill(T::default());
-        for (result, members) in self.members(call, axes, 1, 2 + usize::from(is_max))?.enumerate() {
+        for (result, members) in
+            self.members(call, axes, dims.sizes().unwrap_or_default(), 2 + usize::from(is_max))?.enumerate()
+        {
             let count = members.len();
             for index in members {
                 let (x, y) = saved.as_ref().map_or((0.0, 0.0), |(x, y)| (x[index].to_f64(), y[result].to_f64()));
@@ -94,8 +106,11 @@ pub(crate) fn register(ops: &Registry) {
             let backward = format!("{name}Gradient");
             ops.declare_as::<Ends>(&backward, "The gradient of the reduction of that name.")
                 .inputs(if reducer == Reducer::Max { "dY, X, Y, lengths?" } else { "dY, X, lengths?" })
-                .shape_like(&[1])
-                .run(move |op, call| by_dtype!(call, 0, T => end.backward::<T>(call, reducer, &end.axes(op, call.dims(1)?.len())?)));
+                .shape(move |_, facts| match is_shape(reducer, facts.dtype(1)?, facts.dims(1)?.len()) {
+                    true => facts.set(0, facts.dtype(0)?, listed_dims(facts, 1, sizes)?),
+                    false => facts.set_like(0, 1),
+                })
+                .run(move |op, call| by_dtype!(call, 0, T => end.backward::<T>(op, call, reducer)));
             ops.declare_as::<Ends>(name, doc)
                 .inputs("X, lengths?")
                 .shape_from(move |op, dims| Ok(reduced(dims, &end.axes(op, dims.len())?, false)))
