@@ -143,7 +143,14 @@ impl Workspace {
     fn operator_cost(&self, py: Python<'_>, definition: &[u8], inputs: Vec<String>) -> PyResult<(usize, usize, usize)> {
         let cost = released(py, || {
             let operator = Operator::new(self.0.registry(), OperatorDef::decode(definition)?, None)?;
-            let facts = inputs.iter().map(|name| self.fact(name)).collect::<Result<Vec<_>, _>>()?;
+            // Integers may be sizes, on which the outputs depend.
+            let fact = |name: &String| match self.fact(name)? {
+                Fact { dtype: Some(dtype), quantization: None, .. } if dtype.is_integer() => {
+                    self.0.fetch(name).map(Fact::constant)
+                }
+                other => Ok(other),
+            };
+            let facts = inputs.iter().map(fact).collect::<Result<Vec<_>, _>>()?;
             operator.cost(&facts.iter().collect::<Vec<_>>())
         });
         cost.map(|cost| (cost.flops, cost.bytes_written, cost.bytes_read)).or_raise()
