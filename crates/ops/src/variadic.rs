@@ -85,7 +85,7 @@ pub(crate) fn register(ops: &Registry) {
         .example(three);
 
     variadic::<()>(ops, "SumRelu", "`Sum`, and then `Relu`.")
-        .run(|_, call| by_dtype!(call, 0, [f32, f64], T => combine(call, T::plus, |x| if x < 0.0 { 0.0 } else { x })))
+        .run(|_, call| by_dtype!(call, 0, T => combine(call, T::plus, |x| if x < T::default() { T::default() } else { x })))
         .onnx(|_, form| form.set(0, form.node("Sum", form.inputs()).apply("Relu")))
         .example(three);
 
