@@ -19,6 +19,7 @@ INTRODUCTION = """\
 A port that ends in `?` is optional, and one that ends in `...` may repeat. Arguments in bold are required. Those that
 an operator does not list are accepted and ignored, because real files carry many that only tuned Caffe2's engines.
 "Gradient" says that `AddGradientOperators` can pass through the operator, and "ONNX" that it can be exported.
+"GPU" says that it has a lowering for [the CUDA device](devices.md), which may not cover every argument.
 """
 
 _MARKS = {"required": "", "optional": "?", "one or more": "...", "any number": "?..."}
@@ -38,6 +39,7 @@ def row(name: str) -> tuple[str, ...]:
     schema = _native.OpSchema.get(name)
     assert schema is not None
     abilities = {"Gradient": _native.operator_traits(name)[1], "ONNX": _native.operator_examples(name)[0]}
+    abilities["GPU"] = _native.has_lowering(name)
     return (
         schema.doc.replace("|", "\\|"),
         f"{ports(schema.input_desc)} → {ports(schema.output_desc)}",
@@ -58,13 +60,13 @@ def table(titles: list[str], rows: dict[str, tuple[str, ...]]) -> str:
 def page() -> str:
     rows = {name: row(name) for name in workspace.RegisteredOperators()}
     backward = {
-        name: rows.pop(name)[1:2]
+        name: rows.pop(name)[1::2]
         for name in list(rows)
-        if name.endswith("Gradient") and not rows[name][3] and name != "StopGradient"
+        if name.endswith("Gradient") and rows[name][3] in ("", "GPU") and name != "StopGradient"
     }
     sections = {
         "Catalogue": table(["Operator", "What it does", "Ports", "Arguments", "Has"], rows),
-        "Gradient operators": table(["Operator", "Ports"], backward),
+        "Gradient operators": table(["Operator", "Ports", "Has"], backward),
         "Left out": table(
             ["Operator", "Why, and what to use"], {name: (why,) for name, why in _native.operators_left_out()}
         ),

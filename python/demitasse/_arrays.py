@@ -24,6 +24,8 @@ def describe(tensor: Tensor) -> str:
     if tensor.numel() > np.get_printoptions()["threshold"] or (tensor.numel() == 0 and tensor.ndim > 1):
         parts.append(f"size={tensor.shape}")
     parts.append(f"dtype={tensor.dtype}")
+    if tensor.is_cuda:
+        parts.append(f"device='{tensor.device}'")
     if tensor.requires_grad:
         parts.append("requires_grad=True")
     return f"{prefix}{', '.join(parts)})"

@@ -44,6 +44,11 @@ def _filled(
     return (result if value is None else result.fill_(value)).requires_grad_(requires_grad)
 
 
+def _beside(like: Tensor, options: _Options) -> _Options:
+    options["device"] = options.get("device") or like.device
+    return options
+
+
 def _converted(values: Any, default: _native.dtype, options: _Options) -> Tensor:
     options["dtype"] = options.get("dtype") or default
     return tensor(values, **options)
@@ -70,23 +75,23 @@ def full(size: _Size, fill_value: float, **options: Unpack[_Options]) -> Tensor:
 
 
 def zeros_like(input: Tensor, **options: Unpack[_Options]) -> Tensor:
-    """Zeros in the shape, and by default the type, of `input`."""
-    return _filled(input.shape, None, input.dtype, **options)
+    """Zeros in the shape, and by default the type and the device, of `input`."""
+    return _filled(input.shape, None, input.dtype, **_beside(input, options))
 
 
 def empty_like(input: Tensor, **options: Unpack[_Options]) -> Tensor:
-    """`empty` in the shape, and by default the type, of `input`."""
+    """`empty` in the shape, and by default the type and the device, of `input`."""
     return zeros_like(input, **options)
 
 
 def ones_like(input: Tensor, **options: Unpack[_Options]) -> Tensor:
-    """Ones in the shape, and by default the type, of `input`."""
+    """Ones in the shape, and by default the type and the device, of `input`."""
     return full_like(input, 1, **options)
 
 
 def full_like(input: Tensor, fill_value: float, **options: Unpack[_Options]) -> Tensor:
-    """One value in the shape, and by default the type, of `input`."""
-    return _filled(input.shape, fill_value, input.dtype, **options)
+    """One value in the shape, and by default the type and the device, of `input`."""
+    return _filled(input.shape, fill_value, input.dtype, **_beside(input, options))
 
 
 def arange(start: float, end: float | None = None, step: float = 1, **options: Unpack[_Options]) -> Tensor:

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 # Their arrays never change, but their capsules do not say so.
 _IMMUTABLE_PRODUCERS = ("jax", "jaxlib", "pyarrow")
+# DLPack's numbers for CUDA's memory and its managed memory.
+_ON_CUDA = (2, 13)
 # Those that `asarray` has met. Looking one up is much quicker than asking whether a value is a torch tensor.
 _torch_classes: set[type] = set()
 
@@ -54,6 +56,8 @@ def from_dlpack(source: Any) -> Tensor:
         return source.detach()
     if not hasattr(source, "__dlpack__"):
         return _native.from_capsule(source)
+    if hasattr(source, "__dlpack_device__") and source.__dlpack_device__()[0] in _ON_CUDA:
+        return from_dlpack(_torch().from_gpu(source))
     try:
         capsule = source.__dlpack__(max_version=(1, 0))
     except TypeError:
@@ -70,6 +74,8 @@ def _from_data(data: Any, dtype: _native.dtype | None) -> Tensor:
     if not _is_numpy(data):
         if hasattr(data, "__dlpack__"):
             return from_dlpack(data)
+        if hasattr(data, "__cuda_array_interface__"):
+            return from_dlpack(importlib.import_module("demitasse._cuda").from_interface(data))
         first = data
         while isinstance(first, list | tuple) and first:
             first = first[0]
@@ -120,7 +126,7 @@ def asarray(tensor: Any) -> Any:
     if isinstance(tensor, Tensor):
         if tensor.dtype in (_native.bfloat16, _native.string):
             raise TypeError(f"NumPy cannot share {tensor.dtype}; numpy() gives a copy")
-        return tensor.numpy()
+        return asarray(_torch().view_of(tensor)) if tensor.is_cuda else tensor.numpy()
     if _is_numpy(tensor) or _is_instance(tensor, "cupy", "ndarray"):
         return tensor
     raise TypeError(f"got a {type(tensor).__name__}, but a tensor of PyTorch or Demitasse is wanted")

@@ -30,9 +30,7 @@ def _ports(fields: Iterable[tuple[str, str | None, Sequence[int | None] | None]]
 class Model:
     """A compiled net with its weights, as `load` returns it. Any number of threads may run it at once."""
 
-    def __init__(self, compiled: _native.Model, device: str = "cpu") -> None:
-        if device != "cpu":
-            raise ValueError(f"the device is {device!r}, but only 'cpu' is supported")
+    def __init__(self, compiled: _native.Model) -> None:
         self._compiled = compiled
         self._inputs = _ports(compiled.inputs())
         self._outputs = _ports(compiled.outputs())
@@ -101,13 +99,11 @@ def load(
     A Detectron pickle, an `.npz` or a safetensors file can stand in for the init net. A pickle never runs code.
     `outputs` names the blobs to return; the default is those that the net declares, or else leaves unread.
     `threads` limits one run; the default is `DEMITASSE_NUM_THREADS`, then `OMP_NUM_THREADS`, then the CPU affinity.
-    `device="cpu"` overrides whichever device the nets name.
+    `device`, which is "cpu" or such as "cuda:1", overrides whichever device the nets name.
     `trusted` allows operators that run code, such as `Python`; by default a model that has one is refused.
     """
-    if str(device) != "cpu":
-        raise ValueError(f"the device is {device!r}, but only 'cpu' is supported")
     if threads is not None and threads < 1:
         raise ValueError(f"threads is {threads}, but must be at least 1")
     files = [file for path in paths for file in ([path] if isinstance(path, str | os.PathLike) else path)]
     names = [outputs] if isinstance(outputs, str) else None if outputs is None else [str(name) for name in outputs]
-    return Model(_native.Model.load(files, names, threads or 0, trusted))
+    return Model(_native.Model.load(files, names, threads or 0, trusted, device))

@@ -16,20 +16,20 @@ def _leaf(values: Tensor, is_parameter: bool, requires_grad: bool) -> Tensor:
 
 def by_value(tensor: Tensor) -> tuple[Any, ...]:
     role = isinstance(tensor, Parameter), tensor.requires_grad
-    return restore, (_native.peek(tensor), tensor.dtype, *role)
+    return restore, (_native.peek(tensor), tensor.dtype, *role, *[str(tensor.device)] * tensor.is_cuda)
 
 
-def restore(array: Any, dtype: _native.dtype, is_parameter: bool, requires_grad: bool) -> Tensor:
+def restore(array: Any, dtype: _native.dtype, is_parameter: bool, requires_grad: bool, device: str = "cpu") -> Tensor:
     """Pickles name this function, so its place and its arguments must stay."""
     if dtype is _native.string:
         return _leaf(_native.strings(array), is_parameter, requires_grad)
-    return _leaf(_native.from_numpy(array, copy=True).to(dtype), is_parameter, requires_grad)
+    return _leaf(_native.from_numpy(array, copy=True).to(device, dtype), is_parameter, requires_grad)
 
 
 def _by_descriptor(tensor: Tensor) -> tuple[Any, ...]:
     if not tensor.is_leaf:
         raise RuntimeError("the tensor has a history, which cannot cross to another process\nhelp: send its detach()")
-    if tensor.dtype is _native.string or tensor.numel() == 0:
+    if tensor.dtype is _native.string or tensor.numel() == 0 or tensor.is_cuda:
         return by_value(tensor)
     held = tensor.share_memory_().detach()
     descriptor, start, size = _native.shared_location(held)

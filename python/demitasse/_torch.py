@@ -15,7 +15,7 @@ import torch
 from torch.autograd.graph import increment_version
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
-from demitasse import _native
+from demitasse import _gpus, _native
 from demitasse._native import Tensor
 
 _NAMES = {
@@ -23,6 +23,14 @@ _NAMES = {
 }
 # The types that both sides have, which depends on the version of PyTorch.
 _TORCH_TYPES = {ours: getattr(torch, name) for ours, name in _NAMES.items() if hasattr(torch, name)}
+
+
+def _gpu_of(tensor: torch.Tensor) -> int | None:
+    return _cuda().gpu_of(tensor) if _gpus.pretended() or tensor.is_cuda else None
+
+
+def _cuda() -> Any:
+    return importlib.import_module("demitasse._cuda")
 
 
 def _fits(tensor: torch.Tensor) -> bool:
@@ -51,8 +59,8 @@ def check_memory(tensor: torch.Tensor) -> None:
 
 def check(tensor: torch.Tensor) -> None:
     """Fails unless a Demitasse tensor can view this one."""
-    if not tensor.is_cpu:
-        raise RuntimeError(f"the torch tensor lies on {tensor.device}, but only the CPU is available")
+    if not (tensor.is_cpu or tensor.is_cuda):
+        raise RuntimeError(f"the torch tensor lies on {tensor.device}, but the CPU or CUDA is wanted")
     if tensor.dtype not in _TORCH_TYPES.values():
         raise TypeError(f"the torch tensor holds {tensor.dtype}, which no Demitasse tensor can")
     check_memory(tensor)
@@ -69,7 +77,9 @@ def _note_write(tensor: torch.Tensor) -> None:
 
 
 def _import(tensor: torch.Tensor) -> Tensor:
-    return _native.from_capsule(to_dlpack(tensor))
+    gpu = _gpu_of(tensor)
+    imported: Tensor = _native.from_capsule(to_dlpack(tensor)) if gpu is None else _cuda().share(tensor, gpu)
+    return imported
 
 
 def share(tensor: torch.Tensor) -> Tensor:
@@ -77,22 +87,27 @@ def share(tensor: torch.Tensor) -> Tensor:
     if tensor.requires_grad:
         raise RuntimeError("the torch tensor requires grad, which sharing would lose\nhelp: use detach()")
     check(tensor)
+    if _gpu_of(tensor) is not None:
+        return _import(tensor)
     _pin(tensor)
     detached = tensor.detach()
     return _native.from_capsule(to_dlpack(detached), False, partial(_note_write, detached))
 
 
 def copy(tensor: torch.Tensor) -> Tensor:
-    """The values of a tensor on any device, which is left as it is."""
+    """The values of a tensor, for copying. One on the CPU is not pinned."""
     if tensor.layout is torch.strided and not _fits(tensor):
         check_memory(tensor)
-    return share(tensor.detach().resolve_neg().to("cpu", copy=True))
+    plain = tensor.detach().resolve_neg()
+    return share(plain.to("cpu", copy=True) if _gpu_of(plain) is None else plain)
 
 
 def view_of(tensor: Tensor) -> torch.Tensor:
     """A torch tensor on the same memory."""
     if tensor.dtype not in _TORCH_TYPES:
         raise TypeError(f"this version of PyTorch has no type for {tensor.dtype}")
+    if tensor.is_cuda:
+        return _native.torch_view(tensor)
     if any(stride < 0 for stride in tensor.stride()):
         raise BufferError("the array has a negative stride, but PyTorch has none; copy it first")
     return from_dlpack(tensor.__dlpack__(copy=False))
@@ -119,6 +134,11 @@ def from_cupy(array: Any) -> torch.Tensor:
         return from_dlpack(array)
 
 
+def from_gpu(source: Any) -> torch.Tensor:
+    """PyTorch gives the producer its current stream to order the work with."""
+    return from_cupy(source) if type(source).__module__.partition(".")[0] == "cupy" else from_dlpack(source)
+
+
 def stack(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     return torch.stack([tensor.detach() for tensor in tensors])
 
@@ -129,7 +149,7 @@ def stack(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
 def adopt(values: Tensor, stays_shared: bool) -> torch.Tensor:
     """A torch tensor with these values: in torch's own storage, which can grow, unless other blobs alias them."""
     with torch.inference_mode(False):
-        return view_of(values) if stays_shared else view_of(values).clone()
+        return view_of(values) if stays_shared or values.is_cuda else view_of(values).clone()
 
 
 def _set_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
@@ -153,7 +173,7 @@ def replace(tensor: torch.Tensor, values: Tensor, stays_shared: bool) -> bool:
         result = view_of(values)
     except TypeError:
         return False
-    if tensor.requires_grad and not result.is_floating_point():
+    if _gpu_of(result) != _gpu_of(tensor) or (tensor.requires_grad and not result.is_floating_point()):
         return False
     fits = (result.shape, result.dtype) == (tensor.shape, tensor.dtype) and 0 not in tensor.stride()
     if fits and not stays_shared:
@@ -172,7 +192,9 @@ class Loan:
         self.borrowers = 0
         self._tensor, self._own = tensor, tensor.data
         self.memory = _import(self._own)
-        _set_data(tensor, from_dlpack(self.memory.__dlpack__()))
+        # Only PyTorch reads a GPU's memory, and it finds that again after a `resize_`.
+        if not self.memory.is_cuda:
+            _set_data(tensor, from_dlpack(self.memory.__dlpack__()))
         self._address = tensor.untyped_storage().data_ptr()
 
     def end(self) -> None:
@@ -184,14 +206,14 @@ class Loan:
 
     def _give_back(self) -> None:
         tensor, own = self._tensor, self._own
-        if tensor.untyped_storage().data_ptr() == self._address:
+        if not self.memory.is_cuda and tensor.untyped_storage().data_ptr() == self._address:
             if tensor.shape != own.shape and _fits(tensor):
                 own = own.as_strided(tensor.shape, tensor.stride(), own.storage_offset() + tensor.storage_offset())
             _set_data(tensor, own)
         others, writes = _native.inspect_memory(self.memory)
         if writes:
             _note_write(tensor)
-        if others and own.numel():
+        if others and own.numel() and not self.memory.is_cuda:
             _pin(own)
 
 

@@ -53,8 +53,8 @@ def test_a_refused_value_leaves_no_blob(value, complaint):
     assert not workspace.HasBlob("x")
 
 
-def test_feeding_a_gpu_is_refused():
-    with core.DeviceScope(core.DeviceOption(caffe2_pb2.CUDA, 1)), pytest.raises(RuntimeError, match="cuda_1"):
+def test_feeding_a_missing_gpu_is_refused():
+    with core.DeviceScope(core.DeviceOption(caffe2_pb2.CUDA, 99)), pytest.raises(RuntimeError, match="cuda:99"):
         workspace.FeedBlob("x", np.ones(1))
 
 

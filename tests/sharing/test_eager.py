@@ -105,7 +105,7 @@ def test_indexing_reads_and_writes_as_numpy(key):
         (lambda x: x.long().add_(0.5), RuntimeError, "cannot be written"),
         (lambda x: x.to(flow.uint8).fill_(300), RuntimeError, "outside the range"),
         (lambda x: x[:0].max(), RuntimeError, "at least one"),
-        (lambda x: x.to("cuda"), RuntimeError, "only the CPU"),
+        (lambda x: x.to("cuda:99"), RuntimeError, "cuda:99 is asked for"),
         (lambda x: bool(x), RuntimeError, "one element"),
         (lambda x: x.sum().backward(), RuntimeError, "requires grad"),
         (lambda x: x.long().requires_grad_(), RuntimeError, "floating-point"),

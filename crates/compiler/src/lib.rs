@@ -10,6 +10,7 @@
 
 mod execute;
 mod fuse;
+mod gpu;
 mod graph;
 mod interpreter;
 mod lower;

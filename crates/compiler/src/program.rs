@@ -12,6 +12,7 @@ use demitasse_tensor::{Extents, sharing};
 use parking_lot::Mutex;
 
 use crate::execute::{Arena, Timing};
+use crate::gpu::Uploads;
 use crate::lower::lower;
 use crate::plan::{Packings, Plan};
 
@@ -32,10 +33,11 @@ pub(crate) struct Program {
     /// The weights, and all that follows from them alone.
     pub facts: Vec<Fact>,
     /// The positions of the nodes that are left to run.
-    order: Vec<usize>,
+    pub order: Vec<usize>,
     /// For each value, one past the last place in `order` that reads it.
-    read_until: Vec<usize>,
+    pub read_until: Vec<usize>,
     conditions: HashSet<ValueId>,
+    pub uploads: Uploads,
     /// The last used first.
     stages: Mutex<Vec<Arc<Stage>>>,
 }
@@ -64,7 +66,7 @@ impl Program {
             );
         }
         results.iter().for_each(|&result| read_until[result] = usize::MAX);
-        Ok(Self { facts, order, read_until, conditions, stages: Mutex::default() })
+        Ok(Self { facts, order, read_until, conditions, uploads: Uploads::default(), stages: Mutex::default() })
     }
 
     /// The facts of all values, given those of the variables.

@@ -49,6 +49,13 @@ impl Loader {
         self
     }
 
+    #[doc(hidden)]
+    #[must_use]
+    pub fn place(mut self, place: demitasse_tensor::device::Place) -> Self {
+        self.options.place = place;
+        self
+    }
+
     /// Allows operators that run code or touch files. By default a model that has one is refused.
     #[must_use]
     pub fn trusted(mut self, trusted: bool) -> Self {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use demitasse_ops::registry;
 use demitasse_runtime::{Error, Grad, Operator, OperatorDef, Result, Source, Value, Workspace, ensure};
-use demitasse_tensor::{Tensor, sharing};
+use demitasse_tensor::{Tensor, device, sharing};
 use smallvec::SmallVec;
 
 use crate::Variable;
@@ -34,6 +34,19 @@ pub(crate) fn define(kind: &str, inputs: usize) -> OperatorDef {
     OperatorDef::new(kind, numbered("input", inputs), numbered("output", 1))
 }
 
+/// As in PyTorch, a scalar on the CPU goes with any.
+fn require_one_place<'a>(inputs: impl Iterator<Item = &'a Variable>) -> Result<()> {
+    let mut places = inputs.filter(|input| input.place().is_some() || input.values().rank() > 0).map(Variable::place);
+    let first = places.next();
+    match first.zip(places.find(|&place| Some(place) != first)) {
+        Some((a, b)) => {
+            let error = Error::new(format!("the tensors lie on {} and on {}", device::name(a), device::name(b)));
+            Err(error.help("move one with to()"))
+        }
+        None => Ok(()),
+    }
+}
+
 impl Function {
     pub fn new(definition: OperatorDef) -> Result<Self> {
         Ok(Self(Arc::new(Operator::new(registry(), definition, None)?)))
@@ -53,6 +66,9 @@ impl Function {
     /// The only output, recorded if a gradient is to flow through it.
     #[inline]
     pub fn apply<const N: usize>(&self, inputs: [&Variable; N]) -> Result<Variable> {
+        if device::is_used() {
+            require_one_place(inputs.iter().copied())?;
+        }
         let output = self.compute(inputs.map(Variable::values))?;
         let mut edges = SmallVec::<[Option<Edge>; 2]>::new();
         for input in inputs.iter().filter(|_| output.dtype().is_float()) {
@@ -114,6 +130,10 @@ pub fn call(mut definition: OperatorDef, inputs: &[Argument], output_count: Opti
         edges.push(edge);
     }
     let declaration = registry().get(definition.kind())?;
+    let placed = inputs.iter().enumerate().filter(|(position, _)| !declaration.host_inputs.contains(position));
+    require_one_place(
+        placed.filter_map(|(_, input)| if let Argument::Variable(input) = input { Some(input) } else { None }),
+    )?;
     let wanted = output_count.unwrap_or(declaration.outputs.least.max(1).min(declaration.outputs.most));
     ensure!(wanted <= MOST_OUTPUTS, "{wanted} outputs are asked for, but at most {MOST_OUTPUTS} can be");
     (definition.input, definition.output) = (numbered("input", inputs.len()), numbered("output", wanted));

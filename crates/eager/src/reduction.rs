@@ -108,5 +108,6 @@ fn nans(values: &Tensor) -> Result<Option<Tensor>> {
         return Ok(None);
     }
     let marks = cached!(define("IsNaN", 1)).compute([values.cast(working_type(values.dtype())?)?])?;
-    Ok(marks.as_slice::<Bool>()?.iter().any(|mark| mark.get()).then_some(marks))
+    // Looking would wait for a GPU.
+    Ok((marks.place().is_some() || marks.as_slice::<Bool>()?.iter().any(|mark| mark.get())).then_some(marks))
 }

@@ -135,11 +135,13 @@ impl Node {
             let names = operator.output.clone();
             blobs.extend(names.into_iter().zip(Function::new(operator)?.evaluate(&inputs)?));
         }
-        let fetch = |grad: &Grad| match grad {
-            Grad::Dense(name) => Ok(Some(sharing::snapshot(read(&blobs, name)?.tensor(name)?)?)),
+        let fetch = |(grad, input): (&Grad, &String)| match (grad, forward[input].value.as_tensor()) {
+            (Grad::Dense(name), Some(input)) => {
+                Ok(Some(sharing::snapshot(&read(&blobs, name)?.tensor(name)?.to(input.place())?)?))
+            }
             _ => Ok(None),
         };
-        input_grads.iter().map(fetch).collect()
+        input_grads.iter().zip(&definition.input).map(fetch).collect()
     }
 }
 
@@ -191,6 +193,7 @@ impl Variable {
                 .help("sum it first, or pass its gradient"));
             }
         };
+        let seed = seed.to(values.place())?;
         ensure!(seed.shape() == values.shape(), "the gradient is {seed}, but the tensor is {values}");
         let was_recording = set_recording(true);
         let root = self.edge();

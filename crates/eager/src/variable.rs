@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use demitasse_runtime::{Error, Result, ensure};
+use demitasse_tensor::device::Place;
 use demitasse_tensor::{DType, Tensor, sharing};
 use parking_lot::{Mutex, MutexGuard};
 
@@ -84,6 +85,11 @@ impl Variable {
         self.inspect(Tensor::dtype)
     }
 
+    /// Where the memory lies.
+    pub fn place(&self) -> Place {
+        self.inspect(Tensor::place)
+    }
+
     /// The number of elements.
     #[inline]
     pub fn element_count(&self) -> usize {
@@ -157,7 +163,8 @@ impl Variable {
         if let Some(grad) = &grad {
             let (found, wanted) = (grad.values(), self.values());
             ensure!(!grad.is(self), "a tensor cannot be its own gradient");
-            let fits = (found.dtype(), found.shape()) == (wanted.dtype(), wanted.shape());
+            let fits =
+                (found.place(), found.dtype(), found.shape()) == (wanted.place(), wanted.dtype(), wanted.shape());
             ensure!(fits, "the gradient is {found}, but {wanted} is wanted");
         }
         let _old = std::mem::replace(&mut self.0.state.lock().grad, grad.map(|grad| grad.detach()));

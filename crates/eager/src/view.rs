@@ -1,6 +1,7 @@
 //! Views, and the copies that only move or convert elements.
 
 use demitasse_runtime::{Error, Result, ensure, fail};
+use demitasse_tensor::device::Place;
 use demitasse_tensor::{DType, Shape, Strides, Tensor, contiguous_strides, element_count};
 
 use crate::function::{cached, define};
@@ -32,15 +33,19 @@ pub fn resolve_axis(axis: isize, rank: usize) -> Result<usize> {
 /// Which elements a view takes: its strides, and its first element relative to that of its source.
 type Placement = (Strides, isize);
 
-/// A tensor that tells a gradient a type and a shape, and takes no memory.
-fn blank(dtype: DType, shape: &[usize]) -> Result<Saved> {
+/// A tensor that tells a gradient a place, a type and a shape, and takes no memory.
+fn blank(place: Place, dtype: DType, shape: &[usize]) -> Result<Saved> {
     let strides = Strides::from_elem(0, shape.len());
-    Ok(Saved::private(Tensor::zeros(working_type(dtype)?, &[])?.as_strided(shape, &strides, 0)?))
+    Ok(Saved::private(Tensor::empty(place, working_type(dtype)?, &[])?.as_strided(shape, &strides, 0)?))
 }
 
 /// Records that the elements of `source` have taken another type or shape.
 fn record_resize(edge: Edge, source: &Tensor, dtype: DType, shape: &[usize]) -> Result<Output> {
-    let saved = [blank(source.dtype(), source.shape())?, blank(dtype, shape)?, blank(dtype, shape)?];
+    let saved = [
+        blank(source.place(), source.dtype(), source.shape())?,
+        blank(None, dtype, shape)?,
+        blank(None, dtype, shape)?,
+    ];
     Ok(Node::new(cached!(define("ResizeLike", 2)), vec![Some(edge), None], saved.into()).output(0))
 }
 
@@ -48,8 +53,8 @@ fn record_resize(edge: Edge, source: &Tensor, dtype: DType, shape: &[usize]) -> 
 fn record_gather(edge: Edge, source: &Tensor, positions: Tensor) -> Result<Output> {
     let (dtype, flat) = (source.dtype(), [source.len()]);
     let flattened = Edge::Computed(record_resize(edge, source, dtype, &flat)?);
-    let output = blank(dtype, positions.shape())?;
-    let saved = [blank(dtype, &flat)?, Saved::private(positions), output];
+    let output = blank(None, dtype, positions.shape())?;
+    let saved = [blank(source.place(), dtype, &flat)?, Saved::private(positions), output];
     Ok(Node::new(cached!(define("Gather", 2)), vec![Some(flattened), None], saved.into()).output(0))
 }
 
@@ -147,7 +152,8 @@ impl Variable {
         let view = values.permute(axes)?;
         let record = |edge| {
             let function = crate::function::Function::new(define("Transpose", 1).with("axes", axes.to_vec()))?;
-            let saved = [blank(values.dtype(), values.shape())?, blank(view.dtype(), view.shape())?];
+            let saved =
+                [blank(values.place(), values.dtype(), values.shape())?, blank(None, view.dtype(), view.shape())?];
             Ok::<_, Error>(Node::new(&function, vec![Some(edge)], saved.into()).output(0))
         };
         let origin = self.edge()?.map(record).transpose()?;
@@ -206,6 +212,11 @@ impl Variable {
     #[inline]
     pub fn cast(&self, dtype: DType) -> Result<Self> {
         if self.dtype() == dtype { Ok(self.clone()) } else { self.converted(self.values().cast(dtype)?) }
+    }
+
+    /// This variable if it lies there, or else a copy, through which gradients flow.
+    pub fn to(&self, place: Place) -> Result<Self> {
+        if self.place() == place { Ok(self.clone()) } else { self.converted(self.values().to(place)?) }
     }
 
     /// A copy of the elements at these row-major positions, in their shape.

@@ -78,7 +78,8 @@ impl Variable {
         let positions = positions.to_vec::<i64>()?;
         let is_inside = positions.iter().all(|position| (0..values.len() as i64).contains(position));
         ensure!(is_inside, "a position is outside {values}");
-        if records {
+        if records || values.place().is_some() {
+            let source = source.to(values.place())?;
             let mut origins = Tensor::zeros(DType::I64, values.shape())?;
             let slots = origins.as_mut_slice::<i64>()?;
             slots.iter_mut().zip(0..).for_each(|(slot, own)| *slot = own);
@@ -86,7 +87,7 @@ impl Variable {
             let old = self.copy()?.into_shape(&[values.len()])?;
             return self.overwrite(&Self::concatenate(&[old, source.copy()?], 0)?.take(&origins)?);
         }
-        let (mut target, source) = (values.contiguous()?, sharing::snapshot(&source.values())?);
+        let (mut target, source) = (values.contiguous()?, sharing::snapshot(&source.values().to(None)?)?);
         by_size!(values.dtype(), T => {
             let slots = target.bits_mut::<T>()?;
             positions.iter().zip(source.bits::<T>()?).for_each(|(&position, new)| slots[position as usize].clone_from(new));

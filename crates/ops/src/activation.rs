@@ -4,6 +4,7 @@ use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
 use demitasse_kernels::{Scratch, math, parallel_chunks_mut};
 use demitasse_runtime::Port::{In, Out, OutGrad};
+use demitasse_runtime::onnx::Wire;
 use demitasse_runtime::{Arguments, Call, Registry, Result, ensure};
 use demitasse_tensor::{Dim, Dims};
 
@@ -109,6 +110,10 @@ impl Glu {
     }
 }
 
+fn is_between<'f, 'a>(y: Wire<'f, 'a>, low: f32, high: f32) -> Wire<'f, 'a> {
+    y.compared("Greater", low).combine("And", y.compared("Less", high))
+}
+
 pub(crate) fn register(ops: &Registry) {
     ops.declare::<Glu>("The first half along `dim`, times the sigmoid of the second.")
         .run(Glu::run)
@@ -128,36 +133,42 @@ fn register_piecewise(ops: &Registry) {
     ops.unary_as::<()>("Relu", "Replaces negative values by zero.")
         .forward(|_, x| if x < 0.0 { 0.0 } else { x })
         .backward_from_output(|_, y, dy| gate(y > 0.0, dy))
+        .device_from_output(|_, y, dy| dy.kept_if(y.compared("Greater", 0.0)))
         .onnx_same_name()
         .signed_example();
 
     ops.unary::<LeakyRelu>("Keeps positive values and scales the others by `alpha`.")
         .forward(|op, x| if x > 0.0 { x } else { op.alpha * x })
         .backward_from_output(|op, y, dy| if y > 0.0 { dy } else { op.alpha * dy })
+        .device_from_output(|op, y, dy| y.compared("Greater", 0.0).select(dy, dy * op.alpha))
         .onnx(|op, form| form.set(0, form.input(0).apply("LeakyRelu").with("alpha", op.alpha)))
         .example(|example| example.floats(&[4, 5]).with("alpha", 0.3));
 
     ops.unary_as::<Alpha>("ThresholdedRelu", "Keeps values above `alpha` and replaces the others by zero.")
         .forward(|op, x| gate(x > op.alpha, x))
         .backward_from_output(|_, y, dy| gate(y != 0.0, dy))
+        .device_from_output(|_, y, dy| dy.kept_if(y.compared("Equal", 0.0).apply("Not")))
         .onnx(|op, form| form.set(0, form.input(0).apply("ThresholdedRelu").with("alpha", op.alpha)))
         .signed_example();
 
     ops.unary::<Clip>("Limits values to the range from `min` to `max`.")
         .forward(|op, x| clamp(x, op.min, op.max))
         .backward_from_output(|op, y, dy| gate(y > op.min && y < op.max, dy))
+        .device_from_output(|op, y, dy| dy.kept_if(is_between(y, op.min, op.max)))
         .onnx(|op, form| form.set(0, form.node("Clip", [form.input(0), form.scalar(op.min)?, form.scalar(op.max)?])))
         .example(|example| example.floats(&[4, 5]).with("min", -1.0).with("max", 0.6));
 
     ops.unary::<ReluN>("Limits values to the range from zero to `n`.")
         .forward(|op, x| clamp(x, 0.0, op.n))
         .backward_from_output(|op, y, dy| gate(y > 0.0 && y < op.n, dy))
+        .device_from_output(|op, y, dy| dy.kept_if(is_between(y, 0.0, op.n)))
         .onnx(|op, form| form.set(0, form.node("Clip", [form.input(0), form.scalar(0)?, form.scalar(op.n)?])))
         .example(|example| example.floats(&[4, 5]).with("n", 1.0));
 
     ops.unary::<HardSigmoid>("`alpha * x + beta`, limited to the range from zero to one.")
         .forward(|op, x| clamp(op.alpha * x + op.beta, 0.0, 1.0))
         .backward_from_output(|op, y, dy| gate(y > 0.0 && y < 1.0, op.alpha * dy))
+        .device_from_output(|op, y, dy| (dy * op.alpha).kept_if(is_between(y, 0.0, 1.0)))
         .onnx(|op, form| form.set(0, form.input(0).apply("HardSigmoid").with("alpha", op.alpha).with("beta", op.beta)))
         .example(|example| example.floats(&[4, 5]).with("alpha", 0.5));
 }
@@ -166,28 +177,35 @@ fn register_smooth(ops: &Registry) {
     ops.unary_as::<()>("Sigmoid", "`1 / (1 + exp(-x))`.")
         .forward_slices(math::sigmoid, math::sigmoid_in_place)
         .backward_from_output(|_, y, dy| dy * y * (1.0 - y))
+        .device_from_output(|_, y, dy| dy * y * (y.apply("Neg") + 1.0))
         .onnx_same_name();
 
     ops.unary_as::<()>("Tanh", "The hyperbolic tangent.")
         .forward_slices(math::tanh, math::tanh_in_place)
         .backward_from_output(|_, y, dy| dy * (1.0 - y * y))
+        .device_from_output(|_, y, dy| dy * ((y * y).apply("Neg") + 1.0))
         .onnx_same_name();
 
     ops.unary_as::<Alpha>("Elu", "Keeps positive values, and gives `alpha * (exp(x) - 1)` for the others.")
         .forward(|op, x| if x < 0.0 { op.alpha * x.exp_m1() } else { x })
         .backward_from_output(|op, y, dy| if y < 0.0 { dy * (y + op.alpha) } else { dy })
+        .device_from_output(|op, y, dy| y.compared("Less", 0.0).select(dy * (y + op.alpha), dy))
         .onnx(|op, form| form.set(0, form.input(0).apply("Elu").with("alpha", op.alpha)))
         .signed_example();
 
     ops.unary::<Selu>("`Elu`, multiplied by `scale`.")
         .forward(|op, x| op.scale * if x > 0.0 { x } else { op.alpha * x.exp_m1() })
         .backward_from_output(|op, y, dy| dy * if y > 0.0 { op.scale } else { y + op.scale * op.alpha })
+        .device_from_output(|op, y, dy| {
+            y.compared("Greater", 0.0).select(dy * op.scale, dy * (y + op.scale * op.alpha))
+        })
         .onnx(|op, form| form.set(0, form.input(0).apply("Selu").with("alpha", op.alpha).with("gamma", op.scale)))
         .signed_example();
 
     ops.unary_as::<()>("Softplus", "`log(1 + exp(x))`.")
         .forward(|_, x| softplus(x))
         .backward_from_output(|_, y, dy| -dy * (-y).exp_m1())
+        .device_from_output(|_, y, dy| dy - dy * y.apply("Neg").apply("Exp"))
         .onnx_same_name()
         .signed_example();
 

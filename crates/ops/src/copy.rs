@@ -76,6 +76,7 @@ pub(crate) fn register(ops: &Registry) {
         .outputs("X...")
         .updates_if(|input, output| input == output)
         .impure()
+        .any_device()
         .run(|(), call| {
             (0..call.output_count())
                 .try_for_each(|output| call.output_value(output).map(|value| *value = demitasse_runtime::Value::Empty))
@@ -83,9 +84,11 @@ pub(crate) fn register(ops: &Registry) {
 
     let vector = |example: demitasse_runtime::Example| example.floats(&[3]);
     identity(ops, "Copy", "A copy.")
+        .any_device()
         .gradient(|gradient| gradient.add("CopyOnDeviceLike", &[OutGrad(0), In(0)], &[InGrad(0)]).map(drop))
         .example(vector);
     identity(ops, "CopyOnDeviceLike", "A copy on the device of `like`.")
+        .any_device()
         .inputs("X, like")
         .example(move |example| vector(vector(example)));
     identity(ops, "CopyCPUToGPU", "A copy on the operator's GPU.")
@@ -93,11 +96,13 @@ pub(crate) fn register(ops: &Registry) {
         .gradient(|gradient| copy_back(gradient, "CopyGPUToCPU"))
         .example(vector);
     identity(ops, "CopyGPUToCPU", "A copy on the CPU.")
+        .any_device()
         .on_host(&[], &[0])
         .gradient(|gradient| copy_back(gradient, "CopyCPUToGPU"))
         .example(vector);
     identity(ops, "CopyFromCPUInput", "A copy on the operator's device.").on_host(&[0], &[]).example(vector);
     identity(ops, "EnsureCPUOutput", "A copy on the CPU, from any device.")
+        .any_device()
         .on_host(&[], &[0])
         .no_gradient()
         .example(vector);
@@ -120,6 +125,7 @@ pub(crate) fn register(ops: &Registry) {
     identity(ops, "StopGradient", "A copy through which no gradient flows.").no_gradient().example(vector);
     ops.declare_as::<()>("ZeroGradient", "Does nothing, and gives its input a gradient of zeros.")
         .outputs("")
+        .any_device()
         .run(|_, _| Ok(()))
         .gradient(|gradient| gradient.add("ConstantFill", &[In(0)], &[InGrad(0)]).map(drop))
         .example(move |example| vector(example).not_differentiable());

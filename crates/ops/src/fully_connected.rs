@@ -102,6 +102,16 @@ impl FullyConnected {
         Ok(())
     }
 
+    fn backward_on_device(&self, form: &Form<'_>, transposed: bool) -> Result<()> {
+        let ([rows, _, columns], _) = self.sizes(form.dims(0)?, form.dims(1)?, transposed)?;
+        let (x, weights) = (flattened(form, 0, self.axis)?, flattened(form, 1, self.axis_w)?);
+        let dy = form.input(2).reshape_to(form.integers([form.size(rows)? as i64, form.size(columns)? as i64]));
+        let factors = if transposed { [x, dy] } else { [dy, x] };
+        form.set(0, form.node("Gemm", factors).with("transA", true).shaped_as(1)?)?;
+        form.set(1, dy.combine("ReduceSum", form.integers([0])).with("keepdims", false))?;
+        form.set(2, dy.combine("Gemm", weights).with("transB", transposed).shaped_as(0)?)
+    }
+
     fn infer(&self, facts: &Inference<'_>, transposed: bool) -> Result<([Dim; 3], Dims)> {
         self.sizes(facts.dims(0)?, facts.dims(1)?, transposed)
     }
@@ -147,6 +157,7 @@ pub(crate) fn register(ops: &Registry) {
         .inputs("X, W, dY")
         .outputs("dW, db, dX?")
         .run(move |op, call| op.run_backward(call, transposed))
+        .device(move |op, form| op.backward_on_device(form, transposed))
         .shape(move |op, facts| {
             facts.set_like(0, 1)?;
             facts.set_like(2, 0)?;

@@ -66,6 +66,7 @@ pub(crate) fn register(ops: &Registry) {
             });
         binary(ops, &format!("Bitwise{name}"), doc, None)
             .run(move |rule, call| by_dtype!(call, 0, [i32, i64, Bool], T => apply::<T>(rule, call, bits)))
+            .device(move |rule, form| form.set(0, form.input(0).combine(name, rule.second_input(form)?)))
             .example(|example| example.values(&[2], &[12, -1]).values(&[1], &[10]));
     }
 

@@ -148,11 +148,13 @@ fn register_powers(ops: &Registry) {
     ops.unary_as::<()>("Rsqrt", "`1 / sqrt(x)`.")
         .forward(|_, x| x.sqrt().recip())
         .backward(&[OutGrad(0), Out(0)], |_, y, dy| -0.5 * dy * y * y * y)
+        .device_gradient(|_, form| form.set(0, form.input(0) * form.input(1).combine("Pow", form.scalar(3)?) * -0.5))
         .onnx(|_, form| form.set(0, form.input(0).apply("Sqrt").apply("Reciprocal")));
 
     ops.unary_as::<()>("Reciprocal", "`1 / x`.")
         .forward(|_, x| x.recip())
         .backward_from_output(|_, y, dy| -dy * y * y)
+        .device_from_output(|_, y, dy| (dy * y * y).apply("Neg"))
         .onnx_same_name();
 
     ops.unary_as::<()>("Cube", "`x * x * x`.")
@@ -163,6 +165,7 @@ fn register_powers(ops: &Registry) {
     ops.unary_as::<()>("Cbrt", "The cube root.")
         .forward(|_, x| x.cbrt())
         .backward(&[OutGrad(0), Out(0)], |_, y, dy| dy / (3.0 * y * y))
+        .device_gradient(|_, form| form.set(0, form.input(0) / (form.input(1) * form.input(1) * 3.0)))
         .onnx(|_, form| {
             let root = form.input(0).apply("Abs").combine("Pow", form.scalar(1.0 / 3.0)?);
             form.set(0, form.input(0).apply("Sign").combine("Mul", root))

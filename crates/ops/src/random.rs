@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use demitasse_runtime::Port::{InGrad, Out, OutGrad};
 use demitasse_runtime::{Arguments, Call, Error, Registry, Result, ensure, fail};
-use demitasse_tensor::{Bool, DType, Dim, Dims, Extents, Number, f16};
+use demitasse_tensor::{Bool, DType, Dim, Dims, Extents, Number, Tensor, f16};
 use rand::Rng;
 use rand_distr::StandardNormal;
 
@@ -142,11 +142,24 @@ pub(crate) fn register(ops: &Registry) {
             true => form.set(0, form.input(0)),
             false => Err(Error::unsupported("it is in training mode").help("set is_test=1 before exporting")),
         })
+        .device(|op, form| {
+            let x = form.input(0);
+            if op.is_test {
+                form.set(1, form.constant(Tensor::zeros(DType::Bool, &[0])?))?;
+                return form.set(0, x);
+            }
+            let kept = x.apply("RandomUniformLike").compared("GreaterOrEqual", op.ratio);
+            form.set(1, kept)?;
+            form.set(0, x * kept * op.scale()?)
+        })
         .example(|example| example.floats(&[3, 4]).with("is_test", true))
         .example(|example| example.floats(&[3, 4]).with("ratio", 0.3).outputs(2));
 
     ops.declare_as::<Dropout>("DropoutGrad", "Passes the gradient to the elements that were kept.")
         .inputs("dY, mask?")
+        .device(|op, form| {
+            form.set(0, if op.is_test { form.input(0) } else { form.input(0) * form.input(1) * op.scale()? })
+        })
         .updates(&[(0, 0)])
         .shape_like(&[0])
         .run(|op, call| {

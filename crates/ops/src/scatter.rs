@@ -1,11 +1,13 @@
 //! Writing to some rows of a table, and finding which rows those are.
 
 use demitasse_runtime::Port::{In, InGrad, Named, OutGrad};
+use demitasse_runtime::device::PUT_ROWS;
 use demitasse_runtime::{Arguments, Call, Registry, Result, ensure};
 use demitasse_tensor::{DType, Extents, Number, by_size, contiguous_strides};
 
 use crate::axes::resolve_axis;
 use crate::indices::{Indices, expect_count, matrix};
+use crate::optimizer::device::{Rows, scalar};
 use crate::optimizer::update::Update;
 
 /// `add` adds one input of slices, times its weight, to the table.
@@ -145,6 +147,19 @@ pub(crate) fn register(ops: &Registry) {
             DType::F64 => weighted_sum(call, add_doubles),
             _ => weighted_sum(call, add_singles),
         })
+        .device(|(), form| {
+            // As in the kernel, a row is scaled once for each time that it is named, before anything is added.
+            let (indices, rank) = (form.input(2).reshape([-1]).cast(DType::I64), form.dims(0)?.len());
+            let factors = scalar(form, 1).combine("Pow", indices.apply("Occurrences"));
+            let old = form.input(0).combine("Gather", indices)
+                * factors.reshape([-1].into_iter().chain((1..rank).map(|_| 1)));
+            let mut table = form.node(PUT_ROWS, [form.input(0), indices, old]);
+            for input in (3..form.input_count() - 1).step_by(2) {
+                let slices = form.input(input).reshape_to(old.apply("Shape")) * scalar(form, input + 1);
+                table = form.node("AddRows", [table, indices, slices]);
+            }
+            form.set(0, table)
+        })
         .example(|example| example.floats(&[3, 2]).floats(&[1]).values(&[3], &[2, 0, 2]).floats(&[3, 2]).floats(&[1]));
 
     ops.declare_as::<()>("ScatterAssign", "Replaces the rows of `table` that `indices` names. The last one wins.")
@@ -153,6 +168,10 @@ pub(crate) fn register(ops: &Registry) {
         .updates(&[(0, 0)])
         .shape_like(&[0])
         .run(|(), call| assign(call))
+        .device(|(), form| {
+            let rows = Rows::new(form, 0, Some(1));
+            rows.set([rows.gradient(2)?])
+        })
         .onnx(|(), form| {
             let indices = form.input(1).cast(DType::I64).combine("Unsqueeze", form.integers([-1]));
             form.set(0, form.node("ScatterND", [form.input(0), indices, form.input(2)]))

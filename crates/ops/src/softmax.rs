@@ -208,6 +208,11 @@ pub(crate) fn register(ops: &Registry) {
         .outputs("dX")
         .updates(&[(1, 0)])
         .run(Softmax::run_backward)
+        .device(|op, form| {
+            let (y, dy, rank) = (form.input(0), form.input(1), form.dims(0)?.len());
+            let means = (dy * y).combine("ReduceSum", form.integers(resolve_axis(op.axis, rank)? as i64..rank as i64));
+            form.set(0, (dy - means) * y)
+        })
         .shape_like(&[0]);
 
     ops.declare::<SoftmaxWithLoss>(

@@ -2,6 +2,7 @@
 
 use demitasse_kernels::{parallel_chunks_mut, vectorized};
 use demitasse_runtime::Port::{self, In, InGrad, Out, OutGrad};
+use demitasse_runtime::onnx::Wire;
 use demitasse_runtime::{Arguments, Call, Declare, Registry, Result, Transform};
 use demitasse_tensor::{Extents, Number};
 
@@ -25,6 +26,8 @@ impl DeclareUnary for Registry {
             .example(|example| example.between(&[3, 5], 0.1, 0.9))
     }
 }
+
+type Formula<A> = for<'f, 'a> fn(&A, Wire<'f, 'a>, Wire<'f, 'a>) -> Wire<'f, 'a>;
 
 /// Gives such an operator its kernel and its gradient operator.
 pub(crate) trait Unary<A>: Sized {
@@ -50,6 +53,9 @@ pub(crate) trait Unary<A>: Sized {
     fn backward_from_input(self, function: impl Fn(&A, f32, f32) -> f32 + Send + Sync + 'static) -> Self {
         self.backward(&[In(0), OutGrad(0)], function)
     }
+
+    /// The same for a GPU. A gradient from `x` needs none, since the forward form can be differentiated.
+    fn device_from_output(self, formula: Formula<A>) -> Self;
 
     /// Adds an example with values of both signs.
     fn signed_example(self) -> Self;
@@ -89,6 +95,12 @@ impl<A: Arguments> Unary<A> for Declare<'_, A> {
             .shape(move |_, facts| facts.set_like(0, gradient))
             .run(move |arguments, call| map_with(call, saved, gradient, |x, dy| function(arguments, x, dy)));
         self.gradient_operator(inputs, &[InGrad(0)])
+    }
+
+    fn device_from_output(self, formula: Formula<A>) -> Self {
+        self.device_gradient(move |arguments, form| {
+            form.set(0, formula(arguments, form.input(0), form.input(1).shaped_as(0)?).shaped_as(1)?)
+        })
     }
 
     fn signed_example(self) -> Self {

@@ -170,6 +170,13 @@ impl Slide {
         Ok(Axis { input, output: room / stride + 1, kernel, stride, dilation, pad: before as isize })
     }
 
+    /// The pads before and after an input of this size. A negative one crops.
+    pub(crate) fn signed_pads(&self, input: usize) -> Result<[i64; 2]> {
+        let axis = self.axis(input)?;
+        let total = (axis.output * self.stride + self.reach()) as i64 - (self.stride + input) as i64;
+        Ok(self.pads.map_or([axis.pad as i64, total - axis.pad as i64], |pads| pads.map(|pad| pad as i64)))
+    }
+
     fn output(&self, input: Dim) -> Result<Dim> {
         let keeps_size = self.stride == 1 && self.pads.is_none_or(|[before, after]| before + after + 1 == self.reach());
         Ok(match input.known() {

@@ -120,6 +120,7 @@ fn strings_from_array(array: &Bound<'_, PyUntypedArray>) -> PyResult<Tensor> {
 /// A new array with the tensor's values. Strings become `bytes` objects, and bfloat16, which NumPy lacks, float32.
 pub fn array_from_tensor<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Bound<'py, PyUntypedArray>> {
     match tensor.dtype() {
+        _ if tensor.place().is_some() => return array_from_tensor(py, &tensor.to(None).or_raise()?),
         DType::BF16 => return array_from_tensor(py, &tensor.cast(DType::F32).or_raise()?),
         _ if !tensor.is_contiguous() => return array_from_tensor(py, &tensor.contiguous().or_raise()?),
         DType::String => {
@@ -152,7 +153,11 @@ pub fn array_on_tensor(py: Python<'_>, tensor: Tensor) -> PyResult<Bound<'_, PyU
 
 /// A read-only array on the tensor's memory, or a copy of strings and bfloat16.
 pub fn array_for_reading(py: Python<'_>, tensor: Tensor) -> PyResult<Bound<'_, PyUntypedArray>> {
-    if has_numpy_type(tensor.dtype()) { view(py, tensor, false) } else { array_from_tensor(py, &tensor) }
+    if has_numpy_type(tensor.dtype()) && tensor.place().is_none() {
+        view(py, tensor, false)
+    } else {
+        array_from_tensor(py, &tensor)
+    }
 }
 
 /// Whether NumPy can view elements of this type.
@@ -163,6 +168,7 @@ pub fn has_numpy_type(dtype: DType) -> bool {
 
 #[inline]
 fn view(py: Python<'_>, tensor: Tensor, writable: bool) -> PyResult<Bound<'_, PyUntypedArray>> {
+    tensor.require_host().or_raise()?;
     let owner = Bound::new(py, ArrayMemory(Safely::new(tensor)))?;
     let tensor = &*owner.get().0;
     // SAFETY: `owner` keeps the memory alive. The array takes over our reference to it, even if that fails.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use demitasse_proto::{BlobProto, DeviceOption, Message, TensorProto};
 use demitasse_runtime::saved::{self, PlainString};
-use demitasse_runtime::{self as runtime, Value};
+use demitasse_runtime::{self as runtime, Value, device};
 use demitasse_tensor::{ByteString, Tensor, sharing};
 use numpy::PyUntypedArray;
 use pyo3::exceptions::{PyRuntimeError, PyTypeError};
@@ -119,10 +119,12 @@ pub fn feed(
     value: &Bound<'_, PyAny>,
     device_option: Option<&Bound<'_, PyAny>>,
 ) -> PyResult<()> {
-    if let Some(option) = device_option {
-        require_cpu(name, option)?;
+    let (py, option) = (value.py(), device_option.map(decode::<DeviceOption>).transpose()?);
+    let place = device::place_of(option.as_ref()).map_err(|error| error.within(format_args!("{name:?}"))).or_raise()?;
+    if place.is_some() && !torch::is_tensor(value)? {
+        let (value, blob) = (convert(name, value)?, blob());
+        return released(py, || blob.feed_value(device::moved(&value, place)?)).or_raise();
     }
-    let py = value.py();
     let Some(numbers) = value.cast::<PyUntypedArray>().ok().map(Numbers::of).transpose()?.flatten() else {
         if torch::is_tensor(value)? {
             return torch::feed(value, blob);
@@ -167,15 +169,6 @@ fn decode<M: Message>(message: &Bound<'_, PyAny>) -> PyResult<M> {
     match message.cast::<PyBytes>() {
         Ok(bytes) => M::decode(bytes.as_bytes()).or_raise(),
         Err(_) => M::decode(message.call_method0(intern!(message.py(), "SerializeToString"))?.extract()?).or_raise(),
-    }
-}
-
-fn require_cpu(name: &str, device_option: &Bound<'_, PyAny>) -> PyResult<()> {
-    match demitasse_graph::Device::from(&decode::<DeviceOption>(device_option)?) {
-        demitasse_graph::Device::Cpu => Ok(()),
-        other => {
-            Err(PyRuntimeError::new_err(format!("{name:?} is to be fed on {other}, but only the CPU is available")))
-        }
     }
 }
 

@@ -169,6 +169,7 @@ fn is_for_torch(py: Python<'_>) -> bool {
 /// PyTorch writes to memory that is flagged read-only, so such memory is shared only if a consumer insists and is not
 /// PyTorch. It also aborts on negative strides.
 pub fn export(py: Python<'_>, values: Values, versioned: bool, copy: Option<bool>) -> PyResult<Bound<'_, PyAny>> {
+    values.require_host().or_raise()?;
     let is_read_only = sharing::is_read_only(&values);
     let copies = copy.unwrap_or(is_read_only);
     if !copies && is_read_only && (!versioned || is_for_torch(py)) {

@@ -1,9 +1,12 @@
 //! `demitasse.dtype` and `demitasse.device`.
 
 use demitasse_tensor::DType;
-use pyo3::exceptions::{PyRuntimeError, PyTypeError, PyValueError};
+use demitasse_tensor::device::Place;
+use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
+
+use crate::error::OrRaise;
 
 /// The type of a tensor's elements. There is one object for each, such as `demitasse.float32`.
 #[pyclass(frozen, name = "dtype", module = "demitasse")]
@@ -56,18 +59,23 @@ pub struct Device {
     index: Option<u32>,
 }
 
-impl Device {
-    pub const CPU: Self = Self { kind: "cpu", index: None };
+impl From<Place> for Device {
+    fn from(place: Place) -> Self {
+        Self { kind: if place.is_some() { "cuda" } else { "cpu" }, index: place.map(u32::from) }
+    }
+}
 
-    /// Fails unless `device`, which is a device or its name, can hold tensors.
-    pub fn require_cpu(device: &Bound<'_, PyAny>) -> PyResult<()> {
-        match Self::new(device, None)? {
-            Self::CPU => Ok(()),
-            other => Err(PyRuntimeError::new_err(format!(
-                "the device is {}, but only the CPU is available",
-                other.__str__()
-            ))),
-        }
+impl Device {
+    const CPU: Self = Self { kind: "cpu", index: None };
+
+    /// The place of a device or of its name, which must exist.
+    pub fn place(device: &Bound<'_, PyAny>) -> PyResult<Place> {
+        let gpu = match Self::new(device, None)? {
+            Self::CPU => return Ok(None),
+            Self { index: Some(index), .. } => u16::try_from(index).unwrap_or(u16::MAX),
+            _ => device.py().import("demitasse._gpus")?.call_method0("current")?.extract()?,
+        };
+        demitasse_runtime::device::require(Some(gpu)).map(|()| Some(gpu)).or_raise()
     }
 }
 

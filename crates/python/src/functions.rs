@@ -16,8 +16,12 @@ use crate::tensor::Tensor;
 
 #[pyfunction]
 pub fn zeros(shape: Vec<usize>, dtype: &ElementType, device: Option<&Bound<'_, PyAny>>) -> PyResult<Tensor> {
-    device.map(Device::require_cpu).transpose()?;
-    Tensor::holding(Values::zeros(dtype.0, &shape).or_raise()?)
+    let place = device.map(Device::place).transpose()?.flatten();
+    let zeros = Variable::new(Values::empty(place, dtype.0, &shape).or_raise()?).or_raise()?;
+    if place.is_some() {
+        zeros.assign(&[], &eager::Operand::Scalar(eager::Scalar::Bool(false))).or_raise()?;
+    }
+    Ok(zeros.into())
 }
 
 #[pyfunction]

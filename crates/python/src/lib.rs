@@ -4,6 +4,7 @@
 
 mod array;
 mod blob;
+mod cuda;
 mod database;
 mod dlpack;
 mod dtype;
@@ -44,6 +45,7 @@ mod _native {
     use crate::{
         array::{array_from_proto, array_to_proto},
         blob::Blob,
+        cuda::{fallback_count, has_lowering, on_gpu_storage, torch_view},
         database::{DatabaseCursor, DatabaseWriter},
         dlpack::from_capsule,
         dtype::{Device, ElementType},
@@ -91,6 +93,7 @@ mod _native {
     #[pymodule_init]
     fn initialize(module: &Bound<'_, PyModule>) -> PyResult<()> {
         crate::python_operator::register(crate::registry());
+        crate::cuda::install();
         crate::dtype::add_all(module)?;
         crate::release::stop_at_exit(module)?;
         module.add("__version__", env!("CARGO_PKG_VERSION"))

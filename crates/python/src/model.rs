@@ -10,6 +10,7 @@ use demitasse_runtime::Error;
 use demitasse_tensor::Tensor as Values;
 use pyo3::prelude::*;
 
+use crate::dtype::Device;
 use crate::error::OrRaise;
 use crate::exchange::values_of;
 use crate::gil::released;
@@ -58,8 +59,10 @@ impl Model {
         outputs: Option<Vec<String>>,
         threads: usize,
         trusted: bool,
+        device: &Bound<'_, PyAny>,
     ) -> PyResult<Self> {
-        released(py, || loader(outputs, threads).trusted(trusted).load(paths)).map(Self).or_raise()
+        let place = Device::place(device)?;
+        released(py, || loader(outputs, threads).place(place).trusted(trusted).load(paths)).map(Self).or_raise()
     }
 
     #[staticmethod]
@@ -68,11 +71,16 @@ impl Model {
     }
 
     #[staticmethod]
-    fn from_onnx(py: Python<'_>, model: &[u8], threads: usize) -> PyResult<Self> {
+    fn from_onnx(py: Python<'_>, model: &[u8], device: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let place = Device::place(device)?;
         let external =
             |location: &str, _, _, _: &[usize]| Err(Error::new(format!("its data in {location:?} is not loaded")));
         let open = || {
-            loader(None, threads).open_imported(import_onnx(crate::registry(), ModelProto::decode(model)?, &external)?)
+            Loader::new().place(place).open_imported(import_onnx(
+                crate::registry(),
+                ModelProto::decode(model)?,
+                &external,
+            )?)
         };
         released(py, open).map(Self).or_raise()
     }

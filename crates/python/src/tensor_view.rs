@@ -34,13 +34,16 @@ impl TensorView {
 
 #[pymethods]
 impl TensorView {
-    /// An array on the tensor's own memory, or a copy if it holds strings.
+    /// An array on the tensor's own memory, or a copy if it holds strings or lies on a GPU.
     ///
     /// It stays valid when the blob is resized or dropped, but no longer shows the blob then.
     #[getter]
     fn data<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyUntypedArray>> {
-        let export =
-            |tensor: &mut Tensor| Ok(has_numpy_type(tensor.dtype()).then(|| sharing::export(tensor)).transpose()?);
+        let export = |tensor: &mut Tensor| {
+            Ok((has_numpy_type(tensor.dtype()) && tensor.place().is_none())
+                .then(|| sharing::export(tensor))
+                .transpose()?)
+        };
         match self.change(py, export)? {
             Some(exported) => array_on_tensor(py, exported),
             None => self.fetch(py),

@@ -19,7 +19,7 @@ fn adapter(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
     py.import(intern!(py, "demitasse._torch"))
 }
 
-fn with_python<T>(work: impl FnOnce(Python<'_>) -> PyResult<T>) -> Result<T> {
+pub fn with_python<T>(work: impl FnOnce(Python<'_>) -> PyResult<T>) -> Result<T> {
     Python::try_attach(work).ok_or_else(|| Error::new("Python is shutting down"))?.map_err(from_exception)
 }
 

@@ -96,7 +96,7 @@ impl Value {
 
 /// The value of a condition, which must be a single bool. `name` is for the error.
 pub fn truth(condition: &Tensor, name: &str) -> Result<bool> {
-    match condition.as_slice::<Bool>() {
+    match condition.to(None)?.as_slice::<Bool>() {
         Ok([value]) => Ok(value.get()),
         _ => Err(Error::new(format!("the condition {name:?} is {condition}, but one bool is wanted"))),
     }

@@ -16,7 +16,7 @@ type WorkspaceKernel = dyn Fn(&Parsed, &WorkspaceCall<'_>) -> Result<()> + Send 
 type ShapeRule = dyn Fn(&Parsed, &mut Inference<'_>) -> Result<()> + Send + Sync;
 type FlopsRule = dyn Fn(&Parsed, &Inference<'_>) -> Result<Dim> + Send + Sync;
 type GradientRule = dyn Fn(&mut Gradient<'_>) -> Result<()> + Send + Sync;
-type OnnxRule = dyn Fn(&Parsed, &Form<'_>) -> Result<()> + Send + Sync;
+pub(crate) type OnnxRule = dyn Fn(&Parsed, &Form<'_>) -> Result<()> + Send + Sync;
 type ExampleMaker = dyn Fn(Example) -> Example + Send + Sync;
 type UpdateRule = dyn Fn(usize, usize) -> bool + Send + Sync;
 
@@ -67,6 +67,8 @@ pub struct Declaration {
     pub host_inputs: &'static [usize],
     /// The outputs that do.
     pub host_outputs: &'static [usize],
+    /// Whether its inputs may lie on any device, since it only copies them or does not read them.
+    pub takes_any_device: bool,
     /// Whether each output element depends only on the input elements that are broadcast to its position.
     pub is_elementwise: bool,
     /// Whether it can run code or touch files, which a model from a stranger must not.
@@ -82,6 +84,7 @@ pub struct Declaration {
     pub(crate) flops: Option<Arc<FlopsRule>>,
     pub(crate) gradient: Option<Arc<GradientRule>>,
     pub(crate) onnx: Option<Arc<OnnxRule>>,
+    pub(crate) device: Option<Arc<OnnxRule>>,
     examples: Vec<Arc<ExampleMaker>>,
 }
 
@@ -173,6 +176,8 @@ impl<'r, A: Arguments> Declare<'r, A> {
             flops: None,
             gradient: None,
             onnx: None,
+            device: None,
+            takes_any_device: false,
             examples: Vec::new(),
         };
         Self { registry, declaration, aliases: Vec::new(), arguments: PhantomData }
@@ -255,6 +260,12 @@ impl<'r, A: Arguments> Declare<'r, A> {
         self
     }
 
+    /// Says that its inputs may lie on any device, since it only copies them or does not read them.
+    pub fn any_device(mut self) -> Self {
+        self.declaration.takes_any_device = true;
+        self
+    }
+
     /// The kernel.
     pub fn run(mut self, kernel: impl Fn(&A, &Call<'_>) -> Result<()> + Send + Sync + 'static) -> Self {
         self.declaration.kernel = Some(Arc::new(move |arguments, call| kernel(typed(arguments), call)));
@@ -317,6 +328,20 @@ impl<'r, A: Arguments> Declare<'r, A> {
     /// Its ONNX form.
     pub fn onnx(mut self, rule: impl Fn(&A, &Form<'_>) -> Result<()> + Send + Sync + 'static) -> Self {
         self.declaration.onnx = Some(Arc::new(move |arguments, form| rule(typed(arguments), form)));
+        self
+    }
+
+    /// What it lowers to on a GPU, where that is not its ONNX form. It may use the engine's private nodes.
+    pub fn device(mut self, rule: impl Fn(&A, &Form<'_>) -> Result<()> + Send + Sync + 'static) -> Self {
+        self.declaration.device = Some(Arc::new(move |arguments, form| rule(typed(arguments), form)));
+        self
+    }
+
+    /// [`Self::device`] for its gradient operator, which has been declared with the same arguments.
+    pub fn device_gradient(self, rule: impl Fn(&A, &Form<'_>) -> Result<()> + Send + Sync + 'static) -> Self {
+        let gradient = self.registry.find(&format!("{}Gradient", self.name())).expect("the gradient is declared first");
+        Self { registry: self.registry, declaration: (*gradient).clone(), aliases: Vec::new(), arguments: PhantomData }
+            .device(rule);
         self
     }
 

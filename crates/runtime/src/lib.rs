@@ -10,6 +10,7 @@ mod blob;
 mod call;
 pub mod data_type;
 mod declaration;
+pub mod device;
 mod error;
 mod example;
 mod gradient;

@@ -91,6 +91,10 @@ impl Step {
 }
 
 fn is_finite(blob: &Blob) -> bool {
-    let values = blob.read().as_tensor().filter(|tensor| tensor.dtype().is_float()).map(Tensor::to_f64s);
+    let values = blob
+        .read()
+        .as_tensor()
+        .filter(|tensor| tensor.dtype().is_float())
+        .map(|tensor: &Tensor| tensor.to(None)?.to_f64s());
     values.and_then(Result::ok).is_none_or(|values| values.iter().all(|value| value.is_finite()))
 }

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 
 use demitasse_tensor::{DType, Dim, Tensor};
 
-use crate::declaration::lacks;
+use crate::declaration::{OnnxRule, lacks};
 use crate::inference::undetermined;
 use crate::operator::guarded;
 use crate::{Fact, Operator, Result, data_type};
@@ -301,12 +301,59 @@ impl<'f, 'a> Wire<'f, 'a> {
         self.combine("Reshape", shape).with("allowzero", 1)
     }
 
+    /// Adds a `Reshape` to the shape of the operator's input at this position.
+    pub fn shaped_as(self, input: usize) -> Result<Self> {
+        let sizes = self.form.dims(input)?.iter().map(|&size| Ok(self.form.size(size)? as i64));
+        Ok(self.reshape_to(self.form.integers(sizes.collect::<Result<Vec<_>>>()?)))
+    }
+
+    /// Adds a comparison of this kind with a float32 constant.
+    #[must_use]
+    pub fn compared(self, kind: &str, bound: f32) -> Self {
+        self.combine(kind, self.form.constant(Tensor::scalar(bound)))
+    }
+
+    /// Adds a `Where` that gives zero unless the condition holds.
+    #[must_use]
+    pub fn kept_if(self, condition: Self) -> Self {
+        condition.select(self, self.form.constant(Tensor::scalar(0f32)))
+    }
+
+    /// Adds a `Where`, of which this is the condition.
+    #[must_use]
+    pub fn select(self, then: Self, otherwise: Self) -> Self {
+        self.form.node("Where", [self, then, otherwise])
+    }
+
     /// Adds a `Shape` that gives the sizes of a range of axes.
     #[must_use]
     pub fn sizes(self, axes: std::ops::Range<usize>) -> Self {
         self.apply("Shape").with("start", axes.start).with("end", axes.end)
     }
 }
+
+macro_rules! arithmetic {
+    ($($name:ident $method:ident),*) => {$(
+        impl std::ops::$name for Wire<'_, '_> {
+            type Output = Self;
+
+            fn $method(self, other: Self) -> Self {
+                self.combine(stringify!($name), other)
+            }
+        }
+
+        /// With a float32 constant.
+        impl std::ops::$name<f32> for Wire<'_, '_> {
+            type Output = Self;
+
+            fn $method(self, other: f32) -> Self {
+                self.combine(stringify!($name), self.form.constant(Tensor::scalar(other)))
+            }
+        }
+    )*};
+}
+
+arithmetic!(Add add, Sub sub, Mul mul, Div div);
 
 impl Operator {
     /// Adds its ONNX form to `graph`, and returns the value of each output that the form states.
@@ -317,10 +364,21 @@ impl Operator {
         input_facts: &[&Fact],
         output_facts: &[&Fact],
     ) -> Result<Vec<Option<WireId>>> {
+        let rule = self.declaration.onnx.as_ref().ok_or_else(|| self.blame(lacks(&self.declaration, "ONNX form")))?;
+        self.lower_by(rule.as_ref(), graph, inputs, input_facts, output_facts)
+    }
+
+    pub(crate) fn lower_by(
+        &self,
+        rule: &OnnxRule,
+        graph: &mut Graph,
+        inputs: &[WireId],
+        input_facts: &[&Fact],
+        output_facts: &[&Fact],
+    ) -> Result<Vec<Option<WireId>>> {
         let outputs = vec![None; output_facts.len()].into();
         let form = Form { graph: graph.into(), inputs, input_facts, output_facts, outputs };
-        let rule = self.declaration.onnx.as_ref().ok_or_else(|| lacks(&self.declaration, "ONNX form"));
-        guarded(|| rule?(&*self.arguments, &form)).map_err(|error| self.blame(error))?;
+        guarded(|| rule(&*self.arguments, &form)).map_err(|error| self.blame(error))?;
         Ok(form.outputs.into_inner())
     }
 }

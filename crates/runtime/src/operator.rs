@@ -3,7 +3,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use demitasse_proto::OperatorDef;
-use demitasse_tensor::{Shape, Tensor, sharing};
+use demitasse_tensor::{Shape, Tensor, device, sharing};
 use parking_lot::Mutex;
 use rand::SeedableRng;
 use rand_xoshiro::Xoshiro256PlusPlus;
@@ -11,6 +11,7 @@ use smallvec::SmallVec;
 
 use crate::call::Input;
 use crate::declaration::{Parsed, lacks};
+use crate::device::Recipes;
 use crate::{Arguments, Call, Declaration, Error, Registry, Result, Value, ensure};
 
 /// Where an operator finds one of its inputs.
@@ -31,6 +32,7 @@ pub struct Operator {
     generator: Mutex<Option<Xoshiro256PlusPlus>>,
     /// The second buffers of outputs that are written in place by a kernel that cannot do so.
     spares: Mutex<Vec<Value>>,
+    pub(crate) recipes: Recipes,
 }
 
 /// Inputs that the kernel reads from somewhere other than their blob, by position.
@@ -45,7 +47,8 @@ impl Operator {
             Ok(((declaration.parse)(&definition)?, declaration))
         };
         let (arguments, declaration) = parse().map_err(|error| error.in_operator(index, &definition))?;
-        Ok(Self { definition, index, declaration, arguments, generator: None.into(), spares: Vec::new().into() })
+        let (generator, spares, recipes) = Default::default();
+        Ok(Self { definition, index, declaration, arguments, generator, spares, recipes })
     }
 
     /// The operator as the net states it.
@@ -78,7 +81,17 @@ impl Operator {
     }
 
     /// Runs it, reusing the outputs' memory. Inputs may be strided, and may overlap the outputs.
+    ///
+    /// Wherever it is placed, it runs on the GPU of the first input that lies on one, and otherwise on the CPU.
+    #[inline]
     pub fn run(&self, sources: &[Source<'_>], outputs: &mut [&mut Value]) -> Result<()> {
+        match device::is_used().then(|| Self::gpu_of_inputs(sources, outputs)).flatten() {
+            Some(gpu) => self.run_on_gpu(gpu, false, sources, outputs),
+            None => self.run_here(sources, outputs),
+        }
+    }
+
+    pub(crate) fn run_here(&self, sources: &[Source<'_>], outputs: &mut [&mut Value]) -> Result<()> {
         let (mut stand_ins, mut displaced) = (StandIns::new(), StandIns::new());
         let result = self
             .separate(sources, outputs, &mut stand_ins, &mut displaced)

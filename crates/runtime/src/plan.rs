@@ -197,6 +197,7 @@ impl Loop<'_> {
     }
 
     fn read_stop(&self, value: &Value) -> Result<bool> {
+        let value = &crate::device::moved(value, None)?;
         match (value, value.as_tensor().map(|tensor| tensor.as_slice::<Bool>())) {
             (Value::Empty, _) => Ok(false),
             (_, Some(Ok([stop]))) => Ok(stop.get()),

@@ -39,6 +39,7 @@ fn shape_of(proto: &TensorProto) -> Result<Shape> {
 
 /// A tensor as a message.
 pub fn tensor_to_proto(tensor: &Tensor) -> Result<TensorProto> {
+    let tensor = &tensor.to(None)?;
     let code = data_type::to_caffe2(tensor.dtype());
     let code = code.ok_or_else(|| Error::unsupported(format!("Caffe2's files cannot hold {}", tensor.dtype())))?;
     let mut proto = TensorProto { dims: signed(tensor.shape()), data_type: Some(code), ..TensorProto::default() };
@@ -98,7 +99,7 @@ pub fn blob_proto(kind: &str) -> BlobProto {
 
 /// Some of a tensor's elements, with the shape of the whole. With `as_bfloat16`, float32 is rounded to that.
 pub fn chunk_to_proto(name: &str, tensor: &Tensor, elements: Range<usize>, as_bfloat16: bool) -> Result<BlobProto> {
-    let values = tensor.reshaped(&[tensor.len()])?.narrow(0, elements.start, elements.len())?;
+    let values = tensor.reshaped(&[tensor.len()])?.narrow(0, elements.start, elements.len())?.to(None)?;
     let data = match as_bfloat16 && tensor.dtype() == DType::F32 {
         true => TensorProto {
             data_type: data_type::to_caffe2(DType::F32),

@@ -2,11 +2,12 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use demitasse_proto::OperatorDef;
+use demitasse_tensor::device::{Place, is_used};
 use smallvec::SmallVec;
 
 use crate::operator::guarded;
 use crate::workspace::WeakWorkspace;
-use crate::{Blob, Declaration, Error, Object, Operator, Result, Source, Value, Workspace, guest};
+use crate::{Blob, Declaration, Error, Object, Operator, Result, Source, Value, Workspace, device, guest};
 
 /// What a kernel declared with `run_in_workspace` sees of one run. No blob is locked.
 #[allow(missing_docs)]
@@ -36,6 +37,7 @@ enum Access {
 /// An operator bound to the blobs of a workspace.
 pub struct Step {
     operator: Operator,
+    place: Place,
     workspace: WeakWorkspace,
     inputs: SmallVec<[Blob; 4]>,
     outputs: SmallVec<[Blob; 2]>,
@@ -48,7 +50,7 @@ impl Step {
     /// Finds the operator's inputs, which must exist, and creates its outputs.
     pub fn new(workspace: &Workspace, operator: Operator) -> Result<Self> {
         let definition = operator.definition();
-        check_device(definition).map_err(|error| operator.blame(error))?;
+        let place = device::place_of(definition.device_option.as_ref()).map_err(|error| operator.blame(error))?;
         let inputs: SmallVec<[Blob; 4]> = definition
             .input
             .iter()
@@ -80,7 +82,7 @@ impl Step {
             outputs[output] = blob.clone();
             locks.push((blob, Access::Write(output)));
         }
-        Ok(Self { operator, workspace: workspace.downgrade(), inputs, outputs, locks, sources })
+        Ok(Self { operator, place, workspace: workspace.downgrade(), inputs, outputs, locks, sources })
     }
 
     /// The operator.
@@ -116,7 +118,7 @@ impl Step {
                     &self.workspace.upgrade().ok_or_else(|| Error::new("its workspace no longer exists"))?;
                 let definition = self.operator.definition();
                 let call = WorkspaceCall { workspace, definition, inputs: &self.inputs, outputs: &self.outputs };
-                kernel(&*self.operator.arguments, &call)
+                kernel(&*self.operator.arguments, &call).and_then(|()| self.upload_outputs())
             };
             return guarded(run).map(|()| true).map_err(|error| self.operator.blame(error));
         }
@@ -144,7 +146,26 @@ impl Step {
         }
         let mut outputs = SmallVec::<[&mut Value; 6]>::new();
         writes.iter_mut().flatten().for_each(|guard| outputs.push(guard));
-        self.operator.run(&sources, &mut outputs).map(|()| true)
+        match self.place.is_some() || is_used() {
+            true => self.operator.run_placed(self.place, &sources, &mut outputs).map(|()| true),
+            false => self.operator.run_here(&sources, &mut outputs).map(|()| true),
+        }
+    }
+
+    /// Moves what a kernel that works on blobs has made on the host, as `Load` does, to the operator's GPU.
+    fn upload_outputs(&self) -> Result<()> {
+        let declaration = self.operator.declaration();
+        for (position, blob) in
+            self.outputs.iter().enumerate().filter(|_| self.place.is_some() && !declaration.has_inline_nets)
+        {
+            let value = blob.read().clone();
+            if value.as_tensor().is_some_and(|tensor| tensor.place().is_none())
+                && !declaration.host_outputs.contains(&position)
+            {
+                blob.set(device::moved(&value, self.place)?);
+            }
+        }
+        Ok(())
     }
 }
 
@@ -157,16 +178,4 @@ fn create_inner_outputs(workspace: &Workspace, declaration: &Declaration, defini
             .find(inner.kind())
             .inspect(|declaration| create_inner_outputs(workspace, declaration, inner));
     }
-}
-
-fn check_device(definition: &OperatorDef) -> Result<()> {
-    // MKLDNN and IDEEP name libraries that ran on the CPU.
-    let name = match definition.device_option.as_ref().and_then(|device| device.device_type).unwrap_or(0) {
-        0 | 2 | 5 => return Ok(()),
-        1 => "CUDA".into(),
-        6 => "HIP".into(),
-        other => format!("the device type {other}"),
-    };
-    Err(Error::unsupported(format!("it is placed on {name}, but only the CPU is available"))
-        .help("remove the device option, or open the model with demitasse.load(..., device=\"cpu\")"))
 }

@@ -9,8 +9,11 @@ impl Tensor {
         if dtype == self.dtype {
             return Ok(self.clone());
         }
-        let mut target = Self::zeros(dtype, &self.shape)?;
-        target.convert_from(&self.contiguous()?)?;
+        let mut target = Self::empty(self.place(), dtype, &self.shape)?;
+        match self.place() {
+            Some(_) => crate::device::accelerator()?.copy(&target, self)?,
+            None => target.convert_from(&self.contiguous()?)?,
+        }
         Ok(target)
     }
 

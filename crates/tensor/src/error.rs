@@ -20,6 +20,10 @@ pub enum TensorError {
     Strided,
     #[error("shared memory could not be had: {0}")]
     SharedMemory(#[from] std::io::Error),
+    #[error("the tensor lies on cuda:{0}, but one on the CPU is wanted")]
+    OnGpu(u16),
+    #[error("{0}")]
+    Device(String),
     #[error("{0}")]
     View(String),
     #[error("the rows of the shape {found:?} cannot follow those of {wanted:?}")]

@@ -1,6 +1,7 @@
 //! Element types, storage and strided views.
 
 mod cast;
+pub mod device;
 mod dim;
 mod dtype;
 mod element;

@@ -142,6 +142,7 @@ pub fn location(tensor: &Tensor) -> Option<Location> {
 
 /// Moves the tensor's whole storage to shared memory, where [`sharing::moved`] then finds it for each view.
 pub fn relocate(tensor: &Tensor) -> Result<()> {
+    tensor.require_host()?;
     if tensor.dtype == DType::String {
         return Err(TensorError::View("strings cannot lie in shared memory".into()));
     }

@@ -45,6 +45,19 @@ pub fn alias(tensor: &mut Tensor) -> Result<Tensor> {
     Ok(tensor.clone())
 }
 
+/// A clone through which a device may write the tensor. Memory that other clones rely on is copied first.
+pub fn for_writing(tensor: &mut Tensor) -> Result<Tensor> {
+    tensor.prepare_write()?;
+    Ok(tensor.clone())
+}
+
+/// A view of the host's memory that can be exported for one call, without the tensor itself counting as exposed.
+pub fn lend(tensor: &Tensor) -> Tensor {
+    let mut storage = Storage::foreign(tensor.storage.data, tensor.storage.bytes, true, Box::new(tensor.clone()));
+    storage.gpu = tensor.place();
+    Tensor { storage: Arc::new(storage), ..tensor.clone() }
+}
+
 /// Whether writes to this tensor show through another.
 #[inline]
 pub fn is_alias(tensor: &Tensor) -> bool {
@@ -162,6 +175,9 @@ pub fn assign(target: &Tensor, source: &Tensor) -> Result<()> {
         return assign(target, &source.deep_copy()?);
     }
     target.storage.writes.fetch_add(1, Relaxed);
+    if target.place().or(source.place()).is_some() {
+        return crate::device::accelerator()?.copy(target, source);
+    }
     let (from_strides, to_strides): (Strides, Strides) = (source.strides(), target.strides());
     let span = addresses(target);
     let start = target.storage.data.as_ptr().with_addr(span.start);
@@ -255,6 +271,9 @@ pub unsafe fn import(memory: Foreign<'_>) -> Result<Tensor> {
 
 /// A view that leaves the memory alone: writing to it, or to a clone of it, makes a private copy.
 pub fn protect(tensor: Tensor) -> Tensor {
+    if tensor.place().is_some() {
+        return tensor;
+    }
     let (data, bytes, view) = (tensor.storage.data, tensor.storage.bytes, tensor.clone());
     Tensor { storage: Arc::new(Storage::foreign(data, bytes, false, Box::new(tensor))), ..view }
 }

@@ -23,6 +23,8 @@ pub(crate) struct Storage {
     /// Code that does not count its writes can reach this memory.
     pub(crate) exposed: AtomicBool,
     pub(crate) read_only: bool,
+    /// On a GPU, `data` is an address of the GPU's, and must never be read.
+    pub(crate) gpu: Option<u16>,
     /// It comes after `owner`, so that keepsakes are dropped once the memory has been given back.
     pub(crate) extras: OnceLock<Box<Extras>>,
 }
@@ -33,6 +35,7 @@ pub(crate) struct Extras {
     pub(crate) keepsakes: Mutex<Vec<Arc<dyn Any + Send + Sync>>>,
     /// Where the contents have moved to.
     pub(crate) successor: OnceLock<Arc<Storage>>,
+    pub(crate) original: OnceLock<crate::device::Original>,
 }
 
 enum Owner {
@@ -59,6 +62,7 @@ impl Storage {
             aliased: false.into(),
             exposed: false.into(),
             read_only: false,
+            gpu: None,
             extras: OnceLock::new(),
         }
     }

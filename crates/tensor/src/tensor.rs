@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use smallvec::SmallVec;
 
+use crate::device::{Place, accelerator};
 use crate::storage::Storage;
 use crate::{DType, Element, Result, TensorError, by_size};
 
@@ -134,6 +135,7 @@ impl Tensor {
     #[inline]
     pub fn bits<T: Element>(&self) -> Result<&[T]> {
         self.check_dtype::<T>(self.dtype.size() == size_of::<T>())?;
+        self.require_host()?;
         if !self.is_contiguous() {
             return Err(TensorError::Strided);
         }
@@ -147,6 +149,7 @@ impl Tensor {
     #[inline]
     pub fn bits_mut<T: Element>(&mut self) -> Result<&mut [T]> {
         self.check_dtype::<T>(self.dtype.size() == size_of::<T>())?;
+        self.require_host()?;
         self.prepare_write()?;
         // SAFETY: as in `bits`. Either no other tensor views the storage, or whoever aliased it keeps borrows apart.
         Ok(unsafe { std::slice::from_raw_parts_mut(self.first().cast(), self.len) })
@@ -168,6 +171,11 @@ impl Tensor {
     #[doc(hidden)]
     #[inline]
     pub fn reset(&mut self, dtype: DType, shape: &[usize]) -> Result<()> {
+        self.reset_in(None, dtype, shape)
+    }
+
+    #[inline]
+    fn reset_in(&mut self, place: Place, dtype: DType, shape: &[usize]) -> Result<()> {
         let len = element_count(dtype, shape)?;
         let same_kind = dtype == self.dtype || (dtype != DType::String && self.dtype != DType::String);
         let keeps_memory = if self.is_alias() {
@@ -175,8 +183,8 @@ impl Tensor {
         } else {
             same_kind && self.offset == 0 && len * dtype.size() <= self.storage.bytes && self.is_sole_owner()
         };
-        if !keeps_memory {
-            *self = Self::zeros(dtype, shape)?;
+        if !keeps_memory || self.place() != place {
+            *self = Self::empty(place, dtype, shape)?;
             return Ok(());
         }
         self.storage.writes.fetch_add(1, Relaxed);
@@ -191,8 +199,17 @@ impl Tensor {
         if crate::sharing::overlap(self, source) && self.is_alias() {
             return self.copy_from(&source.deep_copy()?);
         }
-        self.reset(source.dtype, &source.shape)?;
-        by_size!(source.dtype, T => source.gather_into(self.bits_mut::<T>()?))
+        self.reset_in(source.place(), source.dtype, &source.shape)?;
+        self.fill_from(source)
+    }
+
+    /// Copies into a contiguous tensor of the same place, type and shape, which is ours to write.
+    #[inline]
+    fn fill_from(&mut self, source: &Self) -> Result<()> {
+        match self.place() {
+            Some(_) => accelerator()?.copy(self, source),
+            None => by_size!(source.dtype, T => source.gather_into(self.bits_mut::<T>()?)),
+        }
     }
 
     /// Adds rows of the same type and shape at the end. It keeps room for more, so that many appends take linear time.
@@ -218,8 +235,8 @@ impl Tensor {
 
     /// A contiguous copy that shares nothing.
     pub fn deep_copy(&self) -> Result<Self> {
-        let mut copy = Self::zeros(self.dtype, &self.shape)?;
-        by_size!(self.dtype, T => self.gather_into(copy.bits_mut::<T>()?))?;
+        let mut copy = Self::empty(self.place(), self.dtype, &self.shape)?;
+        copy.fill_from(self)?;
         Ok(copy)
     }
 
@@ -251,6 +268,7 @@ impl Tensor {
     /// Every element of the storage as a `T`, and the index of this view's first one.
     pub(crate) fn whole_storage<T: Element>(&self) -> Result<(&[T], usize)> {
         self.check_dtype::<T>(self.dtype.size() == size_of::<T>())?;
+        self.require_host()?;
         let (data, size) = (self.storage.data.as_ptr(), size_of::<T>());
         // SAFETY: as in `bits`; the storage's start is aligned to the element size too, and all of it is initialised.
         Ok((unsafe { std::slice::from_raw_parts(data.cast(), self.storage.bytes / size) }, self.offset / size))

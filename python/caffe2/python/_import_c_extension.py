@@ -5,7 +5,7 @@ from typing import Any
 
 from caffe2.python._database import DB, Mode, Transaction, create_db, registered_dbs
 from caffe2.python._workspace_object import StringifyBlobName, StringifyNetName, Workspace, named
-from demitasse import _native
+from demitasse import _gpus, _native
 from demitasse._native import BackgroundPlan, Blob, Net, Observer, OpSchema, TensorCPU
 
 __all__ = [
@@ -23,11 +23,21 @@ __all__ = [
     "registered_dbs",
 ]
 
-has_cuda_support = has_hip_support = has_gpu_support = False
+has_hip_support = False
 has_mkldnn = use_mkldnn = use_rocm = use_trt = is_asan = False
 # The library is not used here. Programs read this to learn whether `Save` can write floats as bfloat16, and it can.
 has_fbgemm = True
 define_caffe2_no_operator_schema = False
+
+
+num_cuda_devices = _gpus.count
+
+
+def __getattr__(name: str) -> bool:
+    """These two are found when they are first asked for, since that can import PyTorch."""
+    if name not in ("has_cuda_support", "has_gpu_support"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _gpus.count() > 0
 
 
 def global_init(args: Sequence[str]) -> None:

@@ -1,5 +1,6 @@
 """Feeds, runs and fetches, in the current workspace."""
 
+import importlib
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -38,30 +39,42 @@ SwitchWorkspace = C.switch_workspace
 Workspaces = C.workspaces
 
 GpuDeviceType = caffe2_pb2.CUDA
-has_cuda_support = C.has_cuda_support
 has_fbgemm = C.has_fbgemm
-has_gpu_support = C.has_gpu_support
 has_hip_support = C.has_hip_support
 is_asan = C.is_asan
 
 
+def __getattr__(name: str) -> bool:
+    if name not in ("has_cuda_support", "has_gpu_support"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return NumGpuDevices() > 0
+
+
 def NumGpuDevices() -> int:
-    return 0
+    return C.num_cuda_devices()
 
 
 NumCudaDevices = NumGpuDevices
 
 
 def GetCUDAVersion() -> int:
-    """Zero, which is how a build without CUDA answers."""
+    """As in 12040 for 12.4, and zero without a GPU."""
+    version = importlib.import_module("torch").version.cuda if NumGpuDevices() else None
+    major, minor, *_ = map(int, (version or "0.0").split("."))
+    return 1000 * major + 10 * minor
+
+
+def GetCuDNNVersion() -> int:
+    return NumGpuDevices() and (importlib.import_module("torch").backends.cudnn.version() or 0)
+
+
+def GetHIPVersion() -> int:
     return 0
 
 
-GetCuDNNVersion = GetHIPVersion = GetCUDAVersion
-
-
 def GetGpuPeerAccessPattern() -> Any:
-    return np.zeros((NumGpuDevices(),) * 2, bool)
+    """PyTorch copies between any two GPUs, through the host where it must."""
+    return np.ones((NumGpuDevices(),) * 2, bool)
 
 
 def IsNUMAEnabled() -> bool:

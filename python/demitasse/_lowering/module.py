@@ -1,47 +1,20 @@
 """A whole model as the source of a `torch.nn.Module`, and as that module."""
 
-import hashlib
-import linecache
 import re
-from typing import Any
 
 import torch
 
 from demitasse._native import Tensor
 
 from .graph import Lowered
-from .helper_sources import needed_by
+from .source import executed, with_helpers
 from .writer import Writer, dtype_name
-
-_IMPORTS = """import json
-import math
-from pathlib import Path
-
-import torch
-import torch.nn.functional as F
-from torch import Tensor, nn"""
 
 _LOAD = '''def load(path: str | Path | None = None) -> Model:
     """The model with its weights, which lie beside this file unless a path is given. Call `train()` to fine-tune."""
     model = Model()
     model.load_state_dict(read_safetensors(Path(path or Path(__file__).with_suffix(".safetensors"))))
     return model.eval()'''
-
-
-def with_helpers(*parts: str) -> str:
-    """A file of these definitions, with the helpers and the imports that they need."""
-    body = "\n\n\n".join([*parts, *needed_by("\n".join(parts))])
-    imports = [line for line in _IMPORTS.split("\n") if not line or re.search(rf"\b{line.split()[-1]}\b", body)]
-    return "\n".join(imports).strip() + f"\n\n\n{body}\n"
-
-
-def executed(source: str) -> dict[str, Any]:
-    """What some source defines. Tracebacks and debuggers can show its lines."""
-    name = f"<demitasse {hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()[:12]}>"
-    linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
-    definitions: dict[str, Any] = {"__name__": __name__}
-    exec(compile(source, name, "exec"), definitions)
-    return definitions
 
 
 def _class(lowered: Lowered) -> tuple[str, dict[str, Tensor]]:

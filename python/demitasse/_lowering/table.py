@@ -189,6 +189,11 @@ def _roi_align(c: Call) -> str:
     return invoke("roi_align", *c.all(), size=size, **options, aligned=aligned != "output_half_pixel")
 
 
+def _conv_gradients(c: Call) -> str:
+    options = {name: c.get(name) for name in ("stride", "pads", "dilation", "groups")}
+    return _first(c, invoke("conv_gradients", *c.all(), **options, to_input=c.output_count > 1))
+
+
 def _first(c: Call, results: str) -> str:
     """As many of a tuple of results as the node has outputs."""
     return f"{results}[0]" if c.output_count == 1 else f"{results}[:{c.output_count}]"
@@ -312,5 +317,24 @@ RULES: dict[str, Rule] = {
     "Transpose": lambda c: f"{c[0]}.permute({c.get('perm') or f'list(range({c[0]}.dim()))[::-1]'})",
     "Unique": lambda c: _first(c, invoke("unique", c[0], in_order=bool(c.get("sorted", 1)))),
     "Unsqueeze": _unsqueeze,
-    "Where": lambda c: invoke("torch.where", *c.all()),
+    "Where": lambda c: invoke("torch.where", c[0], c[1], c.operand(2)),
+}
+
+# What ONNX has no word for. Only the CUDA device meets these. The writer knows one more, `Rounds`.
+RULES |= {
+    "AddRows": lambda c: f"{c[0]}.index_add_(0, {c[1]}, {c[2]})",
+    "BatchNormGradient": lambda c: invoke(
+        "batch_norm_gradients", *c.all(), training=bool(c.get("training")), eps=c.get("epsilon")
+    ),
+    "BatchNormTraining": lambda c: invoke(
+        "batch_norm_training", *c.all(), momentum=c.get("momentum"), eps=c.get("epsilon")
+    ),
+    "ConvGradient": _conv_gradients,
+    "Gradient": lambda c: _first(c, invoke("gradients", *c.all())),
+    "Occurrences": lambda c: f"occurrences({c[0]})",
+    "PutRows": lambda c: f"{c[0]}.index_copy_(0, {c[1]}, {c[2]})",
+    "RandomUniformLike": lambda c: f"torch.rand_like({c[0]})",
+    "RepeatRows": lambda c: f"{c[0]}.repeat_interleave({c[1]}, 0, output_size={c.get('rows')})",
+    "SumBags": lambda c: f"F.embedding_bag({c[1]}.long(), {c[0]}, {c[2]}.cumsum(0) - {c[2]}, mode='sum')",
+    "Track": lambda c: f"{c[0]}.detach().requires_grad_()",
 }

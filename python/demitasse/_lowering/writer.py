@@ -3,7 +3,7 @@
 import keyword
 import re
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Container, Iterable
 
 import numpy as np
 
@@ -12,15 +12,19 @@ from demitasse._native import Tensor
 
 from .call import Call, literal
 from .graph import Lowered, Node, walk
-from .helper_sources import HELPERS
+from .source import HELPERS
 from .table import RULES
 
 _RESERVED = {"torch", "nn", "F", "self", "device", "int", "float", "bool", "list", "max", "min", *HELPERS}
 
 # Their results are data, even if their inputs are sizes.
-_MAKE_DATA = {"ConstantOfShape", "Expand", "If", "Range", "Tile"}
+_MAKE_DATA = {"ConstantOfShape", "Expand", "If", "PutRows", "Range", "Rounds", "Tile"}
 
 _LONGEST_LITERAL = 16
+
+
+class UnwritableError(RuntimeError):
+    """Some nodes have no counterpart."""
 
 
 def _identifier(text: str, taken: Container[str]) -> str:
@@ -37,14 +41,16 @@ def _identifier(text: str, taken: Container[str]) -> str:
 class Writer:
     """The body of one function. Constants are attributes of `self`, whose other attributes are `occupied`."""
 
-    def __init__(self, lowered: Lowered, occupied: Container[str] = (), training: str = "False") -> None:
+    def __init__(
+        self, lowered: Lowered, occupied: Container[str] = (), training: str = "False", on_host: Iterable[int] = ()
+    ) -> None:
         self.lowered, self.training, self._occupied = lowered, training, occupied
         self.stored: dict[str, Tensor] = {}
         self.trained: set[str] = set()
         self._attributes: dict[int, str] = {}
         self._names: dict[int, str] = {}
         self._live: set[str] = set()
-        self._on_host: set[int] = set()
+        self._on_host = set(on_host)
         self._failures: dict[str, None] = {}
         self._reads = Counter(wire for node in walk(lowered.nodes) for wire in node.inputs)
         self._reads.update(wire for node in walk(lowered.nodes) for _, results in node.branches for wire in results)
@@ -55,7 +61,7 @@ class Writer:
         """The statements, up to but without the `return`."""
         lines = self._statements(self.lowered.nodes)
         if self._failures:
-            raise RuntimeError("these cannot be written in PyTorch:\n" + "\n".join(self._failures))
+            raise UnwritableError("these cannot be written in PyTorch:\n" + "\n".join(self._failures))
         return lines
 
     def results(self) -> list[str]:
@@ -74,7 +80,9 @@ class Writer:
         """An expression for the value as a tensor."""
         constant = self.lowered.constants.get(wire)
         if constant is None:
-            return self._names[wire] + (".to(device)" if wire in self._on_host and not on_host else "")
+            return self._names[wire] + (
+                ".to(device, non_blocking=True)" if wire in self._on_host and not on_host else ""
+            )
         if on_host and self.is_small(wire):
             return f"torch.tensor({literal(constant.tolist())}, dtype=torch.{dtype_name(constant)})"
         if wire not in self._attributes:
@@ -98,7 +106,12 @@ class Writer:
 
     def _statements(self, nodes: list[Node]) -> list[str]:
         lines = []
-        for node in nodes:
+        for position, node in enumerate(nodes):
+            if node.kind == "Rounds":
+                # All that follows is the body of a loop, which reads its inputs again.
+                self._reads.update(self._names.keys())
+                opening = f"for {self._targets(node)} in rounds({Call(self, node, on_host=False)[0]}):"
+                return [*lines, opening, *(f"    {line}" for line in self._statements(nodes[position + 1 :]))]
             if node.kind == "If":
                 lines += self._branches(node)
             elif not self._dequantizes_weight(node):

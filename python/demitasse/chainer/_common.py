@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
 import torch
 
-from demitasse import asarray
+from demitasse import asarray, astensor
 
 
 def free_name(owner: object, name: str) -> str:
@@ -16,7 +17,24 @@ def free_name(owner: object, name: str) -> str:
 def shares(array: Any, tensor: torch.Tensor) -> bool:
     """Whether the array is still a view of the whole tensor."""
     current = asarray(tensor)
-    return bool(array.__array_interface__ == current.__array_interface__)
+    if isinstance(array, np.ndarray) and isinstance(current, np.ndarray):
+        return bool(array.__array_interface__ == current.__array_interface__)
+    layouts = [(each.data.ptr, each.dtype, each.shape, each.strides) for each in (array, current) if is_on_gpu(each)]
+    return len(layouts) == 2 and layouts[0] == layouts[1]
+
+
+def is_on_gpu(array: Any) -> bool:
+    return hasattr(array, "__cuda_array_interface__")
+
+
+def copied(array: Any) -> torch.Tensor:
+    """A tensor with the values of an array of NumPy or CuPy, on its device."""
+    return astensor(array.copy() if is_on_gpu(array) else np.array(array, order="C"))
+
+
+def shared(value: Any) -> torch.Tensor:
+    """A tensor on the memory of an array, or on a copy of a number."""
+    return astensor(value if is_on_gpu(value) else np.asarray(value))
 
 
 def flatten(value: Any, kinds: type | tuple[type, ...]) -> tuple[list[Any], Callable[[Iterable[Any]], Any]]:

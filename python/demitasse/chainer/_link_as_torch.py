@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from demitasse import asarray, astensor
-from demitasse.chainer._common import flatten, free_name, shares
+from demitasse.chainer._common import copied, flatten, free_name, is_on_gpu, shared, shares
 from demitasse.chainer._library import chainer
 
 
@@ -20,7 +20,7 @@ class _Call(torch.autograd.Function):
         # Chainer keeps views of these, and saving them makes torch refuse a backward pass after they have changed.
         ctx.save_for_backward(*tensors)
         # Chainer may keep a result too, and the caller may go on to work in place.
-        return tuple(astensor(np.array(result.array)) for result in ctx.results)
+        return tuple(copied(result.array) for result in ctx.results)
 
     @staticmethod
     @torch.autograd.function.once_differentiable  # type: ignore[misc,untyped-decorator,unused-ignore]
@@ -34,7 +34,7 @@ class _Call(torch.autograd.Function):
         seeds = [chainer.Variable(asarray(grad.contiguous())) for _, grad in pairs]
         found = dict(zip(map(id, wanted), chainer.grad(results, wanted, seeds), strict=True))
         grads = (found.get(id(source)) for source in ctx.sources)
-        return None, *(None if grad is None else astensor(np.array(grad.array)) for grad in grads)
+        return None, *(None if grad is None else copied(grad.array) for grad in grads)
 
 
 class LinkAsTorchModel(torch.nn.Module):
@@ -68,9 +68,9 @@ class LinkAsTorchModel(torch.nn.Module):
             self.register_parameter(own, tensors.setdefault(id(parameter.array), tensor))
             self._shared[own] = name, parameter.array
         for name in sorted(link._persistent):
-            if isinstance(value := getattr(link, name), np.ndarray | np.number | int | float):
+            if isinstance(value := getattr(link, name), np.ndarray | np.number | int | float) or is_on_gpu(value):
                 own = free_name(self, name)
-                self.register_buffer(own, astensor(np.asarray(value)))
+                self.register_buffer(own, shared(value))
                 self._shared[own] = name, value
 
     def _parts(self) -> Iterator["LinkAsTorchModel"]:
@@ -83,8 +83,8 @@ class LinkAsTorchModel(torch.nn.Module):
             owner, field = (held, "array") if isinstance(held, chainer.Variable) else (self.link, name)
             value = getattr(owner, field)
             if value is not last:
-                tensor.data = astensor(np.asarray(value))
-            elif not isinstance(value, np.ndarray):
+                tensor.data = shared(value)
+            elif not (isinstance(value, np.ndarray) or is_on_gpu(value)):
                 setattr(owner, field, tensor.item())
             elif not shares(value, tensor):
                 setattr(owner, field, asarray(tensor))
@@ -94,6 +94,10 @@ class LinkAsTorchModel(torch.nn.Module):
         self._synchronize()
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call,unused-ignore]
         self._synchronize()
+        for parameter in self.link.params():
+            # The arrays are there already, but the link keeps a note of its device.
+            self.link.to_device(chainer.backend.get_device_from_array(parameter.array))
+            break
         return self
 
     def _save_to_state_dict(self, *arguments: Any) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from demitasse import asarray, astensor
-from demitasse.chainer._common import flatten, free_name, shares
+from demitasse.chainer._common import copied, flatten, free_name, is_on_gpu, shares
 from demitasse.chainer._library import chainer
 
 
@@ -28,7 +28,7 @@ class _Parameter(chainer.Parameter):  # type: ignore[misc,name-defined]
         self.tensor = tensor
         if not shares(self.array, tensor):
             super()._set_array(asarray(tensor))
-            self._frozen_grad = None
+            self._frozen_grad = self._device = None
 
     def _set_array(self, d: Any, *, layout_check: bool = True) -> None:
         # Rebinding the array would end the sharing without a word.
@@ -48,7 +48,9 @@ class _Parameter(chainer.Parameter):  # type: ignore[misc,name-defined]
         if self.tensor is None or not self.tensor.requires_grad:
             self._frozen_grad = array
         else:
-            self.tensor.grad = None if array is None else astensor(np.require(array, requirements="CW"))
+            self.tensor.grad = (
+                None if array is None else astensor(array if is_on_gpu(array) else np.require(array, None, ["C", "W"]))
+            )
 
     @property
     def _grad_var(self) -> Any:
@@ -74,8 +76,7 @@ class _Call(chainer.Function):  # type: ignore[misc,name-defined]
     def forward(self, arrays: tuple[Any, ...]) -> tuple[Any, ...]:
         # The module gets copies, since it may work in place on arrays that Chainer keeps for its own backward pass.
         self.sources = [
-            torch.tensor(np.require(array, requirements="C"), requires_grad=wanted)
-            for array, wanted in zip(arrays, self.differentiate, strict=False)
+            copied(array).requires_grad_(wanted) for array, wanted in zip(arrays, self.differentiate, strict=False)
         ]
         arguments, keywords = self.restore_arguments(source.clone() for source in self.sources)
         self.results, self.restore_results = flatten(self.module(*arguments, **keywords), torch.Tensor)
@@ -83,9 +84,7 @@ class _Call(chainer.Function):  # type: ignore[misc,name-defined]
 
     def backward(self, _: Any, gradients: tuple[Any, ...]) -> tuple[Any, ...]:
         pairs = zip(self.results, gradients, strict=True)
-        seeds = {
-            result: torch.tensor(np.array(grad)) for result, grad in pairs if grad is not None and result.requires_grad
-        }
+        seeds = {result: copied(grad) for result, grad in pairs if grad is not None and result.requires_grad}
         for source in self.sources:
             source.grad = None
         torch.autograd.backward(list(seeds), list(seeds.values()), retain_graph=True)
@@ -156,6 +155,13 @@ class TorchModule(chainer.Chain):  # type: ignore[misc,name-defined]
         for link in self.links():
             link._follow()
 
+    def device_resident_accept(self, visitor: Any) -> None:
+        """Chainer's `to_device` and its kin. PyTorch moves the tensors, so that they stay shared."""
+        self.module.to(astensor(visitor.visit_array(np.zeros(1, np.float32))).device)
+        for link in self.links():
+            visitor.visit_device_resident(link)
+            link._follow()
+
     def params(self, include_uninit: bool = True) -> Any:
         self._follow()
         return super().params(include_uninit)
@@ -170,13 +176,13 @@ class TorchModule(chainer.Chain):  # type: ignore[misc,name-defined]
 
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
         """Calls the module. Arrays and Chainer variables give Chainer variables, and tensors give tensors."""
-        inputs, restore = flatten((arguments, keywords), (chainer.Variable, np.ndarray))
+        inputs, restore = flatten((arguments, keywords), (chainer.Variable, *chainer.get_array_types()))
         with _in_chainers_mode(self.module):
             if not inputs:
                 return self.module(*arguments, **keywords)
             variables = [chainer.as_variable(value) for value in inputs]
             call = _Call(self.module, restore, [each.requires_grad and each.dtype.kind == "f" for each in variables])
-            results = call(*variables, chainer.Variable(np.zeros((), np.float32)))
+            results = call(*variables, chainer.Variable(variables[0].device.send(np.zeros((), np.float32))))
         return call.restore_results(results if isinstance(results, tuple) else [results])
 
     def copy(self, mode: str = "share") -> "TorchModule":

@@ -9,6 +9,7 @@ use demitasse_graph::{Dataflow, Node, ValueId};
 use demitasse_kernels::with_threads;
 use demitasse_proto::{NetDef, OperatorDef};
 use demitasse_runtime::{Error, Fact, Registry, Result, Value, Workspace, ensure, guarded};
+use demitasse_tensor::device::{self, Place};
 use demitasse_tensor::{Tensor, sharing};
 use parking_lot::Mutex;
 
@@ -30,6 +31,8 @@ pub struct Options {
     pub threads: usize,
     /// Whether the nets may run code and touch files.
     pub trusted: bool,
+    /// The GPU to run on, if any.
+    pub place: Place,
 }
 
 /// What feeding a name does.
@@ -52,6 +55,7 @@ pub struct Model {
     inputs: Vec<Port>,
     outputs: Vec<Port>,
     threads: usize,
+    place: Place,
     program: Mutex<Arc<Program>>,
     /// What each variable holds when it is not fed.
     remembered: Mutex<Vec<Option<Value>>>,
@@ -98,6 +102,7 @@ impl Model {
         mut predict: NetDef,
         options: &Options,
     ) -> Result<Self> {
+        demitasse_runtime::device::require(options.place)?;
         predict.op.iter_mut().try_for_each(|operator| admit(registry, operator, options.trusted))?;
         let mut flow = Dataflow::new(registry, std::mem::take(&mut predict.op))?;
         let (workspace, mut fills) = (Workspace::new(registry), Fills::default());
@@ -164,6 +169,14 @@ impl Model {
                 .map(|(position, &source)| (flow.names[source].clone(), Role::Variable(position))),
         );
 
+        if let Some(node) = flow
+            .nodes
+            .iter()
+            .find(|node| options.place.is_some() && !node.is_merge && node.operator.declaration().needs_workspace())
+        {
+            let error = Error::unsupported("it needs a workspace, which a model on a GPU does not have");
+            return Err(node.operator.blame(error.help("load it with device=\"cpu\", or run its net in a workspace")));
+        }
         let interpreter = needs_workspace.then(|| Interpreter::new(workspace, &flow)).transpose()?;
         let remembered = variables.iter().map(|&variable| values[variable].clone()).collect();
         let results =
@@ -187,6 +200,7 @@ impl Model {
             structure,
             roles,
             threads: options.threads,
+            place: options.place,
             program: Mutex::new(Arc::new(program)),
             remembered: Mutex::new(remembered),
             arenas: Mutex::default(),
@@ -209,6 +223,12 @@ impl Model {
     /// A weight that is fed keeps that value. So does a blob that the net reads and then overwrites, and runs that
     /// read such state take turns.
     pub fn run(&self, feeds: &[(&str, Tensor)], timings: Option<&mut Vec<Timing>>) -> Result<Vec<Tensor>> {
+        if let Some((name, tensor)) = feeds.iter().find(|(_, tensor)| self.place.is_none() && tensor.place().is_some())
+        {
+            let found = device::name(tensor.place());
+            return Err(Error::new(format!("{name:?} lies on {found}, but the model runs on the CPU"))
+                .help(format!("load it with device={found:?}")));
+        }
         guarded(|| {
             with_threads(self.threads, || match &self.interpreter {
                 Some(interpreter) => {
@@ -229,7 +249,10 @@ impl Model {
         let turn = overwritten().any(|position| fed[position].is_none()).then_some(remembered);
 
         let mut arena = self.arenas.lock().pop().unwrap_or_default();
-        let results = program.run(&self.structure, values, &mut arena, timings);
+        let results = match self.place {
+            Some(gpu) => program.run_on_gpu(&self.structure, values, gpu),
+            None => program.run(&self.structure, values, &mut arena, timings),
+        };
         self.arenas.lock().push(arena);
         let mut results = results.map_err(|error| match unfed {
             Some(name) => error.help(format!("the input {name:?} was not fed, so it holds its placeholder")),
@@ -273,7 +296,7 @@ impl Model {
             }
             match self.role(name)? {
                 Role::Variable(position) => fed[position] = Some(tensor.contiguous()?.into()),
-                Role::Weight(source) => _ = weights.insert(source, tensor),
+                Role::Weight(source) => _ = weights.insert(source, tensor.to(None)?),
                 Role::Unused => {}
             }
         }
@@ -286,7 +309,7 @@ impl Model {
             self.structure.flow.sources.iter().filter_map(|&source| Some((source, current.facts[source].to_value()?)));
         let new = weights
             .into_iter()
-            .map(|(source, tensor)| Ok((source, sharing::snapshot(tensor)?.into())))
+            .map(|(source, tensor)| Ok((source, sharing::snapshot(&tensor)?.into())))
             .collect::<Result<Vec<_>>>()?;
         let program = Arc::new(Program::new(&self.structure, old.chain(new))?);
         if keep {

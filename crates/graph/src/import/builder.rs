@@ -11,6 +11,8 @@ use demitasse_tensor::{DType, Tensor};
 use super::Val;
 use crate::dataflow::either;
 
+type Weights = Vec<(String, Tensor)>;
+
 pub(super) struct Known {
     /// The ONNX value that it is, if any, or else the one that it is a step towards.
     pub name: String,
@@ -163,7 +165,7 @@ impl<'r> Builder<'r> {
     }
 
     /// The operators that give a named value, and the weights that they read.
-    pub fn finish(&self, outputs: &[Val<'r>]) -> Result<(Vec<OperatorDef>, Vec<(String, Tensor)>)> {
+    pub fn finish(&self, outputs: &[Val<'r>]) -> Result<(Vec<OperatorDef>, Weights)> {
         self.check()?;
         let mut values = self.values.take();
         let mut order: Vec<_> = (0..values.len()).collect();

@@ -3,6 +3,7 @@
 use demitasse_kernels::conv_weight_gradient;
 use demitasse_proto::Argument;
 use demitasse_runtime::Port::{In, InGrad, OutGrad};
+use demitasse_runtime::onnx::Form;
 use demitasse_runtime::{Arguments, Call, Gradient, Inference, Registry, Result, read_argument};
 use demitasse_tensor::Dim;
 
@@ -43,6 +44,33 @@ impl<C: Convolution> Backward<C> {
         facts.set(1, facts.dtype(1)?, [self.forward.common().window.order.split(facts.dims(2)?)?.1])
     }
 
+    fn on_device(&self, form: &Form<'_>) -> Result<()> {
+        let (conv, input, to_input) =
+            (self.forward.common(), form.dims(0)?, form.output_count() > self.input_position());
+        let (order, rank, slides) = (conv.window.order, input.len(), conv.slides(input, form.dims(1)?)?);
+        let mut pads = vec![0; 2 * slides.0.len()];
+        for (axis, (slide, &size)) in slides.0.iter().zip(order.split(input)?.2).enumerate() {
+            [pads[axis], pads[slides.0.len() + axis]] = slide.signed_pads(form.size(size)?)?;
+        }
+        let [x, weights, dy] = [0, 1, 2].map(|input| order.to_onnx(form.input(input), rank));
+        let node = form.node("ConvGradient", [x, weights, dy]).with("pads", pads).with("groups", conv.group);
+        let node = node
+            .with("stride", slides.each(|slide| slide.stride))
+            .with("dilation", slides.each(|slide| slide.dilation));
+        if !self.no_bias {
+            form.set(
+                1,
+                dy.combine("ReduceSum", form.integers((0..rank as i64).filter(|&axis| axis != 1)))
+                    .with("keepdims", false),
+            )?;
+        }
+        let results = node.outputs(1 + usize::from(to_input));
+        [0, self.input_position()]
+            .into_iter()
+            .zip(results)
+            .try_for_each(|(output, wire)| form.set(output, order.restore(wire, rank)))
+    }
+
     fn run(&self, call: &Call<'_>) -> Result<()> {
         let (x, weights, dy) = (call.input::<f32>(0)?, call.input::<f32>(1)?, call.input::<f32>(2)?);
         let (conv, geometry) = (self.forward.common(), self.forward.resolve(x.shape, weights.shape)?);
@@ -69,7 +97,8 @@ impl<C: Convolution> Backward<C> {
 
 pub(super) fn declare<C: Convolution>(ops: &Registry, forward: &str) {
     const DOC: &str = "The gradients of the weights, of the bias unless `no_bias` is set, and optionally of the input.";
-    ops.declare_as::<Backward<C>>(format!("{forward}Gradient"), DOC)
+    let declaration = ops.declare_as::<Backward<C>>(format!("{forward}Gradient"), DOC);
+    if C::TRANSPOSED { declaration } else { declaration.device(Backward::on_device) }
         .inputs("X, filter, dY")
         .outputs("dfilter, dbias?, dX?")
         .run(Backward::run)

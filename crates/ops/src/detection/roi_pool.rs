@@ -78,6 +78,10 @@ pub(crate) fn register(ops: &Registry) {
         let inputs =
             example.floats(&[2, 2, 4, 5]).values(&[2, 5], &[1f32, 0.0, 2.0, 6.0, 7.0, 0.0, 6.0, 4.0, 20.0, 6.0]);
         inputs.with("pooled_h", 2).with("pooled_w", 2).with("spatial_scale", 0.5).outputs(2)
+    })
+    .example(|example| {
+        let inputs = example.floats(&[1, 2, 4, 5]).values(&[1, 5], &[0f32, 1.0, 0.0, 4.0, 2.0]);
+        inputs.with("pooled_h", 2).with("pooled_w", 3).with("is_test", true).not_differentiable()
     });
 
     ops.declare_as::<Bins>("RoIPoolGradient", "Passes each bin's gradient to the pixel of its maximum.")

@@ -2,7 +2,7 @@
 
 use demitasse_kernels::{Channels, Scratch};
 use demitasse_runtime::Port::{In, InGrad, Out, OutGrad};
-use demitasse_runtime::onnx::Form;
+use demitasse_runtime::onnx::{Form, Wire};
 use demitasse_runtime::{Arguments, Call, Error, Gradient, Registry, Result, ensure};
 use demitasse_tensor::{Dim, Extents};
 
@@ -133,6 +133,36 @@ impl SpatialBN {
         Ok(())
     }
 
+    fn on_device(&self, form: &Form<'_>) -> Result<()> {
+        if self.is_test {
+            return self.onnx(form);
+        }
+        let (rank, inputs) = self.device_inputs(form, &[0])?;
+        let node = form.node("BatchNormTraining", inputs).with("momentum", self.momentum).with("epsilon", self.epsilon);
+        self.set_device_outputs(form, rank, node.outputs(5))
+    }
+
+    fn backward_on_device(&self, form: &Form<'_>) -> Result<()> {
+        let (rank, inputs) = self.device_inputs(form, &[0, 2])?;
+        let node = form.node("BatchNormGradient", inputs).with("training", !self.is_test).with("epsilon", self.epsilon);
+        self.set_device_outputs(form, rank, node.outputs(3))
+    }
+
+    /// The rank, and the inputs with the channels of the `images` among them first.
+    fn device_inputs<'f, 'a>(&self, form: &'f Form<'a>, images: &[usize]) -> Result<(usize, Vec<Wire<'f, 'a>>)> {
+        let (dims, mut inputs) = (form.dims(0)?, form.inputs());
+        let values = form.size(dims.volume())? / form.size(self.order.split(dims)?.1)?.max(1);
+        ensure!(self.num_batches == 1 && values > 1, "a device needs one batch, with several values for each channel");
+        images.iter().for_each(|&image| inputs[image] = self.order.to_onnx(inputs[image], dims.len()));
+        inputs.truncate(5);
+        Ok((dims.len(), inputs))
+    }
+
+    fn set_device_outputs<'a>(&self, form: &Form<'a>, rank: usize, mut outputs: Vec<Wire<'_, 'a>>) -> Result<()> {
+        outputs[0] = self.order.restore(outputs[0], rank);
+        outputs.into_iter().enumerate().try_for_each(|(output, wire)| form.set(output, wire))
+    }
+
     fn onnx(&self, form: &Form<'_>) -> Result<()> {
         if !self.is_test {
             return Err(Error::unsupported("it is in training mode, and so has state").help("set is_test=1 for export"));
@@ -171,6 +201,7 @@ pub(super) fn register(ops: &Registry) {
         .flops(|_, facts| Ok(Dim::from(4) * facts.dims(0)?.volume()))
         .gradient(differentiate)
         .onnx(SpatialBN::onnx)
+        .device(SpatialBN::on_device)
         .example(move |e| example(e, &[2, 3, 2, 2]).with("is_test", 1))
         .example(move |e| example(e, &[2, 2, 3]).with("is_test", 1).with("order", "NHWC").with("epsilon", 0.1f32))
         .example(move |e| example(e, &[2, 3, 2, 2]).with("is_test", 0).outputs(5))
@@ -180,5 +211,6 @@ pub(super) fn register(ops: &Registry) {
         .outputs("dX, dscale, dbias")
         .updates(&[(2, 0)])
         .run(SpatialBN::run_backward)
+        .device(SpatialBN::backward_on_device)
         .shape_like(&[0, 1, 1]);
 }

@@ -1,7 +1,9 @@
 //! Steps that shrink as the squares of the gradients add up.
 
+use demitasse_runtime::onnx::Form;
 use demitasse_runtime::{Arguments, Call, Registry, Result, ensure};
 
+use super::device::{Rows, scalar};
 use super::update::{Update, map_with, state};
 use super::{iteration, squared_norm, step};
 use crate::indices::{Indices, expect_count};
@@ -55,6 +57,18 @@ struct Storm {
 }
 
 impl Adagrad {
+    fn on_device(self, form: &Form<'_>, indices: Option<usize>, gradient: usize) -> Result<()> {
+        ensure!(indices.is_none() || self.decay == 1.0, "decay must be 1 with a sparse gradient");
+        let (rate, rows) = (scalar(form, gradient + 1), Rows::new(form, 0, indices));
+        let (weights, gradient) = (rows.table(0), rows.gradient(gradient)?);
+        let gradient = if self.weight_decay == 0.0 { gradient } else { gradient + weights * self.weight_decay };
+        let squares = rows.table(1) * self.decay + gradient * gradient;
+        let rate = rate / (squares.apply("Sqrt") + self.epsilon);
+        let step = rate * gradient;
+        [(2, rate), (3, step)].into_iter().try_for_each(|(output, wire)| form.set(output, wire))?;
+        rows.set([weights + step, squares])
+    }
+
     fn run(self, call: &Call<'_>, indices: Option<usize>, gradient: usize) -> Result<()> {
         let (update, rate) = (Update::new(call, 0, indices, gradient)?, call.scalar::<f32>(gradient + 1)?);
         update.reporting(call, update.tables(call, [(0, 0), (1, 1)])?, gradient, move |state, gradient| {
@@ -73,6 +87,19 @@ impl Adagrad {
 }
 
 impl RowWiseSparseAdagrad {
+    fn on_device(&self, form: &Form<'_>) -> Result<()> {
+        ensure!(self.counter_halflife <= 0 && form.dims(0)?.len() == 2, "a device takes a matrix, and no counts");
+        let (rate, rows) = (scalar(form, 4), Rows::new(form, 0, Some(2)));
+        let weights = rows.table(0);
+        let gradient = rows.gradient(3)? + weights * self.weight_decay;
+        let squares = rows.table(1)
+            + (gradient * gradient)
+                .apply("ReduceMean")
+                .with("axes", vec![1i64])
+                .with("keepdims", form.dims(1)?.len() > 1);
+        rows.set([weights + rate / (squares.apply("Sqrt") + self.epsilon).reshape([-1, 1]) * gradient, squares])
+    }
+
     fn run(&self, call: &Call<'_>) -> Result<()> {
         let (update, rate) = (Update::new(call, 0, Some(2), 3)?, call.scalar::<f32>(4)?);
         let counts = match self.counter_halflife {
@@ -132,6 +159,14 @@ impl RowWiseCounter {
 }
 
 impl Adadelta {
+    fn on_device(self, form: &Form<'_>, indices: Option<usize>, gradient: usize) -> Result<()> {
+        let (Self { epsilon, decay }, rate, rows) = (self, scalar(form, gradient + 1), Rows::new(form, 0, indices));
+        let (gradient, step_squares) = (rows.gradient(gradient)?, rows.table(2));
+        let squares = rows.table(1) * decay + gradient * gradient * (1.0 - decay);
+        let step = ((step_squares + epsilon) / (squares + epsilon)).apply("Sqrt") * gradient;
+        rows.set([rows.table(0) + rate * step, squares, step_squares * decay + step * step * (1.0 - decay)])
+    }
+
     fn run(self, call: &Call<'_>, indices: Option<usize>, gradient: usize) -> Result<()> {
         let Self { epsilon, decay } = self;
         ensure!(epsilon >= 0.0, "epsilon is {epsilon}, but must not be negative");
@@ -183,17 +218,22 @@ pub(super) fn register(ops: &Registry) {
     let ports = ("param, squares, grad, lr", "param, squares, effective_lr?, step?");
     step::<Adagrad>(ops, "Adagrad", "Divides the rate by the root of each element's summed squares.", ports, 2)
         .run(|op, call| op.run(call, None, 2))
+        .device(|op, form| op.on_device(form, None, 2))
         .example(|example| super::with_inputs(example, "param, squares, grad, lr").outputs(4));
 
     let ports = ("param, squares, indices, grad, lr", "param, squares");
-    step::<Adagrad>(ops, "SparseAdagrad", "`Adagrad` on the rows that `indices` names.", ports, 2).run(|op, call| {
-        ensure!(op.decay == 1.0, "decay is {}, but must be 1 with a sparse gradient", op.decay);
-        op.run(call, Some(2), 3)
-    });
+    step::<Adagrad>(ops, "SparseAdagrad", "`Adagrad` on the rows that `indices` names.", ports, 2)
+        .run(|op, call| {
+            ensure!(op.decay == 1.0, "decay is {}, but must be 1 with a sparse gradient", op.decay);
+            op.run(call, Some(2), 3)
+        })
+        .device(|op, form| op.on_device(form, Some(2), 3));
 
     let ports = ("param, row_squares, indices, grad, lr, counts?", "param, row_squares");
     let doc = "`SparseAdagrad` with one sum for each row. With `counts`, rare rows get more weight decay.";
-    step(ops, "RowWiseSparseAdagrad", doc, ports, 2).run(RowWiseSparseAdagrad::run);
+    step(ops, "RowWiseSparseAdagrad", doc, ports, 2)
+        .run(RowWiseSparseAdagrad::run)
+        .device(RowWiseSparseAdagrad::on_device);
 
     ops.declare::<RowWiseCounter>("Counts the updates of each row, halving the counts every `counter_halflife` steps.")
         .inputs("last_seen, counts, indices, iteration")
@@ -209,10 +249,12 @@ pub(super) fn register(ops: &Registry) {
     let outputs = "param, squares, step_squares";
     let doc = "Scales each gradient by the ratio of the recent steps' size to the recent gradients'.";
     step::<Adadelta>(ops, "Adadelta", doc, ("param, squares, step_squares, grad, lr", outputs), 3)
-        .run(|op, call| op.run(call, None, 3));
+        .run(|op, call| op.run(call, None, 3))
+        .device(|op, form| op.on_device(form, None, 3));
     let ports = ("param, squares, step_squares, indices, grad, lr", outputs);
     step::<Adadelta>(ops, "SparseAdadelta", "`Adadelta` on the rows that `indices` names.", ports, 3)
-        .run(|op, call| op.run(call, Some(3), 4));
+        .run(|op, call| op.run(call, Some(3), 4))
+        .device(|op, form| op.on_device(form, Some(3), 4));
 
     let ports = ("param, total, grad, lr", "param, total, effective_lr?, step?");
     step::<Wngrad>(ops, "Wngrad", "Divides the rate by one total, which grows with the gradient's norm.", ports, 2)

@@ -1,7 +1,10 @@
 //! Steps along an average of the gradients, scaled by their squares.
 
+use demitasse_runtime::onnx::Form;
 use demitasse_runtime::{Arguments, Call, Registry, Result, ensure};
+use demitasse_tensor::{DType, Tensor};
 
+use super::device::{Rows, scalar};
 use super::update::{Update, map_with, state};
 use super::{iteration, squared_norm, step, warmed_up};
 
@@ -69,6 +72,23 @@ impl Adam {
             let step = scale * moment / if is_adaptive { squares.sqrt() + self.epsilon } else { 1.0 };
             ([weight + rate * step, moment, squares], [step])
         })
+    }
+
+    fn on_device(self, form: &Form<'_>, indices: Option<usize>, gradient: usize) -> Result<()> {
+        // The iteration lies on the host, and so this is worked out there.
+        let steps = scalar(form, gradient + 2).cast(DType::F64) + 1.0;
+        let warmed_up =
+            |decay: f32| (form.constant(Tensor::scalar(f64::from(decay))).combine("Pow", steps) - 1.0).apply("Neg");
+        let scale = (warmed_up(self.beta2).apply("Sqrt") / warmed_up(self.beta1)).cast(DType::F32);
+        let (rate, rows) = (scalar(form, gradient + 1), Rows::new(form, 0, indices));
+        let gradient = rows.gradient(gradient)?;
+        let moment = rows.table(1) * self.beta1 + gradient * (1.0 - self.beta1);
+        let squares = rows.table(2) * self.beta2 + gradient * gradient * (1.0 - self.beta2);
+        let step = moment * scale / (squares.apply("Sqrt") + self.epsilon);
+        if indices.is_none() {
+            form.set(3, step)?;
+        }
+        rows.set([rows.table(0) + rate * step, moment, squares])
     }
 
     fn run_row_wise(&self, call: &Call<'_>) -> Result<()> {
@@ -140,12 +160,19 @@ impl DecayAdagrad {
 pub(super) fn register(ops: &Registry) {
     let (dense, outputs) = ("param, moment, squares, grad, lr, iteration", "param, moment, squares, direction?");
     let doc = "Steps along the average gradient, divided by the root of the average square.";
-    step::<Adam>(ops, "Adam", doc, (dense, outputs), 3).on_host(&[5], &[]).run(|op, call| op.run(call, None, 3, false));
+    step::<Adam>(ops, "Adam", doc, (dense, outputs), 3)
+        .on_host(&[5], &[])
+        .run(|op, call| op.run(call, None, 3, false))
+        .device(|op, form| op.on_device(form, None, 3));
 
     let ports = ("param, moment, squares, indices, grad, lr, iteration", outputs);
     step::<SparseAdam>(ops, "SparseAdam", "`Adam`, or rectified Adam, on the rows that `indices` names.", ports, 3)
         .on_host(&[6], &[])
-        .run(|op, call| op.adam.run(call, Some(3), 4, op.is_rectified));
+        .run(|op, call| op.adam.run(call, Some(3), 4, op.is_rectified))
+        .device(|op, form| {
+            ensure!(!op.is_rectified, "a device does not rectify");
+            op.adam.on_device(form, Some(3), 4)
+        });
 
     let inputs = "param, moment, row_squares, indices, grad, lr, iteration";
     let doc = "`SparseAdam` with one average square for each row.";

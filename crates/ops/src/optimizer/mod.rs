@@ -4,6 +4,7 @@
 
 mod adagrad;
 mod adam;
+pub(crate) mod device;
 mod ftrl;
 mod learning_rate;
 mod momentum;

@@ -1,9 +1,11 @@
 //! Steps that turn the gradient into the amount to subtract from the parameter.
 
 use demitasse_kernels::{parallel_zip_mut, vectorized};
+use demitasse_runtime::onnx::Form;
 use demitasse_runtime::{Arguments, Call, Registry, Result};
 use demitasse_tensor::{DType, f16};
 
+use super::device::{Rows, scalar};
 use super::step;
 use super::update::{Update, map};
 
@@ -34,6 +36,20 @@ struct RmsProp {
 }
 
 impl Momentum {
+    fn on_device(self, form: &Form<'_>, indices: Option<usize>, weight_decay: f32) -> Result<()> {
+        let (rate, rows, has_weights) = (scalar(form, 2), Rows::new(form, 1, indices), form.input_count() > 3);
+        let gradient =
+            if weight_decay == 0.0 { rows.gradient(0)? } else { rows.gradient(0)? + rows.table(3) * weight_decay };
+        let kept = rows.table(1) * self.momentum;
+        let moment = kept + rate * gradient;
+        let step = if self.nesterov { moment * (1.0 + self.momentum) - kept } else { moment };
+        if has_weights {
+            form.set(2, rows.put(3, rows.table(3) - step))?;
+        }
+        form.set(1, rows.put(1, moment))?;
+        form.set(0, rows.put_gradient(0, step))
+    }
+
     /// The step, the new moment and the new weight.
     #[inline(always)]
     pub(super) fn advance(self, rate: f32, [gradient, old_moment, weight]: [f32; 3]) -> [f32; 3] {
@@ -72,13 +88,15 @@ fn with_parameter<'r, A: Arguments>(
 
 pub(super) fn register(ops: &Registry) {
     let doc = "Adds the scaled gradient to what is kept of the moment, and gives the step to subtract.";
-    step::<Momentum>(ops, "MomentumSGD", doc, ("grad, moment, lr", "step, moment"), 2).run(|&op, call| {
-        let rate = call.scalar(2)?;
-        transform(call, [0, 1], move |[gradient, moment]| {
-            let [step, moment, _] = op.advance(rate, [gradient, moment, 0.0]);
-            [step, moment]
+    step::<Momentum>(ops, "MomentumSGD", doc, ("grad, moment, lr", "step, moment"), 2)
+        .run(|&op, call| {
+            let rate = call.scalar(2)?;
+            transform(call, [0, 1], move |[gradient, moment]| {
+                let [step, moment, _] = op.advance(rate, [gradient, moment, 0.0]);
+                [step, moment]
+            })
         })
-    });
+        .device(|op, form| op.on_device(form, None, 0.0));
 
     let inputs = "grad, moment, lr, param";
     with_parameter::<Momentum>(
@@ -90,15 +108,18 @@ pub(super) fn register(ops: &Registry) {
     .run(|&op, call| {
         let rate = call.scalar(2)?;
         transform(call, [0, 1, 3], move |values| op.advance(rate, values))
-    });
+    })
+    .device(|op, form| op.on_device(form, None, 0.0));
 
     let doc = "`MomentumSGDUpdate`, with `weight_decay` times the parameter added to the gradient.";
-    with_parameter::<DecayingMomentum>(ops, "FP32MomentumSGDUpdate", doc, inputs).run(|op, call| {
-        let (rate, DecayingMomentum { momentum, weight_decay }) = (call.scalar(2)?, op);
-        transform(call, [0, 1, 3], move |[gradient, moment, weight]| {
-            momentum.advance(rate, [gradient + weight_decay * weight, moment, weight])
+    with_parameter::<DecayingMomentum>(ops, "FP32MomentumSGDUpdate", doc, inputs)
+        .run(|op, call| {
+            let (rate, DecayingMomentum { momentum, weight_decay }) = (call.scalar(2)?, op);
+            transform(call, [0, 1, 3], move |[gradient, moment, weight]| {
+                momentum.advance(rate, [gradient + weight_decay * weight, moment, weight])
+            })
         })
-    });
+        .device(|op, form| op.momentum.on_device(form, None, op.weight_decay));
 
     ops.declare_as::<DecayingMomentum>(
         "FP16MomentumSGDUpdate",
@@ -124,8 +145,8 @@ pub(super) fn register(ops: &Registry) {
     });
 
     let doc = "`MomentumSGDUpdate` on the rows that `indices` names.";
-    with_parameter::<Momentum>(ops, "SparseMomentumSGDUpdate", doc, "grad, moment, lr, param, indices").run(
-        |&op, call| {
+    with_parameter::<Momentum>(ops, "SparseMomentumSGDUpdate", doc, "grad, moment, lr, param, indices")
+        .run(|&op, call| {
             let (update, rate) = (Update::new(call, 3, Some(4), 0)?, call.scalar(2)?);
             let ([moments, weights], steps) = (update.tables(call, [(1, 1), (3, 2)])?, call.update::<f32>(0, 0)?);
             for (_, row, part) in update.spans() {
@@ -133,17 +154,24 @@ pub(super) fn register(ops: &Registry) {
                 map(rows, update.width, |values, _| op.advance(rate, values));
             }
             Ok(())
-        },
-    );
+        })
+        .device(|op, form| op.on_device(form, Some(4), 0.0));
 
     let doc = "`MomentumSGD` on gradients that are divided by the root of their average square.";
-    step::<RmsProp>(ops, "RmsProp", doc, ("grad, squares, moment, lr", "step, squares, moment"), 3).run(|op, call| {
-        let (rate, RmsProp { decay, momentum, epsilon }) = (call.scalar::<f32>(3)?, op);
-        let (decay, momentum, epsilon) = (*decay, *momentum, *epsilon);
-        transform(call, [0, 1, 2], move |[gradient, squares, moment]| {
-            let squares = squares + (1.0 - decay) * (gradient * gradient - squares);
-            let moment = momentum * moment + rate * gradient / (epsilon + squares).sqrt();
-            [moment, squares, moment]
+    step::<RmsProp>(ops, "RmsProp", doc, ("grad, squares, moment, lr", "step, squares, moment"), 3)
+        .run(|op, call| {
+            let (rate, RmsProp { decay, momentum, epsilon }) = (call.scalar::<f32>(3)?, op);
+            let (decay, momentum, epsilon) = (*decay, *momentum, *epsilon);
+            transform(call, [0, 1, 2], move |[gradient, squares, moment]| {
+                let squares = squares + (1.0 - decay) * (gradient * gradient - squares);
+                let moment = momentum * moment + rate * gradient / (epsilon + squares).sqrt();
+                [moment, squares, moment]
+            })
         })
-    });
+        .device(|op, form| {
+            let [gradient, squares, moment] = [0, 1, 2].map(|input| form.input(input));
+            let squares = squares + (gradient * gradient - squares) * (1.0 - op.decay);
+            let moment = moment * op.momentum + scalar(form, 3) * gradient / (squares + op.epsilon).apply("Sqrt");
+            Rows::new(form, 0, None).set([moment, squares, moment])
+        });
 }

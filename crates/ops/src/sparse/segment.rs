@@ -294,6 +294,33 @@ impl Kind {
         form.set(0, forms::reduce(form, (rows, rank), (numbers, count), is_mean))
     }
 
+    fn on_device(self, op: &Segments, form: &Form<'_>) -> Result<()> {
+        let is_bag = self.is_sparse && self.grouping == Grouping::Lengths && self.reducer == Reducer::Sum;
+        match is_bag && form.dims(0)?.len() == 2 && form.dtype(0)? == DType::F32 && form.dims(2)?.volume() != 0 {
+            true => form.set(0, form.node("SumBags", form.inputs())),
+            false => self.onnx(op, form),
+        }
+    }
+
+    fn backward_on_device(self, form: &Form<'_>) -> Result<()> {
+        let dy_input = usize::from(self.is_weighted());
+        let (mut dy, groups, rank) =
+            (form.input(dy_input), form.input(dy_input + 1).cast(DType::I64), form.dims(dy_input)?.len());
+        let by_lengths = self.grouping == Grouping::Lengths;
+        if self.reducer == Reducer::Mean {
+            let sizes = if by_lengths { groups } else { forms::tally(form, groups, dy.sizes(0..1)) };
+            dy = dy / sizes.cast(DType::F32).reshape(forms::column(rank));
+        }
+        let rows = match by_lengths {
+            true => form.output_dims(0)?[0]
+                .known()
+                .into_iter()
+                .fold(dy.combine("RepeatRows", groups), |node, rows| node.with("rows", rows)),
+            false => dy.combine("Gather", groups),
+        };
+        form.set(0, if self.is_weighted() { rows * form.input(0).reshape(forms::column(rank)) } else { rows })
+    }
+
     fn example(self, mut example: Example) -> Example {
         example = example.floats(&[4, 2]);
         if self.is_weighted() {
@@ -341,6 +368,7 @@ impl Kind {
             .run(move |op, call| by_dtype!(call, 0, [f32, f16], T => self.forward::<T>(op, call)))
             .gradient(move |gradient| self.gradient(gradient))
             .onnx(move |op, form| self.onnx(op, form))
+            .device(move |op, form| self.on_device(op, form))
             .example(move |example| self.example(example));
         self.register_gradient(ops, false);
         if has_weights_gradient {
@@ -370,6 +398,8 @@ impl Kind {
                 if with_weights { facts.set(1, DType::F32, [facts.dims(0)?.volume()]) } else { Ok(()) }
             })
             .run(move |(), call| self.backward(call));
+        let backward =
+            if with_weights { backward } else { backward.device(move |(), form| self.backward_on_device(form)) };
         // Older nets name it after the forward operator, and give it no last input.
         let example = move |example: Example| {
             let example = if self.is_weighted() { example.floats(&[3]) } else { example };

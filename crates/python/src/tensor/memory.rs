@@ -7,13 +7,14 @@ use std::sync::Arc;
 
 use demitasse_tensor::{shared_memory, sharing};
 use numpy::PyUntypedArray;
-use pyo3::exceptions::{PyBufferError, PyTypeError, PyValueError};
+use pyo3::exceptions::{PyAttributeError, PyBufferError, PyTypeError, PyValueError};
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
 use super::Tensor;
 use crate::array::{array_from_tensor, array_on_tensor, has_numpy_type};
+use crate::cuda;
 use crate::dlpack::{self, Producer};
 use crate::error::OrRaise;
 use crate::release::{Deferred, Hook};
@@ -32,6 +33,11 @@ impl Tensor {
     /// An array on the same memory. Strings and bfloat16, which NumPy cannot share, are copied.
     fn numpy<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyUntypedArray>> {
         let values = self.values();
+        if let Some(gpu) = values.place() {
+            return Err(PyTypeError::new_err(format!(
+                "the tensor lies on cuda:{gpu}, where NumPy cannot; use cpu() first"
+            )));
+        }
         if has_numpy_type(values.dtype()) { array_on_tensor(py, values) } else { array_from_tensor(py, &values) }
     }
 
@@ -83,6 +89,10 @@ impl Tensor {
         if self.0.requires_grad() {
             return Err(PyBufferError::new_err("the tensor requires grad, which DLPack would lose; use detach()"));
         }
+        if self.0.place().is_some() {
+            let options = (stream, max_version, dl_device, copy);
+            return cuda::adapter(py)?.call_method1("export", (cuda::torch_view(py, self)?, options));
+        }
         if stream.is_some_and(|stream| stream != -1) || dl_device.is_some_and(|device| device != dlpack::CPU) {
             return Err(PyBufferError::new_err(
                 "the tensor lies on the CPU, but a stream or another device is asked for",
@@ -91,8 +101,22 @@ impl Tensor {
         dlpack::export(py, self.values(), max_version.is_some_and(|(major, _)| major >= 1), copy)
     }
 
-    fn __dlpack_device__(&self) -> (i32, i32) {
-        dlpack::CPU
+    fn __dlpack_device__(&self, py: Python<'_>) -> PyResult<(i32, i32)> {
+        match self.0.place() {
+            Some(_) => cuda::torch_view(py, self)?.call_method0("__dlpack_device__")?.extract(),
+            None => Ok(dlpack::CPU),
+        }
+    }
+
+    #[getter]
+    fn __cuda_array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        if self.0.place().is_none() {
+            return Err(PyAttributeError::new_err("the tensor lies on the CPU"));
+        }
+        if self.0.requires_grad() {
+            return Err(PyBufferError::new_err("the tensor requires grad, which sharing would lose; use detach()"));
+        }
+        cuda::adapter(py)?.call_method1("array_interface", (cuda::torch_view(py, self)?,))
     }
 
     /// The address of the first element.

@@ -6,6 +6,7 @@ mod memory;
 mod views;
 
 use demitasse_eager::Variable;
+use demitasse_tensor::device::Place;
 use demitasse_tensor::{DType, Tensor as Values};
 use pyo3::exceptions::{PyRuntimeError, PyTypeError};
 use pyo3::prelude::*;
@@ -53,6 +54,13 @@ impl Tensor {
         compute(py, self.0.element_count(), || work(&self.0)).map(Self::from)
     }
 
+    fn moved(this: Bound<'_, Self>, place: Place) -> PyResult<Bound<'_, Self>> {
+        if this.get().0.place() == place {
+            return Ok(this);
+        }
+        Bound::new(this.py(), this.get().derive(this.py(), |variable| variable.to(place))?)
+    }
+
     fn cast<'py>(this: Bound<'py, Self>, dtype: DType) -> PyResult<Bound<'py, Self>> {
         if this.get().0.dtype() == dtype {
             return Ok(this);
@@ -72,7 +80,7 @@ impl Tensor {
     /// Where the memory lies.
     #[getter]
     fn device(&self) -> Device {
-        Device::CPU
+        self.0.place().into()
     }
 
     /// The size of each dimension.
@@ -140,16 +148,20 @@ impl Tensor {
         copy: bool,
     ) -> PyResult<Bound<'py, Self>> {
         let (mut dtype, own) = (dtype.map(|dtype| dtype.0), this.get().0.dtype());
-        device.map(Device::require_cpu).transpose()?;
+        let mut place = device.map(Device::place).transpose()?;
         for target in targets {
+            place = target.cast::<Self>().map(|like| like.get().0.place()).ok().or(place);
             let named = target.cast::<ElementType>().map(|dtype| dtype.get().0).ok();
             match named.or_else(|| target.cast::<Self>().map(|like| like.get().0.dtype()).ok()) {
                 Some(named) if dtype.replace(named).is_some() => {
                     return Err(PyTypeError::new_err("two dtypes are given"));
                 }
                 Some(_) => {}
-                None => Device::require_cpu(&target)?,
+                None => place = Some(Device::place(&target)?),
             }
+        }
+        if let Some(place) = place.filter(|&place| place != this.get().0.place()) {
+            return Self::cast(Self::moved(this, place)?, dtype.unwrap_or(own));
         }
         match dtype.unwrap_or(own) {
             dtype if copy && dtype == own => Bound::new(this.py(), this.get().copy(this.py())?),
@@ -158,8 +170,22 @@ impl Tensor {
     }
 
     /// This tensor on the CPU.
-    fn cpu(this: Bound<'_, Self>) -> Bound<'_, Self> {
-        this
+    fn cpu(this: Bound<'_, Self>) -> PyResult<Bound<'_, Self>> {
+        Self::moved(this, None)
+    }
+
+    /// This tensor on the GPU of that index, or on the current one.
+    #[pyo3(signature = (index = None))]
+    fn cuda(this: Bound<'_, Self>, index: Option<u16>) -> PyResult<Bound<'_, Self>> {
+        let name = index.map_or_else(|| "cuda".into(), |index| format!("cuda:{index}"));
+        let place = Device::place(name.into_pyobject(this.py())?.as_any())?;
+        Self::moved(this, place)
+    }
+
+    /// Whether it lies on a GPU.
+    #[getter]
+    fn is_cuda(&self) -> bool {
+        self.0.place().is_some()
     }
 
     /// `to(float32)`.

@@ -16,8 +16,8 @@ from demitasse import Model, _native
 class Caffe2Rep(BackendRep):
     """A model that is ready to run."""
 
-    def __init__(self, compiled: _native.Model, device: str) -> None:
-        self._compiled, self._model = compiled, Model(compiled, device.lower())
+    def __init__(self, compiled: _native.Model) -> None:
+        self._compiled, self._model = compiled, Model(compiled)
         self.uninitialized = [port.name for port in self._model.inputs]
 
     @cached_property
@@ -60,7 +60,7 @@ class Caffe2Backend(Backend):
                 kind, data = value.type.tensor_type, bytes(raw_values_dict[value.name])
                 dims = [size.dim_value for size in kind.shape.dim]
                 model.graph.initializer.add(name=value.name, data_type=kind.elem_type, dims=dims, raw_data=data)
-        return Caffe2Rep(_native.Model.from_onnx(model.SerializeToString(), 0), device)
+        return Caffe2Rep(_native.Model.from_onnx(model.SerializeToString(), device.lower()))
 
     @classmethod
     def run_node(  # type: ignore[override]
@@ -90,7 +90,7 @@ class Caffe2Backend(Backend):
         """The init net and the predict net. They may hold `onnx::` operators, which only Demitasse runs."""
         if not model.opset_import:
             model = helper.make_model(model.graph, opset_imports=[helper.make_opsetid("", opset_version)])
-        prepared = cls.prepare(model, device)
+        prepared = cls.prepare(model)
         nets = prepared.init_net, prepared.predict_net
         kind, _, index = device.partition(":")
         for net in nets if kind == "CUDA" else ():

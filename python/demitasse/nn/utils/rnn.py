@@ -27,7 +27,9 @@ def _prefixes(lengths: NDArray[Any]) -> tuple[NDArray[Any], ...]:
 
 
 def _padded(rows: Tensor, steps: Any, members: Any, size: tuple[int, int], batch_first: bool, value: float) -> Tensor:
-    padded = demitasse.full((*(size[::-1] if batch_first else size), *rows.shape[1:]), value, dtype=rows.dtype)
+    padded = demitasse.full(
+        (*(size[::-1] if batch_first else size), *rows.shape[1:]), value, dtype=rows.dtype, device=rows.device
+    )
     padded[(members, steps) if batch_first else (steps, members)] = rows
     return padded
 
@@ -39,7 +41,7 @@ def pack_padded_sequence(
     if input.ndim < 2:
         raise ValueError(f"the input has the shape {input.shape}, but needs dimensions for the steps and the batch")
     by_step = input.transpose(0, 1) if batch_first else input
-    (most, count), sizes = by_step.shape[:2], np.asarray(lengths)
+    (most, count), sizes = by_step.shape[:2], np.asarray(lengths.cpu() if isinstance(lengths, Tensor) else lengths)
     if sizes.shape != (count,) or count == 0 or sizes.dtype.kind not in "iu" or sizes.min() < 1 or sizes.max() > most:
         raise ValueError(f"the lengths are {sizes}, but {count} integers from 1 to {most} are wanted")
     order = np.argsort(-sizes.astype(np.int64), kind="stable")
@@ -47,7 +49,9 @@ def pack_padded_sequence(
         raise ValueError(f"the lengths {sizes} are not in decreasing order; pass enforce_sorted=False")
     batch_sizes = np.bincount(_prefixes(sizes)[1])
     steps, ranks = _prefixes(batch_sizes)
-    indices = () if enforce_sorted else (demitasse.tensor(order), demitasse.tensor(np.argsort(order)))
+    indices = (
+        () if enforce_sorted else [demitasse.tensor(each, device=input.device) for each in (order, np.argsort(order))]
+    )
     return PackedSequence(by_step[steps, order[ranks]], demitasse.tensor(batch_sizes), *indices)
 
 
@@ -55,14 +59,14 @@ def pad_packed_sequence(
     sequence: PackedSequence, batch_first: bool = False, padding_value: float = 0.0, total_length: int | None = None
 ) -> tuple[Tensor, Tensor]:
     """The reverse of `pack_padded_sequence`: the padded batch in its first order, and the lengths."""
-    batch_sizes = np.asarray(sequence.batch_sizes)
+    batch_sizes = np.asarray(sequence.batch_sizes.cpu())
     if batch_sizes.sum() != len(sequence.data):
         raise ValueError(f"the batch sizes add up to {batch_sizes.sum()}, but there are {len(sequence.data)} rows")
     if total_length is not None and total_length < len(batch_sizes):
         raise ValueError(f"total_length is {total_length}, but the longest sequence has {len(batch_sizes)} steps")
     steps, members = _prefixes(batch_sizes)
     if sequence.sorted_indices is not None:
-        members = np.asarray(sequence.sorted_indices)[members]
+        members = np.asarray(sequence.sorted_indices.cpu())[members]
     lengths = np.bincount(members)
     size = total_length or len(batch_sizes), len(lengths)
     return _padded(sequence.data, steps, members, size, batch_first, padding_value), demitasse.tensor(lengths)

@@ -1,0 +1,193 @@
+//! Running operators on GPUs.
+//!
+//! For each shape of input, an operator is lowered to nodes once, and an [`Engine`] makes a function of them. One that
+//! cannot be lowered runs on the CPU between two copies.
+
+mod differentiation;
+mod recipe;
+
+use std::collections::BTreeSet;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use demitasse_proto::{DeviceOption, device_type};
+use demitasse_tensor::device::{self, Place};
+use demitasse_tensor::{DType, Tensor, sharing};
+use parking_lot::Mutex;
+
+pub use self::differentiation::has_lowering;
+pub(crate) use self::recipe::Recipes;
+use crate::onnx::{Graph, WireId};
+use crate::{Error, Operator, Registry, Result, Source, Value};
+
+/// A node that overwrites the rows of its first input that its second names, and gives that input.
+pub const PUT_ROWS: &str = "PutRows";
+
+/// A result of a [`Function`].
+pub enum Outcome {
+    /// A tensor that nothing else holds.
+    New(Tensor),
+    /// The input at this position.
+    Input(usize),
+}
+
+/// A compiled graph.
+pub type Function = dyn Fn(&[Tensor]) -> Result<Vec<Outcome>> + Send + Sync;
+
+/// What computes on the GPUs.
+pub trait Engine: Send + Sync {
+    /// The operators, among which a gradient finds the one that it is of.
+    fn registry(&self) -> &Registry;
+
+    /// Fails unless there is such a GPU.
+    fn require(&self, gpu: u16) -> Result<()>;
+
+    /// Each input comes with whether it is given on the host. `None` if the graph has a node that it lacks.
+    fn compile(
+        &self,
+        gpu: u16,
+        graph: Graph,
+        inputs: &[(WireId, bool)],
+        outputs: &[WireId],
+    ) -> Result<Option<Box<Function>>>;
+
+    /// Tells the user.
+    fn warn(&self, message: &str) -> Result<()>;
+}
+
+static ENGINE: OnceLock<&'static dyn Engine> = OnceLock::new();
+
+static FALLBACKS: AtomicUsize = AtomicUsize::new(0);
+
+/// How often an operator has run on the CPU for want of a lowering.
+pub fn fallback_count() -> usize {
+    FALLBACKS.load(Relaxed)
+}
+
+/// Sets the process's engine, once.
+pub fn install(engine: &'static dyn Engine) {
+    ENGINE.get_or_init(|| engine);
+}
+
+fn engine() -> Result<&'static dyn Engine> {
+    ENGINE.get().copied().ok_or_else(|| without_device("a GPU"))
+}
+
+fn without_device(name: &str) -> Error {
+    Error::unsupported(format!("it is placed on {name}, which is not available"))
+        .help("remove the device option, or open the model with demitasse.load(..., device=\"cpu\")")
+}
+
+/// Fails unless tensors can lie there.
+pub fn require(place: Place) -> Result<()> {
+    place.map_or(Ok(()), |gpu| engine()?.require(gpu))
+}
+
+/// The place that a device option names, which must exist.
+pub fn place_of(option: Option<&DeviceOption>) -> Result<Place> {
+    let (kind, index) = option.map_or((None, None), |option| (option.device_type, option.cuda_gpu_id));
+    let place = match (kind.unwrap_or(device_type::PROTO_CPU), u16::try_from(index.unwrap_or(0))) {
+        // These two name libraries that ran on the CPU.
+        (device_type::PROTO_CPU | device_type::PROTO_MKLDNN | device_type::PROTO_IDEEP, _) => None,
+        (device_type::PROTO_CUDA, Ok(gpu)) => Some(gpu),
+        (kind, _) => {
+            let name = device_type::name(kind).unwrap_or("device").trim_start_matches("PROTO_");
+            return Err(without_device(&format!("{name} {}", index.unwrap_or(0))));
+        }
+    };
+    require(place).map(|()| place)
+}
+
+/// The value in a place, if it is of a kind that can leave the host.
+pub fn moved(value: &Value, place: Place) -> Result<Value> {
+    match value {
+        Value::Tensor(tensor) if tensor.dtype() != DType::String => Ok(tensor.to(place)?.into()),
+        other => Ok(other.clone()),
+    }
+}
+
+fn read<'a>(source: &Source<'a>, outputs: &'a [&mut Value]) -> &'a Value {
+    match *source {
+        Source::Value(value) => value,
+        Source::Output(output) => outputs[output],
+    }
+}
+
+/// Gives an output its result, in the memory that it has if others see that.
+fn deliver(output: &mut Value, result: Value) -> Result<()> {
+    match (output, result) {
+        (Value::Tensor(held), Value::Tensor(result)) if sharing::is_alias(held) => held.copy_from(&result)?,
+        (output, result) => *output = result,
+    }
+    Ok(())
+}
+
+impl Operator {
+    /// The GPU of its first input that lies on one.
+    pub(crate) fn gpu_of_inputs(sources: &[Source<'_>], outputs: &[&mut Value]) -> Place {
+        sources.iter().find_map(|source| read(source, outputs).as_tensor()?.place())
+    }
+
+    /// [`Self::run`] for an operator of a net, whose inputs must lie where it is placed.
+    pub(crate) fn run_placed(&self, place: Place, sources: &[Source<'_>], outputs: &mut [&mut Value]) -> Result<()> {
+        let declaration = self.declaration();
+        let takes_any = declaration.takes_any_device
+            && (place.is_some() || !declaration.only_reshapes || declaration.host_outputs == [0]);
+        for (input, source) in sources.iter().enumerate().filter(|_| !takes_any) {
+            let tensor = read(source, outputs).as_tensor().filter(|tensor| tensor.dtype() != DType::String);
+            let is_free = place.is_some() && declaration.host_inputs.contains(&input);
+            if let Some(tensor) = tensor.filter(|tensor| tensor.place() != place && !is_free) {
+                let (name, [found, wanted]) =
+                    (&self.definition().input[input], [tensor.place(), place].map(device::name));
+                let error = Error::new(format!("{name:?} lies on {found}, but the operator is placed on {wanted}"));
+                return Err(self.blame(error.help("core.InjectCrossDeviceCopies adds the copies that a net needs")));
+            }
+        }
+        match place {
+            Some(gpu) => self.run_on_gpu(gpu, true, sources, outputs),
+            None => self.run(sources, outputs),
+        }
+    }
+
+    /// Unless it `is_placed`, the sizes that it gives stay on the host.
+    pub(crate) fn run_on_gpu(
+        &self,
+        gpu: u16,
+        is_placed: bool,
+        sources: &[Source<'_>],
+        outputs: &mut [&mut Value],
+    ) -> Result<()> {
+        if self.declaration().takes_any_device && !self.declaration().only_reshapes {
+            return self.run_here(sources, outputs);
+        }
+        let mut run = || match self.recipe(
+            gpu,
+            is_placed,
+            &sources.iter().map(|source| read(source, outputs)).collect::<Vec<_>>(),
+        )? {
+            Some(recipe) => recipe.follow(sources, outputs),
+            None => self.fall_back(gpu, sources, outputs),
+        };
+        run().map_err(|error| if error.is_from_operator() { error } else { self.blame(error) })
+    }
+
+    fn fall_back(&self, gpu: u16, sources: &[Source<'_>], outputs: &mut [&mut Value]) -> Result<()> {
+        static ANNOUNCED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+        let kind = self.definition().kind();
+        // With nothing to download, it only makes values, as a fill does, and does not hold the GPU up.
+        let downloads = Self::gpu_of_inputs(sources, outputs).is_some();
+        FALLBACKS.fetch_add(downloads.into(), Relaxed);
+        if downloads && ANNOUNCED.lock().insert(kind.into()) {
+            engine()?
+                .warn(&format!("{kind} has no lowering for such inputs, so it runs on the CPU between two copies"))?;
+        }
+        let inputs = sources.iter().map(|source| moved(read(source, outputs), None)).collect::<Result<Vec<_>>>()?;
+        for (position, (output, result)) in outputs.iter_mut().zip(self.evaluate(inputs)?).enumerate() {
+            deliver(
+                output,
+                moved(&result, Some(gpu).filter(|_| !self.declaration().host_outputs.contains(&position)))?,
+            )?;
+        }
+        Ok(())
+    }
+}

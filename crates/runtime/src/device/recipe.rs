@@ -1,0 +1,202 @@
+//! How an operator runs on a GPU for one shape of input.
+
+use std::sync::Arc;
+
+use demitasse_tensor::device::Place;
+use demitasse_tensor::{DType, Extents, Shape, Tensor, sharing};
+use parking_lot::Mutex;
+
+use super::differentiation::lower_by_differentiation;
+use super::{Function, Outcome, PUT_ROWS, deliver, engine, read};
+use crate::onnx::{Graph, Origin, WireId};
+use crate::{ErrorKind, Fact, Operator, Result, Source, Value, ensure};
+
+/// The most that one operator keeps.
+const MOST_RECIPES: usize = 32;
+
+/// What a recipe is for. A fact has its value only if the recipe needed that.
+#[derive(PartialEq)]
+struct Key {
+    gpu: u16,
+    is_placed: bool,
+    inputs: Vec<(Fact, Place)>,
+}
+
+/// An operator's recipes, the last used first. `None` means that it runs on the CPU.
+#[derive(Default)]
+pub(crate) struct Recipes(Mutex<Vec<(Arc<Key>, Option<Arc<Recipe>>)>>);
+
+enum Output {
+    /// It follows from the shapes.
+    Known(Tensor),
+    /// The first input in this shape.
+    Reshaped(Shape),
+    /// The function's next result, with what is expected of it.
+    Computed(Fact),
+}
+
+pub(super) struct Recipe {
+    function: Option<Box<Function>>,
+    /// Where the function wants each input, and whether it writes to it.
+    inputs: Vec<(Place, bool)>,
+    outputs: Vec<(Output, Place)>,
+}
+
+impl Key {
+    fn fits(&self, tensors: &[&Tensor]) -> bool {
+        self.inputs.iter().zip(tensors).all(|((fact, place), tensor)| {
+            (fact.dtype, *place) == (Some(tensor.dtype()), tensor.place())
+                && fact.dims.as_deref() == Some(tensor.shape().dims())
+                && fact.value.as_ref().is_none_or(|value| tensor.to(None).is_ok_and(|found| found == *value))
+        })
+    }
+}
+
+impl Operator {
+    pub(super) fn recipe(&self, gpu: u16, is_placed: bool, inputs: &[&Value]) -> Result<Option<Arc<Recipe>>> {
+        let numbers = inputs.iter().map(|value| value.as_tensor().filter(|tensor| tensor.dtype() != DType::String));
+        let Some(tensors) = numbers.collect::<Option<Vec<_>>>() else { return Ok(None) };
+        // Comparing values can wait for the GPU, so it is done outside the lock.
+        let known = self.recipes.0.lock().clone();
+        let fitting =
+            known.into_iter().find(|(key, _)| (key.gpu, key.is_placed) == (gpu, is_placed) && key.fits(&tensors));
+        let (key, recipe) = fitting.map_or_else(|| self.new_recipe(gpu, is_placed, &tensors), Ok)?;
+        let mut recipes = self.recipes.0.lock();
+        recipes.retain(|(other, _)| !Arc::ptr_eq(other, &key));
+        recipes.truncate(MOST_RECIPES - 1);
+        recipes.insert(0, (key, recipe.clone()));
+        Ok(recipe)
+    }
+
+    /// Tries with the shapes alone, and then with the values of the inputs that may be sizes or axes.
+    fn new_recipe(&self, gpu: u16, is_placed: bool, tensors: &[&Tensor]) -> Result<(Arc<Key>, Option<Arc<Recipe>>)> {
+        let inputs = || tensors.iter().map(|tensor| (Fact::like(tensor), tensor.place())).collect();
+        let plain = Key { gpu, is_placed, inputs: inputs() };
+        if let Some(recipe) = self.plan(&plain, tensors)? {
+            return Ok((plain.into(), Some(recipe.into())));
+        }
+        let mut valued = Key { gpu, is_placed, inputs: inputs() };
+        for ((fact, _), tensor) in
+            valued.inputs.iter_mut().zip(tensors).skip(1).filter(|(_, tensor)| tensor.is_short_list())
+        {
+            fact.value = Some(sharing::snapshot(&tensor.to(None)?)?);
+        }
+        Ok(match if valued == plain { None } else { self.plan(&valued, tensors)? } {
+            Some(recipe) => (valued.into(), Some(recipe.into())),
+            None => (plain.into(), None),
+        })
+    }
+
+    fn plan(&self, key: &Key, tensors: &[&Tensor]) -> Result<Option<Recipe>> {
+        let (declaration, facts) = (self.declaration(), key.inputs.iter().map(|(fact, _)| fact).collect::<Vec<_>>());
+        let results = self.infer(&facts)?;
+        let mut graph = Graph::default();
+        let wire = |fact: &&Fact| graph.wire(fact.value.clone().map_or(Origin::Input, Origin::Constant));
+        let wires: Vec<_> = facts.iter().map(wire).collect();
+        let needs_nodes = !declaration.only_reshapes && results.iter().any(|result| result.value.is_none());
+        let lowered =
+            if needs_nodes { self.lower_for_device(&mut graph, &wires, &facts, &results)? } else { Vec::new() };
+
+        let (mut outputs, mut computed) = (Vec::new(), Vec::new());
+        for (position, fact) in results.into_iter().enumerate() {
+            let place = match tensors {
+                _ if declaration.host_outputs.contains(&position) || (fact.value.is_some() && !key.is_placed) => None,
+                [_, like] if declaration.takes_any_device => like.place(),
+                _ => Some(key.gpu),
+            };
+            let sizes = fact.dims.as_ref().and_then(|dims| dims.sizes().map(Shape::from));
+            let output = match (&fact.value, lowered.get(position).copied().flatten(), sizes) {
+                (Some(value), ..) => Output::Known(value.to(place)?),
+                (_, _, Some(shape)) if declaration.only_reshapes && position == 0 => Output::Reshaped(shape),
+                (_, Some(wire), _) if fact.quantization.is_none() && fact.dtype != Some(DType::String) => {
+                    computed.push(wire);
+                    Output::Computed(fact)
+                }
+                _ => return Ok(None),
+            };
+            outputs.push((output, place));
+        }
+        let is_written = |wire| graph.nodes.iter().any(|node| node.kind == PUT_ROWS && node.inputs[0] == Some(wire));
+        let input = |(position, (tensor, &wire)): (usize, (&&Tensor, &WireId))| {
+            let stays =
+                tensor.place().is_none() && (tensor.is_short_list() || declaration.host_inputs.contains(&position));
+            (Some(key.gpu).filter(|_| !stays || is_written(wire)), is_written(wire))
+        };
+        let inputs: Vec<_> = tensors.iter().zip(&wires).enumerate().map(input).collect();
+        if computed.is_empty() {
+            return Ok((!outputs.is_empty()).then_some(Recipe { function: None, inputs, outputs }));
+        }
+        let terminals: Vec<_> = wires.iter().zip(&inputs).map(|(&wire, (place, _))| (wire, place.is_none())).collect();
+        let function = engine()?.compile(key.gpu, graph, &terminals, &computed)?;
+        Ok(function.map(|function| Recipe { function: Some(function), inputs, outputs }))
+    }
+
+    /// Its form for devices, or its ONNX form, or the derivative of another's. Nothing if none of them fits.
+    fn lower_for_device(
+        &self,
+        graph: &mut Graph,
+        wires: &[WireId],
+        facts: &[&Fact],
+        results: &[Fact],
+    ) -> Result<Vec<Option<WireId>>> {
+        let (declaration, results) = (self.declaration(), &results.iter().collect::<Vec<_>>());
+        let lowered = match declaration.device.as_ref().or(declaration.onnx.as_ref()) {
+            Some(rule) => self.lower_by(rule.as_ref(), graph, wires, facts, results),
+            None => lower_by_differentiation(engine()?.registry(), self, graph, wires, facts, results),
+        };
+        // If the inputs are wrong, the kernel says how.
+        lowered.or_else(|error| if error.kind() == ErrorKind::Interrupted { Err(error) } else { Ok(Vec::new()) })
+    }
+}
+
+impl Recipe {
+    pub(super) fn follow(&self, sources: &[Source<'_>], outputs: &mut [&mut Value]) -> Result<()> {
+        let mut inputs = Vec::new();
+        for (source, &(place, is_written)) in sources.iter().zip(&self.inputs).filter(|_| self.function.is_some()) {
+            inputs.push(match (*source, read(source, outputs).tensor("an input")?.place()) {
+                (Source::Output(output), found) if is_written && found == place => {
+                    sharing::for_writing(outputs[output].make_tensor())?
+                }
+                _ if is_written => read(source, outputs).tensor("an input")?.to(place)?.deep_copy()?,
+                _ => read(source, outputs).tensor("an input")?.to(place)?,
+            });
+        }
+        let mut outcomes = self.function.as_ref().map(|function| function(&inputs)).transpose()?.into_iter().flatten();
+        // All results are taken before any is written, since an output may be an input too.
+        let mut results = Vec::new();
+        for (position, (output, place)) in self.outputs.iter().enumerate() {
+            let is_own = |input: usize, outputs: &[&mut Value]| {
+                matches!(sources[input], Source::Output(own) if own == position)
+                    && outputs[position].as_tensor().is_some_and(|tensor| tensor.place() == *place)
+            };
+            results.push(match output {
+                Output::Known(value) => Some(value.clone()),
+                Output::Reshaped(shape) if is_own(0, outputs) => {
+                    outputs[position].make_tensor().reshape(shape).map(|()| None)?
+                }
+                Output::Reshaped(shape) => Some(
+                    sharing::snapshot(&read(&sources[0], outputs).tensor("the input")?.to(*place)?)?.reshaped(shape)?,
+                ),
+                Output::Computed(fact) => match outcomes.next() {
+                    Some(Outcome::Input(input)) if is_own(input, outputs) => None,
+                    Some(Outcome::Input(input)) => Some(sharing::snapshot(&inputs[input].to(*place)?)?),
+                    Some(Outcome::New(result)) => Some(expected(result, fact)?.to(*place)?),
+                    None => None,
+                },
+            });
+        }
+        drop(inputs);
+        outputs
+            .iter_mut()
+            .zip(results)
+            .try_for_each(|(output, result)| result.map_or(Ok(()), |result| deliver(output, result.into())))
+    }
+}
+
+/// PyTorch promotes and broadcasts where a kernel would refuse, so what it gives is held against the shape function.
+fn expected(result: Tensor, fact: &Fact) -> Result<Tensor> {
+    let fits = fact.dtype.is_none_or(|dtype| dtype == result.dtype())
+        && fact.dims.as_ref().and_then(|dims| dims.sizes()).is_none_or(|shape| shape == result.shape());
+    ensure!(fits, "its inputs do not fit each other: they give {result}, but {fact} is wanted");
+    Ok(result)
+}
