@@ -14,6 +14,8 @@ pub enum TensorError {
     Length { found: usize, wanted: usize, shape: Vec<usize> },
     #[error("there is no memory for a {dtype} tensor of shape {shape:?}")]
     TooLarge { dtype: DType, shape: Vec<usize> },
+    #[error("there is no memory for {0} values to work with")]
+    NoMemory(usize),
     #[error("the shape has {0} dimensions, but at most {max} are supported", max = crate::MAX_RANK)]
     Rank(usize),
     #[error("the tensor is a strided view, but contiguous memory is wanted; call `contiguous` first")]

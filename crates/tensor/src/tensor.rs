@@ -127,7 +127,7 @@ impl Tensor {
 
     /// A copy of the elements in row-major order, whatever the strides.
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
-        Ok(self.contiguous()?.as_slice()?.to_vec())
+        crate::collect_vec(self.contiguous()?.as_slice()?.iter().cloned())
     }
 
     /// The elements of a contiguous tensor, reinterpreted as any type of the same size.

@@ -1,7 +1,7 @@
 //! Arithmetic on numbers of any type, through two wide ones.
 
 use demitasse_runtime::{Error, Result};
-use demitasse_tensor::{DType, Tensor};
+use demitasse_tensor::{DType, Tensor, collect_vec};
 
 /// An element of a tensor, without loss.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
@@ -46,10 +46,10 @@ impl Exact {
 
     pub fn read(tensor: &Tensor) -> Result<Vec<Self>> {
         Ok(match tensor.dtype() {
-            dtype if dtype.is_float() => tensor.to_f64s()?.into_iter().map(Self::Float).collect(),
-            DType::U64 => tensor.to_vec::<u64>()?.into_iter().map(|x| Self::Integer(x.into())).collect(),
-            _ => tensor.cast(DType::I64)?.to_vec::<i64>()?.into_iter().map(|x| Self::Integer(x.into())).collect(),
-        })
+            dtype if dtype.is_float() => collect_vec(tensor.to_f64s()?.into_iter().map(Self::Float)),
+            DType::U64 => collect_vec(tensor.to_vec::<u64>()?.into_iter().map(|x| Self::Integer(x.into()))),
+            _ => collect_vec(tensor.cast(DType::I64)?.to_vec::<i64>()?.into_iter().map(|x| Self::Integer(x.into()))),
+        }?)
     }
 
     /// Overwrites a tensor of the same length. Integers wrap.
@@ -58,8 +58,11 @@ impl Exact {
             Self::Float(x) => (x, x as i64),
             Self::Integer(x) => (x as f64, x as i64),
         };
-        let (floats, integers): (Vec<_>, Vec<_>) = values.iter().map(both).unzip();
-        let wide = if tensor.dtype().is_float() { Tensor::vector(&floats) } else { Tensor::vector(&integers) };
+        let mut wide = Tensor::zeros(if tensor.dtype().is_float() { DType::F64 } else { DType::I64 }, &[values.len()])?;
+        match wide.dtype() {
+            DType::F64 => wide.as_mut_slice()?.iter_mut().zip(values).for_each(|(to, value)| *to = both(value).0),
+            _ => wide.as_mut_slice()?.iter_mut().zip(values).for_each(|(to, value)| *to = both(value).1),
+        }
         Ok(tensor.convert_from(&wide)?)
     }
 }

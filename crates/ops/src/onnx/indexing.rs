@@ -1,7 +1,7 @@
 //! Reading and writing elements by their coordinates.
 
 use demitasse_runtime::{Arguments, Call, Registry, Result, ensure, fail};
-use demitasse_tensor::{Bool, DType, Dim, Dims, by_size, contiguous_strides};
+use demitasse_tensor::{Bool, DType, Dim, Dims, by_size, contiguous_strides, filled_vec};
 
 use super::exact::{ADD, Exact, MAX, MIN, MUL};
 use super::{coordinates, declare, take};
@@ -86,7 +86,7 @@ impl Indexing {
             }
             other => fail!("the reduction is {other:?}, but none, add, mul, max, min or mean is wanted"),
         };
-        let (mut values, mut counts) = (Exact::read(output)?, vec![1; output.len()]);
+        let (mut values, mut counts) = (Exact::read(output)?, filled_vec(output.len(), 1)?);
         for (&at, update) in positions.iter().zip(Exact::read(updates)?) {
             values[at] = operation.apply(values[at], update)?;
             counts[at] += 1;

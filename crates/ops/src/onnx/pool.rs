@@ -1,7 +1,7 @@
 //! The poolings that Caffe2's cannot do: dilated, with the positions of maxima, or padded in other ways.
 
 use demitasse_runtime::{Arguments, Call, Error, Registry, Result, ensure, fail};
-use demitasse_tensor::{DType, Dim, Dims, Tensor};
+use demitasse_tensor::{DType, Dim, Dims, Tensor, filled_vec};
 
 use super::{coordinates, declare};
 
@@ -85,7 +85,7 @@ impl Pool {
         let (values, output) = (x.to_f64s()?, call.output_tensor(0, x.dtype(), &dims)?);
         let (input, sizes) = (&x.shape()[2..], output.shape()[2..].to_vec());
         let (area, count): (usize, usize) = (input.iter().product(), sizes.iter().product());
-        let (mut results, mut indices) = (vec![0.0; output.len()], call.optional_output::<i64>(1, &dims)?);
+        let (mut results, mut indices) = (filled_vec(output.len(), 0.0)?, call.optional_output::<i64>(1, &dims)?);
         for position in 0..count.min(results.len()) {
             let (taps, padding) = self.taps(input, &sizes, position)?;
             for channel in 0..results.len() / count {

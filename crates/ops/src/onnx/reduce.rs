@@ -3,7 +3,7 @@
 use std::cmp::Ordering;
 
 use demitasse_runtime::{Arguments, Call, Registry, Result, ensure, fail};
-use demitasse_tensor::{DType, Dim, Dims, Extents, Shape};
+use demitasse_tensor::{DType, Dim, Dims, Extents, Shape, filled_vec};
 
 use super::exact::{ADD, DIV, Exact, MAX, MIN, MUL, Operation};
 use super::{declare, shape_or_rank, take};
@@ -48,7 +48,7 @@ impl Reduce {
         let (x, full, dtype) = (Exact::read(call.tensor(0)?)?, call.dims(0)?, call.dtype(0)?);
         let axes = self.axes(&call.integers(1)?, full.len())?;
         let output = call.output_tensor(0, dtype, reduced(full, &axes, self.keepdims))?;
-        let (mut totals, mut targets) = (vec![Exact::within(dtype, start); output.len()], Vec::new());
+        let (mut totals, mut targets) = (filled_vec(output.len(), Exact::within(dtype, start))?, Vec::new());
         Walk::new(full, [&reduced(full, &axes, true)])
             .runs(0..x.len(), |run, [within]| targets.extend(within.cycle().take(run.len())));
         for (&x, target) in x.iter().zip(targets) {
@@ -107,7 +107,8 @@ impl TopK {
         let (x, count) = (call.tensor(0)?, single(&call.integers(1)?)?);
         let ((axis, dims), values) = (self.dims(call.dims(0)?, Some(count))?, Exact::read(x)?);
         let (indices, (_, size, inner)) = (call.output::<i64>(1, &dims)?, around(x.shape(), axis));
-        let (mut sources, is_nan) = (vec![0; indices.len()], |at: usize| values[at].partial_cmp(&values[at]).is_none());
+        let (mut sources, is_nan) =
+            (filled_vec(indices.len(), 0)?, |at: usize| values[at].partial_cmp(&values[at]).is_none());
         let order = |a: usize, b: usize| values[a].partial_cmp(&values[b]).unwrap_or_else(|| is_nan(a).cmp(&is_nan(b)));
         for (mut line, targets) in lines(x.shape(), axis).zip(lines(dims.sizes().unwrap_or_default(), axis)) {
             line.sort_by(|&a, &b| -> Ordering {
