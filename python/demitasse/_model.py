@@ -94,7 +94,7 @@ def load(
     device: str = "cpu",
     trusted: bool = False,
 ) -> Model:
-    """Opens a model: a folder, an ONNX file, or an init net and a predict net in any order, binary or text.
+    """Opens a model: a folder, an archive, an ONNX file, or an init net and a predict net in any order, binary or text.
 
     A Detectron pickle, an `.npz` or a safetensors file can stand in for the init net. A pickle never runs code.
     `outputs` names the blobs to return; the default is those that the net declares, or else leaves unread.

@@ -1,7 +1,9 @@
+use std::ops::Deref;
 use std::path::Path;
 
 use demitasse_compiler::Options;
-use demitasse_formats::{Content, NetFile, NetFiles};
+use demitasse_formats::database::Cursor;
+use demitasse_formats::{Content, ModelFile, NetFile, NetFiles};
 use demitasse_graph::Imported;
 use demitasse_proto::NetDef;
 use demitasse_runtime::{Error, ErrorKind, Result};
@@ -10,7 +12,7 @@ use demitasse_tensor::Tensor;
 use crate::Model;
 use crate::source::Source;
 
-/// Opens the model in a folder, an ONNX file, or a predict net that needs no weights. [`Loader`] has the options.
+/// Opens the model in a folder, an archive, an ONNX file, or a predict net that needs no weights. [`Loader`] has the options.
 pub fn load(path: impl AsRef<Path>) -> Result<Model> {
     Loader::new().load([path])
 }
@@ -63,7 +65,7 @@ impl Loader {
         self
     }
 
-    /// Finds an init net and a predict net among files, in any order, and folders, or else an ONNX file.
+    /// Finds an init net and a predict net among files, in any order, folders and archives, or else an ONNX file.
     ///
     /// A checkpoint, a Detectron pickle, an `.npz` or a safetensors file can stand in for the init net, and a predictor
     /// database for both nets. A pickle never runs code.
@@ -93,13 +95,13 @@ impl Loader {
     }
 
     fn open_files(&self, files: NetFiles, progress: impl Fn(usize, usize)) -> Result<Model> {
-        let weights = files.weights.as_deref().map(read_weights).transpose()?.unwrap_or_default();
+        let weights = files.weights.as_ref().map(read_weights).transpose()?.unwrap_or_default();
         self.open(files.init.as_ref(), weights, files.predict.decode().map_err(file_error)?, progress)
     }
 
     fn open(
         &self,
-        init: Option<&NetFile<impl AsRef<[u8]>>>,
+        init: Option<&NetFile<impl Deref<Target = [u8]>>>,
         weights: Vec<(String, Tensor)>,
         predict: NetDef,
         progress: impl Fn(usize, usize),
@@ -115,10 +117,10 @@ impl Loader {
     }
 }
 
-pub(crate) fn read_weights(path: &Path) -> Result<Vec<(String, Tensor)>> {
-    match Content::of_file(path).map_err(file_error)? {
-        Content::Database => demitasse_ops::read_saved_tensors(path),
-        _ => demitasse_formats::read_weights(path).map_err(file_error),
+pub(crate) fn read_weights(file: &ModelFile) -> Result<Vec<(String, Tensor)>> {
+    match file.content().map_err(file_error)? {
+        Content::Database => demitasse_ops::read_saved_tensors(Cursor::of(file).map_err(file_error)?),
+        _ => demitasse_formats::read_weights(file).map_err(file_error),
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use demitasse_formats::{NetFiles, onnx_files, read_external_data, read_onnx};
+use demitasse_formats::{Listing, ModelFile, NetFiles, onnx_files, read_external_data, read_onnx};
 use demitasse_graph::{Imported, import_onnx};
 use demitasse_runtime::{Error, Result, guarded};
 
@@ -16,34 +16,39 @@ pub(crate) enum Source {
 impl Source {
     /// A folder that holds both gives its Caffe2 nets.
     pub fn find(paths: &[impl AsRef<Path>]) -> Result<Self> {
-        let (error, path) = match (NetFiles::find(paths), paths) {
-            (Err(error), [path]) => (file_error(error), path),
+        let listing = Listing::new(paths).map_err(file_error)?;
+        let error = match (NetFiles::find(&listing), paths) {
+            (Err(error), [_]) => file_error(error),
             (found, _) => return found.map(Self::Nets).map_err(file_error),
         };
-        match &onnx_files(path.as_ref())[..] {
+        match &onnx_files(&listing)[..] {
             [] => Err(error),
-            [file] => Self::onnx(file),
+            [file] => Self::onnx(&listing, file),
             files => {
-                Err(Error::new(format!("there are {} ONNX models: {files:?}", files.len())).help("name the one to use"))
+                let paths: Vec<_> = files.iter().map(|file| &file.path).collect();
+                Err(Error::new(format!("there are {} ONNX models: {paths:?}", paths.len())).help("name the one to use"))
             }
         }
     }
 
-    /// The files that hold it.
+    /// The files on disk that hold it.
     #[cfg(feature = "cli")]
-    pub fn paths(&self) -> Vec<&PathBuf> {
-        match self {
-            Self::Nets(files) => {
-                files.init.iter().chain([&files.predict]).map(|file| &file.path).chain(&files.weights).collect()
+    pub fn paths(&self) -> Vec<&Path> {
+        let paths = match self {
+            Self::Nets(NetFiles { init, predict, weights }) => {
+                let nets = init.iter().chain([predict]).map(|file| &file.path);
+                nets.chain(weights.iter().map(|file| &file.path)).collect()
             }
             Self::Onnx(path, _) => vec![path],
-        }
+        };
+        // The path of an entry leads through its archive.
+        paths.into_iter().filter_map(|path| path.ancestors().find(|path| path.is_file())).collect()
     }
 
-    fn onnx(path: &Path) -> Result<Self> {
-        let model = read_onnx(path).map_err(file_error)?;
+    fn onnx(listing: &Listing, file: &ModelFile) -> Result<Self> {
+        let (path, model) = (&file.path, read_onnx(file).map_err(file_error)?);
         let external = |location: &str, offset, dtype, shape: &[usize]| {
-            read_external_data(path, location, offset, dtype, shape).map_err(file_error)
+            read_external_data(listing, file, location, offset, dtype, shape).map_err(file_error)
         };
         let imported = guarded(|| import_onnx(demitasse_ops::registry(), model, &external));
         Ok(Self::Onnx(path.into(), imported.map_err(|error| error.within(path.display()))?.into()))

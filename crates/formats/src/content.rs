@@ -1,10 +1,10 @@
 //! Telling what a file is from its first bytes.
 
-use std::fs::File;
-use std::io::Read;
+use std::io::{BufReader, Cursor, Read};
 use std::path::Path;
 
-use crate::{Error, Result, database, text};
+use crate::listing::open_ordinary;
+use crate::{Error, Result, archive, database, text};
 
 /// Enough to get past any comment that opens a text file.
 const HEAD: usize = 4096;
@@ -16,8 +16,12 @@ pub enum Content {
     Empty,
     Picture,
     Npy,
+    Npz,
     Zip,
+    Tar,
     Gzip,
+    /// By bzip2, xz, Zstandard or 7-Zip.
+    Compressed,
     LfsPointer,
     WebPage,
     Onnx,
@@ -32,9 +36,12 @@ pub enum Content {
 impl Content {
     /// Reads the start of a file.
     pub fn of_file(path: &Path) -> Result<Self> {
-        let mut head = Vec::with_capacity(HEAD);
-        File::open(path).and_then(|file| file.take(HEAD as u64).read_to_end(&mut head)).map_err(Error::io(path))?;
-        Ok(Self::of(&head))
+        let (file, mut head) = (open_ordinary(path)?, Vec::with_capacity(HEAD));
+        (&file).take(HEAD as u64).read_to_end(&mut head).map_err(Error::io(path))?;
+        Ok(match Self::of(&head) {
+            Self::Zip if archive::is_npz(BufReader::new(file)) => Self::Npz,
+            content => content,
+        })
     }
 
     pub(crate) fn of(bytes: &[u8]) -> Self {
@@ -43,8 +50,14 @@ impl Content {
         match head {
             [] => Self::Empty,
             [0x93, b'N', b'U', b'M', b'P', b'Y', ..] => Self::Npy,
+            [b'P', b'K', 3, 4, ..] if archive::is_npz(Cursor::new(bytes)) => Self::Npz,
             [b'P', b'K', 3 | 5, 4 | 6, ..] => Self::Zip,
             [0x1F, 0x8B, ..] => Self::Gzip,
+            [b'B', b'Z', b'h', _, b'1', b'A', b'Y', ..]
+            | [0xFD, b'7', b'z', b'X', b'Z', ..]
+            | [0x28, 0xB5, 0x2F, 0xFD, ..]
+            | [b'7', b'z', 0xBC, 0xAF, ..] => Self::Compressed,
+            _ if matches!(head.get(257..265), Some(b"ustar\x0000" | b"ustar  \0")) => Self::Tar,
             [_, _, _, _, 0, 0, 0, 0, b'{', ..] => Self::Safetensors,
             _ if database::is_database(head) => Self::Database,
             [0x80, 2..=5, ..] | [b'(', b'd', b'p', ..] | [b'}', b'q', 0 | 1, ..] => Self::Pickle,
@@ -63,7 +76,10 @@ impl Content {
             Self::Empty => "empty",
             Self::Picture => "an image",
             Self::Npy => "a NumPy array",
+            Self::Npz => "an archive of NumPy arrays",
             Self::Zip => "a zip archive",
+            Self::Tar => "a tar archive",
+            Self::Compressed => "compressed by bzip2, xz, Zstandard or 7-Zip",
             Self::Gzip => "compressed by gzip",
             Self::LfsPointer => "a Git LFS pointer",
             Self::WebPage => "a web page",
@@ -77,7 +93,7 @@ impl Content {
         let error = Error::new(path, format!("the file is {found}, but {wanted} is wanted"));
         match self {
             Self::Empty => error.help("if it was downloaded, download it again"),
-            Self::Zip | Self::Gzip => error.help("unpack it first"),
+            Self::Zip | Self::Tar | Self::Gzip | Self::Compressed => error.help("unpack it first"),
             Self::LfsPointer => error.help("run `git lfs pull` in its repository to get the real file"),
             Self::WebPage => error.help("download the raw file, not the page that shows it"),
             _ => error,

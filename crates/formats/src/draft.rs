@@ -5,6 +5,7 @@ use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use crate::npy::Outcome;
 use crate::{Error, Result};
 
 /// Makes a file of what `fill` writes.
@@ -42,6 +43,13 @@ impl Draft {
             draft.file.get_ref().set_permissions(old.permissions()).map_err(Error::io(&draft.destination))?;
         }
         Ok(draft)
+    }
+
+    /// [`write_atomically`], for an encoder that seeks or has errors of its own.
+    pub fn write(path: &Path, encode: impl FnOnce(&mut BufWriter<File>) -> Outcome<()>) -> Result<()> {
+        let mut draft = Self::create(path)?;
+        encode(&mut draft.file).map_err(|problem| Error::new(path, problem))?;
+        draft.publish()
     }
 
     pub fn publish(mut self) -> Result<()> {

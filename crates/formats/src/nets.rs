@@ -1,17 +1,19 @@
 //! Reading nets, and telling a model's init net from its predict net.
 
 use std::collections::HashSet;
+use std::ops::Deref;
 use std::path::{Path, PathBuf};
 
 use demitasse_proto::{Message, NetDef, OperatorDef};
 
-use crate::{Content, Error, Result, predictor, text};
+use crate::listing::Candidate;
+use crate::{Bytes, Content, Error, Listing, ModelFile, Result, predictor, text};
 
 /// The operators of a net, each decoded only when it is asked for.
 pub type Operators<'a> = Box<dyn ExactSizeIterator<Item = Result<OperatorDef>> + 'a>;
 
 /// A net in the binary or the text format.
-pub struct NetFile<B = Vec<u8>> {
+pub struct NetFile<B = Bytes> {
     /// What to call it in an error.
     pub path: PathBuf,
     /// Its content.
@@ -20,20 +22,18 @@ pub struct NetFile<B = Vec<u8>> {
 
 impl NetFile {
     /// Reads a file that may be a net.
-    pub fn read(path: &Path) -> Result<Self> {
-        match Content::of_file(path)? {
-            Content::Text | Content::Binary => {
-                Ok(Self { path: path.into(), bytes: std::fs::read(path).map_err(Error::io(path))? })
-            }
-            other => Err(other.instead_of("a Caffe2 net", path)),
+    fn read(file: &ModelFile) -> Result<Self> {
+        match file.content()? {
+            Content::Text | Content::Binary => Ok(Self { path: file.path.clone(), bytes: file.bytes()? }),
+            other => Err(other.instead_of("a Caffe2 net", &file.path)),
         }
     }
 }
 
-impl<B: AsRef<[u8]>> NetFile<B> {
+impl<B: Deref<Target = [u8]>> NetFile<B> {
     /// The net without its operators, and those.
     pub fn open(&self) -> Result<(NetDef, Operators<'_>)> {
-        let bytes = self.bytes.as_ref();
+        let bytes = &*self.bytes;
         let damaged = |error| {
             Error::new(&self.path, format!("it is not a whole Caffe2 net: {error}"))
                 .help("if it was downloaded, it may be cut off")
@@ -90,34 +90,22 @@ pub struct NetFiles {
     pub init: Option<NetFile>,
     pub predict: NetFile,
     /// A pickle, an `.npz`, a safetensors file or a database that stands in for the init net, or adds to it.
-    pub weights: Option<PathBuf>,
+    pub weights: Option<ModelFile>,
 }
 
 impl NetFiles {
-    /// Finds them among files, in any order, and folders. A predict net alone must be named as a file.
-    pub fn find(paths: &[impl AsRef<Path>]) -> Result<Self> {
-        let Some(first) = paths.first().map(AsRef::as_ref) else {
-            return Err(Error::new(Path::new("the model"), "no file or folder is given"));
-        };
-        let mut candidates = Vec::new();
-        for path in paths.iter().map(AsRef::as_ref) {
-            list(path, &mut candidates)?;
-        }
-        candidates.sort();
-        candidates.dedup_by(|a, b| a.1 == b.1);
-
+    /// Finds them by their content. A predict net alone must be named as a file.
+    pub fn find(Listing { place, candidates }: &Listing) -> Result<Self> {
         let (mut inits, mut predicts, mut refusals) = (Vec::new(), Vec::new(), Vec::new());
         let (mut named_weights, mut nearby_weights) = (Vec::new(), Vec::new());
-        for (_, path, is_named) in &candidates {
-            if let Ok(Content::Pickle | Content::Safetensors | Content::Zip | Content::Database) =
-                Content::of_file(path)
-            {
-                (if *is_named { &mut named_weights } else { &mut nearby_weights }).push(path);
+        for Candidate { file, is_named } in candidates {
+            if let Ok(Content::Pickle | Content::Safetensors | Content::Npz | Content::Database) = file.content() {
+                (if *is_named { &mut named_weights } else { &mut nearby_weights }).push(file);
                 continue;
             }
             // Once the predict net is found, a larger one that starts with a fill is not decoded whole just to be sure.
             let depth = if predicts.is_empty() { usize::MAX } else { 1 };
-            match NetFile::read(path).and_then(|file| Ok((file.takes_input(depth)?, file))) {
+            match NetFile::read(file).and_then(|file| Ok((file.takes_input(depth)?, file))) {
                 Ok((true, file)) => predicts.push(file),
                 Ok((false, file)) => inits.push(file),
                 Err(error) if *is_named => return Err(error),
@@ -125,54 +113,38 @@ impl NetFiles {
             }
         }
 
+        // Models are often published with a second copy of the predict net, as text.
+        predicts.dedup_by(|a, b| a.decode().is_ok_and(|a| b.decode().is_ok_and(|b| a == b)));
         let weights = if named_weights.is_empty() && inits.is_empty() { nearby_weights } else { named_weights };
         if predicts.is_empty() {
-            let databases = weights.iter().filter(|path| Content::of_file(path).ok() == Some(Content::Database));
+            let databases = weights.iter().filter(|file| file.content().ok() == Some(Content::Database));
             let mut models =
-                databases.filter_map(|path| predictor::read(path).transpose()).collect::<Result<Vec<_>>>()?;
+                databases.filter_map(|file| predictor::read(file).transpose()).collect::<Result<Vec<_>>>()?;
             if models.len() == 1 {
                 return Ok(models.remove(0));
             }
         }
         let [predict_paths, init_paths] =
             [&predicts, &inits].map(|files| files.iter().map(|file| &file.path).collect());
+        let weight_paths: Vec<_> = weights.iter().map(|file| &file.path).collect();
         for (role, names) in
-            [("predict nets", &predict_paths), ("init nets", &init_paths), ("files of weights", &weights)]
+            [("predict nets", &predict_paths), ("init nets", &init_paths), ("files of weights", &weight_paths)]
         {
             if names.len() > 1 {
-                return Err(Error::new(first, format!("there are {} {role}: {names:?}", names.len()))
+                return Err(Error::new(place, format!("there are {} {role}: {names:?}", names.len()))
                     .help("name the files to use"));
             }
         }
-        let weights = weights.first().map(|&path| path.clone());
-        let in_folder = candidates.iter().any(|(_, _, is_named)| !is_named);
+        let weights = weights.first().map(|&file| file.clone());
+        let in_folder = candidates.iter().any(|candidate| !candidate.is_named);
         match (inits.pop(), predicts.pop()) {
             (None, Some(_)) if in_folder && weights.is_none() => {
-                Err(missing(first, "init net, which holds the weights", refusals))
+                Err(missing(place, "init net, which holds the weights", refusals))
             }
             (init, Some(predict)) => Ok(Self { init, predict, weights }),
-            (None, None) if Content::of_file(first).ok() == Some(Content::Zip) => {
-                Err(Content::Zip.instead_of("a Caffe2 net", first))
-            }
-            (_, None) => Err(missing(first, "predict net, which computes outputs from inputs", refusals)),
+            (_, None) => Err(missing(place, "predict net, which computes outputs from inputs", refusals)),
         }
     }
-}
-
-/// Adds a file, or the files of a folder, each with its size and whether the user named it.
-fn list(path: &Path, files: &mut Vec<(u64, PathBuf, bool)>) -> Result<()> {
-    let metadata = path.metadata().map_err(Error::io(path))?;
-    if !metadata.is_dir() {
-        files.push((metadata.len(), path.into(), true));
-        return Ok(());
-    }
-    for entry in path.read_dir().map_err(Error::io(path))? {
-        let path = entry.map_err(Error::io(path))?.path();
-        if let Some(metadata) = path.metadata().ok().filter(|metadata| metadata.is_file()) {
-            files.push((metadata.len(), path, false));
-        }
-    }
-    Ok(())
 }
 
 /// The error for a net that was not found. It tells why the files whose names suggest a net were passed over.
@@ -180,7 +152,10 @@ fn missing(place: &Path, net: &str, refusals: Vec<Error>) -> Error {
     let mut error = Error::new(place, format!("there is no {net}"));
     for refusal in refusals {
         let name = Path::new(&refusal.place).file_name().unwrap_or_default().to_string_lossy();
-        if [".pb", ".prototxt", ".model", "init", "predict"].iter().any(|part| name.contains(part)) {
+        if [".pb", ".prototxt", ".model", ".zip", ".tar", "gz", "init", "predict"]
+            .iter()
+            .any(|part| name.contains(part))
+        {
             error.problem += &format!("\n{refusal}");
             error.help = refusal.help.or(error.help);
         }

@@ -1,13 +1,14 @@
 //! NumPy's `.npy` and `.npz` files.
 
-use std::fs::File;
-use std::io::{BufReader, BufWriter, Read, Write};
+use std::io::{Cursor, Write};
 use std::path::Path;
 
 use demitasse_tensor::{DType, Tensor, element_count};
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
+use crate::archive::Allowance;
+use crate::draft::Draft;
 use crate::{Error, Result};
 
 pub(crate) type Outcome<T> = std::result::Result<T, Box<dyn std::error::Error>>;
@@ -39,37 +40,37 @@ pub fn read_npy(path: &Path) -> Result<Tensor> {
 
 /// Reads the named arrays of an archive, in their order.
 pub fn read_npz(path: &Path) -> Result<Vec<(String, Tensor)>> {
-    let file = BufReader::new(File::open(path).map_err(Error::io(path))?);
-    let read = || -> Outcome<_> {
-        let (mut archive, mut arrays) = (ZipArchive::new(file)?, Vec::new());
-        for index in 0..archive.len() {
-            let (mut entry, mut bytes) = (archive.by_index(index)?, Vec::new());
-            entry.read_to_end(&mut bytes)?;
-            let name = entry.name().strip_suffix(".npy").unwrap_or(entry.name());
-            arrays.push((name.to_owned(), decode(&bytes).map_err(|problem| format!("{name:?}: {problem}"))?));
-        }
-        Ok(arrays)
-    };
-    read().map_err(|problem| Error::new(path, problem))
+    decode_npz(&std::fs::read(path).map_err(Error::io(path))?).map_err(|problem| Error::new(path, problem))
 }
 
 /// Writes one array.
 pub fn write_npy(path: &Path, tensor: &Tensor) -> Result<()> {
-    encode(tensor, &mut File::create(path).map_err(Error::io(path))?).map_err(|problem| Error::new(path, problem))
+    Draft::write(path, |file| encode(tensor, file))
 }
 
 /// Writes named arrays.
 pub fn write_npz(path: &Path, arrays: &[(String, Tensor)]) -> Result<()> {
-    let mut archive = ZipWriter::new(BufWriter::new(File::create(path).map_err(Error::io(path))?));
     let options = SimpleFileOptions::default().compression_method(CompressionMethod::Stored).large_file(true);
-    let write = || -> Outcome<()> {
+    Draft::write(path, |file| {
+        let mut archive = ZipWriter::new(file);
         for (name, tensor) in arrays {
             archive.start_file(format!("{name}.npy"), options)?;
             encode(tensor, &mut archive).map_err(|problem| format!("{name:?}: {problem}"))?;
         }
-        Ok(archive.finish()?.flush()?)
+        Ok(archive.finish().map(drop)?)
+    })
+}
+
+pub(crate) fn decode_npz(bytes: &[u8]) -> Outcome<Vec<(String, Tensor)>> {
+    let (mut archive, mut allowance) = (ZipArchive::new(Cursor::new(bytes))?, Allowance::new(bytes.len() as u64));
+    let count = archive.len();
+    let read = |index| {
+        let entry = archive.by_index(index)?;
+        let (name, size) = (entry.name().strip_suffix(".npy").unwrap_or(entry.name()).to_owned(), entry.size());
+        let tensor = decode(&allowance.read(entry, size)?).map_err(|problem| format!("{name:?}: {problem}"))?;
+        Ok((name, tensor))
     };
-    write().map_err(|problem| Error::new(path, problem))
+    (0..count).map(read).collect()
 }
 
 fn decode(bytes: &[u8]) -> Outcome<Tensor> {
@@ -95,7 +96,7 @@ fn decode(bytes: &[u8]) -> Outcome<Tensor> {
 /// The tensor for an array's memory. `description` is NumPy's name for its type, such as `<f4`.
 pub(crate) fn array(description: &str, mut shape: Vec<usize>, is_fortran: bool, data: &[u8]) -> Outcome<Tensor> {
     let known = TYPES.iter().find(|(name, _)| *name == description.trim_start_matches(['<', '>', '|', '=']));
-    let &(_, dtype) = known.ok_or(format!("the array's type is {description}, but numbers are wanted"))?;
+    let &(_, dtype) = known.ok_or(format!("the array's type is {description:?}, but numbers are wanted"))?;
     let wanted = element_count(dtype, &shape)? * dtype.size();
     let data =
         data.get(..wanted).ok_or(format!("{dtype} {shape:?} needs {wanted} bytes, but there are {}", data.len()))?;

@@ -1,40 +1,51 @@
 //! ONNX files, and the data that large ones keep beside them.
 
 use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
-use std::path::{Component, Path, PathBuf};
+use std::io::{Cursor, Read, Seek, SeekFrom};
+use std::path::Path;
 
 use demitasse_proto::Message;
 use demitasse_proto::onnx::ModelProto;
 use demitasse_tensor::{DType, Tensor, element_count};
 
-use crate::{Content, Error, Result};
+use crate::archive::stays_inside;
+use crate::{Content, Error, Listing, ModelFile, Result};
 
-/// The ONNX files among a folder's files, or the file itself if it is one.
-pub fn onnx_files(path: &Path) -> Vec<PathBuf> {
-    let listed = path.read_dir().map(|entries| entries.flatten().map(|entry| entry.path()).collect());
-    let mut files: Vec<_> = listed.unwrap_or_else(|_| vec![path.into()]);
-    files.retain(|file| file.is_file() && Content::of_file(file).is_ok_and(|content| content == Content::Onnx));
-    files.sort();
-    files
+/// The ONNX files among others.
+pub fn onnx_files(listing: &Listing) -> Vec<&ModelFile> {
+    listing.files().filter(|file| file.content().is_ok_and(|content| content == Content::Onnx)).collect()
 }
 
 /// Reads a model, without its external data.
-pub fn read_onnx(path: &Path) -> Result<ModelProto> {
-    ModelProto::decode(&std::fs::read(path).map_err(Error::io(path))?).map_err(|error| {
-        Error::new(path, format!("it is not a whole ONNX model: {error}"))
+pub fn read_onnx(file: &ModelFile) -> Result<ModelProto> {
+    ModelProto::decode(&file.bytes()?).map_err(|error| {
+        Error::new(&file.path, format!("it is not a whole ONNX model: {error}"))
             .help("if it was downloaded, it may be cut off")
     })
 }
 
 /// Reads a tensor from a file that a model names, which must lie in the model's folder.
-pub fn read_external_data(model: &Path, location: &str, offset: u64, dtype: DType, shape: &[usize]) -> Result<Tensor> {
+pub fn read_external_data(
+    listing: &Listing,
+    model: &ModelFile,
+    location: &str,
+    offset: u64,
+    dtype: DType,
+    shape: &[usize],
+) -> Result<Tensor> {
+    let (is_unpacked, model) = (model.unpacked.is_some(), model.path.as_path());
     let (folder, outside) =
         (model.parent().unwrap_or(model), || Error::new(model, format!("{location:?} is outside its folder")));
-    if !Path::new(location).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
+    if !stays_inside(location.as_ref()) {
         return Err(outside());
     }
     let path = folder.join(location);
+    if is_unpacked {
+        let bytes = listing.files().find(|file| file.path == path).and_then(|file| file.unpacked.as_deref());
+        let bytes =
+            bytes.ok_or_else(|| Error::new(model, format!("it needs {location:?}, which its archive lacks")))?;
+        return read_tensor(Cursor::new(bytes), &path, offset, dtype, shape);
+    }
     // Caches keep both files as links into one store, so the folder that the model really lies in counts too.
     let (real, real_model) =
         (path.canonicalize().map_err(Error::io(&path))?, model.canonicalize().map_err(Error::io(model))?);
@@ -42,14 +53,17 @@ pub fn read_external_data(model: &Path, location: &str, offset: u64, dtype: DTyp
     if !homes.iter().flatten().any(|home| real.starts_with(home)) || !real.is_file() {
         return Err(outside());
     }
-    let mut file = File::open(real).map_err(Error::io(&path))?;
-    let wanted = element_count(dtype, shape).map_err(|error| Error::new(model, error))? * dtype.size();
-    let found = file.metadata().map_err(Error::io(&path))?.len().saturating_sub(offset);
+    read_tensor(File::open(real).map_err(Error::io(&path))?, &path, offset, dtype, shape)
+}
+
+fn read_tensor(mut file: impl Read + Seek, path: &Path, offset: u64, dtype: DType, shape: &[usize]) -> Result<Tensor> {
+    let wanted = element_count(dtype, shape).map_err(|error| Error::new(path, error))? * dtype.size();
+    let found = file.seek(SeekFrom::End(0)).map_err(Error::io(path))?.saturating_sub(offset);
     if found < wanted as u64 {
-        return Err(Error::new(&path, format!("it has {found} bytes from {offset} on, but {wanted} are wanted")));
+        return Err(Error::new(path, format!("it has {found} bytes from {offset} on, but {wanted} are wanted")));
     }
-    let mut tensor = Tensor::zeros(dtype, shape).map_err(|error| Error::new(model, error))?;
-    let bytes = tensor.as_mut_bytes().map_err(|error| Error::new(model, error))?;
-    file.seek(SeekFrom::Start(offset)).and_then(|_| file.read_exact(bytes)).map_err(Error::io(&path))?;
+    let mut tensor = Tensor::zeros(dtype, shape).map_err(|error| Error::new(path, error))?;
+    let bytes = tensor.as_mut_bytes().map_err(|error| Error::new(path, error))?;
+    file.seek(SeekFrom::Start(offset)).and_then(|_| file.read_exact(bytes)).map_err(Error::io(path))?;
     Ok(tensor)
 }

@@ -201,7 +201,7 @@ impl<'a> Machine<'a> {
                 let (state, target) = (self.pop(1)?[0], self.top()?);
                 self.objects[target] = match (&self.objects[target], &self.items(state)?[..]) {
                     (Object::Type(name), &[_, order, ..]) => {
-                        Object::Type(self.text(order)? + &name[name.len().min(1)..])
+                        Object::Type(self.text(order)? + name.get(1..).ok_or(DAMAGED)?)
                     }
                     (Object::Other, &[.., shape, kind, order, data]) => self.array(data, kind, shape, order)?,
                     _ => return Err(DAMAGED.into()),

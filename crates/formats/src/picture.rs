@@ -1,6 +1,6 @@
 //! Photos and other images.
 
-use std::io::{BufRead, Cursor, Seek};
+use std::io::Cursor;
 use std::path::Path;
 
 use demitasse_tensor::{Tensor, TensorError};
@@ -8,25 +8,38 @@ use font8x8::legacy::BASIC_LEGACY;
 use image::imageops::FilterType;
 use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, ImageResult};
 
+use crate::draft::Draft;
 use crate::{Error, Result};
 
 /// A decoded image, upright.
 pub struct Picture(DynamicImage);
 
+/// The decoder would paint the missing part of a JPEG grey.
+fn has_jpeg_end(bytes: &[u8]) -> bool {
+    let mut rest = &bytes[2..];
+    // The headers are passed over, since a thumbnail among them has an end of its own.
+    while let &[0xFF, 0xC0..=0xCF | 0xDB..=0xFE, high, low, ..] = rest {
+        rest = rest.get(2 + usize::from(u16::from_be_bytes([high, low]))..).unwrap_or_default();
+    }
+    rest.windows(2).rev().any(|pair| pair == [0xFF, 0xD9])
+}
+
 impl Picture {
     /// Reads a PNG, JPEG, WebP, GIF or BMP file, and turns it as its EXIF orientation says.
     pub fn read(path: &Path) -> Result<Self> {
-        let reader = ImageReader::open(path).and_then(ImageReader::with_guessed_format).map_err(Error::io(path))?;
-        Self::upright(reader).map_err(|problem| Error::new(path, problem))
+        Self::decode(&std::fs::read(path).map_err(Error::io(path))?, path)
     }
 
     /// [`Self::read`], from memory. `name` is for the error.
     pub fn decode(bytes: &[u8], name: &Path) -> Result<Self> {
+        if bytes.starts_with(&[0xFF, 0xD8]) && !has_jpeg_end(bytes) {
+            return Err(Error::new(name, "the JPEG image has no end").help("if it was downloaded, it may be cut off"));
+        }
         let reader = ImageReader::new(Cursor::new(bytes)).with_guessed_format().map_err(Error::io(name))?;
         Self::upright(reader).map_err(|problem| Error::new(name, problem))
     }
 
-    fn upright(reader: ImageReader<impl BufRead + Seek>) -> ImageResult<Self> {
+    fn upright(reader: ImageReader<Cursor<&[u8]>>) -> ImageResult<Self> {
         let mut decoder = reader.into_decoder()?;
         image::Limits::default().reserve(decoder.total_bytes())?;
         let orientation = decoder.orientation()?;
@@ -50,9 +63,10 @@ impl Picture {
     /// Writes a PNG or, if the name says so, a JPEG file.
     pub fn write(&self, path: &Path) -> Result<()> {
         let is_jpeg = ImageFormat::from_path(path).is_ok_and(|format| format == ImageFormat::Jpeg);
-        let written =
-            if is_jpeg { self.0.to_rgb8().save(path) } else { self.0.save_with_format(path, ImageFormat::Png) };
-        written.map_err(|problem| Error::new(path, problem))
+        Draft::write(path, |file| match is_jpeg {
+            true => Ok(self.0.to_rgb8().write_to(file, ImageFormat::Jpeg)?),
+            false => Ok(self.0.write_to(file, ImageFormat::Png)?),
+        })
     }
 
     /// Blends a colour into the pixels of `[left, top, right, bottom]`, each by its `opacity(x, y)`.

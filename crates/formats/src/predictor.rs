@@ -1,18 +1,16 @@
 //! The databases that `predictor_exporter` writes: a model's nets, and then its weights.
 
-use std::path::Path;
-
 use demitasse_proto::{BlobProto, Message, MetaNetDef, NetDef};
 
 use crate::database::Cursor;
-use crate::{Error, NetFile, NetFiles, Result};
+use crate::{Error, ModelFile, NetFile, NetFiles, Result};
 
 const NETS_KEY: &[u8] = b"!!META_NET_DEF";
 const READER_BLOB: &str = "!!PREDICTOR_DBREADER";
 
 /// The model in a database, or `None` if it holds other things.
-pub(crate) fn read(path: &Path) -> Result<Option<NetFiles>> {
-    let mut cursor = Cursor::open(path)?;
+pub(crate) fn read(database: &ModelFile) -> Result<Option<NetFiles>> {
+    let (path, mut cursor) = (&database.path, Cursor::of(database)?);
     // The nets are saved first, and their key sorts first.
     let Some(entry) = cursor.advance()?.filter(|entry| entry.key == NETS_KEY) else { return Ok(None) };
     let meta = BlobProto::decode(&cursor.value(&entry)?)
@@ -31,6 +29,6 @@ pub(crate) fn read(path: &Path) -> Result<Option<NetFiles>> {
     // The weights are read as from any file of weights, so the model needs no trust to load itself.
     let operators = inits.flat_map(|net| &net.op).filter(|operator| operator.input != [READER_BLOB]);
     let init = NetDef { op: operators.cloned().collect(), ..NetDef::default() };
-    let file = |net: &NetDef| NetFile { path: path.into(), bytes: net.encode() };
-    Ok(Some(NetFiles { init: Some(file(&init)), predict: file(predict), weights: Some(path.into()) }))
+    let file = |net: &NetDef| NetFile { path: path.into(), bytes: net.encode().into() };
+    Ok(Some(NetFiles { init: Some(file(&init)), predict: file(predict), weights: Some(database.clone()) }))
 }

@@ -6,8 +6,8 @@ use demitasse_tensor::{DType, Tensor};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 
-use crate::npy::Outcome;
-use crate::{Content, Error, Result, pickle, read_npz, write_atomically};
+use crate::npy::{Outcome, decode_npz};
+use crate::{Content, Error, ModelFile, Result, pickle, write_atomically};
 
 const TYPES: [(DType, Dtype); 13] = [
     (DType::F32, Dtype::F32),
@@ -28,12 +28,11 @@ const TYPES: [(DType, Dtype); 13] = [
 /// Reads a pickled dictionary of arrays, as Detectron saves, an `.npz` or a safetensors file.
 ///
 /// Arrays of float64 become float32: NumPy makes them unless told otherwise, and no layer takes them.
-pub fn read_weights(path: &Path) -> Result<Vec<(String, Tensor)>> {
-    let decode = |decode: fn(&[u8]) -> Outcome<_>| {
-        decode(&std::fs::read(path).map_err(Error::io(path))?).map_err(|problem| Error::new(path, problem))
-    };
-    let mut weights: Vec<(String, Tensor)> = match Content::of_file(path)? {
-        Content::Zip => read_npz(path)?,
+pub fn read_weights(file: &ModelFile) -> Result<Vec<(String, Tensor)>> {
+    let path = &file.path;
+    let decode = |decode: fn(&[u8]) -> Outcome<_>| decode(&file.bytes()?).map_err(|problem| Error::new(path, problem));
+    let mut weights: Vec<(String, Tensor)> = match file.content()? {
+        Content::Npz => decode(decode_npz)?,
         Content::Pickle => decode(pickle::arrays)?,
         Content::Safetensors => decode(safetensors)?,
         other => return Err(other.instead_of("a file of weights", path)),

@@ -123,6 +123,8 @@ messages! {
         4 node_name: Option<String>,
         5 numa_node_id: Option<i32>,
         6 extra_info: Vec<String>,
+        /// Only the editions of 2018 have this.
+        7 hip_gpu_id: Option<i32>,
     }
     /// One step of a net.
     OperatorDef {

@@ -94,6 +94,10 @@ pub fn parse_integer(schema: &FieldSchema, range: RangeInclusive<i128>, lexer: &
             start.error(format!("{} has no value \"{word:.40}\"{hint}", enumeration.name))
         });
     }
+    // In the first editions of Caffe2, the type of a device was an enumeration.
+    if let ("device_type", false, "CPU" | "CUDA") = (schema.name(), negative, word) {
+        return Ok((word == "CUDA").into());
+    }
     let magnitude = match word.as_bytes() {
         [b'0', b'x' | b'X', ..] => u64::from_str_radix(&word[2..], 16),
         [b'0', _, ..] => u64::from_str_radix(word, 8),

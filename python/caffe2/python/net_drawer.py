@@ -22,8 +22,8 @@ def _pydot() -> Any:
 
 
 def _quoted(text: str) -> str:
-    """Graphviz gives colons and other marks a meaning, except within quotes."""
-    return json.dumps(text, ensure_ascii=False)
+    """Graphviz gives colons and other marks a meaning except within quotes, and reads HTML's entities even there."""
+    return json.dumps(text.replace("&", "&amp;"), ensure_ascii=False)
 
 
 def _operators_and_name(operators_or_net: Any, name: str | None) -> tuple[list[caffe2_pb2.OperatorDef], str]:

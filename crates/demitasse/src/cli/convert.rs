@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use clap::{Args, ValueEnum};
 use demitasse_compiler::{Layer, Options};
-use demitasse_formats::read_weights;
+use demitasse_formats::{ModelFile, read_weights};
 use demitasse_graph::Lowered;
 use demitasse_runtime::{Error, Result, ensure};
 use demitasse_tensor::Tensor;
@@ -110,7 +110,7 @@ impl Job<'_> {
         if self.format != Format::Safetensors {
             return Loader::new().load(self.format.files(path));
         }
-        let (weights, net) = (read_weights(path).map_err(file_error)?, self.model.0.predict_net());
+        let (weights, net) = (read_weights(&ModelFile::on_disk(path)).map_err(file_error)?, self.model.0.predict_net());
         demitasse_compiler::Model::new(
             demitasse_ops::registry(),
             &mut std::iter::empty(),
@@ -178,8 +178,12 @@ impl Convert {
 
     pub fn execute(&self, python: Option<&dyn Python>) -> Result<Report> {
         let (format, (source, data)) = (self.format()?, self.subject.find()?);
-        let read: Vec<_> =
-            source.paths().into_iter().chain(&data).filter_map(|path| path.canonicalize().ok()).collect();
+        let read: Vec<_> = source
+            .paths()
+            .into_iter()
+            .chain(data.iter().map(PathBuf::as_path))
+            .filter_map(|path| path.canonicalize().ok())
+            .collect();
         for path in format.files(&self.output) {
             let overwrites = path.canonicalize().is_ok_and(|path| read.contains(&path));
             ensure!(!overwrites, "{}: it is an input, so it cannot be the output too", path.display());

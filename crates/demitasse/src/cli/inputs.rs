@@ -178,7 +178,7 @@ impl InputOptions {
         ensure!(applies, "{}: it is no image, so the options for images would not apply", path.display());
         match content {
             Content::Npy => feeds.add(model, name, |_, _| read_npy(path).map_err(file_error)),
-            Content::Zip => {
+            Content::Npz => {
                 let arrays = read_npz(path).map_err(file_error)?;
                 ensure!(
                     name.is_none() || arrays.len() == 1,

@@ -52,7 +52,7 @@ impl Census {
             });
             census.filled.extend(operator.output.into_iter().map(|name| (name, sizes.unwrap_or(1))));
         }
-        let weights = files.weights.as_deref().map(read_weights).transpose()?;
+        let weights = files.weights.as_ref().map(read_weights).transpose()?;
         census.filled.extend(weights.into_iter().flatten().map(|(name, tensor)| (name, tensor.len())));
         Ok(census)
     }

@@ -19,7 +19,7 @@ use demitasse_graph::Lowered;
 use demitasse_runtime::{Result, guarded};
 use demitasse_tensor::Tensor;
 
-use self::report::{Report, progress_bar};
+use self::report::{Report, printable, progress_bar};
 use crate::source::Source;
 use crate::{Loader, Model};
 
@@ -59,7 +59,7 @@ pub trait Python {
 /// What every command is told of the model.
 #[derive(Args)]
 struct Subject {
-    /// The model, as a folder, an ONNX file or its nets in any order, and any images, .npy or .npz files to feed it
+    /// The model, as a folder, an archive, an ONNX file or its nets in any order, and any images, .npy or .npz files to feed it
     #[arg(required = true, value_name = "PATH")]
     paths: Vec<PathBuf>,
     /// Take the weights from this .npz, .pkl or safetensors file; only an .npz needs the flag
@@ -79,7 +79,7 @@ impl Subject {
     /// The model's nets, and the paths that hold data.
     fn find(&self) -> Result<(Source, Vec<PathBuf>)> {
         let is_data =
-            |path: &PathBuf| matches!(Content::of_file(path), Ok(Content::Picture | Content::Npy | Content::Zip));
+            |path: &PathBuf| matches!(Content::of_file(path), Ok(Content::Picture | Content::Npy | Content::Npz));
         let (mut data, mut nets): (Vec<_>, Vec<_>) = self.paths.iter().cloned().partition(is_data);
         if nets.is_empty() {
             nets.append(&mut data);
@@ -126,7 +126,8 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>, python: Option<&dyn P
             if cli.json {
                 _ = writeln!(std::io::stdout(), "{:#}", serde_json::json!({ "error": error.to_string() }));
             }
-            _ = writeln!(std::io::stderr(), "error: {error}");
+            let lines: Vec<_> = error.to_string().lines().map(printable).collect();
+            _ = writeln!(std::io::stderr(), "error: {}", lines.join("\n"));
             1
         }
     }

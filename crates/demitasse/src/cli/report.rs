@@ -20,10 +20,11 @@ pub(super) fn progress_bar(label: &'static str, length: usize) -> ProgressBar {
 
 /// Text from a file, with its control characters escaped so that it cannot drive the terminal.
 pub(super) fn printable(text: &str) -> String {
+    // These turn the direction of the text that follows.
+    let is_active =
+        |letter: char| letter.is_control() || matches!(letter, '\u{202A}'..='\u{202E}' | '\u{2066}'..='\u{2069}');
     text.chars()
-        .map(
-            |character| if character.is_control() { character.escape_debug().collect() } else { character.to_string() },
-        )
+        .map(|letter| if is_active(letter) { letter.escape_debug().collect() } else { letter.to_string() })
         .collect()
 }
 

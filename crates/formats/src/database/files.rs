@@ -3,25 +3,35 @@
 use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use crate::{Error, Result};
+use demitasse_tensor::filled_vec;
+
+use crate::listing::open_ordinary;
+use crate::{Bytes, Error, ModelFile, Result};
+
+enum Medium {
+    Disk(File),
+    Memory(Bytes),
+}
 
 /// A file that is read by position, so that forked processes do not move each other.
 pub(super) struct Source {
     pub path: PathBuf,
     pub length: u64,
-    file: File,
+    medium: Medium,
 }
 
 impl Source {
-    pub fn open(path: &Path) -> Result<Self> {
-        // Opening a pipe would wait for a writer.
-        if !path.metadata().map_err(Error::io(path))?.is_file() {
-            return Err(Error::new(path, "it is not an ordinary file"));
-        }
-        let file = File::open(path).map_err(Error::io(path))?;
-        Ok(Self { path: path.into(), length: file.metadata().map_err(Error::io(path))?.len(), file })
+    pub fn open(ModelFile { path, unpacked }: &ModelFile) -> Result<Self> {
+        let (length, medium) = match unpacked {
+            Some(bytes) => (bytes.len() as u64, Medium::Memory(bytes.clone())),
+            None => {
+                let file = open_ordinary(path)?;
+                (file.metadata().map_err(Error::io(path))?.len(), Medium::Disk(file))
+            }
+        };
+        Ok(Self { path: path.clone(), length, medium })
     }
 
     /// The range of `size` bytes from `start`, if the file has them.
@@ -33,8 +43,12 @@ impl Source {
     }
 
     pub fn read(&self, span: Range<u64>) -> Result<Vec<u8>> {
-        let mut bytes = vec![0; (span.end - span.start) as usize];
-        self.file.read_exact_at(&mut bytes, span.start).map_err(Error::io(&self.path))?;
+        let mut bytes =
+            filled_vec((span.end - span.start) as usize, 0).map_err(|error| Error::new(&self.path, error))?;
+        match &self.medium {
+            Medium::Disk(file) => file.read_exact_at(&mut bytes, span.start).map_err(Error::io(&self.path))?,
+            Medium::Memory(all) => bytes.copy_from_slice(&all[span.start as usize..span.end as usize]),
+        }
         Ok(bytes)
     }
 

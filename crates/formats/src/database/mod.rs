@@ -10,7 +10,7 @@ use std::path::Path;
 
 use self::files::Source;
 use crate::draft::Draft;
-use crate::{Error, Result};
+use crate::{Error, ModelFile, Result};
 
 pub(crate) const LMDB_FILE: &str = "data.mdb";
 
@@ -39,8 +39,17 @@ impl Cursor {
             return Err(unsupported(path, "LevelDB"));
         }
         let is_folder = path.is_dir();
-        let source = Source::open(&if is_folder { path.join(LMDB_FILE) } else { path.into() })?;
-        let walk = match is_folder || lmdb::is_lmdb(&source.read(0..source.length.min(32))?) {
+        Self::start(&ModelFile::on_disk(if is_folder { path.join(LMDB_FILE) } else { path.into() }), is_folder)
+    }
+
+    /// Opens a minidb, or the `data.mdb` of an LMDB.
+    pub fn of(file: &ModelFile) -> Result<Self> {
+        Self::start(file, false)
+    }
+
+    fn start(file: &ModelFile, must_be_lmdb: bool) -> Result<Self> {
+        let source = Source::open(file)?;
+        let walk = match must_be_lmdb || lmdb::is_lmdb(&source.read(0..source.length.min(32))?) {
             true => Walk::Lmdb(lmdb::Tree::open(&source)?),
             false => Walk::Minidb { offset: 0 },
         };

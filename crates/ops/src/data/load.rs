@@ -1,7 +1,6 @@
 //! Reading blobs from a database.
 
 use std::collections::{BTreeMap, HashSet};
-use std::path::Path;
 
 use demitasse_formats::database::Cursor;
 use demitasse_proto::{BlobProto, Message, string_from_bytes};
@@ -17,11 +16,11 @@ type Blobs = BTreeMap<String, Value>;
 /// Adds the blobs of one database for which `rename` has a name, and which `accepts` lets through.
 fn collect(
     blobs: &mut Blobs,
-    path: &Path,
+    mut cursor: Cursor,
     mut rename: impl FnMut(&str) -> Option<String>,
     accepts: fn(&BlobProto) -> bool,
 ) -> Result<()> {
-    let (mut cursor, interrupt) = (Cursor::open(path).map_err(file_error)?, interrupt::current());
+    let (path, interrupt) = (cursor.path().to_owned(), interrupt::current());
     let mut unfinished = BTreeMap::<String, Chunks>::new();
     let place = |name: &str| format!("{}: the blob {name:?}", path.display());
     while let Some(entry) = cursor.advance().map_err(file_error)? {
@@ -50,9 +49,9 @@ fn collect(
 }
 
 /// The tensors in a database that `Save` wrote. Its other blobs are passed over, so no other file is opened.
-pub fn read_saved_tensors(path: &Path) -> Result<Vec<(String, Tensor)>> {
+pub fn read_saved_tensors(database: Cursor) -> Result<Vec<(String, Tensor)>> {
     let mut blobs = Blobs::new();
-    collect(&mut blobs, path, |name| Some(name.into()), |proto| proto.r#type.is_none())?;
+    collect(&mut blobs, database, |name| Some(name.into()), |proto| proto.r#type.is_none())?;
     Ok(blobs.into_iter().filter_map(|(name, value)| Some((name, value.as_tensor()?.clone()))).collect())
 }
 
@@ -98,7 +97,7 @@ impl Load {
                 stored.insert(name.clone());
                 (self.load_all || wanted.contains(&name)).then_some(name)
             };
-            collect(&mut blobs, path, rename, |_| true)?;
+            collect(&mut blobs, Cursor::open(path).map_err(file_error)?, rename, |_| true)?;
         }
         if let Some(name) = names.iter().find(|&name| !self.allow_incomplete && !blobs.contains_key(name)) {
             return Err(Error::new(format!("there is no blob {name:?} in {paths:?}")).suggest(name, stored));

@@ -1,0 +1,117 @@
+//! The files that may make up a model, wherever they lie.
+
+use std::fs::File;
+use std::ops::Deref;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use crate::archive::{Unpacked, unpack};
+use crate::{Content, Error, Result};
+
+/// A file's whole content, which is cheap to clone.
+#[derive(Clone)]
+pub struct Bytes(Arc<Vec<u8>>);
+
+impl From<Vec<u8>> for Bytes {
+    fn from(bytes: Vec<u8>) -> Self {
+        Self(Arc::new(bytes))
+    }
+}
+
+impl Deref for Bytes {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+/// A file on disk, or one from an archive, which is held in memory.
+#[derive(Clone)]
+pub struct ModelFile {
+    /// For an entry, the archive's path and then its own.
+    pub path: PathBuf,
+    pub(crate) unpacked: Option<Bytes>,
+}
+
+impl ModelFile {
+    /// A file that is read when it is needed.
+    pub fn on_disk(path: impl Into<PathBuf>) -> Self {
+        Self { path: path.into(), unpacked: None }
+    }
+
+    pub(crate) fn unpacked(path: PathBuf, bytes: Vec<u8>) -> Self {
+        Self { path, unpacked: Some(bytes.into()) }
+    }
+
+    /// What it seems to hold.
+    pub fn content(&self) -> Result<Content> {
+        self.unpacked.as_ref().map_or_else(|| Content::of_file(&self.path), |bytes| Ok(Content::of(bytes)))
+    }
+
+    pub(crate) fn bytes(&self) -> Result<Bytes> {
+        let read = || std::fs::read(&self.path).map(Bytes::from).map_err(Error::io(&self.path));
+        self.unpacked.clone().map_or_else(read, Ok)
+    }
+
+    fn size(&self) -> u64 {
+        let on_disk = || self.path.metadata().map_or(0, |metadata| metadata.len());
+        self.unpacked.as_ref().map_or_else(on_disk, |bytes| bytes.len() as u64)
+    }
+}
+
+/// Opens a file, but no pipe or device: those can wait, or go on, for ever.
+pub(crate) fn open_ordinary(path: &Path) -> Result<File> {
+    if !path.metadata().map_err(Error::io(path))?.is_file() {
+        return Err(Error::new(path, "it is not an ordinary file"));
+    }
+    File::open(path).map_err(Error::io(path))
+}
+
+pub(crate) struct Candidate {
+    pub file: ModelFile,
+    /// Whether the user named the file itself, and not its folder or archive.
+    pub is_named: bool,
+}
+
+/// The files that some paths lead to, smallest first.
+pub struct Listing {
+    /// The first path, which errors about the whole name.
+    pub(crate) place: PathBuf,
+    pub(crate) candidates: Vec<Candidate>,
+}
+
+impl Listing {
+    /// Lists files, the files directly in folders, and all files in archives.
+    pub fn new(paths: &[impl AsRef<Path>]) -> Result<Self> {
+        let first = paths.first().ok_or_else(|| Error::new(Path::new("the model"), "no file or folder is given"))?;
+        let mut candidates = Vec::new();
+        for path in paths {
+            match expand(path.as_ref())? {
+                Unpacked::File(file) => candidates.push(Candidate { file, is_named: true }),
+                Unpacked::Folder(files) => {
+                    candidates.extend(files.into_iter().map(|file| Candidate { file, is_named: false }));
+                }
+            }
+        }
+        candidates.sort_by_cached_key(|each| (each.file.size(), each.file.path.clone(), !each.is_named));
+        candidates.dedup_by(|a, b| a.file.path == b.file.path);
+        Ok(Self { place: first.as_ref().into(), candidates })
+    }
+
+    pub(crate) fn files(&self) -> impl Iterator<Item = &ModelFile> {
+        self.candidates.iter().map(|candidate| &candidate.file)
+    }
+}
+
+fn expand(path: &Path) -> Result<Unpacked> {
+    if path.is_dir() {
+        let entries = path.read_dir().and_then(Iterator::collect::<std::io::Result<Vec<_>>>);
+        let paths = entries.map_err(Error::io(path))?.into_iter().map(|entry| entry.path());
+        return Ok(Unpacked::Folder(paths.filter(|path| path.is_file()).map(ModelFile::on_disk).collect()));
+    }
+    match Content::of_file(path)? {
+        content @ (Content::Zip | Content::Tar | Content::Gzip) => unpack(path, content),
+        _ => Ok(Unpacked::File(ModelFile::on_disk(path))),
+    }
+}
