@@ -52,8 +52,12 @@ impl Plan {
             let mut runs = Vec::new();
             match &mut step.action {
                 Action::Conv(conv, tail) => {
-                    conv.packed =
-                        Some(packings.get(Arc::as_ptr(&step.operators[0]).addr(), conv, tail.scale.take())?);
+                    conv.packed = Some(packings.get(
+                        Arc::as_ptr(&step.operators[0]).addr(),
+                        conv,
+                        graph.shape(step.outputs[0]).map_or(1, |shape| shape[0]),
+                        tail.scale.take(),
+                    )?);
                 }
                 Action::Pointwise(tail) => tail.complete(graph.channels(step.outputs[0])),
                 Action::Route(route) => {
@@ -88,9 +92,9 @@ impl Plan {
     }
 }
 
-/// The packed weights of each convolution, which the plans for all shapes share.
+/// The packed weights of each convolution, which plans share. Images of other sizes may want another algorithm.
 #[derive(Default)]
-pub(crate) struct Packings(Mutex<HashMap<usize, Packing>>);
+pub(crate) struct Packings(Mutex<HashMap<usize, Vec<Packing>>>);
 
 struct Packing {
     version: Option<Version>,
@@ -99,19 +103,16 @@ struct Packing {
 }
 
 impl Packings {
-    fn get(&self, key: usize, conv: &Conv, scale: Option<Vec<f32>>) -> Result<Arc<PackedConv>> {
+    fn get(&self, key: usize, conv: &Conv, batch: usize, scale: Option<Vec<f32>>) -> Result<Arc<PackedConv>> {
         let (version, mut all) = (version(&conv.weights), self.0.lock());
-        let is_current = |old: &&Packing| {
-            version.is_some()
-                && (old.version, &old.scale) == (version, &scale)
-                && old.packed.fits(conv.filter, &conv.window)
-        };
-        if let Some(old) = all.get(&key).filter(is_current) {
+        let known = all.entry(key).or_default();
+        known.retain(|old| version.is_some() && (old.version, &old.scale) == (version, &scale));
+        if let Some(old) = known.iter().find(|old| old.packed.fits(conv.filter, &conv.window, batch)) {
             return Ok(old.packed.clone());
         }
         let pack = if conv.transposed { PackedConv::transposed } else { PackedConv::new };
-        let packed = Arc::new(pack(conv.filter, &conv.window, conv.weights.as_slice()?, scale.as_deref()));
-        all.insert(key, Packing { version, scale, packed: packed.clone() });
+        let packed = Arc::new(pack(conv.filter, &conv.window, batch, conv.weights.as_slice()?, scale.as_deref()));
+        known.push(Packing { version, scale, packed: packed.clone() });
         Ok(packed)
     }
 }

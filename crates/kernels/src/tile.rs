@@ -127,10 +127,11 @@ pub(crate) trait Reduction<S: Simd> {
 }
 
 /// The rows that a strip of tiles reads and writes.
-struct Pointers {
-    inputs: [*const f32; TILE_ROWS],
-    outputs: [*const f32; TILE_ROWS],
-    addends: [*const f32; TILE_ROWS],
+#[derive(Clone, Copy)]
+pub(crate) struct Pointers {
+    pub inputs: [*const f32; TILE_ROWS],
+    pub outputs: [*const f32; TILE_ROWS],
+    pub addends: [*const f32; TILE_ROWS],
 }
 
 /// Computes all of `target`, a strip of rows at a time.
@@ -264,7 +265,7 @@ pub(crate) use each;
 /// # Safety
 /// As for [`sweep`].
 #[inline(always)]
-unsafe fn finish<S: Simd, const ROWS: usize, const VECTORS: usize>(
+pub(crate) unsafe fn finish<S: Simd, const ROWS: usize, const VECTORS: usize>(
     simd: S,
     mut tile: [[S::Vector; VECTORS]; ROWS],
     pointers: &Pointers,

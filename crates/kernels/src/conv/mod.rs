@@ -2,12 +2,15 @@
 //!
 //! An output pixel is a row of a matrix product, and that row is read where it lies in the image: one run for each
 //! tap, or for each line of the window where its taps are contiguous. So nothing like `im2col` is built.
+//! Where it is quicker, a 3 x 3 window goes to [`winograd`] instead.
 
 mod packing;
 mod phases;
 #[cfg(test)]
 mod tests;
+mod transforms;
 mod weight_gradient;
+mod winograd;
 
 use std::array::from_fn;
 use std::ops::Range;
@@ -23,7 +26,7 @@ use crate::scratch::{Aligned, Scratch};
 use crate::staging::View;
 use crate::taps::{CHANNEL_GRAIN, Combine, slide};
 use crate::tile::{Grid, Target};
-use crate::window::{Span, Window};
+use crate::window::{Axis, Span, Window};
 
 /// The shape of a convolution's weights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,9 +46,18 @@ impl Filter {
         assert_eq!(weights, needed, "the weights do not fit {self:?} with {taps} taps");
     }
 
-    fn algorithm(&self) -> Algorithm {
-        let depthwise = self.groups > 1 && self.groups == self.inputs && self.groups == self.outputs;
-        if depthwise { Algorithm::Depthwise } else { Algorithm::Direct }
+    fn is_depthwise(&self) -> bool {
+        self.groups > 1 && self.groups == self.inputs && self.groups == self.outputs
+    }
+
+    fn algorithm(&self, window: &Window, batch: usize, transposed: bool) -> Algorithm {
+        let size = [1, 2].map(|axis| if transposed { window.axes[axis].input } else { window.axes[axis].output });
+        let channels = if transposed { (self.outputs, self.inputs) } else { (self.inputs, self.outputs) };
+        match self.groups {
+            1 => winograd::choose_side(window, size, batch, channels).map_or(Algorithm::Direct, Algorithm::Winograd),
+            _ if self.is_depthwise() => Algorithm::Depthwise,
+            _ => Algorithm::Direct,
+        }
     }
 
     /// How far apart two taps, and two input channels, lie among the weights of one output channel.
@@ -63,9 +75,11 @@ enum Algorithm {
     Direct,
     /// The weights of a phase are `[tap][channel]`.
     Depthwise,
+    /// With patches of this side. The weights are `[band][point][panel][channel][column]`.
+    Winograd(usize),
 }
 
-/// Weights that are packed for the algorithm which suits them. They serve images of any size and padding.
+/// Weights that are packed for the algorithm which suits them and a batch of images. They serve any other too.
 pub struct PackedConv {
     filter: Filter,
     transposed: bool,
@@ -77,22 +91,28 @@ pub struct PackedConv {
 
 impl PackedConv {
     /// Packs `weights`, each times the `scale` of the channel that it helps to compute.
-    pub fn new(filter: Filter, window: &Window, weights: &[f32], scale: Option<&[f32]>) -> Self {
-        Self::build(filter, window, false, weights, scale)
+    pub fn new(filter: Filter, window: &Window, batch: usize, weights: &[f32], scale: Option<&[f32]>) -> Self {
+        Self::build(filter, window, (false, filter.algorithm(window, batch, false)), weights, scale)
     }
 
     /// Packs the transpose of the convolution that `filter` and `window` describe. It reads images shaped like that
     /// convolution's output and writes ones shaped like its input: it is `ConvTranspose`, and the gradient by data.
-    pub fn transposed(filter: Filter, window: &Window, weights: &[f32], scale: Option<&[f32]>) -> Self {
-        Self::build(filter, window, true, weights, scale)
+    pub fn transposed(filter: Filter, window: &Window, batch: usize, weights: &[f32], scale: Option<&[f32]>) -> Self {
+        Self::build(filter, window, (true, filter.algorithm(window, batch, true)), weights, scale)
     }
 
-    fn build(filter: Filter, window: &Window, transposed: bool, weights: &[f32], scale: Option<&[f32]>) -> Self {
+    fn build(
+        filter: Filter,
+        window: &Window,
+        (transposed, algorithm): (bool, Algorithm),
+        weights: &[f32],
+        scale: Option<&[f32]>,
+    ) -> Self {
         filter.check(window.taps(), weights.len());
         let mut conv = Self {
             filter,
             transposed,
-            algorithm: filter.algorithm(),
+            algorithm,
             packing: Packing::current(),
             classes: window.axes.map(|axis| TapClasses::new(&axis, transposed)),
             memory: Aligned::default(),
@@ -102,9 +122,17 @@ impl PackedConv {
         conv
     }
 
-    /// Whether these weights were packed for this filter, and for this window's kernel, strides and dilations.
-    pub fn fits(&self, filter: Filter, window: &Window) -> bool {
-        self.filter == filter && self.classes == window.axes.map(|axis| TapClasses::new(&axis, self.transposed))
+    /// Whether these weights are packed as they would be for this convolution.
+    pub fn fits(&self, filter: Filter, window: &Window, batch: usize) -> bool {
+        self.filter == filter
+            && self.serves(window)
+            && self.algorithm == filter.algorithm(window, batch, self.transposed)
+    }
+
+    /// Whether they were packed for this window's kernel, strides and dilations.
+    fn serves(&self, window: &Window) -> bool {
+        let is_flat = window.axes[0] == Axis::UNIT || !matches!(self.algorithm, Algorithm::Winograd(_));
+        is_flat && self.classes == window.axes.map(|axis| TapClasses::new(&axis, self.transposed))
     }
 
     /// The channels that are read and those that are written.
@@ -124,18 +152,21 @@ impl PackedConv {
 
     fn values_per_tap(&self) -> usize {
         match self.algorithm {
-            Algorithm::Direct => self.channels().0 * self.packing.padded(self.group_channels().1),
+            Algorithm::Direct | Algorithm::Winograd(_) => {
+                self.channels().0 * self.packing.padded(self.group_channels().1)
+            }
             Algorithm::Depthwise => self.filter.groups,
         }
     }
 
     fn packed_length(&self) -> usize {
-        self.taps() * self.values_per_tap()
+        self.values_per_tap()
+            * if let Algorithm::Winograd(side) = self.algorithm { (side + 2).pow(2) } else { self.taps() }
     }
 
     /// Convolves a batch. The two layouts may differ; a residual needs an interleaved output.
     pub fn run(&self, window: &Window, mut input: Images<&[f32]>, mut output: Images<&mut [f32]>, epilogue: &Epilogue) {
-        assert!(self.fits(self.filter, window), "the weights were packed for another window");
+        assert!(self.serves(window), "the weights were packed for another window");
         let (sources, results) = self.channels();
         let pixels = |window: &Window| {
             let (inputs, outputs) = (window.input_pixels(), window.output_pixels());
@@ -147,6 +178,7 @@ impl PackedConv {
         let window = &flatten(window, &mut input, &mut output);
         let (source_pixels, result_pixels) = pixels(window);
         let (groups, channel_grain, cost_per_value) = match self.algorithm {
+            Algorithm::Winograd(_) => return self.run_winograd(window, input, output, epilogue),
             Algorithm::Direct => {
                 (self.filter.groups, self.packing.width, 1 + self.taps() * self.group_channels().0 / 4)
             }
@@ -199,7 +231,7 @@ impl PackedConv {
                 unsafe { slide(image.part(0..image.rows, channels), &spans, combine, target) };
             }
             // SAFETY: the caller vouches for the target.
-            Algorithm::Direct => unsafe { self.run_direct(image, &spans, weights, channels, target) },
+            _ => unsafe { self.run_direct(image, &spans, weights, channels, target) },
         }
     }
 

@@ -1,5 +1,7 @@
 //! Rearranges weights into the order in which the tiles read them.
 
+use std::ops::Range;
+
 use super::{Algorithm, PackedConv, positions};
 use crate::matrix::Matrix;
 use crate::parallel::{SharedSlice, parallel_for, share, task_count};
@@ -15,6 +17,11 @@ impl PackedConv {
         }
         let mut memory = std::mem::take(&mut self.memory);
         let mut rest: &mut [f32] = memory.values_mut(self.packed_length());
+        if let Algorithm::Winograd(side) = self.algorithm {
+            self.pack_winograd(side, weights, scale, rest);
+            self.memory = memory;
+            return;
+        }
         for class in positions(self.classes.map(|classes| classes.count())) {
             let counts = std::array::from_fn(|axis| self.classes[axis].taps(class[axis]));
             let mut taps = Scratch::new(counts.iter().product());
@@ -25,8 +32,8 @@ impl PackedConv {
             let phase;
             (phase, rest) = rest.split_at_mut(taps.len() * self.values_per_tap());
             match self.algorithm {
-                Algorithm::Direct => self.pack_panels(weights, scale, &taps, phase),
                 Algorithm::Depthwise => self.pack_depthwise(weights, scale, &taps, phase),
+                _ => self.pack_panels(weights, scale, &taps, phase),
             }
         }
         self.memory = memory;
@@ -55,19 +62,30 @@ impl PackedConv {
                 // SAFETY: the panels divide the phase between them, and each is packed by one task.
                 let panel = unsafe { std::slice::from_raw_parts_mut(phase.at(start * depth), width * depth) };
                 let group_weights = &weights[group * sources * results * self.taps()..];
-                self.gather(group_weights, taps, columns.clone(), panel);
-                if let Some(scale) = scale {
-                    let scale = &scale[group * results..][columns];
-                    for row in panel.chunks_exact_mut(width) {
-                        row.iter_mut().zip(scale).for_each(|(weight, scale)| *weight *= scale);
-                    }
-                }
+                self.fill_panel(group_weights, scale.map(|scale| &scale[group * results..]), taps, columns, panel);
             }
         });
     }
 
-    /// Fills one panel. The columns that pad it stay zero.
-    fn gather(&self, weights: &[f32], taps: &[usize], columns: std::ops::Range<usize>, panel: &mut [f32]) {
+    /// Fills one panel from the weights and the scales of its group.
+    pub(super) fn fill_panel(
+        &self,
+        weights: &[f32],
+        scale: Option<&[f32]>,
+        taps: &[usize],
+        columns: Range<usize>,
+        panel: &mut [f32],
+    ) {
+        self.gather(weights, taps, columns.clone(), panel);
+        if let Some(scale) = scale {
+            for row in panel.chunks_exact_mut(self.packing.padded(columns.len())) {
+                row.iter_mut().zip(&scale[columns.clone()]).for_each(|(weight, scale)| *weight *= scale);
+            }
+        }
+    }
+
+    /// The columns that pad the panel are left alone.
+    fn gather(&self, weights: &[f32], taps: &[usize], columns: Range<usize>, panel: &mut [f32]) {
         let (sources, width) = (self.group_channels().0, self.packing.padded(columns.len()));
         let (tap_step, input_step) = self.filter.steps(self.taps());
         let output_step = self.taps() * self.filter.inputs / self.filter.groups;

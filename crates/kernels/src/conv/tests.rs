@@ -15,18 +15,26 @@ impl Case {
         let square = |size, kernel| {
             Window::new(&[Axis { input: size, output: size, kernel, pad: kernel as isize / 2, ..Axis::UNIT }; 2])
         };
-        let (window, groups, inputs, outputs) = match random.size(0..=19) {
+        let (window, groups, inputs, outputs) = match random.size(0..=24) {
             0 => (square(4, 3), 1, random.pick(&[130, 400]), random.size(60..=70)),
             1 => (square(3, 1), 1, 2100, random.size(60..=70)),
             2 => (square(37, 3), 1, 3, 35),
             3..=4 => (square(random.size(1..=23), 1), random.size(1..=2), random.size(0..=30), random.size(0..=70)),
             5..=9 => (random.window(), random.pick(&[2, 8, 19, 70]), 1, 1),
+            20.. => {
+                let mut axis = || {
+                    let (input, pad) = (random.size(3..=17), random.size(0..=4) as isize - 1);
+                    let output = (input + random.size(0..=3)).saturating_add_signed(pad - 2);
+                    Axis { input, output, kernel: 3, pad, ..Axis::UNIT }
+                };
+                (Window::new(&[axis(), axis()]), 1, random.pick(&[1, 8, 19]), random.pick(&[3, 16, 27, 130]))
+            }
             10..=13 => (random.window(), random.size(2..=3), random.size(1..=5), random.pick(&[1, 2, 8, 19])),
             _ => (random.window(), 1, random.pick(&[1, 3, 8, 11]), random.pick(&[1, 5, 16, 27])),
         };
         let order = random.pick(&[Order::ChannelsFirst, Order::ChannelsLast]);
         let filter = Filter { inputs: groups * inputs, outputs: groups * outputs, groups, order };
-        let batch = random.pick(&[0, 1, 1, 1, 2, 3]);
+        let batch = random.pick(&[0, 1, 1, 1, 2, 3, if inputs * outputs < 200 { 9 } else { 1 }]);
         Self {
             filter,
             window,
@@ -73,8 +81,23 @@ fn convolution_and_its_transpose_match_plain_loops() {
             finish.apply(sum, image * pixels + pixel, channel, &mut expected[(image, pixel, channel)]);
         }
 
-        let mut conv =
-            PackedConv::build(case.filter, &case.window, transposed, &random.values(case.weights.len()), None);
+        // The cost model would choose Winograd's method for few of these sizes.
+        let algorithm = match case.filter.algorithm(&case.window, before.batch, transposed) {
+            _ if case.filter.groups == 1
+                && case.filter.inputs * case.filter.outputs > 0
+                && winograd::applies(&case.window) =>
+            {
+                random.pick(&[Algorithm::Direct, Algorithm::Winograd(2), Algorithm::Winograd(4)])
+            }
+            chosen => chosen,
+        };
+        let mut conv = PackedConv::build(
+            case.filter,
+            &case.window,
+            (transposed, algorithm),
+            &random.values(case.weights.len()),
+            None,
+        );
         conv.repack(&case.weights, scale.as_deref());
         conv.run(&case.window, source.images(), found.images_mut(), &finish.epilogue());
         assert_close(&found.data, &expected.data);

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::{Algorithm, Filter, flatten};
+use super::{Filter, flatten};
 use crate::blocks::{Block, Blocks, Workload};
 use crate::epilogue::{Epilogue, Residual};
 use crate::images::Images;
@@ -40,7 +40,7 @@ pub fn conv_weight_gradient(
     }
 
     let window = &flatten(window, &mut input, &mut output_gradient);
-    let (packing, depthwise) = (Packing::current(), filter.algorithm() == Algorithm::Depthwise);
+    let (packing, depthwise) = (Packing::current(), filter.is_depthwise());
     let workload = Workload {
         size: window.axes.map(|axis| axis.output),
         inputs_per_pixel: filter.inputs * window.input_pixels().div_ceil(window.output_pixels()).min(window.taps()),

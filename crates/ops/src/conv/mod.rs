@@ -117,9 +117,9 @@ impl Conv {
         let pack = if transposed { PackedConv::transposed } else { PackedConv::new };
         let packed = self.packed.get(
             weights,
-            |packed| packed.fits(filter, window),
+            |packed| packed.fits(filter, window, batch),
             |packed| packed.repack(values, None),
-            || pack(filter, window, values, None),
+            || pack(filter, window, batch, values, None),
         );
         let (from, to) = if transposed { (filter.outputs, filter.inputs) } else { (filter.inputs, filter.outputs) };
         let order = self.window.order;
