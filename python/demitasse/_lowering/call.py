@@ -33,7 +33,8 @@ class Call:
 
     def __init__(self, writer: "Writer", node: Node, on_host: bool) -> None:
         self._writer, self._node, self._on_host = writer, node, on_host
-        self.kind, self.training, self.output_count = node.kind, writer.training, len(node.outputs)
+        self.kind, self.output_count = node.kind, len(node.outputs)
+        self.training: str = writer.training
 
     def get(self, attribute: str, default: Any = None) -> Any:
         return self._node.attributes.get(attribute, default)

@@ -44,7 +44,8 @@ class Writer:
     def __init__(
         self, lowered: Lowered, occupied: Container[str] = (), training: str = "False", on_host: Iterable[int] = ()
     ) -> None:
-        self.lowered, self.training, self._occupied = lowered, training, occupied
+        self.lowered, self._occupied = lowered, occupied
+        self.training: str = training
         self.stored: dict[str, Tensor] = {}
         self.trained: set[str] = set()
         self._attributes: dict[int, str] = {}
@@ -105,7 +106,7 @@ class Writer:
                 self._live.discard(self._names[wire])
 
     def _statements(self, nodes: list[Node]) -> list[str]:
-        lines = []
+        lines: list[str] = []
         for position, node in enumerate(nodes):
             if node.kind == "Rounds":
                 # All that follows is the body of a loop, which reads its inputs again.

@@ -11,7 +11,7 @@ from demitasse.chainer._common import copied, flatten, free_name, is_on_gpu, sha
 from demitasse.chainer._library import chainer
 
 
-class _Call(torch.autograd.Function):
+class _Call(torch.autograd.Function):  # type: ignore[misc]
     """One call of a link in torch's graph. `run` gives the Chainer variables that go in and those that come out."""
 
     @staticmethod
@@ -37,7 +37,7 @@ class _Call(torch.autograd.Function):
         return None, *(None if grad is None else copied(grad.array) for grad in grads)
 
 
-class LinkAsTorchModel(torch.nn.Module):
+class LinkAsTorchModel(torch.nn.Module):  # type: ignore[misc]
     """A module whose parameters and buffers are those of `link`, on the same memory.
 
     Its children mirror the link's. A name that a module needs for itself, such as `link`, gets `wrapped_` before it.

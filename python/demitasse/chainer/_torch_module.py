@@ -13,7 +13,7 @@ from demitasse.chainer._common import copied, flatten, free_name, is_on_gpu, sha
 from demitasse.chainer._library import chainer
 
 
-class _Parameter(chainer.Parameter):  # type: ignore[misc,name-defined]
+class _Parameter(chainer.Parameter):  # type: ignore[misc]
     """Keeps its values and its gradient in a torch parameter, so the two frameworks cannot disagree on either."""
 
     tensor: torch.Tensor | None = None
@@ -67,7 +67,7 @@ class _Parameter(chainer.Parameter):  # type: ignore[misc,name-defined]
             torch.autograd.graph.increment_version(self.tensor)
 
 
-class _Call(chainer.Function):  # type: ignore[misc,name-defined]
+class _Call(chainer.Function):  # type: ignore[misc]
     """One call of a torch module in Chainer's graph. The last input only draws the backward pass here."""
 
     def __init__(self, module: torch.nn.Module, restore_arguments: Any, differentiate: list[bool]) -> None:
@@ -105,7 +105,7 @@ def _in_chainers_mode(module: torch.nn.Module) -> Iterator[None]:
             part.training = training
 
 
-class TorchModule(chainer.Chain):  # type: ignore[misc,name-defined]
+class TorchModule(chainer.Chain):  # type: ignore[misc]
     """A link whose parameters, gradients and persistent values are those of `module`, on the same memory.
 
     Its children mirror the module's. A name that a link needs for itself, such as `module`, gets `wrapped_` before it.

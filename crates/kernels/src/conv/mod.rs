@@ -11,6 +11,7 @@ mod tests;
 mod transforms;
 mod weight_gradient;
 mod winograd;
+mod winograd_gradient;
 
 use std::array::from_fn;
 use std::ops::Range;

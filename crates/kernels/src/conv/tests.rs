@@ -44,6 +44,14 @@ impl Case {
         }
     }
 
+    /// The cost model would choose Winograd's method for few of these sizes.
+    fn algorithm(&self, random: &mut Random) -> Algorithm {
+        match self.filter.groups == 1 && !self.weights.is_empty() && winograd::applies(&self.window) {
+            true => random.pick(&[Algorithm::Direct, Algorithm::Winograd(2), Algorithm::Winograd(4)]),
+            false => self.filter.algorithm(&self.window, self.input.batch, false),
+        }
+    }
+
     /// Visits each multiplication, with the positions of its input, its weight and its output.
     fn for_each_product(&self, mut visit: impl FnMut((usize, usize, usize), usize, (usize, usize, usize))) {
         let Filter { inputs, outputs, groups, order } = self.filter;
@@ -81,16 +89,7 @@ fn convolution_and_its_transpose_match_plain_loops() {
             finish.apply(sum, image * pixels + pixel, channel, &mut expected[(image, pixel, channel)]);
         }
 
-        // The cost model would choose Winograd's method for few of these sizes.
-        let algorithm = match case.filter.algorithm(&case.window, before.batch, transposed) {
-            _ if case.filter.groups == 1
-                && case.filter.inputs * case.filter.outputs > 0
-                && winograd::applies(&case.window) =>
-            {
-                random.pick(&[Algorithm::Direct, Algorithm::Winograd(2), Algorithm::Winograd(4)])
-            }
-            chosen => chosen,
-        };
+        let algorithm = case.algorithm(random);
         let mut conv = PackedConv::build(
             case.filter,
             &case.window,
@@ -111,7 +110,13 @@ fn weight_gradient_matches_a_plain_loop() {
         let mut expected = vec![0.0; case.weights.len()];
         case.for_each_product(|input, weight, output| expected[weight] += case.input[input] * case.output[output]);
         let mut found = case.weights.clone();
-        conv_weight_gradient(case.filter, &case.window, case.input.images(), case.output.images(), &mut found);
+        weight_gradient::by_algorithm(
+            (case.filter, case.algorithm(random)),
+            &case.window,
+            case.input.images(),
+            case.output.images(),
+            &mut found,
+        );
         assert_close(&found, &expected);
     });
 }

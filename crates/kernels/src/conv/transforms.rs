@@ -11,6 +11,9 @@ pub(super) trait Transforms<const M: usize, const N: usize> {
     fn input<S: Simd>(simd: S, d: [S::Vector; N]) -> [S::Vector; N];
     fn weights<S: Simd>(simd: S, g: [S::Vector; 3]) -> [S::Vector; N];
     fn output<S: Simd>(simd: S, m: [S::Vector; N]) -> [S::Vector; M];
+    /// The transposes of the last two, which gradients go through.
+    fn weights_adjoint<S: Simd>(simd: S, u: [S::Vector; N]) -> [S::Vector; 3];
+    fn output_adjoint<S: Simd>(simd: S, y: [S::Vector; M]) -> [S::Vector; N];
 }
 
 /// Applies a transform along both axes of a square.
@@ -30,7 +33,18 @@ macro_rules! along_both {
         columns
     }};
 }
-pub(super) use along_both;
+
+/// Calls a function that is generic over the transforms, for patches of this side and an instruction set.
+macro_rules! by_side {
+    ($set:expr, $side:expr, $function:ident($($argument:expr),*)) => {{
+        use $crate::conv::transforms::{Large, Small};
+        match $side {
+            2 => $crate::simd::dispatch!($set, |simd| $function::<_, Small, 2, 4>(simd, $($argument),*)),
+            _ => $crate::simd::dispatch!($set, |simd| $function::<_, Large, 4, 6>(simd, $($argument),*)),
+        }
+    }};
+}
+pub(super) use {along_both, by_side};
 
 /// `a + scale * b` and `a - scale * b`.
 #[inline(always)]
@@ -43,6 +57,23 @@ fn both_signs<S: Simd>(simd: S, a: S::Vector, scale: f32, b: S::Vector) -> [S::V
 fn evaluate<S: Simd>(simd: S, [g0, g1, g2]: [S::Vector; 3], point: f32, divisor: f32) -> [S::Vector; 2] {
     let even = simd.mul(simd.mul_add(g2, simd.splat(point * point), g0), simd.splat(divisor.recip()));
     both_signs(simd, even, point / divisor, g1)
+}
+
+/// The transpose of [`evaluate`], added to `g`.
+#[inline(always)]
+fn gather<S: Simd>(
+    simd: S,
+    g: [S::Vector; 3],
+    [plus, minus]: [S::Vector; 2],
+    point: f32,
+    divisor: f32,
+) -> [S::Vector; 3] {
+    let (even, odd) = (simd.add(plus, minus), simd.sub(plus, minus));
+    [
+        simd.mul_add(even, simd.splat(divisor.recip()), g[0]),
+        simd.mul_add(odd, simd.splat(point / divisor), g[1]),
+        simd.mul_add(even, simd.splat(point * point / divisor), g[2]),
+    ]
 }
 
 /// At 0, ±1 and infinity.
@@ -63,6 +94,16 @@ impl Transforms<2, 4> for Small {
     #[inline(always)]
     fn output<S: Simd>(simd: S, [m0, m1, m2, m3]: [S::Vector; 4]) -> [S::Vector; 2] {
         [simd.add(m0, simd.add(m1, m2)), simd.add(m3, simd.sub(m1, m2))]
+    }
+
+    #[inline(always)]
+    fn weights_adjoint<S: Simd>(simd: S, [u0, u1, u2, u3]: [S::Vector; 4]) -> [S::Vector; 3] {
+        gather(simd, [u0, simd.zero(), u3], [u1, u2], 1.0, 2.0)
+    }
+
+    #[inline(always)]
+    fn output_adjoint<S: Simd>(simd: S, [y0, y1]: [S::Vector; 2]) -> [S::Vector; 4] {
+        [y0, simd.add(y0, y1), simd.sub(y0, y1), y1]
     }
 }
 
@@ -97,5 +138,18 @@ impl Transforms<4, 6> for Large {
             simd.mul_add(far_even, two, simd.mul(near_even, half)),
             simd.mul_add(far_odd, two, simd.mul_add(near_odd, half, m5)),
         ]
+    }
+
+    #[inline(always)]
+    fn weights_adjoint<S: Simd>(simd: S, [u0, u1, u2, u3, u4, u5]: [S::Vector; 6]) -> [S::Vector; 3] {
+        gather(simd, gather(simd, [u0, simd.zero(), u5], [u1, u2], NEAR, -1.5), [u3, u4], FAR, 6.0)
+    }
+
+    #[inline(always)]
+    fn output_adjoint<S: Simd>(simd: S, [y0, y1, y2, y3]: [S::Vector; 4]) -> [S::Vector; 6] {
+        let (half, two) = (simd.splat(0.5), simd.splat(2.0));
+        let near = both_signs(simd, simd.mul_add(y2, half, y0), NEAR, simd.mul_add(y3, half, y1));
+        let far = both_signs(simd, simd.mul_add(y2, two, y0), FAR, simd.mul_add(y3, two, y1));
+        [y0, near[0], near[1], far[0], far[1], y3]
     }
 }

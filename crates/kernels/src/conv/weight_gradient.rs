@@ -5,7 +5,8 @@
 
 use std::ops::Range;
 
-use super::{Filter, flatten};
+use super::winograd_gradient::winograd_weight_gradient;
+use super::{Algorithm, Filter, flatten};
 use crate::blocks::{Block, Blocks, Workload};
 use crate::epilogue::{Epilogue, Residual};
 use crate::images::Images;
@@ -27,6 +28,22 @@ const LARGE_WEIGHTS: usize = 128 * 1024;
 pub fn conv_weight_gradient(
     filter: Filter,
     window: &Window,
+    input: Images<&[f32]>,
+    output_gradient: Images<&[f32]>,
+    weight_gradient: &mut [f32],
+) {
+    // Winograd's method shares the images between the threads, so it needs one for each.
+    let algorithm = if input.batch < threads() {
+        Algorithm::Direct
+    } else {
+        filter.algorithm(window, input.batch / threads(), false)
+    };
+    by_algorithm((filter, algorithm), window, input, output_gradient, weight_gradient);
+}
+
+pub(super) fn by_algorithm(
+    (filter, algorithm): (Filter, Algorithm),
+    window: &Window,
     mut input: Images<&[f32]>,
     mut output_gradient: Images<&[f32]>,
     weight_gradient: &mut [f32],
@@ -37,6 +54,12 @@ pub fn conv_weight_gradient(
     output_gradient.check(input.batch, filter.outputs, window.output_pixels());
     if length == 0 || input.batch == 0 || window.output_pixels() == 0 {
         return weight_gradient.fill(0.0);
+    }
+
+    if let Algorithm::Winograd(side) = algorithm {
+        let mut transposed = Scratch::new(length);
+        winograd_weight_gradient((filter, side), window, input, output_gradient, &mut transposed);
+        return transpose(&transposed, weight_gradient, length / filter.outputs, filter.outputs);
     }
 
     let window = &flatten(window, &mut input, &mut output_gradient);

@@ -7,7 +7,7 @@
 use std::ops::Range;
 use std::sync::LazyLock;
 
-use super::transforms::{Large, Small, Transforms, along_both};
+use super::transforms::{Transforms, along_both, by_side};
 use super::{Algorithm, PackedConv};
 use crate::epilogue::{Epilogue, Residual};
 use crate::images::{Images, Layout};
@@ -15,7 +15,7 @@ use crate::matrix::Matrix;
 use crate::parallel::{SharedSlice, parallel_for, share, task_count, threads};
 use crate::product::{Packing, ROW_BLOCK, Runs};
 use crate::scratch::Scratch;
-use crate::simd::{Simd, dispatch};
+use crate::simd::Simd;
 use crate::tile::{Grid, Pointers, TILE_ROWS, Target, finish};
 use crate::transpose::transpose;
 use crate::window::{Axis, Window};
@@ -23,7 +23,7 @@ use crate::window::{Axis, Window};
 /// The output channels that are multiplied and transformed together: whole panels on every instruction set.
 const BAND: usize = 64;
 /// Added to the distance between two points' matrices, so that they do not all fall into one set of the cache.
-const SKEW: usize = 16;
+pub(super) const SKEW: usize = 16;
 
 static IS_ALLOWED: LazyLock<bool> =
     LazyLock::new(|| std::env::var_os("DEMITASSE_WINOGRAD").is_none_or(|value| value != "0"));
@@ -62,20 +62,27 @@ pub(super) fn choose_side(
 
 /// Where the patches of a batch lie.
 #[derive(Clone, Copy)]
-struct Patches {
+pub(super) struct Patches {
     side: usize,
     /// For the height and the width: the sizes of the input and of the output, and the padding before.
-    axes: [(usize, usize, isize); 2],
+    pub axes: [(usize, usize, isize); 2],
 }
 
 impl Patches {
-    fn per_image(&self) -> usize {
+    pub fn new(side: usize, window: &Window, transposed: bool) -> Self {
+        let axis = |axis: Axis| {
+            if transposed { (axis.output, axis.input, 2 - axis.pad) } else { (axis.input, axis.output, axis.pad) }
+        };
+        Self { side, axes: [axis(window.axes[1]), axis(window.axes[2])] }
+    }
+
+    pub fn per_image(&self) -> usize {
         self.axes[0].1.div_ceil(self.side) * self.axes[1].1.div_ceil(self.side)
     }
 
     /// A patch's image, and the row and column of its first output.
     #[inline]
-    fn locate(&self, patch: usize) -> (usize, usize, usize) {
+    pub fn locate(&self, patch: usize) -> (usize, usize, usize) {
         let (across, within) = (self.axes[1].1.div_ceil(self.side), patch % self.per_image());
         (patch / self.per_image(), within / across * self.side, within % across * self.side)
     }
@@ -83,7 +90,7 @@ impl Patches {
 
 /// Transforms the inputs of some patches into rows of the points' matrices, which lie `stride` apart.
 #[inline(always)]
-fn transform_inputs<S: Simd, T: Transforms<M, N>, const M: usize, const N: usize>(
+pub(super) fn transform_inputs<S: Simd, T: Transforms<M, N>, const M: usize, const N: usize>(
     simd: S,
     layout: &Patches,
     (pixels, zeros): (Matrix, &[f32]),
@@ -191,14 +198,24 @@ fn transform_weights<S: Simd, T: Transforms<M, N>, const M: usize, const N: usiz
     }
 }
 
-/// Calls a transform for the patch of this side, compiled for the instruction set.
-macro_rules! by_side {
-    ($set:expr, $side:expr, $function:ident($($argument:expr),*)) => {
-        match $side {
-            2 => dispatch!($set, |simd| $function::<_, Small, 2, 4>(simd, $($argument),*)),
-            _ => dispatch!($set, |simd| $function::<_, Large, 4, 6>(simd, $($argument),*)),
+/// Some images with a row for each pixel: where they lie, or in `converted` if they are planar.
+pub(super) fn interleaved<'a>(
+    all: &Images<&'a [f32]>,
+    images: Range<usize>,
+    pixels: usize,
+    converted: &'a mut Option<Scratch>,
+) -> Matrix<'a> {
+    let (first, rows, channels) = (images.start * pixels, images.len() * pixels, all.channels);
+    match all.layout {
+        Layout::Interleaved { pixel_stride } => {
+            Matrix::strided(all.data.get(first * pixel_stride..).unwrap_or_default(), rows, channels, pixel_stride)
         }
-    };
+        Layout::Planar => {
+            let converted = converted.insert(Scratch::new(rows * channels));
+            transpose(&all.data[first * channels..][..rows * channels], converted, channels, pixels);
+            Matrix::new(converted, rows, channels)
+        }
+    }
 }
 
 impl PackedConv {
@@ -246,11 +263,7 @@ impl PackedConv {
         let Algorithm::Winograd(side) = self.algorithm else {
             unreachable!("the weights are packed for another algorithm")
         };
-        let axis = |axis: Axis| {
-            if self.transposed { (axis.output, axis.input, 2 - axis.pad) } else { (axis.input, axis.output, axis.pad) }
-        };
-        let (layout, (sources, results)) =
-            (Patches { side, axes: [axis(window.axes[1]), axis(window.axes[2])] }, self.channels());
+        let (layout, results) = (Patches::new(side, window, self.transposed), self.channels().1);
         let (read, written, batch) =
             (layout.axes[0].0 * layout.axes[1].0, layout.axes[0].1 * layout.axes[1].1, input.batch);
         epilogue.check(batch * written, results);
@@ -265,24 +278,8 @@ impl PackedConv {
         let (parts, target) = (if parts < 2 * threads() { 1 } else { parts }, SharedSlice::new(output.data));
         parallel_for(parts, |part| {
             let images = share(batch, parts, part);
-            let (converted, pixels);
-            pixels = match input.layout {
-                Layout::Interleaved { pixel_stride } => {
-                    let data = input.data.get(images.start * read * pixel_stride..).unwrap_or_default();
-                    Matrix::strided(data, images.len() * read, sources, pixel_stride)
-                }
-                Layout::Planar => {
-                    let mut scratch = Scratch::new(images.len() * read * sources);
-                    transpose(
-                        &input.data[images.start * read * sources..][..scratch.len()],
-                        &mut scratch,
-                        sources,
-                        read,
-                    );
-                    converted = scratch;
-                    Matrix::new(&converted, images.len() * read, sources)
-                }
-            };
+            let mut converted = None;
+            let pixels = interleaved(&input, images.clone(), read, &mut converted);
             // SAFETY: the output and the epilogue were checked, and these images belong to this part alone.
             unsafe {
                 match output.layout {
