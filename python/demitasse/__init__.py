@@ -23,6 +23,7 @@ from demitasse._creation import (
 )
 from demitasse._exchange import as_tensor, asarray, astensor, collate_to_array, from_dlpack, is_tensor, tensor
 from demitasse._from_torch import from_torch
+from demitasse._global.layout import placement
 from demitasse._model import Model, Port, load
 from demitasse._native import (
     Tensor,
@@ -50,12 +51,14 @@ from demitasse._recording import no_grad
 bool, half, float, double, int, long = _native.bool_, float16, float32, float64, int32, int64
 
 if _typing.TYPE_CHECKING:
+    from demitasse import env as env
     from demitasse import nn as nn
     from demitasse import ops as ops
+    from demitasse import sbp as sbp
 else:
 
     def __getattr__(name):
-        if name in ("nn", "ops"):
+        if name in ("env", "nn", "ops", "sbp"):
             return _importlib.import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
@@ -64,6 +67,6 @@ __all__ = [
     "Model", "Port", "Tensor", "arange", "as_tensor", "asarray", "astensor", "bfloat16", "cat", "collate_to_array",
     "device", "dtype", "empty", "empty_like", "float16", "float32", "float64", "from_dlpack", "from_numpy",
     "from_torch", "full", "full_like", "int8", "int16", "int32", "int64", "is_tensor", "load", "manual_seed",
-    "no_grad", "ones", "ones_like", "rand", "randn", "stack", "string", "tensor", "uint8", "uint16", "uint32",
-    "uint64", "zeros", "zeros_like",
+    "no_grad", "ones", "ones_like", "placement", "rand", "randn", "stack", "string", "tensor", "uint8", "uint16",
+    "uint32", "uint64", "zeros", "zeros_like",
 ]  # fmt: skip

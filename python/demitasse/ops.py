@@ -10,6 +10,7 @@ from typing import Any as _Any
 from caffe2.proto import caffe2_pb2 as _caffe2_pb2
 from caffe2.python import utils as _utils
 from demitasse import _exchange, _native
+from demitasse._global import tensor as _global
 
 
 def __getattr__(name: str) -> _Callable[..., _Any]:
@@ -18,6 +19,10 @@ def __getattr__(name: str) -> _Callable[..., _Any]:
         raise AttributeError(f"there is no operator {name!r}", name=name)
 
     def call(*inputs: _Any, num_outputs: int | None = None, random_seed: int | None = None, **arguments: _Any) -> _Any:
+        if any(isinstance(value, _global.GlobalTensor) for value in inputs):
+            if not _native.is_elementwise(name) or "axis" in arguments:
+                raise TypeError(f"{name} is not elementwise, so it takes no global tensor\nhelp: give it to_local()")
+            return _global.apply(lambda *pieces: call(*pieces, **arguments), *inputs)
         given = [_utils.MakeArgument(key, value) for key, value in arguments.items() if value is not None]
         definition = _caffe2_pb2.OperatorDef(type=name, arg=given)
         if random_seed is not None:

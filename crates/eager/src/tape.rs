@@ -66,29 +66,66 @@ impl Saved {
     }
 }
 
+/// How a node turns the gradients of its outputs into those of its inputs.
+enum Rule {
+    Declared(Run),
+    /// The caller's own, for one input and one output.
+    Given(Box<dyn Fn(Tensor) -> Result<Tensor> + Send + Sync>),
+}
+
 /// One run of an operator.
-pub(crate) struct Node {
-    /// Later nodes have higher numbers, so counting down visits each node after all that read it.
-    number: u64,
+struct Run {
     function: Function,
-    edges: Vec<Option<Edge>>,
     /// The inputs and then the outputs, until a backward pass frees them.
     saved: Mutex<Option<Arc<[Saved]>>>,
 }
 
+/// One step of the tape.
+pub(crate) struct Node {
+    /// Later nodes have higher numbers, so counting down visits each node after all that read it.
+    number: u64,
+    rule: Rule,
+    edges: Vec<Option<Edge>>,
+}
+
 impl Node {
     pub fn new(function: &Function, edges: Vec<Option<Edge>>, saved: Arc<[Saved]>) -> Arc<Self> {
+        Self::numbered(Rule::Declared(Run { function: function.clone(), saved: Mutex::new(Some(saved)) }), edges)
+    }
+
+    fn numbered(rule: Rule, edges: Vec<Option<Edge>>) -> Arc<Self> {
         static NEXT_NUMBER: AtomicU64 = AtomicU64::new(0);
         let number = NEXT_NUMBER.fetch_add(1, Relaxed);
-        Arc::new(Self { number, function: function.clone(), edges, saved: Mutex::new(Some(saved)) })
+        Arc::new(Self { number, rule, edges })
     }
 
     pub fn output(self: &Arc<Self>, position: usize) -> Output {
         Output(self.clone(), position)
     }
 
-    /// Runs the operator's declared gradient, and gives that of each input that has an edge.
+    fn output_count(&self) -> usize {
+        if let Rule::Declared(run) = &self.rule { run.function.0.definition().output.len() } else { 1 }
+    }
+
     fn backward(&self, output_grads: Vec<Option<Tensor>>, retain: bool) -> Result<Vec<Option<Tensor>>> {
+        match &self.rule {
+            Rule::Declared(run) => run.backward(&self.edges, output_grads, retain),
+            Rule::Given(rule) => {
+                let apply = |grad| Ok(sharing::snapshot(&rule(sharing::snapshot(&grad)?)?)?);
+                output_grads.into_iter().map(|grad| grad.map(apply).transpose()).collect()
+            }
+        }
+    }
+}
+
+impl Run {
+    /// Runs the operator's declared gradient, and gives that of each input that has an edge.
+    fn backward(
+        &self,
+        edges: &[Option<Edge>],
+        output_grads: Vec<Option<Tensor>>,
+        retain: bool,
+    ) -> Result<Vec<Option<Tensor>>> {
         let (definition, saved) = (self.function.0.definition(), self.saved.lock().clone());
         let saved = saved.ok_or_else(|| {
             Error::new(format!("an earlier backward pass has freed what {} saved", definition.kind()))
@@ -108,7 +145,7 @@ impl Node {
             }
         }
         let (mut operators, mut input_grads) = self.function.0.declaration().differentiate(definition, &grads)?;
-        for ((grad, edge), input) in input_grads.iter_mut().zip(&self.edges).zip(&definition.input) {
+        for ((grad, edge), input) in input_grads.iter_mut().zip(edges).zip(&definition.input) {
             *grad = match std::mem::take(grad) {
                 _ if edge.is_none() => Grad::None,
                 Grad::Sparse { indices, values } => {
@@ -180,6 +217,16 @@ fn add(a: &Tensor, b: &Tensor) -> Result<Tensor> {
 }
 
 impl Variable {
+    /// `result`, recorded as computed from this variable. `backward` turns its gradient into this variable's.
+    pub fn derive_with(
+        &self,
+        result: Tensor,
+        backward: impl Fn(Tensor) -> Result<Tensor> + Send + Sync + 'static,
+    ) -> Result<Self> {
+        let node = self.edge()?.map(|edge| Node::numbered(Rule::Given(Box::new(backward)), vec![Some(edge)]));
+        Self::computed(result, node.map(|node| node.output(0)))
+    }
+
     /// Adds to the `grad` of each leaf that it was computed from. `gradient` is its own, and one for a scalar.
     pub fn backward(&self, gradient: Option<&Self>, retain: bool) -> Result<()> {
         let values = self.values();
@@ -206,7 +253,7 @@ impl Variable {
                 match edge {
                     Edge::Leaf(leaf) => leaf.accumulate(grad)?,
                     Edge::Computed(Output(node, position)) => {
-                        let count = node.function.0.definition().output.len();
+                        let count = node.output_count();
                         let (_, grads) = waiting.entry(node.number).or_insert_with(|| (node, vec![None; count]));
                         grads[position] =
                             Some(grads[position].as_ref().map_or(Ok(grad.clone()), |sum| add(sum, &grad))?);

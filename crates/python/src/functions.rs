@@ -31,6 +31,12 @@ pub fn concatenate(py: Python<'_>, tensors: Vec<Bound<'_, Tensor>>, dim: isize) 
         .map(Tensor::from)
 }
 
+/// Whether the operator works element by element.
+#[pyfunction]
+pub fn is_elementwise(name: &str) -> PyResult<bool> {
+    Ok(crate::registry().get(name).or_raise()?.is_elementwise)
+}
+
 /// Starts or stops recording for gradients on this thread, and returns how it was.
 #[pyfunction]
 pub fn set_recording(recording: bool) -> bool {

@@ -4,6 +4,7 @@
 
 mod array;
 mod blob;
+mod collectives;
 mod cuda;
 mod database;
 mod dlpack;
@@ -45,6 +46,7 @@ mod _native {
     use crate::{
         array::{array_from_proto, array_to_proto},
         blob::Blob,
+        collectives::Endpoint,
         cuda::{fallback_count, has_lowering, on_gpu_storage, torch_view},
         database::{DatabaseCursor, DatabaseWriter},
         dlpack::from_capsule,
@@ -52,7 +54,7 @@ mod _native {
         error::set_operator_error_hook,
         examples::{operator_examples, operator_traits, operators_left_out},
         exchange::{from_numpy, inspect_memory, open_shared, peek, shared_location, strings},
-        functions::{call_operator, concatenate, set_recording, zeros},
+        functions::{call_operator, concatenate, is_elementwise, set_recording, zeros},
         graph::{
             backward_pass, clone_net, extract_predictor, inject_copies, operator_devices, operator_gradient,
             operators_between, plan_partial_clone, single_assignment,
@@ -93,6 +95,7 @@ mod _native {
     #[pymodule_init]
     fn initialize(module: &Bound<'_, PyModule>) -> PyResult<()> {
         crate::python_operator::register(crate::registry());
+        crate::collectives::register(crate::registry());
         crate::cuda::install();
         crate::dtype::add_all(module)?;
         crate::release::stop_at_exit(module)?;

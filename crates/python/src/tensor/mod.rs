@@ -1,6 +1,7 @@
 //! `demitasse.Tensor` and `demitasse.nn.Parameter`. The methods stand in a file for each topic.
 
 mod arithmetic;
+mod global;
 mod gradients;
 mod memory;
 mod views;
