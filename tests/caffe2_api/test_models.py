@@ -4,7 +4,7 @@ import hypothesis
 import numpy as np
 import pytest
 
-from caffe2.python import brew, cnn, core, net_drawer, workspace
+from caffe2.python import brew, cnn, convnet_benchmarks, core, net_drawer, workspace
 from caffe2.python import hypothesis_test_util as hu
 from caffe2.python.model_helper import ExtractPredictorNet, ModelHelper
 from caffe2.python.modeling.parameter_sharing import ParameterSharing
@@ -93,3 +93,12 @@ class TestOperatorAssertions(hu.HypothesisTestCase):
         data, indices, segments = sparse
         self.assertLess(indices.max(), len(data))
         self.assertEqual((len(segments), segments[0]), (len(indices), 0))
+
+
+@pytest.mark.parametrize(("name", "millions"), [("AlexNet", 61), ("OverFeat", 146), ("VGGA", 133), ("Inception", 7)])
+def test_classic_nets_have_their_published_sizes(name, millions):
+    model, side = getattr(convnet_benchmarks, name)("NCHW")
+    given = {"data": [2, 3, side, side], "label": [2]}
+    shapes, _ = workspace.InferShapesAndTypes([model.param_init_net, model.net], given)
+    assert shapes["pred"] == [2, 1000]
+    assert round(sum(np.prod(shapes[str(param)]) for param in model.params) / 1e6) == millions
