@@ -19,6 +19,8 @@ from demitasse import _ranks
 from demitasse._native import Tensor
 from demitasse._torch import view_of
 
+__all__ = ["Group", "distributed", "world"]
+
 
 @contextmanager
 def _explained(work: str, seconds: float) -> Iterator[None]:

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import demitasse
-from caffe2.python import core, muji, workspace
+from caffe2.python import brew, core, data_parallel_model, model_helper, muji, workspace
 
 pytestmark = pytest.mark.skipif(workspace.NumGpuDevices() < 2, reason="needs two GPUs")
 VALUES = np.random.default_rng(0).normal(size=(2, 2, 3)).astype(np.float32)
@@ -53,6 +53,21 @@ def test_two_gpus_end_like_one_cpu():
     workspace.ResetWorkspace()
     found = program["train"](program["build"]([0, 1], cpu_device=False, use_nccl=True), range(4))
     np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_each_gpu_counts_iterations_on_the_host():
+    def forward(model, loss_scale):
+        data = model.net.ConstantFill([], "data", shape=[1, 2], value=1.0)
+        return [model.net.SumElements(brew.fc(model, data, "fc", 2, 2), "loss")]
+
+    def update(model):
+        model.net.LearningRate(brew.iter(model, "iteration"), "rate", base_lr=1.0, policy="exp", gamma=0.5)
+
+    model = model_helper.ModelHelper("counting")
+    data_parallel_model.Parallelize_GPU(model, id, forward, update, devices=[0, 1])
+    data_parallel_model.RunInitNet(model)
+    data_parallel_model.RunNet(model, 2)
+    check(["gpu_0/rate", "gpu_1/rate"], [0.25] * 2)
 
 
 def test_a_global_tensor_on_a_gpu():

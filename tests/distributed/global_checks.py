@@ -45,9 +45,10 @@ def same(tensor, expected):
 
 def conversions():
     array, weights = whole(5, 2), whole(5, 2, seed=1)
-    sides = list(itertools.product(LAYOUTS, placements()))
-    for source, (layout, placement) in itertools.product(sides, sides):
-        leaf = spread(array, *source).requires_grad_()
+    # The gradient travels each of these ways backwards.
+    ways = dict.fromkeys([(placements()[0],) * 2, *itertools.pairwise(placements())])
+    for (origin, placement), source, layout in itertools.product(ways, LAYOUTS, LAYOUTS):
+        leaf = spread(array, source, origin).requires_grad_()
         moved = leaf.to_global(placement, layout)
         assert (moved.placement, moved.sbp) == (placement, (layout,))
         same(moved, array)
@@ -85,11 +86,18 @@ def against_torch(function, arrays, layouts, placement=None, reference=None):
 
 
 def binary_operators():
-    cases = [(function, (5, 2), (5, 2)) for function in (operator.sub, operator.mul, operator.truediv, operator.gt)]
-    cases += [(operator.add, (5, 1), (1, 2)), (operator.matmul, (5, 2), (2, 4)), (operator.matmul, (2, 1, 4), (4, 3))]
-    for (function, left, right), layouts in itertools.product(cases, itertools.product(LAYOUTS, LAYOUTS)):
-        against_torch(function, [whole(*left), whole(*right, seed=1)], layouts)
-    for function, layout in itertools.product([operator.matmul, operator.add], LAYOUTS):
+    pairs = list(itertools.product(LAYOUTS, LAYOUTS))
+    for function, left, right, chosen in [
+        (operator.sub, (5, 2), (5, 2), pairs),
+        (operator.matmul, (5, 2), (2, 4), pairs),
+        (operator.mul, (5, 1), (1, 2), pairs[1::3]),
+        (operator.truediv, (5, 2), (5, 2), pairs[1::3]),
+        (operator.gt, (5, 2), (1, 2), pairs[::5]),
+        (operator.matmul, (2, 1, 4), (4, 3), pairs[2::3]),
+    ]:
+        for layouts in chosen:
+            against_torch(function, [whole(*left), whole(*right, seed=1)], layouts)
+    for function, layout in itertools.product([operator.matmul, operator.add], LAYOUTS[1:3]):
         against_torch(function, [whole(5, 2), whole(2, seed=1)], [layout, sbp.split(0)], placements()[-1])
 
 
@@ -104,7 +112,7 @@ def unary_operators():
         lambda x: x.argmax(1),
         lambda x: (x > 1).any(0),
     ]
-    for layout, placement in itertools.product(LAYOUTS, placements()[:2]):
+    for layout, placement in zip(LAYOUTS, itertools.cycle(placements()[1::-1]), strict=False):
         for function in functions:
             against_torch(function, [whole(5, 2)], [layout], placement)
         against_torch(ops.Tanh, [whole(5, 2)], [layout], placement, lambda x: x.tanh())

@@ -160,11 +160,13 @@ def Parallelize(
 
 
 def Parallelize_CPU(*args: Any, **kwargs: Any) -> None:
-    Parallelize(*args, **kwargs | {"cpu_device": True})
+    kwargs["cpu_device"] = True
+    Parallelize(*args, **kwargs)
 
 
 def Parallelize_GPU(*args: Any, **kwargs: Any) -> None:
-    Parallelize(*args, **kwargs | {"cpu_device": False})
+    kwargs["cpu_device"] = False
+    Parallelize(*args, **kwargs)
 
 
 def _for_each_device(model: ModelHelper, replicas: Replicas, build: _Builder) -> None:
@@ -231,8 +233,12 @@ def _synchronize(model: ModelHelper, net: core.Net, blobs: Sequence[str]) -> Non
         for blob in map(core.BlobReference, blobs):
             if replicas.device_of(blob) in (None, replicas.devices[0]):
                 net.Broadcast([state.world, blob], blob)
+    # A counter stays on the host, even within a GPU's scope.
+    placed = core.InferBlobDevices(model.param_init_net)
     for stem in replicas.common_stems(blobs):
-        replicas.spread(net, replicas.copies(stem))
+        leader, *followers = replicas.copies(stem)
+        for device, follower in zip(replicas.devices[1:], followers, strict=True):
+            net.Copy(leader, follower, device_option=placed.get(str(follower), replicas.option(device)))
 
 
 # Running

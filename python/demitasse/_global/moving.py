@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from demitasse import _ranks
 from demitasse._creation import cat, empty, ones, zeros
 from demitasse._global.layout import Distribution, broadcast, partial_sum, split
-from demitasse._native import Tensor, dtype
+from demitasse._native import Tensor, dtype, float32, float64, int32, int64
 
 if TYPE_CHECKING:
     from demitasse._group import Group
@@ -86,7 +86,7 @@ def move(piece: Tensor, source: Distribution, target: Distribution) -> Tensor:
         return piece
     work, travels = f"moving {piece.dtype} {source} to {target}", _needs_others(source, target)
     if travels and (source.layout, target.layout) == (partial_sum, broadcast):
-        if len(source.placement.ranks) == _ranks.get_world_size() and piece.dtype.itemsize >= 4:
+        if len(source.placement.ranks) == _ranks.get_world_size() and piece.dtype in (float32, float64, int32, int64):
             total = piece.clone()
             world().allreduce(work, total)
             return total if target.is_here else stand_in(target, piece.dtype)
@@ -100,7 +100,8 @@ def move(piece: Tensor, source: Distribution, target: Distribution) -> Tensor:
     if (own := _parcel(source, target, me, me)) is not None:
         received.append((own, _part(piece, source.box(me), own)))
     if len(received) == 1 and received[0][0] == target.box(me):
-        return received[0][1]
+        # A view would let a change to one tensor reach some of the copies of another.
+        return received[0][1] if own is None else received[0][1].clone()
     result = zeros(target.local_shape(), dtype=piece.dtype, device=piece.device)
     for box, values in received:
         part = _part(result, target.box(me), box)

@@ -34,7 +34,7 @@ def _add_together(net: core.Net, replicas: Replicas, operators: Sequence[caffe2_
 def combine(net: core.Net, replicas: Replicas) -> None:
     """Reorders the net so that the devices reach each batch norm together, and share their sums there."""
     lanes: dict[int, deque[caffe2_pb2.OperatorDef]] = {device: deque() for device in replicas.devices}
-    before, after, late = [], [], set[str]()
+    before, after, late = list[caffe2_pb2.OperatorDef](), list[caffe2_pb2.OperatorDef](), set[str]()
     for operator in caffe2_pb2.NetDef.FromString(net.Proto().SerializeToString()).op:
         devices = (replicas.device_of(name) for name in [*operator.output, *operator.input])
         device = next((device for device in devices if device is not None), None)

@@ -1,7 +1,7 @@
 """The sum of the replicas' gradients: in a few buffers, each reduced while the backward pass fills the next."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,7 +21,7 @@ class _Bucket:
     """Where in the net the backward pass has done with all of them."""
 
 
-def _buckets(model: ModelHelper, gradients: dict[Any, Sequence[Any]]) -> list[_Bucket]:
+def _buckets(model: ModelHelper, gradients: Mapping[Any, Sequence[Any]]) -> list[_Bucket]:
     """`gradients` has each device's gradient for a parameter of the leader."""
     shapes, types = workspace.InferShapesAndTypes([model.param_init_net], {})
     ends = {name: index + 1 for index, op in enumerate(model.net.Proto().op) for name in [*op.input, *op.output]}
