@@ -49,7 +49,8 @@ def test_nets_nest_30_deep_and_deeper_ones_are_refused(tmp_path, nested):
 
 
 @pytest.mark.parametrize(
-    ("shape", "cause"), [([1] * 65, "at most 64"), ([1 << 55], "no memory"), ([1 << 40, 1 << 40], "no memory")]
+    ("shape", "cause"),
+    [([1] * 65, "at most 64"), ([1 << 55], "no memory"), ([1 << 40, 1 << 40], "no memory"), ([0, 1 << 40], "is empty")],
 )
 def test_rank_and_size_have_limits(tmp_path, shape, cause):
     with pytest.raises(RuntimeError, match=cause):

@@ -16,6 +16,9 @@ pub type Shape = SmallVec<[usize; 6]>;
 /// The most dimensions that a tensor can have, as in NumPy.
 pub const MAX_RANK: usize = 64;
 
+/// Bounds the product of an empty tensor's other sizes. They cost no memory, yet kernels loop and allocate by them.
+pub(crate) const MOST_IF_EMPTY: usize = 1 << 31;
+
 /// An n-dimensional array.
 ///
 /// A clone or a view shares the memory until one side is written, so tensors behave as values.
@@ -40,7 +43,10 @@ pub fn element_count(dtype: DType, shape: &[usize]) -> Result<usize> {
         return Err(TensorError::Rank(shape.len()));
     }
     match shape.iter().try_fold(dtype.size(), |bytes, &size| bytes.checked_mul(size.max(1))) {
-        Some(bytes) if bytes <= isize::MAX as usize => Ok(shape.iter().product()),
+        Some(bytes) if bytes <= isize::MAX as usize => match shape.iter().product() {
+            0 if bytes > MOST_IF_EMPTY * dtype.size() => Err(TensorError::Hollow(shape.to_vec())),
+            count => Ok(count),
+        },
         _ => Err(TensorError::TooLarge { dtype, shape: shape.to_vec() }),
     }
 }

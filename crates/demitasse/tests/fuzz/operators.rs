@@ -44,11 +44,17 @@ fn cases(example: &Example) -> Vec<Case> {
 
 pub fn change_tensor(random: &mut Random, tensor: &Tensor) -> Result<Tensor> {
     let (mut shape, mut dtype) = (tensor.shape().to_vec(), tensor.dtype());
-    match random.random_range(0..5) {
+    match random.random_range(0..6) {
         0 => {
             dtype = pick(random, &[DType::F32, DType::F64, DType::F16, DType::I32, DType::I64, DType::U8, DType::Bool])
         }
         1 | 2 => change_list(random, &mut shape, |random| random.random_range(0..6)),
+        // An empty tensor has its other sizes for nothing.
+        3 if shape.len() > 1 => {
+            let axis = random.random_range(0..shape.len());
+            shape[axis] = pick(random, &[1000, 1 << 40]);
+            shape[(axis + random.random_range(1..tensor.rank())) % tensor.rank()] = 0;
+        }
         _ if tensor.is_empty() => {}
         _ if dtype.is_float() => {
             let mut values = tensor.cast(DType::F32)?;
