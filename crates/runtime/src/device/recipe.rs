@@ -24,7 +24,9 @@ struct Key {
 
 /// An operator's recipes, the last used first. `None` means that it runs on the CPU.
 #[derive(Default)]
-pub(crate) struct Recipes(Mutex<Vec<(Arc<Key>, Option<Arc<Recipe>>)>>);
+pub(crate) struct Recipes(Mutex<Vec<Remembered>>);
+
+type Remembered = (Arc<Key>, Option<Arc<Recipe>>);
 
 enum Output {
     /// It follows from the shapes.
