@@ -15,6 +15,20 @@ const ERF_NEAR: [f32; 7] =
 /// `ln(1 - erf(x))` in `x - 1`, for `1 <= x <= 4`. Beyond that, `erf` rounds to one.
 const ERF_FAR: [f32; 8] =
     [-2.0137348e-5, 2.8186475e-4, -1.9978308e-3, 1.0034234e-2, -4.155839e-2, -8.43108e-1, -2.6389675, -1.8496056];
+/// The binary logarithm of the normal distribution's mass above `x`, for `0 <= x <= 6`.
+const NORMAL_TAIL: [f32; 9] = [
+    -7.8626255e-7,
+    1.3705248e-5,
+    -5.9871523e-5,
+    -4.4908133e-4,
+    7.474833e-3,
+    -5.277912e-2,
+    -0.4591165,
+    -1.1511161,
+    -0.99999976,
+];
+/// `2^r` for `|r| <= 1/2`.
+const EXP2: [f32; 6] = [1.3390867e-3, 9.666374e-3, 5.550357e-2, 0.24022348, std::f32::consts::LN_2, 1.0];
 
 #[inline(always)]
 fn polynomial<S: Simd, const N: usize>(simd: S, coefficients: [f32; N], x: S::Vector) -> S::Vector {
@@ -78,6 +92,21 @@ fn erf_lanes<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
     simd.with_sign(simd.select_less(size, one, near, far), x)
 }
 
+/// `x` less `|x|` times the tail beyond `|x|`, which takes a third of the work of going through `erf`.
+#[inline(always)]
+fn gelu_lanes<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+    let size = simd.min(simd.splat(6.0), simd.abs(x));
+    let logarithm = polynomial(simd, NORMAL_TAIL, size);
+    let exponent = rounded_product(simd, logarithm, 1.0);
+    let tail = simd.mul(polynomial(simd, EXP2, simd.sub(logarithm, exponent)), power_of_two(simd, exponent));
+    simd.sub(simd.max(simd.zero(), x), simd.mul(size, tail))
+}
+
+#[inline(always)]
+fn swish_lanes<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+    simd.mul(x, sigmoid_lanes(simd, x))
+}
+
 macro_rules! elementwise {
     ($($(#[$doc:meta])* $name:ident, $in_place:ident = $lanes:ident;)*) => {$(
         $(#[$doc])*
@@ -115,6 +144,10 @@ elementwise! {
     tanh, tanh_in_place = tanh_lanes;
     /// The error function of each value.
     erf, erf_in_place = erf_lanes;
+    /// Each value times the normal distribution's mass below it. Far below zero the error is not relative, but 1e-8.
+    gelu, gelu_in_place = gelu_lanes;
+    /// Each value times its sigmoid.
+    swish, swish_in_place = swish_lanes;
 }
 
 /// Adds up `term(a, b)` over two slices of one length. Four chains of additions hide their latency, and moving them
@@ -288,6 +321,18 @@ mod tests {
                 }
             }
         });
+    }
+
+    #[test]
+    fn gelu_is_close_to_its_definition() {
+        let mut values: Vec<_> = (-900..900).map(|step| step as f32 / 100.0).chain([1e30, -1e30, f32::NAN]).collect();
+        let exact = |x: f64| x * (1.0 + exact_erf(x * std::f64::consts::FRAC_1_SQRT_2)) / 2.0;
+        let expected: Vec<_> = values.iter().map(|&x| exact(x.into()) as f32).collect();
+        gelu_in_place(&mut values);
+        for (found, expected) in values.into_iter().zip(expected) {
+            let close = (found - expected).abs() <= 2e-7 * expected.max(1.0);
+            assert!(close || (found.is_nan() && expected.is_nan()), "{found} != {expected}");
+        }
     }
 
     #[test]

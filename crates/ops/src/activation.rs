@@ -9,7 +9,7 @@ use demitasse_runtime::{Arguments, Call, Registry, Result, ensure};
 use demitasse_tensor::{Dim, Dims};
 
 use crate::axes::resolve_axis;
-use crate::unary::{DeclareUnary, Unary};
+use crate::unary::{DeclareUnary, Unary, map_slices};
 
 /// The arguments of `LeakyRelu`.
 #[derive(Arguments)]
@@ -222,7 +222,7 @@ const GELU_CUBIC: f32 = 0.044715;
 
 fn register_gated(ops: &Registry) {
     ops.unary_as::<()>("Swish", "`x * sigmoid(x)`.")
-        .run(|_, call| gated(call, |x| x, math::sigmoid_in_place, |x, gate| x * gate))
+        .forward_slices(math::swish, math::swish_in_place)
         .backward(&[In(0), Out(0), OutGrad(0)], |_, x, dy| {
             let gate = sigmoid(x);
             dy * gate * (1.0 + x * (1.0 - gate))
@@ -244,7 +244,7 @@ fn register_gated(ops: &Registry) {
     ops.unary::<Gelu>("`x` times the normal distribution's mass below `x`; `fast_gelu` approximates that by a tanh.")
         .run(move |op, call| match op.fast_gelu {
             true => gated(call, cubic, math::tanh_in_place, blend),
-            false => gated(call, |x| x * FRAC_1_SQRT_2, math::erf_in_place, blend),
+            false => map_slices(call, &math::gelu, &math::gelu_in_place),
         })
         .backward(&[OutGrad(0), In(0)], move |op, x, dy| {
             let (odd, slope) = if op.fast_gelu {

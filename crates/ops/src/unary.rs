@@ -129,7 +129,11 @@ pub(crate) fn map<T: Number>(call: &Call<'_>, function: impl Fn(T) -> T + Sync) 
 
 type Apart<'a, T> = &'a (dyn Fn(&[T], &mut [T]) + Sync);
 
-fn map_slices<T: Number>(call: &Call<'_>, apart: Apart<'_, T>, in_place: &(dyn Fn(&mut [T]) + Sync)) -> Result<()> {
+pub(crate) fn map_slices<T: Number>(
+    call: &Call<'_>,
+    apart: Apart<'_, T>,
+    in_place: &(dyn Fn(&mut [T]) + Sync),
+) -> Result<()> {
     match call.transform(0, 0)? {
         Transform::InPlace(y) => parallel_chunks_mut(y, 1, 1, |_, y| in_place(y)),
         Transform::Apart(x, y) => parallel_chunks_mut(y, 1, 1, |range, y| apart(&x[range], y)),
