@@ -166,7 +166,7 @@ fn compiled_models_agree_with_plain_runs() {
         (0..24).for_each(|_| net.grow());
 
         let outputs: Vec<_> = (0..3).map(|_| net.pick(|_| true)).collect();
-        let options = Options { outputs: Some(outputs.clone()), threads: 2, trusted: false };
+        let options = Options { outputs: Some(outputs.clone()), threads: 2, ..Options::default() };
         let predict = NetDef { op: net.predict, ..NetDef::default() };
         let model = Model::new(registry(), &mut net.init.into_iter().map(Ok), Vec::new(), predict, &options).unwrap();
         // The first run leaves other values in the buffers.
