@@ -1,8 +1,10 @@
 //! Memory that starts on a cache line, and its reuse between calls.
 
 use std::cell::RefCell;
+use std::io;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
+use std::panic::resume_unwind;
 
 use bytemuck::Pod;
 
@@ -13,8 +15,13 @@ const ALIGNMENT: usize = 64;
 pub(crate) struct Aligned(Vec<u8>);
 
 impl Aligned {
+    /// Kernels return no errors, so a refusal unwinds with an `io::Error`, which the runtime reports as the operator's.
     pub(crate) fn new<T>(length: usize) -> Self {
-        Self(vec![0; Self::bytes_for::<T>(length)])
+        let bytes = Self::bytes_for::<T>(length);
+        Self(bytemuck::allocation::try_zeroed_vec(bytes).unwrap_or_else(|()| {
+            let message = format!("out of memory: the system refused {bytes} bytes of working memory");
+            resume_unwind(Box::new(io::Error::new(io::ErrorKind::OutOfMemory, message)))
+        }))
     }
 
     fn bytes_for<T>(length: usize) -> usize {
@@ -100,5 +107,11 @@ mod tests {
         let first = addresses();
         assert!(first[0] != first[1] && first.iter().all(|address| address % 64 == 0));
         assert_eq!(addresses(), first);
+    }
+
+    #[test]
+    fn memory_that_is_refused_unwinds_with_an_error() {
+        let refusal = std::panic::catch_unwind(|| Scratch::<f32>::new(1 << 60).len()).unwrap_err();
+        assert_eq!(refusal.downcast_ref::<io::Error>().map(io::Error::kind), Some(io::ErrorKind::OutOfMemory));
     }
 }

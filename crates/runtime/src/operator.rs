@@ -187,6 +187,9 @@ impl Operator {
 #[inline]
 pub fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+        if let Some(refusal) = panic.downcast_ref::<std::io::Error>() {
+            return Err(Error::new(refusal.to_string()));
+        }
         let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
         Err(Error::new(format!("internal error: {}", text.unwrap_or("unknown"))).help("this is a bug in Demitasse"))
     })
