@@ -1,6 +1,9 @@
 """Data-parallel training: two ranks of one thread against one, beside PyTorch's DistributedDataParallel.
 
 Each rank trains the same convolutional net on a batch of its own, on a core of its own, over loopback.
+
+Ranks move in step, so whatever slows one core slows both. On a shared host that is mostly other guests. So the table
+has the best stretch of ten steps, as the other benchmarks take their best round, and beside it the median stretch.
 """
 
 import argparse
@@ -15,6 +18,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+STRETCH = 10
 BATCH, SIDE, CHANNELS, CLASSES = 64, 32, [3, 32, 64, 128], 10
 FEATURES = CHANNELS[-1] * (SIDE >> (len(CHANNELS) - 1)) ** 2
 LAYERS = list(itertools.pairwise(CHANNELS))
@@ -68,7 +72,7 @@ def pytorch(images: np.ndarray, labels: np.ndarray) -> Callable[[], object]:
 ENGINES = {"Demitasse": ours, "PyTorch": pytorch}
 
 
-def run_rank(engine: str, store: str, rank: int, size: int, steps: int) -> None:
+def run_rank(engine: str, store: str, rank: int, size: int, stretches: int) -> None:
     os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[rank]])
     import torch.distributed
 
@@ -79,20 +83,21 @@ def run_rank(engine: str, store: str, rank: int, size: int, steps: int) -> None:
     )
     for _ in range(3):
         step()
-    torch.distributed.barrier()
-    start = time.perf_counter()
-    for _ in range(steps):
-        step()
-    torch.distributed.barrier()
-    print(size * BATCH * steps / (time.perf_counter() - start))
+    for _ in range(stretches):
+        torch.distributed.barrier()
+        start = time.perf_counter()
+        for _ in range(STRETCH):
+            step()
+        torch.distributed.barrier()
+        print(size * BATCH * STRETCH / (time.perf_counter() - start))
     torch.distributed.destroy_process_group()
 
 
-def throughput(engine: str, size: int, steps: int) -> float:
-    """Images per second, of all ranks together."""
+def throughputs(engine: str, size: int, stretches: int) -> list[float]:
+    """Images per second in each stretch, of all ranks together."""
     settings = {"OMP_NUM_THREADS": "1", "DEMITASSE_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, __file__, f"--steps={steps}", "--rank", engine, f"{folder}/store"]
+        command = [sys.executable, __file__, f"--stretches={stretches}", "--rank", engine, f"{folder}/store"]
         ranks = [
             subprocess.Popen([*command, str(rank), str(size)], env=os.environ | settings, stdout=subprocess.PIPE)
             for rank in range(size)
@@ -100,26 +105,27 @@ def throughput(engine: str, size: int, steps: int) -> float:
         printed = [rank.communicate()[0] for rank in ranks]
     if any(rank.returncode for rank in ranks):
         sys.exit(f"{engine} failed on {size} ranks")
-    return min(float(text.split()[-1]) for text in printed)
+    by_rank = [map(float, text.split()[-stretches:]) for text in printed]
+    return [min(rates) for rates in zip(*by_rank, strict=True)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=40)
-    parser.add_argument("--rounds", type=int, default=3, help="the median of so many is shown")
+    parser.add_argument("--stretches", type=int, default=8)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--rank", nargs=4, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.rank:
         engine, store, rank, size = options.rank
-        return run_rank(engine, store, int(rank), int(size), options.steps)
+        return run_rank(engine, store, int(rank), int(size), options.stretches)
     if len(os.sched_getaffinity(0)) < 2:
         sys.exit("two cores are needed")
     cases = [(engine, size) for engine in ENGINES for size in (1, 2)]
-    rounds = [{case: throughput(*case, options.steps) for case in cases} for _ in range(options.rounds)]
-    print("| Engine | One rank, images/s | Two ranks | Ratio |\n|---|---|---|---|")
-    for engine in ENGINES:
-        one, two = (statistics.median(each[engine, size] for each in rounds) for size in (1, 2))
-        print(f"| {engine} | {one:.0f} | {two:.0f} | {two / one:.2f} |")
+    rounds = [{case: throughputs(*case, options.stretches) for case in cases} for _ in range(options.rounds)]
+    print("| Engine | Stretch | One rank, images/s | Two ranks | Ratio |\n|---|---|--:|--:|--:|")
+    for engine, (name, pick) in itertools.product(ENGINES, [("best", max), ("median", statistics.median)]):
+        one, two = (pick([rate for each in rounds for rate in each[engine, size]]) for size in (1, 2))
+        print(f"| {engine} | {name} | {one:.0f} | {two:.0f} | {two / one:.2f} |")
 
 
 if __name__ == "__main__":
