@@ -46,7 +46,7 @@ impl Content {
 
     pub(crate) fn of(bytes: &[u8]) -> Self {
         let head = &bytes[..bytes.len().min(HEAD)];
-        let decoded = text::decode(head);
+        let decoded = text::decode(head).unwrap_or_default();
         match head {
             [] => Self::Empty,
             [0x93, b'N', b'U', b'M', b'P', b'Y', ..] => Self::Npy,

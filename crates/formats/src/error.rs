@@ -1,3 +1,4 @@
+use std::collections::TryReserveError;
 use std::fmt::Display;
 use std::path::Path;
 
@@ -26,6 +27,19 @@ impl Error {
     /// Turns the system's error on `path` into ours.
     pub fn io(path: &Path) -> impl Fn(std::io::Error) -> Self {
         move |error| Self { is_io: true, ..Self::new(path, error) }
+    }
+
+    pub(crate) fn no_memory(path: &Path) -> impl Fn(TryReserveError) -> Self {
+        move |_| Self::new(path, demitasse_proto::Error::NoMemory)
+    }
+
+    /// Explains why a binary message, such as a "Caffe2 net", could not be read.
+    pub(crate) fn undecodable(path: &Path, wanted: &str, error: demitasse_proto::Error) -> Self {
+        match error {
+            demitasse_proto::Error::Binary { .. } => Self::new(path, format!("it is not a whole {wanted}: {error}"))
+                .help("if it was downloaded, it may be cut off"),
+            _ => Self::new(path, error),
+        }
     }
 
     pub(crate) fn help(self, help: impl Into<String>) -> Self {

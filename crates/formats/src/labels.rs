@@ -14,7 +14,9 @@ use crate::{Content, Error, Result, text};
 pub fn read_labels(path: &Path) -> Result<BTreeMap<usize, String>> {
     let bytes = std::fs::read(path).map_err(Error::io(path))?;
     match Content::of(&bytes) {
-        Content::Text => parse(&text::decode(&bytes)).map_err(|problem| Error::new(path, problem)),
+        Content::Text => {
+            parse(&text::decode(&bytes).map_err(Error::no_memory(path))?).map_err(|problem| Error::new(path, problem))
+        }
         Content::Binary => {
             Err(Error::new(path, "the file holds control characters, but a list of labels is plain text"))
         }
@@ -99,7 +101,7 @@ mod tests {
             let latin1: Vec<u8> = shape.chars().map(|character| character as u8).collect();
             for bytes in [shape.as_bytes(), &utf16, &latin1] {
                 assert_eq!(
-                    parse(&text::decode(bytes)).unwrap(),
+                    parse(&text::decode(bytes).unwrap()).unwrap(),
                     [(0, "tench, Tinca".into()), (1, "café".into())].into(),
                     "{shape}"
                 );

@@ -34,13 +34,15 @@ impl<B: Deref<Target = [u8]>> NetFile<B> {
     /// The net without its operators, and those.
     pub fn open(&self) -> Result<(NetDef, Operators<'_>)> {
         let bytes = &*self.bytes;
-        let damaged = |error| {
-            Error::new(&self.path, format!("it is not a whole Caffe2 net: {error}"))
-                .help("if it was downloaded, it may be cut off")
+        // The caller may keep operators until no memory is left to word an error in, so this one is made beforehand.
+        let mut no_memory = Some(Error::new(&self.path, demitasse_proto::Error::NoMemory));
+        let mut damaged = move |error| {
+            let prepared = no_memory.take_if(|_| error == demitasse_proto::Error::NoMemory);
+            prepared.unwrap_or_else(|| Error::undecodable(&self.path, "Caffe2 net", error))
         };
         // A binary net with nothing but a name is printable too, so text that fails gets a second reading.
         let as_text = match Content::of(bytes) {
-            Content::Text => Some(NetDef::from_text(&text::decode(bytes))),
+            Content::Text => Some(NetDef::from_text(&text::decode(bytes).map_err(Error::no_memory(&self.path))?)),
             Content::Binary | Content::Empty => None,
             other => return Err(other.instead_of("a Caffe2 net", &self.path)),
         };
@@ -53,16 +55,20 @@ impl<B: Deref<Target = [u8]>> NetFile<B> {
                 Err(Error::new(&self.path, error))
             }
             (_, binary) => {
-                let (header, operators) = binary.map_err(damaged)?;
-                Ok((header, Box::new(operators.map(move |operator| operator.map_err(damaged)))))
+                let (header, operators) = binary.map_err(&mut damaged)?;
+                Ok((header, Box::new(operators.map(move |operator| operator.map_err(&mut damaged)))))
             }
         }
     }
 
     /// The whole net.
     pub fn decode(&self) -> Result<NetDef> {
-        let (header, operators) = self.open()?;
-        Ok(NetDef { op: operators.collect::<Result<_>>()?, ..header })
+        let (mut net, operators) = self.open()?;
+        net.op.try_reserve_exact(operators.len()).map_err(Error::no_memory(&self.path))?;
+        for operator in operators {
+            net.op.push(operator?);
+        }
+        Ok(net)
     }
 
     /// Whether one of its first operators reads a blob that it has not written, as a predict net does.
@@ -78,6 +84,7 @@ impl<B: Deref<Target = [u8]>> NetFile<B> {
             } else if operator.input.iter().any(|name| !written.contains(name)) {
                 return Ok(true);
             }
+            written.try_reserve(operator.output.len()).map_err(Error::no_memory(&self.path))?;
             written.extend(operator.output);
         }
         Ok(false)

@@ -14,6 +14,8 @@ use crate::{Error, Result};
 pub(crate) type Outcome<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 const MAGIC: &[u8] = b"\x93NUMPY";
+/// What the first version of the format allows. Only arrays of records need more.
+const LONGEST_HEADER: u32 = u16::MAX as u32;
 /// NumPy's name for a type, without the byte order.
 const TYPES: [(&str, DType); 12] = {
     use DType::*;
@@ -79,6 +81,9 @@ fn decode(bytes: &[u8]) -> Outcome<Tensor> {
         Some([2 | 3, _, a, b, c, d, rest @ ..]) => (u32::from_le_bytes([*a, *b, *c, *d]), rest),
         _ => return Err("it is not a NumPy array".into()),
     };
+    if length > LONGEST_HEADER {
+        return Err(format!("the array's header has {length} bytes, but at most {LONGEST_HEADER} are read").into());
+    }
     let (header, data) = rest.split_at_checked(length as usize).ok_or("the array's header is cut off")?;
     let header = String::from_utf8_lossy(header).replace([' ', '\'', '"'], "");
     let field = |start: &str, end: &[char]| {

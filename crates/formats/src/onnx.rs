@@ -18,10 +18,7 @@ pub fn onnx_files(listing: &Listing) -> Vec<&ModelFile> {
 
 /// Reads a model, without its external data.
 pub fn read_onnx(file: &ModelFile) -> Result<ModelProto> {
-    ModelProto::decode(&file.bytes()?).map_err(|error| {
-        Error::new(&file.path, format!("it is not a whole ONNX model: {error}"))
-            .help("if it was downloaded, it may be cut off")
-    })
+    ModelProto::decode(&file.bytes()?).map_err(|error| Error::undecodable(&file.path, "ONNX model", error))
 }
 
 /// Reads a tensor from a file that a model names, which must lie in the model's folder.

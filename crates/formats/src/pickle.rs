@@ -11,6 +11,25 @@ use crate::npy::{Outcome, array};
 
 const DAMAGED: &str = "the pickle is damaged or cut off";
 
+/// It has no size, so boxing it needs no memory either.
+#[derive(Debug, thiserror::Error)]
+#[error("there is no memory to read it")]
+struct NoMemory;
+
+/// Adds items to a list whose length the file decides.
+fn extend<T>(list: &mut Vec<T>, items: impl IntoIterator<Item = T>) -> Outcome<()> {
+    items.into_iter().try_for_each(|item| Ok(list.try_reserve(1).map(|()| list.push(item)).or(Err(NoMemory))?))
+}
+
+fn collect<T>(items: impl IntoIterator<Item = T>) -> Outcome<Vec<T>> {
+    let mut list = Vec::new();
+    extend(&mut list, items).map(|()| list)
+}
+
+fn latin1(text: &[u8]) -> Outcome<Object<'static>> {
+    Ok(Object::Bytes(collect(std::str::from_utf8(text)?.chars().map(|letter| letter as u8))?.into()))
+}
+
 /// Objects name each other by position, so a cycle or deep nesting costs nothing to hold or to drop.
 type Id = usize;
 
@@ -43,7 +62,7 @@ enum Maker {
 }
 
 fn maker(module: &str, name: &str) -> Outcome<Maker> {
-    Ok(match (module.replace("._core", ".core").as_str(), name) {
+    Ok(match (format!("{module:.200}").replace("._core", ".core").as_str(), name) {
         ("numpy", "dtype") => Maker::Type,
         ("numpy", "ndarray") | ("numpy.core.multiarray", "_reconstruct" | "scalar") => Maker::Other,
         ("numpy.core.numeric", "_frombuffer") => Maker::ArrayFromBuffer,
@@ -53,7 +72,7 @@ fn maker(module: &str, name: &str) -> Outcome<Maker> {
         _ => {
             return Err(format!(
                 "the pickle would call {:?}, but only arrays and plain data are read",
-                format!("{module}.{name}")
+                format!("{module:.200}.{name:.200}")
             )
             .into());
         }
@@ -65,12 +84,16 @@ pub(crate) fn arrays(bytes: &[u8]) -> Outcome<Vec<(String, Tensor)>> {
     let mut machine = Machine { rest: bytes, budget: 3 * bytes.len(), ..Machine::default() };
     let top = machine.run()?;
     let top = machine.entries(top)?;
-    let entries =
-        top.iter().find(|(name, _)| name == "blobs").map_or(Ok(top.clone()), |&(_, blobs)| machine.entries(blobs))?;
-    let tensor = |(name, id): (String, Id)| {
-        if let Object::Array(tensor) = &machine.objects[id] { Some((name, tensor.clone())) } else { None }
+    let blobs = top.iter().find(|(name, _)| *name == b"blobs").map(|&(_, blobs)| blobs);
+    let entries = blobs.map_or(Ok(top), |blobs| machine.entries(blobs))?;
+    let tensor = |(name, id): (&[u8], Id)| {
+        if let Object::Array(tensor) = &machine.objects[id] {
+            Some((String::from_utf8_lossy(name).into(), tensor.clone()))
+        } else {
+            None
+        }
     };
-    Ok(entries.into_iter().filter_map(tensor).collect())
+    collect(entries.into_iter().filter_map(tensor))
 }
 
 #[derive(Default)]
@@ -108,7 +131,7 @@ impl<'a> Machine<'a> {
     }
 
     fn pop(&mut self, count: usize) -> Outcome<Vec<Id>> {
-        Ok(self.stack.split_off(self.stack.len().checked_sub(count).ok_or(DAMAGED)?))
+        collect(self.stack.drain(self.stack.len().checked_sub(count).ok_or(DAMAGED)?..))
     }
 
     fn pop_to_mark(&mut self) -> Outcome<Vec<Id>> {
@@ -129,23 +152,27 @@ impl<'a> Machine<'a> {
     }
 
     /// A name, and so short.
+    fn name(&self, id: Id) -> Outcome<&[u8]> {
+        Ok(Some(self.bytes(id)?).filter(|bytes| bytes.len() < 4096).ok_or(DAMAGED)?)
+    }
+
     fn text(&self, id: Id) -> Outcome<String> {
-        Ok(String::from_utf8_lossy(Some(self.bytes(id)?).filter(|bytes| bytes.len() < 4096).ok_or(DAMAGED)?).into())
+        Ok(String::from_utf8_lossy(self.name(id)?).into())
     }
 
     /// The arguments of a call or an array's sizes, and so few.
     fn items(&self, id: Id) -> Outcome<Vec<Id>> {
         match &self.objects[id] {
-            Object::Sequence(items) if items.len() <= demitasse_tensor::MAX_RANK => Ok(items.clone()),
+            Object::Sequence(items) if items.len() <= demitasse_tensor::MAX_RANK => collect(items.iter().copied()),
             _ => Err(DAMAGED.into()),
         }
     }
 
-    fn entries(&self, id: Id) -> Outcome<Vec<(String, Id)>> {
+    fn entries(&self, id: Id) -> Outcome<Vec<(&[u8], Id)>> {
         let Object::Dictionary(items) = &self.objects[id] else {
             return Err("the pickle holds no dictionary of arrays".into());
         };
-        Ok(items.chunks_exact(2).filter_map(|pair| Some((self.text(pair[0]).ok()?, pair[1]))).collect())
+        collect(items.chunks_exact(2).filter_map(|pair| Some((self.name(pair[0]).ok()?, pair[1]))))
     }
 
     /// Follows the instructions, and returns the object that they leave.
@@ -156,8 +183,8 @@ impl<'a> Machine<'a> {
                 code if self.rearrange(code)? => {}
                 code => {
                     let object = self.make(code)?;
-                    self.stack.push(self.objects.len());
-                    self.objects.push(object);
+                    extend(&mut self.stack, [self.objects.len()])?;
+                    extend(&mut self.objects, [object])?;
                 }
             }
         }
@@ -169,10 +196,10 @@ impl<'a> Machine<'a> {
             0x80 => _ = self.take(1)?,
             0x95 => _ = self.take(8)?,
             0x98 => {}
-            b'(' => self.marks.push(self.stack.len()),
+            b'(' => extend(&mut self.marks, [self.stack.len()])?,
             b'0' => _ = self.pop(1)?,
             b'1' => _ = self.pop_to_mark()?,
-            b'2' => self.stack.push(self.top()?),
+            b'2' => self.top().and_then(|top| extend(&mut self.stack, [top]))?,
             b'p' | b'q' | b'r' | 0x94 | b'g' | b'h' | b'j' => {
                 let key = match code {
                     b'p' | b'g' => self.word()?.parse()?,
@@ -181,8 +208,11 @@ impl<'a> Machine<'a> {
                     _ => self.memo.len() as u64,
                 };
                 match code {
-                    b'g' | b'h' | b'j' => self.stack.push(*self.memo.get(&key).ok_or(DAMAGED)?),
-                    _ => _ = self.memo.insert(key, self.top()?),
+                    b'g' | b'h' | b'j' => extend(&mut self.stack, [*self.memo.get(&key).ok_or(DAMAGED)?])?,
+                    _ => {
+                        self.memo.try_reserve(1).or(Err(NoMemory))?;
+                        self.memo.insert(key, self.top()?);
+                    }
                 }
             }
             b'a' | b's' | b'e' | b'u' => {
@@ -195,7 +225,7 @@ impl<'a> Machine<'a> {
                 let (Object::Sequence(items) | Object::Dictionary(items)) = &mut self.objects[target] else {
                     return Err(DAMAGED.into());
                 };
-                items.extend(added);
+                extend(items, added)?;
             }
             b'b' => {
                 let (state, target) = (self.pop(1)?[0], self.top()?);
@@ -235,12 +265,10 @@ impl<'a> Machine<'a> {
             b'T' | b'B' | b'X' => Object::Bytes(self.counted(4)?.into()),
             0x8D | 0x8E | 0x96 => Object::Bytes(self.counted(8)?.into()),
             b'S' => match self.line()? {
-                [_, quoted @ .., _] => {
-                    Object::Bytes(unescape(quoted, true)?.chars().map(|letter| letter as u8).collect())
-                }
+                [_, quoted @ .., _] => latin1(&unescape(quoted, true)?)?,
                 _ => return Err(DAMAGED.into()),
             },
-            b'V' => Object::Bytes(unescape(self.line()?, false)?.into_bytes().into()),
+            b'V' => Object::Bytes(unescape(self.line()?, false)?.into()),
             b')' | b']' => Object::Sequence(Vec::new()),
             b't' | b'l' => Object::Sequence(self.pop_to_mark()?),
             0x85..=0x87 => Object::Sequence(self.pop(usize::from(code) - 0x84)?),
@@ -271,9 +299,7 @@ impl<'a> Machine<'a> {
         Ok(match (maker, arguments) {
             (Maker::Type, &[name, ..]) => Object::Type(format!("={}", self.text(name)?)),
             (Maker::ArrayFromBuffer, &[data, kind, shape, order]) => self.array(data, kind, shape, order)?,
-            (Maker::Latin1, &[text, _]) => {
-                Object::Bytes(std::str::from_utf8(self.spend(text)?)?.chars().map(|letter| letter as u8).collect())
-            }
+            (Maker::Latin1, &[text, _]) => latin1(self.spend(text)?)?,
             (Maker::EmptyBytes, []) => Object::Bytes(Cow::default()),
             (Maker::Dictionary, []) => Object::Dictionary(Vec::new()),
             // Python 2 gives an ordered dictionary its pairs as an argument.
@@ -281,9 +307,9 @@ impl<'a> Machine<'a> {
                 let Object::Sequence(pairs) = std::mem::replace(&mut self.objects[pairs], Object::Other) else {
                     return Err(DAMAGED.into());
                 };
-                Object::Dictionary(
-                    pairs.into_iter().map(|pair| self.items(pair)).collect::<Outcome<Vec<_>>>()?.concat(),
-                )
+                let mut items = Vec::new();
+                pairs.into_iter().try_for_each(|pair| extend(&mut items, self.items(pair)?))?;
+                Object::Dictionary(items)
             }
             (Maker::Other, _) => Object::Other,
             _ => return Err(DAMAGED.into()),
@@ -303,9 +329,9 @@ impl<'a> Machine<'a> {
     }
 }
 
-/// Reads Latin-1 with Python's escapes: all of them in a `quoted` string, and otherwise only `\u` and `\U`.
-fn unescape(mut rest: &[u8], quoted: bool) -> Outcome<String> {
-    let mut text = String::with_capacity(rest.len());
+/// Turns Latin-1 with Python's escapes into UTF-8: all of them in a `quoted` string, and otherwise only `\u` and `\U`.
+fn unescape(mut rest: &[u8], quoted: bool) -> Outcome<Vec<u8>> {
+    let mut text = Vec::new();
     while let Some(&first) = rest.first() {
         let (letter, length) = match (rest, quoted) {
             ([b'\\', marker @ b'x', ..], true) | ([b'\\', marker @ (b'u' | b'U'), ..], false) => {
@@ -328,7 +354,7 @@ fn unescape(mut rest: &[u8], quoted: bool) -> Outcome<String> {
             ),
             _ => (first.into(), 1),
         };
-        text.push(letter);
+        extend(&mut text, letter.encode_utf8(&mut [0; 4]).bytes())?;
         rest = &rest[length..];
     }
     Ok(text)

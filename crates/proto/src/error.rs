@@ -1,3 +1,6 @@
+use std::collections::TryReserveError;
+use std::fmt::Display;
+
 /// Why a message could not be read.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
@@ -12,6 +15,18 @@ pub enum Error {
     /// The text format has a mistake. Lines and columns count from one.
     #[error("line {line}, column {column}: {problem}")]
     Text { line: usize, column: usize, problem: String },
+    /// It has no details, since there may be no memory for them until the message is dropped.
+    #[error("there is no memory to read it")]
+    NoMemory,
+    /// The input is hardly more than empty messages.
+    #[error("its messages would take over {} times its size in memory", crate::memory::MOST_GROWTH)]
+    TooManyMessages,
+}
+
+impl From<TryReserveError> for Error {
+    fn from(_: TryReserveError) -> Self {
+        Self::NoMemory
+    }
 }
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -19,9 +34,9 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 impl Error {
     /// Puts the enclosing field or message in front of the path.
     #[cold]
-    pub(crate) fn inside(mut self, outer: &str) -> Self {
+    pub(crate) fn inside(mut self, outer: impl Display) -> Self {
         if let Self::Binary { path, .. } = &mut self {
-            *path = if path.is_empty() { outer.to_owned() } else { format!("{outer}.{path}") };
+            *path = if path.is_empty() { outer.to_string() } else { format!("{outer}.{path}") };
         }
         self
     }

@@ -1,11 +1,11 @@
 //! Optional and repeated fields.
 
-use crate::Result;
 use crate::lexer::Lexer;
 use crate::schema::FieldSchema;
 use crate::text::Printer;
 use crate::value::Value;
 use crate::wire::{self, Reader, Tag};
+use crate::{Result, memory};
 
 pub trait Field {
     /// How many values the field holds.
@@ -58,7 +58,7 @@ fn write<T: Value>(values: &[T], schema: &FieldSchema, out: &mut Vec<u8>) {
 }
 
 fn read<T: Value>(reader: &mut Reader) -> Result<T> {
-    let mut value = T::default();
+    let mut value = T::empty()?;
     value.merge(reader)?;
     Ok(value)
 }
@@ -73,7 +73,10 @@ impl<T: Value> Field for Option<T> {
     }
 
     fn merge(&mut self, _: Tag, reader: &mut Reader) -> Result<()> {
-        self.get_or_insert_default().merge(reader)
+        match self {
+            Some(value) => value.merge(reader),
+            None => self.insert(T::empty()?).merge(reader),
+        }
     }
 
     fn encoded_length(&self, schema: &FieldSchema) -> usize {
@@ -105,16 +108,16 @@ impl<T: Value> Field for Vec<T> {
 
     fn merge(&mut self, tag: Tag, reader: &mut Reader) -> Result<()> {
         if tag.wire_type == T::WIRE_TYPE {
-            self.push(read(reader)?);
+            memory::push(self, read(reader)?)?;
             return T::read_run(self, tag, reader);
         }
         let mut packed = reader.delimited()?;
-        self.reserve(match T::WIRE_TYPE {
+        self.try_reserve(match T::WIRE_TYPE {
             wire::VARINT => packed.rest().iter().filter(|&&byte| byte < 0x80).count(),
             _ => packed.rest().len() / size_of::<T>(),
-        });
+        })?;
         while !packed.is_empty() {
-            self.push(read(&mut packed)?);
+            memory::push(self, read(&mut packed)?)?;
         }
         Ok(())
     }
@@ -128,8 +131,7 @@ impl<T: Value> Field for Vec<T> {
     }
 
     fn parse(&mut self, schema: &FieldSchema, lexer: &mut Lexer) -> Result<()> {
-        self.push(T::parse(schema, lexer)?);
-        Ok(())
+        memory::push(self, T::parse(schema, lexer)?)
     }
 
     fn print(&self, schema: &FieldSchema, printer: &mut Printer) {

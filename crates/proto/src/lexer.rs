@@ -1,5 +1,6 @@
 //! The tokens of the text format.
 
+use crate::memory::Allowance;
 use crate::{Error, Result};
 
 #[derive(Clone, Copy)]
@@ -8,11 +9,17 @@ pub struct Lexer<'a> {
     /// Always at the start of a token or at the end of the text.
     position: usize,
     pub depth: usize,
+    pub allowance: Allowance,
 }
 
 impl<'a> Lexer<'a> {
     pub fn new(text: &'a str) -> Self {
-        let mut lexer = Self { text: text.trim_start_matches('\u{FEFF}'), position: 0, depth: 0 };
+        let mut lexer = Self {
+            text: text.trim_start_matches('\u{FEFF}'),
+            position: 0,
+            depth: 0,
+            allowance: Allowance::new(text.len()),
+        };
         lexer.advance(0);
         lexer
     }
@@ -76,6 +83,8 @@ impl<'a> Lexer<'a> {
         while let [quote @ (b'"' | b'\''), rest @ ..] = self.rest().as_bytes() {
             let mut rest = rest;
             loop {
+                // No step adds more than one character.
+                bytes.try_reserve(char::MAX.len_utf8())?;
                 rest = match rest {
                     [] | [b'\n', ..] => return Err(self.error("this string is not closed on its line")),
                     [byte, after @ ..] if byte == quote => break self.advance(self.rest().len() - after.len()),

@@ -24,6 +24,7 @@ mod error;
 mod field;
 mod hierarchy;
 mod lexer;
+mod memory;
 mod metanet;
 pub mod onnx;
 mod stream;
@@ -38,14 +39,15 @@ pub use descriptor::file_descriptor;
 pub use error::{Error, Result};
 pub use hierarchy::{HierarchyProto, NodeProto, PathNodeProto, PathProto, TreeProto};
 pub use metanet::{BlobsMap, MetaNetDef, ModelInfo, NetsMap, PlansMap, StringMap};
-pub use strings::{string_from_bytes, string_to_bytes};
+pub use strings::{characters_from_bytes, string_from_bytes, string_to_bytes};
 
 /// A protobuf message.
 pub trait Message: schema::Reflect + Default {
     /// Reads the binary format.
     fn decode(bytes: &[u8]) -> Result<Self> {
         let mut message = Self::default();
-        wire::merge(&mut message, wire::Reader::new(bytes)).map_err(|error| error.inside(message.schema().name))?;
+        wire::merge(&mut message, &mut wire::Reader::new(bytes))
+            .map_err(|error| error.inside(message.schema().name))?;
         Ok(message)
     }
 

@@ -96,9 +96,17 @@ pub trait Reflect {
     fn unknown_mut(&mut self) -> &mut Vec<u8>;
 }
 
-/// A message type's name, apart from its schema so that recursive messages can mention each other in constants.
-pub trait Named {
+/// A message, or a box of one, as the value of a field.
+pub trait Nested: Default {
+    /// It stands apart from the schema so that recursive messages can mention each other in constants.
     const NAME: &'static str;
+    /// The message without its box.
+    type Plain;
+
+    /// An empty message, if there is memory for it.
+    fn allocate() -> crate::Result<Self> {
+        Ok(Self::default())
+    }
 }
 
 /// Declares messages as `Name { number field: Type [option(..), ..], .. }`. Options are methods of [`FieldSchema`].
@@ -120,13 +128,14 @@ macro_rules! messages {
 
         impl $crate::Message for $name {}
 
-        impl $crate::schema::Named for $name {
+        impl $crate::schema::Nested for $name {
             const NAME: &'static str = concat!($(stringify!($parent), ".",)? stringify!($name));
+            type Plain = Self;
         }
 
         impl $name {
             pub(crate) const SCHEMA: &'static $crate::schema::MessageSchema = &$crate::schema::MessageSchema {
-                name: <Self as $crate::schema::Named>::NAME,
+                name: <Self as $crate::schema::Nested>::NAME,
                 fields: &[$(
                     $crate::schema::FieldSchema::new(
                         stringify!($field),

@@ -11,26 +11,41 @@ fn escaped_byte(character: char) -> Option<u8> {
     (u32::from(character) >= ESCAPE_BASE + 0x80).then_some(character as u8)
 }
 
+/// The bytes as text, if none of them needs a stand-in.
+fn plain(bytes: &[u8]) -> Option<&str> {
+    str::from_utf8(bytes).ok().filter(|_| !bytes.contains(&ESCAPE_LEAD))
+}
+
 /// Converts bytes to a string without loss: bytes that are not UTF-8 become the last 128 private-use characters.
 pub fn string_from_bytes(bytes: &[u8]) -> String {
-    if let Ok(text) = str::from_utf8(bytes)
-        && !bytes.contains(&ESCAPE_LEAD)
-    {
-        return text.to_owned();
+    plain(bytes).map_or_else(|| characters_from_bytes(bytes).collect(), str::to_owned)
+}
+
+/// The characters of [`string_from_bytes`].
+pub fn characters_from_bytes(bytes: &[u8]) -> impl Iterator<Item = char> {
+    let escape = |byte: u8| char::from_u32(ESCAPE_BASE + u32::from(byte));
+    // A stand-in that was really there is itself escaped, or it would come back as one byte.
+    let spell = move |character: char| {
+        let mut utf8 = [0; 4];
+        character.encode_utf8(&mut utf8);
+        escaped_byte(character).map_or([Some(character), None, None, None], |_| utf8.map(escape))
+    };
+    bytes.utf8_chunks().flat_map(move |chunk| {
+        chunk.valid().chars().flat_map(spell).chain(chunk.invalid().iter().copied().map(escape)).flatten()
+    })
+}
+
+/// [`string_from_bytes`], if there is memory for it.
+pub(crate) fn try_string_from_bytes(bytes: &[u8]) -> crate::Result<String> {
+    let mut text = String::new();
+    if let Some(plain) = plain(bytes) {
+        text.try_reserve_exact(plain.len())?;
+        text.push_str(plain);
+    } else {
+        text.try_reserve_exact(characters_from_bytes(bytes).map(char::len_utf8).sum())?;
+        text.extend(characters_from_bytes(bytes));
     }
-    let escape = |&byte: &u8| char::from_u32(ESCAPE_BASE + u32::from(byte));
-    let mut text = String::with_capacity(bytes.len());
-    for chunk in bytes.utf8_chunks() {
-        for character in chunk.valid().chars() {
-            match escaped_byte(character) {
-                // A stand-in that was really there is itself escaped, or it would come back as one byte.
-                Some(_) => text.extend(character.encode_utf8(&mut [0; 4]).as_bytes().iter().filter_map(escape)),
-                None => text.push(character),
-            }
-        }
-        text.extend(chunk.invalid().iter().filter_map(escape));
-    }
-    text
+    Ok(text)
 }
 
 /// Undoes [`string_from_bytes`].

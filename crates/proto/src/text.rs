@@ -4,10 +4,10 @@ use std::fmt::{self, Write};
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
-use crate::Result;
 use crate::lexer::Lexer;
 use crate::schema::{FieldSchema, Kind, Reflect};
 use crate::wire::NESTING_LIMIT;
+use crate::{Result, device_type};
 
 pub fn parse(message: &mut dyn Reflect, text: &str) -> Result<()> {
     let mut lexer = Lexer::new(text);
@@ -69,7 +69,7 @@ fn parse_field(message: &mut dyn Reflect, lexer: &mut Lexer) -> Result<()> {
 }
 
 fn suggestion<'a>(wrong: &str, names: impl Iterator<Item = &'a str>) -> String {
-    let wrong = wrong.to_lowercase();
+    let wrong = format!("{wrong:.40}").to_lowercase();
     let scored = names.map(|name| (strsim::jaro_winkler(&wrong, &name.to_lowercase()), name));
     match scored.max_by(|a, b| a.0.total_cmp(&b.0)) {
         Some((score, name)) if score > 0.75 => format!("; did you mean \"{name}\"?"),
@@ -95,8 +95,11 @@ pub fn parse_integer(schema: &FieldSchema, range: RangeInclusive<i128>, lexer: &
         });
     }
     // In the first editions of Caffe2, the type of a device was an enumeration.
-    if let ("device_type", false, "CPU" | "CUDA") = (schema.name(), negative, word) {
-        return Ok((word == "CUDA").into());
+    if (schema.name(), negative) == ("device_type", false)
+        && let Some(value) =
+            device_type::SCHEMA.values.iter().find(|value| value.0.strip_prefix("PROTO_") == Some(word))
+    {
+        return Ok(value.1.into());
     }
     let magnitude = match word.as_bytes() {
         [b'0', b'x' | b'X', ..] => u64::from_str_radix(&word[2..], 16),

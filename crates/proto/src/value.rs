@@ -1,16 +1,22 @@
 //! One value of a field, in both formats.
 
 use crate::lexer::Lexer;
-use crate::schema::{FieldSchema, Kind, Named, Reflect};
+use crate::schema::{FieldSchema, Kind, Nested, Reflect};
+use crate::strings::try_string_from_bytes;
 use crate::text::{self, Printer};
 use crate::wire::{self, Reader, Tag};
-use crate::{Result, string_from_bytes, string_to_bytes};
+use crate::{Result, memory, string_to_bytes};
 
 pub trait Value: Default {
     const KIND: Kind;
     const WIRE_TYPE: u8;
     /// The type's name, if it is a message.
     const MESSAGE: &'static str = "";
+
+    /// The default value, if there is memory for it.
+    fn empty() -> Result<Self> {
+        Ok(Self::default())
+    }
 
     /// Reads what follows the tag. A scalar is replaced, and a message is added to.
     fn merge(&mut self, reader: &mut Reader) -> Result<()>;
@@ -94,9 +100,7 @@ macro_rules! floats {
                 let (records, _) = reader.rest().as_chunks::<RECORD>();
                 let count = records.iter().position(|record| record[0] != tag).unwrap_or(records.len());
                 // Only the first run is sized exactly, or many short runs would take quadratic time.
-                if values.len() == 1 {
-                    values.reserve_exact(count);
-                }
+                if values.len() == 1 { values.try_reserve_exact(count)? } else { values.try_reserve(count)? }
                 values.extend(records[..count].iter().map(|&[_, bytes @ ..]| Self::from_le_bytes(bytes)));
                 reader.take(count * RECORD).map(drop)
             }
@@ -142,8 +146,8 @@ impl Value for Vec<u8> {
     const WIRE_TYPE: u8 = wire::DELIMITED;
 
     fn merge(&mut self, reader: &mut Reader) -> Result<()> {
-        *self = reader.delimited()?.rest().to_vec();
-        Ok(())
+        self.clear();
+        memory::extend(self, reader.delimited()?.rest())
     }
 
     fn encoded_length(&self) -> usize {
@@ -168,7 +172,7 @@ impl Value for String {
     const WIRE_TYPE: u8 = wire::DELIMITED;
 
     fn merge(&mut self, reader: &mut Reader) -> Result<()> {
-        *self = string_from_bytes(reader.delimited()?.rest());
+        *self = try_string_from_bytes(reader.delimited()?.rest())?;
         Ok(())
     }
 
@@ -181,7 +185,7 @@ impl Value for String {
     }
 
     fn parse(_: &FieldSchema, lexer: &mut Lexer) -> Result<Self> {
-        Ok(string_from_bytes(&lexer.string()?))
+        try_string_from_bytes(&lexer.string()?)
     }
 
     fn print(&self, schema: &FieldSchema, printer: &mut Printer) {
@@ -189,13 +193,21 @@ impl Value for String {
     }
 }
 
-impl<M: Reflect + Named + Default> Value for M {
+impl<M: Reflect + Nested> Value for M {
     const KIND: Kind = Kind::Message;
     const WIRE_TYPE: u8 = wire::DELIMITED;
     const MESSAGE: &'static str = M::NAME;
 
+    fn empty() -> Result<Self> {
+        M::allocate()
+    }
+
     fn merge(&mut self, reader: &mut Reader) -> Result<()> {
-        wire::merge(self, reader.delimited()?)
+        let mut body = reader.delimited()?;
+        body.allowance.spend_on::<M::Plain>()?;
+        wire::merge(self, &mut body)?;
+        reader.allowance = body.allowance;
+        Ok(())
     }
 
     fn encoded_length(&self) -> usize {
@@ -208,7 +220,8 @@ impl<M: Reflect + Named + Default> Value for M {
     }
 
     fn parse(_: &FieldSchema, lexer: &mut Lexer) -> Result<Self> {
-        let mut message = Self::default();
+        lexer.allowance.spend_on::<M::Plain>()?;
+        let mut message = Self::empty()?;
         text::parse_nested(&mut message, lexer)?;
         Ok(message)
     }
@@ -218,8 +231,13 @@ impl<M: Reflect + Named + Default> Value for M {
     }
 }
 
-impl<M: Named> Named for Box<M> {
+impl<M: Nested> Nested for Box<M> {
     const NAME: &'static str = M::NAME;
+    type Plain = M;
+
+    fn allocate() -> Result<Self> {
+        memory::boxed(M::allocate()?)
+    }
 }
 
 impl<M: Reflect> Reflect for Box<M> {

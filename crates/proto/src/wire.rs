@@ -1,5 +1,6 @@
 //! The binary format: tags, varints and whole messages.
 
+use crate::memory::{self, Allowance};
 use crate::schema::Reflect;
 use crate::{Error, Result};
 
@@ -32,11 +33,12 @@ pub struct Reader<'a> {
     /// Where `rest` ends in the whole input.
     end: usize,
     depth: usize,
+    pub allowance: Allowance,
 }
 
 impl<'a> Reader<'a> {
     pub fn new(bytes: &'a [u8]) -> Self {
-        Self { rest: bytes, end: bytes.len(), depth: 0 }
+        Self { rest: bytes, end: bytes.len(), depth: 0, allowance: Allowance::new(bytes.len()) }
     }
 
     pub fn rest(&self) -> &'a [u8] {
@@ -93,7 +95,7 @@ impl<'a> Reader<'a> {
     pub fn delimited(&mut self) -> Result<Self> {
         let length = usize::try_from(self.varint()?).unwrap_or(usize::MAX);
         let rest = self.take(length)?;
-        Ok(Self { rest, end: self.end - self.rest.len(), depth: self.depth + 1 })
+        Ok(Self { rest, end: self.end - self.rest.len(), depth: self.depth + 1, ..*self })
     }
 
     fn skip(&mut self, tag: Tag) -> Result<()> {
@@ -105,7 +107,7 @@ impl<'a> Reader<'a> {
                 FIXED_64 => _ = self.take(8)?,
                 DELIMITED => _ = self.delimited()?,
                 FIXED_32 => _ = self.take(4)?,
-                GROUP_START => open_groups.push(next.number),
+                GROUP_START => memory::push(&mut open_groups, next.number)?,
                 GROUP_END if open_groups.pop() == Some(next.number) => {}
                 _ => return Err(self.error("a group ends that never began; this does not look like protobuf data")),
             }
@@ -117,12 +119,12 @@ impl<'a> Reader<'a> {
     }
 }
 
-pub fn merge(message: &mut dyn Reflect, mut reader: Reader) -> Result<()> {
+pub fn merge(message: &mut dyn Reflect, reader: &mut Reader) -> Result<()> {
     if reader.depth > NESTING_LIMIT {
         return Err(reader.error(format!("messages are nested more than {NESTING_LIMIT} deep")));
     }
     while !reader.is_empty() {
-        merge_field(message, &mut reader)?;
+        merge_field(message, reader)?;
     }
     Ok(())
 }
@@ -135,14 +137,13 @@ pub fn merge_field(message: &mut dyn Reflect, reader: &mut Reader) -> Result<()>
     {
         let index = field.count();
         return field.merge(tag, reader).map_err(|error| match schema.repeated {
-            true => error.inside(&format!("{}[{index}]", schema.name())),
+            true => error.inside(format_args!("{}[{index}]", schema.name())),
             false => error.inside(schema.name()),
         });
     }
     // As in protobuf itself, a known number with the wrong wire type is an unknown field.
     reader.skip(tag)?;
-    message.unknown_mut().extend_from_slice(&start[..start.len() - reader.rest.len()]);
-    Ok(())
+    memory::extend(message.unknown_mut(), &start[..start.len() - reader.rest.len()])
 }
 
 pub fn message_length(message: &dyn Reflect) -> usize {
