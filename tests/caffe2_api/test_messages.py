@@ -63,6 +63,14 @@ def test_tensor_messages_use_the_fields_that_caffe2_does():
         utils.Caffe2TensorToNumpyArray(caffe2_pb2.TensorProto(dims=[10**12], float_data=[1]))
 
 
+def test_tensor_messages_of_older_editions_say_how_they_are_stored():
+    typed = text_format.Parse("dims: 1 storage_type: TYPED float_data: 2", caffe2_pb2.TensorProto())
+    assert utils.Caffe2TensorToNumpyArray(typed).tolist() == [2.0]
+    outside = text_format.Parse("storage_type: EXTERNAL external_data { record_id: 'w' }", caffe2_pb2.TensorProto())
+    with pytest.raises(RuntimeError, match="outside its message"):
+        utils.Caffe2TensorToNumpyArray(outside)
+
+
 def test_importing_core_imports_no_other_framework():
     program = "import sys; from caffe2.python import core, workspace; print({'torch', 'hypothesis'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "set()"

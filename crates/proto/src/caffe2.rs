@@ -16,6 +16,10 @@ enums! {
     }
     /// Values of [`TensorProto::data_format`](crate::TensorProto::data_format).
     serialization_format = "TensorProto.SerializationFormat" { FMT_PROTOBUF = 0, FMT_BFLOAT16 = 1 }
+    /// Values of [`TensorProto::storage_type`](crate::TensorProto::storage_type).
+    storage_type = "TensorProto.StorageType" { TYPED = 1, RAW = 2, EXTERNAL = 3, NO_CONTENT = 4 }
+    /// Values of [`ExternalDataProto::source_type`](crate::ExternalDataProto::source_type).
+    source_type = "ExternalDataProto.SourceType" { INLINE_CONTAINER = 0, SIMPLE_FILE = 1 }
     /// What a dimension of a [`TensorBoundShape`](crate::TensorBoundShape) depends on.
     dim_type = "TensorBoundShape.DimType" {
         UNKNOWN = 0, CONSTANT = 1, BATCH = 2, BATCH_OF_FEATURE_MAX = 3, BATCH_OF_FEATURE_MAX_DEFAULT = 4,
@@ -40,8 +44,19 @@ messages! {
         9 double_data: Vec<f64> [packed()],
         10 int64_data: Vec<i64> [packed()],
         11 segment: Option<Segment>,
+        /// The last editions of Caffe2 have neither this nor `external_data`.
+        12 storage_type: Option<i32> [one_of(storage_type::SCHEMA), default("TYPED")],
         13 raw_data: Option<Vec<u8>>,
+        14 external_data: Option<Box<ExternalDataProto>>,
         15 data_format: Option<u32> [default("0")],
+    }
+    /// Where a tensor's elements lie, if not in its message.
+    ExternalDataProto {
+        1 source_type: Option<i32> [one_of(source_type::SCHEMA), default("INLINE_CONTAINER")],
+        2 record_id: Option<String>,
+        3 offset: Option<i64> [default("0")],
+        4 strides: Vec<i64>,
+        5 record_size: Option<u64>,
     }
     /// The elements that one chunk covers.
     Segment in TensorProto {
@@ -232,11 +247,19 @@ messages! {
     }
 }
 
-pub(crate) const ENUMS: &[&EnumSchema] =
-    &[device_type::SCHEMA, data_type::SCHEMA, serialization_format::SCHEMA, dim_type::SCHEMA, float_format::SCHEMA];
+pub(crate) const ENUMS: &[&EnumSchema] = &[
+    device_type::SCHEMA,
+    data_type::SCHEMA,
+    serialization_format::SCHEMA,
+    storage_type::SCHEMA,
+    source_type::SCHEMA,
+    dim_type::SCHEMA,
+    float_format::SCHEMA,
+];
 
 pub(crate) const MESSAGES: &[&MessageSchema] = &[
     TensorProto::SCHEMA,
+    ExternalDataProto::SCHEMA,
     Segment::SCHEMA,
     QTensorProto::SCHEMA,
     TensorProtos::SCHEMA,

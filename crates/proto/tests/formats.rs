@@ -63,6 +63,16 @@ fn reads_every_spelling_of_the_text_format() {
 }
 
 #[test]
+fn reads_the_text_of_older_editions() {
+    let text =
+        "storage_type: EXTERNAL external_data { source_type: SIMPLE_FILE record_id: 'w' strides: 1 record_size: 4 }";
+    assert_eq!(TensorProto::from_text(text).unwrap().encode(), b"\x60\x03\x72\x09\x08\x01\x12\x01w\x20\x01\x28\x04");
+    for (name, number) in [("CPU", 0), ("CUDA", 1), ("MKLDNN", 2), ("OPENGL", 3)] {
+        assert_eq!(DeviceOption::from_text(&format!("device_type: {name}")).unwrap().device_type, Some(number));
+    }
+}
+
+#[test]
 fn says_where_text_is_wrong() {
     let cases = [
         ("op {\n  inptu: \"x\"\n}", "line 2, column 3: OperatorDef has no field \"inptu\"; did you mean \"input\"?"),

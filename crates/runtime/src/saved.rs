@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use demitasse_proto::{BlobProto, QTensorProto, Segment, TensorProto, serialization_format};
+use demitasse_proto::{BlobProto, QTensorProto, Segment, TensorProto, serialization_format, storage_type};
 use demitasse_tensor::{ByteString, DType, Element, Shape, Tensor, by_size, element_count};
 
 use crate::{Error, Object, Quantization, Quantized, Registry, Result, Value, data_type, ensure};
@@ -59,6 +59,9 @@ pub fn tensor_from_proto(proto: &TensorProto) -> Result<Tensor> {
     let code = proto.data_type.unwrap_or(demitasse_proto::data_type::FLOAT);
     let dtype = data_type::from_caffe2(code);
     let dtype = dtype.ok_or_else(|| Error::unsupported(format!("tensors of the data type {code} cannot be read")))?;
+    if proto.storage_type == Some(storage_type::EXTERNAL) {
+        return Err(Error::unsupported("a tensor whose elements lie outside its message cannot be read"));
+    }
     let shape = shape_of(proto)?;
     let len = element_count(dtype, &shape)?;
     if let Some(Segment { begin, end, .. }) = proto.segment {
