@@ -38,11 +38,16 @@ pub fn version(tensor: &Tensor) -> Option<Version> {
 ///
 /// Clones made earlier keep their values. Strings and read-only memory are never aliased, only cloned.
 pub fn alias(tensor: &mut Tensor) -> Result<Tensor> {
+    share_writes(tensor).map(|()| tensor.clone())
+}
+
+#[inline]
+fn share_writes(tensor: &mut Tensor) -> Result<()> {
     if tensor.dtype != DType::String && !tensor.storage.read_only && !tensor.is_alias() {
         tensor.prepare_write()?;
         tensor.storage.aliased.store(true, Relaxed);
     }
-    Ok(tensor.clone())
+    Ok(())
 }
 
 /// A clone through which a device may write the tensor. Memory that other clones rely on is copied first.
@@ -104,11 +109,7 @@ pub fn address(tensor: &Tensor) -> *mut u8 {
 /// Makes the tensor one whose views all see each other's writes. Memory that clones rely on is copied first.
 #[inline]
 pub fn adopt(mut tensor: Tensor) -> Result<Tensor> {
-    if tensor.dtype != DType::String && !tensor.storage.read_only && !tensor.is_alias() {
-        tensor.prepare_write()?;
-        tensor.storage.aliased.store(true, Relaxed);
-    }
-    Ok(tensor)
+    share_writes(&mut tensor).map(|()| tensor)
 }
 
 /// Whether the memory must never be written.

@@ -67,16 +67,19 @@ pub(crate) fn reach(shape: &[usize], strides: &[isize]) -> Option<(isize, isize)
 
 impl Tensor {
     /// The distance, in elements, between neighbours along each dimension.
+    #[doc(hidden)]
     pub fn strides(&self) -> Strides {
         self.strides.as_deref().map_or_else(|| contiguous_strides(&self.shape), Strides::from_slice)
     }
 
     /// The index of the first element in the underlying memory.
+    #[doc(hidden)]
     pub fn storage_offset(&self) -> usize {
         self.offset / self.dtype.size()
     }
 
     /// A view of the same memory with any shape, strides and first element.
+    #[doc(hidden)]
     pub fn as_strided(&self, shape: &[usize], strides: &[isize], storage_offset: usize) -> Result<Self> {
         let len = element_count(self.dtype, shape)?;
         let capacity = self.storage.bytes / self.dtype.size();

@@ -201,6 +201,7 @@ impl Tensor {
     }
 
     /// Takes on the type, shape and values of `source`, and keeps the memory where it can.
+    #[doc(hidden)]
     pub fn copy_from(&mut self, source: &Self) -> Result<()> {
         if crate::sharing::overlap(self, source) && self.is_alias() {
             return self.copy_from(&source.deep_copy()?);
