@@ -20,13 +20,14 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use demitasse_graph::{Backward, extract_predictor, ssa};
+use demitasse_graph::{Backward, extract_predictor, fill_operators, ssa};
 use demitasse_ops::registry;
-use demitasse_proto::{Message, NetDef, OperatorDef};
-use demitasse_runtime::{Error, Grad, Result};
-use demitasse_tensor::{DType, Tensor};
+use demitasse_proto::{NetDef, OperatorDef};
+use demitasse_runtime::{Grad, Result};
+use demitasse_tensor::Tensor;
 
 use crate::loader::file_error;
+use crate::writing;
 
 /// A list of operators, which name the blobs that they read and write.
 #[derive(Clone, Debug)]
@@ -166,28 +167,31 @@ impl Workspace {
         predictor.name.clone_from(&net.0.name);
         let weights = ssa::free_inputs(&predictor.op).into_iter().filter(|name| !inputs.contains(name));
         let mut init = Net::new(&format!("{}_init", net.0.name())).0;
-        init.op = weights.map(|name| fill(name, &self.fetch(name)?)).collect::<Result<_>>()?;
+        for name in weights {
+            init.op.extend(fill_operators(name, &self.0.blob(name)?.fetch_value()?)?);
+        }
 
         let folder = folder.as_ref();
         std::fs::create_dir_all(folder).map_err(demitasse_formats::Error::io(folder)).map_err(file_error)?;
-        [("init_net.pb", init), ("predict_net.pb", predictor)].iter().try_for_each(|(name, net)| {
-            let path = folder.join(name);
-            std::fs::write(&path, net.encode()).map_err(demitasse_formats::Error::io(&path)).map_err(file_error)
-        })
+        writing::net(&init, &folder.join("init_net.pb"), false)?;
+        writing::net(&predictor, &folder.join("predict_net.pb"), false)
     }
 }
 
-/// The operator that gives a blob this value.
-fn fill(name: &str, tensor: &Tensor) -> Result<OperatorDef> {
-    let operator = |kind| OperatorDef::new(kind, [""; 0], [name]).with("shape", tensor.shape().to_vec());
-    Ok(match tensor.dtype() {
-        DType::F32 => operator("GivenTensorFill").with("values", tensor.to_vec::<f32>()?),
-        DType::I32 => operator("GivenTensorIntFill").with("values", tensor.to_vec::<i32>()?),
-        DType::I64 => operator("GivenTensorInt64Fill").with("values", tensor.to_vec::<i64>()?),
-        _ => {
-            return Err(Error::unsupported(format!(
-                "{name:?} is {tensor}, but only float32, int32 and int64 are saved"
-            )));
-        }
-    })
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn weights_of_any_type_are_saved() -> Result<()> {
+        let folder = std::env::temp_dir().join(format!("demitasse-saved-{}", std::process::id()));
+        let (mut net, workspace) = (Net::new("lookup"), Workspace::new());
+        net.add("Gather", &["table", "rows"], &["found"]);
+        workspace.feed("table", Tensor::vector(&[7u8, 8, 9]))?;
+        workspace.save(&folder, &net, &["rows"], &["found"])?;
+        let model = crate::load(&folder);
+        std::fs::remove_dir_all(folder).unwrap();
+        assert_eq!(model?.run([("rows", Tensor::vector(&[2, 0]))])?["found"], Tensor::vector(&[9u8, 7]));
+        Ok(())
+    }
 }
