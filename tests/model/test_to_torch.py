@@ -64,3 +64,10 @@ def test_any_blob_name_stays_a_name(name, tmp_path):
     operators = [op("Mul", [f"{name} ", name], f"{name}  "), op("Add", [f"{name}  ", f"{name} "], f"{name}  ")]
     module = demitasse.load(write_model(tmp_path, operators, {name: DATA})).to_torch({f"{name} ": DATA})
     assert_close(module(torch.ones(DATA.shape)).detach(), DATA + np.float32(1))
+
+
+@pytest.mark.parametrize("name", ["list", "range"])
+def test_a_blob_hides_no_builtin_that_the_module_calls(name, tmp_path):
+    operators = [op("Relu", ["data"], name), op("MaxPool", [name], "y", global_pooling=1)]
+    module = demitasse.load(write_model(tmp_path, operators, {})).to_torch({"data": DATA})
+    assert_close(module(torch.tensor(DATA)), DATA.clip(0).max((2, 3), keepdims=True))

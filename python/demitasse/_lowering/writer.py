@@ -15,7 +15,7 @@ from .graph import Lowered, Node, walk
 from .source import HELPERS
 from .table import RULES
 
-_RESERVED = {"torch", "nn", "F", "self", "device", "int", "float", "bool", "list", "max", "min", *HELPERS}
+_RESERVED = {"torch", "nn", "F", "self", "device", "int", "float", "bool", "list", "range", "max", "min", *HELPERS}
 
 # Their results are data, even if their inputs are sizes.
 _MAKE_DATA = {"ConstantOfShape", "Expand", "If", "PutRows", "Range", "Rounds", "Tile"}
