@@ -321,7 +321,12 @@ fn range<T: Number>(call: &Call<'_>) -> Result<()> {
     };
     let step = if call.input_count() == 3 { call.scalar(2)? } else { T::from_i64(1) };
     ensure!(step != T::default(), "Step size cannot be 0");
-    let count = (stop.minus(start).to_f64() / step.to_f64()).ceil() as usize;
+    // The distance between two integers need not fit their type.
+    let distance = match T::DTYPE.is_float() {
+        true => stop.minus(start).to_f64(),
+        false => (i128::from(stop.to_i64()) - i128::from(start.to_i64())) as f64,
+    };
+    let count = (distance / step.to_f64()).ceil() as usize;
     for (index, value) in call.output::<T>(0, [count])?.iter_mut().enumerate() {
         *value = start.plus(step.times(T::from_i64(index as i64)));
     }

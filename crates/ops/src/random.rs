@@ -95,6 +95,8 @@ fn fan(dims: &[Dim], axis: usize) -> Result<f32> {
 
 fn distinct<T: Number>(op: &UniformInt, call: &Call<'_>) -> Result<()> {
     let range = op.min..=op.max;
+    let fits = [op.min, op.max].into_iter().all(|bound| T::from_i64(bound).to_i64() == bound);
+    ensure!(fits, "min and max must fit {}", T::DTYPE);
     let avoided = if call.input_count() == 2 { call.integers(1)? } else { Default::default() };
     let mut taken: HashSet<i64> = avoided.iter().copied().filter(|value| range.contains(value)).collect();
     let (values, mut random) = (call.output::<T>(0, op.shape.of_call(call)?)?, call.random());

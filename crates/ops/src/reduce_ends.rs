@@ -1,10 +1,13 @@
 //! Reductions over a tensor's first or last dimensions, each of which may stop at a length of its own.
 
+use demitasse_kernels::math::axpy;
 use demitasse_runtime::Port::{In, InGrad, Out, OutGrad};
 use demitasse_runtime::{Arguments, Call, Error, Registry, Result, ensure};
 use demitasse_tensor::{DType, Dim, Dims, Extents, Number, Shape};
 
+use crate::axes::signed;
 use crate::fill::{listed_dims, sizes};
+use crate::indices::expect_count;
 use crate::reduce::{Reducer, reduce, reduced};
 
 #[derive(Arguments)]
@@ -34,7 +37,7 @@ impl End {
         })
     }
 
-    /// For each result, the indices of the values of a tensor of this shape that it takes in. The lengths are input `lengths`, if any.
+    /// For each result, the indices of the values that it takes in. The lengths are the input `lengths`, if any.
     fn members(
         self,
         call: &Call<'_>,
@@ -96,7 +99,58 @@ impl End {
     }
 }
 
+impl Ends {
+    /// The shape that is left of the input `data` after its first dimensions, and the weight of each slice.
+    fn weights<'c, 'a>(&self, call: &'c Call<'a>, data: usize, weights: usize) -> Result<(&'c [usize], &'a [f32])> {
+        let shape = call.shape(data)?;
+        let (front, rest) = shape.split_at(End::Front.axes(self, shape.len())?.len());
+        expect_count(call, weights, front.iter().product())?;
+        Ok((rest, call.input(weights)?.data))
+    }
+
+    fn weighted_sum(&self, call: &Call<'_>) -> Result<()> {
+        let ((shape, weights), data) = (self.weights(call, 0, 1)?, call.input::<f32>(0)?);
+        let total = call.output::<f32>(0, shape)?;
+        total.fill(0.0);
+        data.chunks(total.len().max(1)).zip(weights).for_each(|(slice, &weight)| axpy(weight, slice, total));
+        Ok(())
+    }
+
+    fn weighted_sum_backward(&self, call: &Call<'_>) -> Result<()> {
+        let ((shape, weights), dy) = (self.weights(call, 2, 0)?, call.input::<f32>(1)?);
+        expect_count(call, 1, shape.iter().product())?;
+        let products = weights.iter().flat_map(|weight| dy.iter().map(move |dy| weight * dy));
+        call.output::<f32>(0, call.shape(2)?)?.iter_mut().zip(products).for_each(|(dx, product)| *dx = product);
+        Ok(())
+    }
+}
+
+fn register_weighted(ops: &Registry) {
+    ops.declare_as::<Ends>("ReduceFrontWeightedSum", "The weighted sum over the first `num_reduce_dim` dimensions.")
+        .inputs("data, weights")
+        .shape_from(|op, dims| Ok(reduced(dims, &End::Front.axes(op, dims.len())?, false)))
+        .run(Ends::weighted_sum)
+        .gradient_operator(&[In(1), OutGrad(0), In(0)], &[InGrad(0)])
+        .onnx(|op, form| {
+            let (data, rank) = (form.input(0), form.dims(0)?.len());
+            let axes = End::Front.axes(op, rank)?;
+            let ones = form.integers((axes.len()..rank).map(|_| 1));
+            let weights = form.input(1).reshape_to(data.sizes(0..axes.len()).combine("Concat", ones).with("axis", 0));
+            let sum = data.combine("Mul", weights).combine("ReduceSum", form.integers(signed(&axes)));
+            form.set(0, sum.with("keepdims", 0).with("noop_with_empty_axes", 1))
+        })
+        .example(|example| example.floats(&[3, 2]).floats(&[3]))
+        .example(|example| example.floats(&[2, 3, 2]).floats(&[2, 3]).with("num_reduce_dim", 2));
+
+    ops.declare_as::<Ends>("ReduceFrontWeightedSumGradient", "The gradient, times each slice's weight.")
+        .inputs("weights, dY, data")
+        .outputs("dData")
+        .shape_like(&[2])
+        .run(Ends::weighted_sum_backward);
+}
+
 pub(crate) fn register(ops: &Registry) {
+    register_weighted(ops);
     for (end, doc) in [
         (End::Front, "Reduces the first `num_reduce_dim` dimensions, each result over its own length if given."),
         (End::Back, "Reduces the last `num_reduce_dim` dimensions, each result over its own length if given."),

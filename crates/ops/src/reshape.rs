@@ -226,6 +226,7 @@ fn register_rules(ops: &Registry) {
         "Splits the first dimension in two, of which the first is `dim_size`.",
         |op: &PrependDim, dims| {
             let Some((&first, rest)) = dims.split_first() else { fail!("a scalar has no dimension to split") };
+            ensure!(op.dim_size > 0, "dim_size is 0, but must be positive");
             let split = resolve(&[first], &[op.dim_size as i64, -1])?;
             Ok(split.iter().chain(rest).copied().collect())
         },

@@ -1,19 +1,16 @@
 //! Batches of images and labels from a database.
 
-use std::sync::OnceLock;
-
 use demitasse_formats::Picture;
 use demitasse_kernels::parallel_chunks_mut;
 use demitasse_proto::{CaffeDatum, Message, TensorProto, TensorProtos};
 use demitasse_runtime::{Arguments, Error, Registry, Result, WorkspaceCall, ensure, fail, saved};
 use demitasse_tensor::{DType, Tensor};
-use parking_lot::Mutex;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
 use super::augment::Augmentation;
 use super::reader::{Record, Records};
-use super::{feed_all, file_error};
+use super::{Generators, feed_all, file_error};
 use crate::rows::stack;
 
 /// The values of `label_type`.
@@ -51,7 +48,7 @@ struct ImageInput {
     #[default(-1)]
     bounding_width: i64,
     #[state]
-    seeds: OnceLock<Mutex<SmallRng>>,
+    generators: Generators,
 }
 
 /// A picture from uint8 `[height, width, channels]`, with blue first.
@@ -150,11 +147,7 @@ impl ImageInput {
         const DECODING_COST: usize = 1 << 20;
         ensure!(self.batch_size > 0, "batch_size is 0, but must be positive");
         let (records, outputs) = (self.records.take(call, self.batch_size)?, call.outputs.len());
-        let seed = call.definition.device_option.as_ref().and_then(|device| device.random_seed);
-        let first_seed: u64 = match seed {
-            Some(seed) => self.seeds.get_or_init(|| SmallRng::seed_from_u64(seed.into()).into()).lock().random(),
-            None => SmallRng::from_os_rng().random(),
-        };
+        let first_seed: u64 = self.generators.next(call).random();
         let mut examples: Vec<_> = records.iter().map(|_| Ok(Vec::new())).collect();
         parallel_chunks_mut(&mut examples, 1, DECODING_COST, |range, examples| {
             for (position, example) in range.zip(examples) {

@@ -7,10 +7,10 @@ use demitasse_runtime::{Arguments, Blob, Error, ErrorKind, Object, Registry, Res
 use demitasse_runtime::{ensure, fail, interrupt};
 use demitasse_tensor::{Bool, Tensor};
 use parking_lot::{Condvar, Mutex, MutexGuard};
+use rand::Rng;
 use rand::distr::weighted::WeightedIndex;
-use rand::{Rng, SeedableRng};
 
-use super::feed_all;
+use super::{Generators, feed_all};
 use crate::rows::join;
 
 /// How often a thread that waits asks whether it was interrupted.
@@ -156,6 +156,8 @@ struct WeightedSampleDequeueBlobs {
     /// The output that is replaced by the number of the chosen queue.
     #[default(-1)]
     table_idx_blob: i64,
+    #[state]
+    generators: Generators,
 }
 
 impl WeightedSampleDequeueBlobs {
@@ -165,7 +167,7 @@ impl WeightedSampleDequeueBlobs {
         let (true, Ok(choice)) = (weights.len() == count, WeightedIndex::new(weights)) else {
             fail!("weights is {weights:?}, but {count} are wanted, none negative and not all zero");
         };
-        let chosen = rand::rngs::SmallRng::from_os_rng().sample(choice);
+        let chosen = self.generators.next(call).sample(choice);
         let is_open = dequeue(&*call.object(chosen)?, FOR_EVER, outputs)?;
         if let Ok(position) = usize::try_from(self.table_idx_blob) {
             ensure!(position < outputs.len(), "table_idx_blob is {position}, but there are {} blobs", outputs.len());

@@ -2,7 +2,7 @@
 
 use demitasse_proto::OperatorDef;
 use demitasse_runtime::{Error, Example, Result, ensure, read_argument};
-use demitasse_tensor::DType;
+use demitasse_tensor::{DType, MAX_RANK};
 
 use crate::axes::Order;
 
@@ -46,6 +46,19 @@ fn channels_last(definition: OperatorDef) -> Result<OperatorDef> {
     let order = read_argument(&definition, "order", Some(Order::Nhwc))?;
     ensure!(order == Order::Nhwc, "the order is NCHW, but quantised images must be NHWC");
     Ok(without(definition, "order").with("order", "NHWC"))
+}
+
+/// PyTorch's exporter states the bounds along one axis, as `dim`, `start_idx` and `end_idx`.
+fn one_axis_as_lists(definition: OperatorDef) -> Result<OperatorDef> {
+    if ["dim", "start_idx", "end_idx"].iter().all(|name| definition.argument(name).is_none()) {
+        return Ok(definition);
+    }
+    let axis: usize = read_argument(&definition, "dim", None)?;
+    ensure!(axis < MAX_RANK, "dim is {axis}, but no tensor has more than {MAX_RANK} dimensions");
+    let (mut starts, mut ends) = (vec![0i64; axis], vec![-1i64; axis]);
+    starts.push(read_argument(&definition, "start_idx", None)?);
+    ends.push(read_argument(&definition, "end_idx", None)?);
+    Ok(without(without(definition, "starts"), "ends").with("starts", starts).with("ends", ends))
 }
 
 fn image(example: Example) -> Example {
@@ -175,8 +188,9 @@ pub(super) static TABLE: [Entry; 19] = [
     },
     Entry {
         name: "Slice",
-        doc: "`Slice` on a quantised tensor.",
+        doc: "`Slice` on a quantised tensor, or along `dim` alone from `start_idx` to `end_idx`.",
         inputs: "X, starts?, ends?",
+        adapt: one_axis_as_lists,
         example: |example| image(example).with("starts", [0, 1]).with("ends", [-1, 3]),
         ..ON_BYTES
     },

@@ -2,7 +2,7 @@
 
 use demitasse_runtime::Port::{In, InGrad, Named, Out, OutGrad};
 use demitasse_runtime::{Arguments, Call, Registry, Result, ensure, fail};
-use demitasse_tensor::{Bool, DType, Dim, Dims, Number, Shape};
+use demitasse_tensor::{Bool, DType, Dim, Dims, Number};
 
 use super::{Lengths, expect_vector, forms, output_ids, rows_of, runs_of, set_rows};
 use crate::concat::Concat;
@@ -106,18 +106,6 @@ impl SplitByLengths {
     }
 }
 
-/// The sum of the first input's rows, each times its element of the second.
-fn weighted_sum(call: &Call<'_>) -> Result<()> {
-    let ((rows, width), data) = (rows_and_width(call, 0)?, call.input::<f32>(0)?);
-    expect_count(call, 1, rows)?;
-    let total = call.output::<f32>(0, Shape::from_slice(&data.shape[1..]))?;
-    total.fill(0.0);
-    for (row, &weight) in call.input::<f32>(1)?.iter().enumerate() {
-        demitasse_kernels::math::axpy(weight, &data[row * width..][..width], total);
-    }
-    Ok(())
-}
-
 pub(super) fn register(ops: &Registry) {
     ops.declare_as::<()>("LengthsGather", "The items of the lists that `indices` picks.")
         .inputs("items, lengths, indices")
@@ -197,28 +185,5 @@ pub(super) fn register(ops: &Registry) {
         .example(|example| example.floats(&[2, 5]).values(&[4], &[1, 2, 0, 2]).outputs(2).not_differentiable())
         .example(|example| {
             example.floats(&[6]).values(&[2], &[1, 2]).with("axis", 0).with("use_scaling_lengths", true)
-        });
-
-    ops.declare_as::<()>("ReduceFrontWeightedSum", "The sum of the rows, each times its weight.")
-        .inputs("data, weights")
-        .shape_from(|(), dims| Ok(dims.iter().skip(1).copied().collect()))
-        .run(|(), call| weighted_sum(call))
-        .gradient_operator(&[In(1), OutGrad(0), In(0)], &[InGrad(0)])
-        .onnx(|(), form| {
-            let weighted = form.input(0).combine("Mul", form.input(1).reshape(forms::column(form.dims(0)?.len())));
-            form.set(0, weighted.combine("ReduceSum", form.integers([0])).with("keepdims", 0))
-        })
-        .example(|example| example.floats(&[3, 2]).floats(&[3]));
-    ops.declare_as::<()>("ReduceFrontWeightedSumGradient", "The gradient, times each row's weight.")
-        .inputs("weights, dY, data")
-        .outputs("dData")
-        .shape_like(&[2])
-        .run(|(), call| {
-            let (rows, width) = rows_and_width(call, 2)?;
-            expect_count(call, 0, rows).and_then(|()| expect_count(call, 1, width))?;
-            let (weights, dy) = (call.input::<f32>(0)?, call.input::<f32>(1)?);
-            let products = weights.iter().flat_map(|weight| dy.iter().map(move |dy| weight * dy));
-            call.output::<f32>(0, call.shape(2)?)?.iter_mut().zip(products).for_each(|(dx, product)| *dx = product);
-            Ok(())
         });
 }
