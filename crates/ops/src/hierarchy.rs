@@ -8,7 +8,7 @@ use demitasse_kernels::math::{axpy, dot, softmax};
 use demitasse_proto::{Argument, HierarchyProto, Message, NodeProto, TreeProto};
 use demitasse_runtime::Port::{In, InGrad, Out, OutGrad};
 use demitasse_runtime::{Arguments, Call, Error, Example, FromArgument, Registry, Result, ensure};
-use demitasse_tensor::{ByteString, DType, Dim};
+use demitasse_tensor::{ByteString, DType, Dim, collect_vec, filled_vec};
 
 use crate::indices::{Indices, expect_count, rows_and_width};
 use crate::softmax::LEAST_PROBABILITY;
@@ -197,21 +197,21 @@ impl HuffmanTreeHierarchy {
     fn run(&self, call: &Call<'_>) -> Result<()> {
         let classes = self.num_classes;
         ensure!((2..1 << 30).contains(&classes), "num_classes is {classes}, but a tree needs two or more");
-        let mut counts = vec![0usize; classes];
+        let (mut nodes, mut counts) = (filled_vec(classes - 1, NodeProto::default())?, filled_vec(classes, 0usize)?);
         Indices::below(call, 0, classes)?.iter().for_each(|label| counts[label] += 1);
         // A number below `classes` is a class, and any other is an inner node.
-        let (mut rarest, mut nodes) =
-            (counts.into_iter().zip(0..).map(Reverse).collect::<BinaryHeap<_>>(), Vec::<NodeProto>::new());
-        while let (Some(Reverse(a)), Some(Reverse(b))) = (rarest.pop(), rarest.pop()) {
-            let mut node = NodeProto::default();
-            for number in [a.1, b.1] {
-                match usize::checked_sub(number, classes) {
+        let mut rarest = BinaryHeap::from(collect_vec(counts.into_iter().zip(0..classes).map(Reverse))?);
+        for parent in 0..nodes.len() {
+            let (mut node, mut total) = (NodeProto::default(), 0);
+            for Reverse((count, number)) in [rarest.pop(), rarest.pop()].into_iter().flatten() {
+                total += count;
+                match number.checked_sub(classes) {
                     Some(inner) => node.children.push(std::mem::take(&mut nodes[inner])),
                     None => node.word_ids.push(number as i32),
                 }
             }
-            rarest.push(Reverse((a.0 + b.0, classes + nodes.len())));
-            nodes.push(node);
+            rarest.push(Reverse((total, classes + parent)));
+            nodes[parent] = node;
         }
         let mut root = nodes.pop().unwrap_or_default();
         number_rows(&mut root, 0);

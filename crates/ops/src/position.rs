@@ -1,7 +1,7 @@
 //! Encodings of positions in a sequence.
 
 use demitasse_runtime::{Arguments, Registry};
-use demitasse_tensor::{DType, Dim, Dims, Tensor};
+use demitasse_tensor::{DType, Dim, Dims, Tensor, collect_vec};
 
 #[derive(Arguments)]
 struct SinusoidPositionEncoding {
@@ -19,7 +19,7 @@ impl SinusoidPositionEncoding {
     }
 
     /// The frequency and the phase of each feature's wave.
-    fn waves(&self) -> impl Iterator<Item = (f64, f64)> + Clone {
+    fn waves(&self) -> impl ExactSizeIterator<Item = (f64, f64)> {
         (0..self.embedding_size).map(|feature| {
             let frequency = f64::from(self.alpha).powf(-(feature as f64) / self.embedding_size as f64);
             (frequency, (feature % 2) as f64 * std::f64::consts::FRAC_PI_2)
@@ -34,7 +34,7 @@ pub(crate) fn register(ops: &Registry) {
     .inputs("positions")
     .run(|op, call| {
         let (positions, y) = (call.integers(0)?, call.output::<f32>(0, op.dims(call.dims(0)?))?);
-        let waves: Vec<_> = op.waves().take(y.len()).collect();
+        let waves = collect_vec(op.waves().take(y.len()))?;
         let angles =
             positions.iter().flat_map(|&at| waves.iter().map(move |(frequency, phase)| at as f64 * frequency + phase));
         y.iter_mut().zip(angles).for_each(|(y, angle)| *y = op.amplitude * angle.sin() as f32);
@@ -42,7 +42,7 @@ pub(crate) fn register(ops: &Registry) {
     })
     .shape(|op, facts| facts.set(0, DType::F32, op.dims(facts.dims(0)?)))
     .onnx(|op, form| {
-        let (frequencies, phases): (Vec<_>, Vec<_>) = op.waves().unzip();
+        let (frequencies, phases): (Vec<_>, Vec<_>) = collect_vec(op.waves())?.into_iter().unzip();
         let [frequencies, phases] = [frequencies, phases].map(|values| form.constant(Tensor::vector(&values)));
         let positions = form.input(0).cast(DType::F64).combine("Unsqueeze", form.integers([-1]));
         let waves = positions.combine("Mul", frequencies).combine("Add", phases).apply("Sin").cast(DType::F32);

@@ -72,22 +72,20 @@ impl RMACRegions {
         // The long side gets as many more squares as brings their overlap nearest to the wanted one.
         let miss = |extra: &usize| (1.0 - excess as f32 / (extra * short) as f32 - self.overlap).abs();
         let extra = (1..=6).min_by(|a, b| miss(a).total_cmp(&miss(b))).unwrap_or(1);
-        let mut regions = Vec::new();
-        for (scale, side) in
-            (1..=self.scales).map(|scale| (scale, 2 * short / (scale + 1))).take_while(|entry| entry.1 > 0)
-        {
-            let starts = |size: usize| {
-                let gaps = scale - 1 + if size > short { extra } else { 0 };
-                (0..=gaps).map(move |index| index * (size - side) / gaps.max(1))
-            };
-            regions.extend(starts(width).flat_map(|x| starts(height).map(move |y| [x, y, x + side - 1, y + side - 1])));
-        }
-        let values =
-            (0..batch).flat_map(|image| regions.iter().flat_map(move |region| [image].into_iter().chain(*region)));
-        call.output::<f32>(0, [batch * regions.len(), 5])?
-            .iter_mut()
-            .zip(values)
-            .for_each(|(y, value)| *y = value as f32);
+        let starts = move |scale: usize, side: usize, size: usize| {
+            let gaps = scale - 1 + if size > short { extra } else { 0 };
+            (0..gaps + 1).map(move |index| index * (size - side) / gaps.max(1))
+        };
+        let sides = (1..=self.scales).map(|scale| (scale, 2 * short / (scale + 1))).take_while(|entry| entry.1 > 0);
+        let grids = sides.map(|(scale, side)| (side, starts(scale, side, width), starts(scale, side, height)));
+        let count = grids.clone().map(|(_, lefts, tops)| lefts.len() * tops.len()).fold(0, usize::saturating_add);
+        let regions = (0..batch).flat_map(|image| {
+            grids.clone().flat_map(move |(side, lefts, tops)| {
+                lefts.flat_map(move |x| tops.clone().map(move |y| [image, x, y, x + side - 1, y + side - 1]))
+            })
+        });
+        let values = call.output::<f32>(0, [batch.saturating_mul(count), 5])?;
+        values.iter_mut().zip(regions.flatten()).for_each(|(y, value)| *y = value as f32);
         Ok(())
     }
 }

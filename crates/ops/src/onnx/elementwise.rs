@@ -1,7 +1,7 @@
 //! Element-wise functions that Caffe2 lacks, or has for fewer types.
 
 use demitasse_runtime::{Arguments, Call, Error, Example, Registry, Result, data_type, ensure};
-use demitasse_tensor::{Bool, DType, Dim, Dims, Extents, by_size};
+use demitasse_tensor::{Bool, DType, Dim, Dims, Extents, by_size, filled_vec};
 
 use super::declare;
 use super::exact::{ADD, DIV, Exact, MAX, MIN, MUL, Operation};
@@ -86,17 +86,20 @@ fn floored_remainder(a: f64, b: f64) -> f64 {
     }
 }
 
-fn binary(call: &Call<'_>, Operation(floats, integers): Operation, dtype: Option<DType>) -> Result<()> {
+fn binary(call: &Call<'_>, operation: Operation, dtype: Option<DType>) -> Result<()> {
     let (a, b) = (call.tensor(0)?, call.tensor(1)?);
     ensure!(a.dtype() == b.dtype(), "{:?} is {b}, but {} is wanted", call.name(1), a.dtype());
     let aligned = align_numpy(call.dims(0)?, call.dims(1)?)?;
     let output = call.output_tensor(0, dtype.unwrap_or(a.dtype()), &aligned.result)?;
-    let (a, b, mut results) = (Exact::read(a)?, Exact::read(b)?, Vec::new());
+    let (a, b) = (Exact::read(a)?, Exact::read(b)?);
+    let (mut results, mut outcome) = (filled_vec(output.len(), Exact::Integer(0))?, Ok(()));
     Walk::new(&aligned.result, [&aligned.a, &aligned.b]).runs(0..output.len(), |run, [in_a, in_b]| {
-        let pairs = a[in_a].iter().cycle().zip(b[in_b].iter().cycle()).take(run.len());
-        results.extend(pairs.map(|(&a, &b)| Operation(floats, integers).apply(a, b)));
+        let mut pairs = results[run].iter_mut().zip(a[in_a].iter().cycle().zip(b[in_b].iter().cycle()));
+        if outcome.is_ok() {
+            outcome = pairs.try_for_each(|(y, (&a, &b))| operation.apply(a, b).map(|result| *y = result));
+        }
     });
-    Exact::write(&results.into_iter().collect::<Result<Vec<_>>>()?, output)
+    outcome.and_then(|()| Exact::write(&results, output))
 }
 
 /// The shape that three broadcast to, and each of them at its rank.

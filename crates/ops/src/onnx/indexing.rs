@@ -57,13 +57,14 @@ impl Indexing {
         let (data, indices, depth) = (call.shape(0)?, call.integers(1)?, depth.unwrap_or(1));
         let (batches, inner) = data.split_at(self.batch_dims);
         let rows_in_batch = indices.len() / depth / batches.iter().product::<usize>().max(1);
-        let (width, mut positions) = (inner[depth..].iter().product::<usize>(), Vec::new());
+        let width = inner[depth..].iter().product::<usize>();
+        let mut positions = filled_vec((indices.len() / depth).saturating_mul(width), 0)?;
         for (row, indices) in indices.chunks(depth).enumerate() {
             let mut first = row / rows_in_batch;
             for (&index, &size) in indices.iter().zip(inner) {
                 first = first * size + wrapped(index, size)?;
             }
-            positions.extend(first * width..(first + 1) * width);
+            positions[row * width..][..width].iter_mut().zip(first * width..).for_each(|(slot, at)| *slot = at);
         }
         Ok((positions, dims))
     }

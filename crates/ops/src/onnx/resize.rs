@@ -3,7 +3,7 @@
 use demitasse_kernels::parallel_chunks_mut;
 use demitasse_runtime::onnx::Form;
 use demitasse_runtime::{Arguments, Call, Error, Registry, Result, ensure, fail};
-use demitasse_tensor::{DType, Dim, Dims, Shape, Tensor};
+use demitasse_tensor::{DType, Dim, Dims, Shape, Tensor, filled_vec};
 
 use super::{declare, shape_or_rank};
 use crate::axes::{around, resolve_axis};
@@ -136,8 +136,11 @@ impl Resize {
             if !y.is_empty() {
                 ensure!(size > 0, "an empty axis cannot be resized");
                 let sizes = [size as f64, count as f64, scale];
-                let taps = (0..count).map(|place| self.taps(self.origin(place as f64, sizes, bounds)?, size, scale));
-                self.apply(&taps.collect::<Result<Vec<_>>>()?, x.as_slice()?, [size, inner], y.as_mut_slice()?);
+                let mut taps = filled_vec(count, Taps::new())?;
+                for (place, taps) in taps.iter_mut().enumerate() {
+                    *taps = self.taps(self.origin(place as f64, sizes, bounds)?, size, scale)?;
+                }
+                self.apply(&taps, x.as_slice()?, [size, inner], y.as_mut_slice()?);
             }
             x = y;
         }

@@ -1,7 +1,7 @@
 //! Reshaping, slicing and padding by sizes that are computed, and ranges.
 
 use demitasse_runtime::{Arguments, Call, Declare, Inference, Registry, Result, ensure, fail};
-use demitasse_tensor::{DType, Dim, Dims, Extents, Shape, Tensor, by_size};
+use demitasse_tensor::{DType, Dim, Dims, Extents, Shape, Tensor, by_size, filled_vec};
 
 use super::exact::{ADD, Exact, MUL};
 use super::{declare, shape_or_rank};
@@ -265,8 +265,11 @@ pub(super) fn register(ops: &Registry) {
             let (start, step, count) = range([call.tensor(0)?, call.tensor(1)?, call.tensor(2)?])?;
             let output = call.output_tensor(0, call.dtype(0)?, [count])?;
             let wide = if output.dtype().is_float() { DType::F64 } else { DType::I64 };
-            let values = (0..count).map(|index| ADD.apply(start, MUL.apply(step, Exact::within(wide, index as f64))?));
-            Exact::write(&values.collect::<Result<Vec<_>>>()?, output)
+            let mut values = filled_vec(count, start)?;
+            for (index, value) in values.iter_mut().enumerate() {
+                *value = ADD.apply(start, MUL.apply(step, Exact::within(wide, index as f64))?)?;
+            }
+            Exact::write(&values, output)
         })
         .onnx_as("Range")
         .example(|example| example.values(&[], &[7i64]).values(&[], &[0i64]).values(&[], &[-3i64]));

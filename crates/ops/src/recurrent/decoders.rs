@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use demitasse_runtime::{Arguments, Call, Registry, Result, ensure, fail};
-use demitasse_tensor::{DType, Dim};
+use demitasse_tensor::{DType, Dim, filled_vec};
 
 use crate::indices::{Indices, expect_count};
 
@@ -139,13 +139,12 @@ impl CTCBeamSearchDecoder {
     fn run(&self, call: &Call<'_>) -> Result<()> {
         let (count, width) = (self.num_candidates, self.beam_width);
         ensure!(count <= width, "num_candidates is {count}, but the beam holds only {width}");
-        let (mut found, mut probabilities) = (Vec::new(), Vec::new());
-        for steps in sequences(call)? {
-            for (labels, probability) in
-                self.search(&steps).into_iter().chain(std::iter::repeat_with(Default::default)).take(count)
-            {
-                found.push(labels);
-                probabilities.push(probability as f32);
+        let sequences = sequences(call)?;
+        let total = sequences.len().saturating_mul(count);
+        let (mut found, mut probabilities) = (filled_vec(total, Vec::new())?, filled_vec(total, 0f32)?);
+        for (sequence, steps) in sequences.iter().enumerate() {
+            for (place, (labels, probability)) in (sequence * count..).zip(self.search(steps)).take(count) {
+                (found[place], probabilities[place]) = (labels, probability as f32);
             }
         }
         call.optional_output(2, [found.len()])?.into_iter().for_each(|output| output.copy_from_slice(&probabilities));
