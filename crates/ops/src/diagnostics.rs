@@ -3,7 +3,6 @@
 use std::io::Write;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use demitasse_proto::string_to_bytes;
 use demitasse_runtime::Port::{InGrad, OutGrad};
 use demitasse_runtime::{Arguments, Call, Error, ErrorKind, Registry, Result, ensure, fail};
 use demitasse_tensor::{ByteString, DType, Number, Tensor};
@@ -68,12 +67,6 @@ fn check_finite(call: &Call<'_>) -> Result<()> {
     }
 }
 
-#[derive(Arguments)]
-struct GetAllBlobNames {
-    #[default(true)]
-    include_shared: bool,
-}
-
 pub(crate) fn register(ops: &Registry) {
     ops.declare_as::<()>("EnforceFinite", "Fails if a value is infinite or not a number.")
         .outputs("")
@@ -87,15 +80,6 @@ pub(crate) fn register(ops: &Registry) {
         .shape_like(&[0])
         .gradient(|gradient| gradient.add("NanCheck", &[OutGrad(0)], &[InGrad(0)]).map(drop))
         .example(|example| example.floats(&[3]));
-
-    ops.declare::<GetAllBlobNames>("The names of the workspace's blobs, and with `include_shared` of its parents'.")
-        .inputs("")
-        .no_gradient()
-        .run_in_workspace(|op, call| {
-            let names = if op.include_shared { call.workspace.blob_names() } else { call.workspace.local_blob_names() };
-            call.outputs[0]
-                .feed(Tensor::vector(&names.iter().map(|name| string_to_bytes(name).into_owned()).collect::<Vec<_>>()))
-        });
 
     ops.declare::<Print>("Writes a blob to standard error, on every `every_n`th run.")
         .outputs("")

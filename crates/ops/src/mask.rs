@@ -239,7 +239,7 @@ pub(crate) fn register(ops: &Registry) {
         })
         .shape(|(), facts| facts.set(0, facts.dtype(1)?, with_front(facts.dims(1)?, 1, &[facts.dims(0)?.volume()])?));
 
-    ops.declare_as::<()>("BooleanMaskLengths", "The lengths that lists have after `BooleanMask`.")
+    ops.declare_as::<()>("BooleanMaskLengths", "The length of each list after `BooleanMask`.")
         .inputs("lengths, mask")
         .run(|(), call| {
             let (lengths, mask) = (Lengths::covering(call, 0, 1)?, mask(call, 1, rows_and_width(call, 1)?.0)?);

@@ -235,10 +235,14 @@ pub(super) fn register(ops: &Registry) {
         .no_gradient()
         .run_in_workspace(Checkpoint::run);
 
-    ops.declare_as::<BlobNames>("GetAllBlobNames", "The names of the workspace's blobs.")
-        .inputs("")
-        .outputs("names")
-        .run_in_workspace(|op, call| call.outputs[0].feed(op.list(call).1));
+    ops.declare_as::<BlobNames>(
+        "GetAllBlobNames",
+        "The names of the workspace's blobs, and with `include_shared` of its parents'.",
+    )
+    .inputs("")
+    .outputs("names")
+    .no_gradient()
+    .run_in_workspace(|op, call| call.outputs[0].feed(op.list(call).1));
 
     ops.declare::<EstimateAllBlobSizes>(
         "The names of the workspace's blobs, and about how many bytes `Save` needs for each.",

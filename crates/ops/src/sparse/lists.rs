@@ -2,9 +2,9 @@
 
 use demitasse_runtime::Port::{In, InGrad, Named, Out, OutGrad};
 use demitasse_runtime::{Arguments, Call, Registry, Result, ensure, fail};
-use demitasse_tensor::{Bool, DType, Dim, Dims, Number};
+use demitasse_tensor::{DType, Dim, Dims, Number};
 
-use super::{Lengths, expect_vector, forms, output_ids, rows_of, runs_of, set_rows};
+use super::{Lengths, expect_vector, forms, rows_of, runs_of, set_rows};
 use crate::concat::Concat;
 use crate::indices::{Indices, expect_count, rows_and_width};
 use crate::rows::{output_runs, with_rows};
@@ -132,18 +132,6 @@ pub(super) fn register(ops: &Registry) {
         .gradient(|gradient| gradient.add("LengthsSum", &[OutGrad(0), In(1)], &[InGrad(0)]).map(drop))
         .onnx(|(), form| form.set(0, form.input(0).combine("Gather", forms::owners(form, form.input(1)))))
         .example(|example| example.floats(&[3, 2]).values(&[3], &[2, 0, 3]));
-
-    ops.declare_as::<()>("BooleanMaskLengths", "The length of each list after `BooleanMask`.")
-        .inputs("lengths, mask")
-        .no_gradient()
-        .shape(|(), facts| facts.set_like(0, 0))
-        .run(|(), call| {
-            expect_vector(call, 1)?;
-            let (lengths, mask) = (Lengths::covering(call, 0, 1)?, call.input::<Bool>(1)?);
-            let kept = lengths.runs().map(|run| mask[run].iter().filter(|is_kept| is_kept.get()).count());
-            output_ids(call, 0, call.dtype(0)?, &Vec::from_iter(kept.map(|count| count as i64)))
-        })
-        .example(|example| example.values(&[2], &[2, 1]).values(&[3], &[true, false, true].map(Bool::from)));
 
     ops.declare::<LengthsPad>("Makes every list `target_length` long, with `padding_value` after its items.")
         .inputs("data, lengths")
