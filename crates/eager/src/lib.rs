@@ -16,6 +16,6 @@ pub use arithmetic::{Binary, Operand};
 pub use function::{Argument, call};
 pub use promotion::Scalar;
 pub use reduction::Reduction;
-pub use tape::{is_recording, set_recording};
+pub use tape::set_recording;
 pub use variable::Variable;
 pub use view::{Index, resolve_axis};

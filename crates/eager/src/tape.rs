@@ -19,7 +19,7 @@ thread_local! {
 
 /// Whether this thread records operators for their gradients.
 #[inline]
-pub fn is_recording() -> bool {
+pub(crate) fn is_recording() -> bool {
     RECORDING.get()
 }
 

@@ -7,6 +7,7 @@ use demitasse_runtime::{Error, Result, ensure};
 use demitasse_tensor::{DType, Tensor, by_size, sharing};
 
 use crate::promotion::kind;
+use crate::tape::is_recording;
 use crate::{Binary, Index, Operand, Variable};
 
 impl Variable {
@@ -41,7 +42,7 @@ impl Variable {
 
     fn overwrite(&self, result: &Self) -> Result<()> {
         sharing::assign(&self.values(), &result.values())?;
-        if result.requires_grad() && crate::is_recording() {
+        if result.requires_grad() && is_recording() {
             self.continue_from(result);
         }
         Ok(())

@@ -1,4 +1,4 @@
-//! Algorithms on whole nets: gradients, shapes, ONNX both ways, copies of nets and their parts, and copies between devices.
+//! Algorithms on whole nets: gradients, shapes, ONNX both ways, cloning, sharing memory and copies between devices.
 
 mod backward;
 mod cloning;

@@ -64,7 +64,7 @@ pub fn free_inputs<'a>(operators: impl IntoIterator<Item = &'a OperatorDef>) -> 
 }
 
 /// The blobs whose last write nothing reads, in the order of those writes.
-pub fn unread_outputs(operators: &[OperatorDef]) -> Vec<&str> {
+pub(crate) fn unread_outputs(operators: &[OperatorDef]) -> Vec<&str> {
     let (mut seen, mut unread) = (HashSet::new(), Vec::new());
     for operator in operators.iter().rev() {
         unread.extend(operator.output.iter().rev().map(String::as_str).filter(|&name| seen.insert(name)));

@@ -4,6 +4,9 @@ use demitasse_proto::Argument;
 use demitasse_runtime::{FromArgument, Result, fail};
 use demitasse_tensor::Shape;
 
+/// The shape of a scalar.
+pub(crate) const SCALAR: [usize; 0] = [];
+
 /// Where an image keeps its channels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Order {
@@ -77,4 +80,9 @@ pub(crate) fn around(shape: &[usize], axis: usize) -> (usize, usize, usize) {
 /// Sizes or axes as ONNX wants them.
 pub(crate) fn signed(values: &[usize]) -> Vec<i64> {
     values.iter().map(|&value| value as i64).collect()
+}
+
+/// The shape that makes a vector broadcast along the rows of a tensor of this rank.
+pub(crate) fn column_shape(rank: usize) -> impl Iterator<Item = i64> {
+    [-1].into_iter().chain(std::iter::repeat_n(1, rank.saturating_sub(1)))
 }

@@ -3,7 +3,7 @@
 use demitasse_runtime::{Arguments, Call, Registry, Result, ensure};
 use demitasse_tensor::{DType, Dim, Number};
 
-use crate::indices::{expect_count, matrix};
+use crate::inputs::{expect_count, matrix, rows_and_width};
 use crate::one_hot::feature_spans;
 use crate::picking::spans_of;
 use crate::unary::{DeclareUnary, Unary};
@@ -91,7 +91,7 @@ impl PiecewiseLinearTransform {
 
 fn box_cox<T: Number>(call: &Call<'_>) -> Result<()> {
     const LEAST_BASE: f64 = 1e-6;
-    let width = crate::indices::rows_and_width(call, 0)?.1;
+    let width = rows_and_width(call, 0)?.1;
     (1..3).try_for_each(|input| expect_count(call, input, width))?;
     let (powers, shifts) = (call.input::<T>(1)?, call.input::<T>(2)?);
     for (value, (power, &shift)) in call.update::<T>(0, 0)?.iter_mut().zip(powers.iter().zip(shifts.data).cycle()) {
@@ -116,10 +116,7 @@ impl StumpFunc {
         let x = call.input::<f32>(0)?;
         let (low, high): (Vec<i64>, _) =
             (0..x.len() as i64).partition(|&position| x[position as usize] <= self.threshold);
-        [low, high]
-            .iter()
-            .enumerate()
-            .try_for_each(|(output, found)| call.output(output, [found.len()]).map(|y| y.copy_from_slice(found)))
+        [low, high].iter().enumerate().try_for_each(|(output, found)| call.output_vector(output, found))
     }
 }
 

@@ -7,7 +7,8 @@ use demitasse_proto::BlobProto;
 use demitasse_runtime::{Arguments, Call, Declare, Object, Registry, Result, Value, ensure, fail, saved, truth};
 use demitasse_tensor::{Bool, DType, Element, Number, Tensor};
 
-use crate::stats::Total;
+use crate::axes::SCALAR;
+use crate::totals::Total;
 
 const SAVED_COUNTER: &str = "std::unique_ptr<Counter<int64_t>>";
 const SAVED_MUTEX: &str = "std::unique_ptr<std::mutex>";
@@ -65,10 +66,10 @@ fn counting<'r, A: Arguments, T: Element>(
     doc: &'static str,
     count: fn(&A, &AtomicI64) -> T,
 ) -> Declare<'r, A> {
-    ops.declare_as::<A>(name, doc).inputs("counter").impure().shape(|_, facts| facts.set(0, T::DTYPE, [0usize; 0])).run(
+    ops.declare_as::<A>(name, doc).inputs("counter").impure().shape(|_, facts| facts.set(0, T::DTYPE, SCALAR)).run(
         move |op, call| {
             let result = count(op, &call.object::<Counter>(0)?.0);
-            if let Some([output]) = call.optional_output::<T>(0, [0usize; 0])? {
+            if let Some([output]) = call.optional_output::<T>(0, SCALAR)? {
                 *output = result;
             }
             Ok(())

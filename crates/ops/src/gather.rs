@@ -3,10 +3,11 @@
 use demitasse_proto::Argument;
 use demitasse_runtime::Port::{In, InGrad, OutGrad};
 use demitasse_runtime::onnx::Form;
-use demitasse_runtime::{Arguments, Call, Grad, Gradient, Registry, Result, ensure, fail};
+use demitasse_runtime::{Arguments, Call, Grad, Gradient, Registry, Result, ensure};
 use demitasse_tensor::{DType, Dim, Dims, Extents, Number, by_size};
 
 use crate::axes::{around, resolve_axis};
+use crate::indices::checked_index;
 
 #[derive(Arguments)]
 struct Gather {
@@ -22,15 +23,6 @@ struct Gather {
 struct SparseToDense {
     #[default(0)]
     output_first_dim: usize,
-}
-
-/// An index into an axis of this size.
-#[inline]
-pub(crate) fn checked_index(index: i64, size: usize) -> Result<usize> {
-    match usize::try_from(index) {
-        Ok(index) if index < size => Ok(index),
-        _ => fail!("the index {index} is outside an axis of size {size}"),
-    }
 }
 
 impl Gather {

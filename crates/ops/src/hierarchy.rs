@@ -10,7 +10,8 @@ use demitasse_runtime::Port::{In, InGrad, Out, OutGrad};
 use demitasse_runtime::{Arguments, Call, Error, Example, FromArgument, Registry, Result, ensure};
 use demitasse_tensor::{ByteString, DType, Dim, collect_vec, filled_vec};
 
-use crate::indices::{Indices, expect_count, rows_and_width};
+use crate::indices::Indices;
+use crate::inputs::{expect_count, rows_and_width};
 use crate::softmax::LEAST_PROBABILITY;
 
 /// The rows of a node, and which of its branches leads on.
@@ -115,7 +116,7 @@ impl HSoftmax {
             losses[example] += surprise(values[rows.len() + target]);
             saved.extend(values);
         }
-        call.output(1, [saved.len()]).map(|y| y.copy_from_slice(&saved))
+        call.output_vector(1, &saved)
     }
 
     fn run_backward(&self, call: &Call<'_>) -> Result<()> {

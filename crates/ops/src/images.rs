@@ -5,7 +5,7 @@ use demitasse_runtime::onnx::Wire;
 use demitasse_runtime::{Result, ensure};
 use demitasse_tensor::{Dim, Dims};
 
-use crate::axes::Order;
+use crate::axes::{Order, column_shape};
 
 impl From<Order> for kernels::Order {
     fn from(order: Order) -> Self {
@@ -51,6 +51,6 @@ impl Order {
 
     /// Reshapes a vector with a value for each channel so that it broadcasts over images of this rank.
     pub(crate) fn per_channel<'f, 'a>(self, wire: Wire<'f, 'a>, rank: usize) -> Wire<'f, 'a> {
-        if self == Self::Nchw && rank > 2 { wire.reshape([-1].into_iter().chain((2..rank).map(|_| 1))) } else { wire }
+        if self == Self::Nchw && rank > 2 { wire.reshape(column_shape(rank - 1)) } else { wire }
     }
 }

@@ -1,4 +1,4 @@
-//! Inputs that pick rows of a table.
+//! Indices, checked against what they pick from.
 
 use demitasse_runtime::{Call, Result, fail};
 use demitasse_tensor::DType;
@@ -53,26 +53,11 @@ impl<'a> Indices<'a> {
     }
 }
 
-/// The number of rows of an input, and the number of elements in each.
-pub(crate) fn rows_and_width(call: &Call<'_>, input: usize) -> Result<(usize, usize)> {
-    match call.shape(input)? {
-        [rows, rest @ ..] => Ok((*rows, rest.iter().product())),
-        [] => fail!("{:?} is a scalar, but a tensor with rows is wanted", call.name(input)),
-    }
-}
-
-/// Fails unless an input has this many elements, in any shape.
-pub(crate) fn expect_count(call: &Call<'_>, input: usize, wanted: usize) -> Result<()> {
-    match call.shape(input)?.iter().product::<usize>() == wanted {
-        true => Ok(()),
-        false => fail!("{:?} is {}, but {wanted} elements are wanted", call.name(input), call.describe(input)),
-    }
-}
-
-/// The rows and columns of an input that must be a matrix.
-pub(crate) fn matrix(call: &Call<'_>, input: usize) -> Result<[usize; 2]> {
-    match *call.shape(input)? {
-        [rows, columns] => Ok([rows, columns]),
-        _ => fail!("{:?} is {}, but a matrix is wanted", call.name(input), call.describe(input)),
+/// An index into an axis of this size.
+#[inline]
+pub(crate) fn checked_index(index: i64, size: usize) -> Result<usize> {
+    match usize::try_from(index) {
+        Ok(index) if index < size => Ok(index),
+        _ => fail!("the index {index} is outside an axis of size {size}"),
     }
 }

@@ -6,11 +6,10 @@ use demitasse_runtime::onnx::{Form, Wire};
 use demitasse_runtime::{Arguments, Call, Example, Registry, Result, ensure, fail};
 use demitasse_tensor::{DType, Dim, Dims, Extents};
 
-use crate::indices::{Indices, expect_count};
-
-/// Probabilities are raised to this before their logarithm is taken.
-const LEAST_PROBABILITY: f32 = 1e-20;
-const SCALAR: [usize; 0] = [];
+use crate::activation::softplus;
+use crate::indices::Indices;
+use crate::inputs::{expect_count, matrix};
+use crate::softmax::LEAST_PROBABILITY;
 
 #[derive(Arguments)]
 struct SigmoidCrossEntropy {
@@ -62,10 +61,6 @@ fn sum_last_axis<'f, 'a>(form: &'f Form<'a>, values: Wire<'f, 'a>) -> Wire<'f, '
 
 fn without_last_axis(dims: &[Dim]) -> Dims {
     dims[..dims.len().saturating_sub(1)].into()
-}
-
-fn softplus(x: f32) -> f32 {
-    x.max(0.0) + (-x.abs()).exp().ln_1p()
 }
 
 impl SigmoidCrossEntropy {
@@ -132,8 +127,7 @@ impl SigmoidCrossEntropy {
 
 impl Accuracy {
     fn run(&self, call: &Call<'_>) -> Result<()> {
-        let (scores, (examples, classes)) = (call.input::<f32>(0)?, examples_and_classes(call)?);
-        ensure!(scores.shape.len() == 2, "{:?} is {}, but a matrix is wanted", call.name(0), call.describe(0));
+        let (scores, [examples, classes]) = (call.input::<f32>(0)?, matrix(call, 0)?);
         // Of equal scores the earlier class wins, and a NaN never does.
         let is_correct = |&at: &usize| {
             let rivals = at - at % classes..at - at % classes + classes;
@@ -141,8 +135,7 @@ impl Accuracy {
                 rivals.filter(|&rival| scores[rival] > scores[at] || (scores[rival] == scores[at] && rival < at));
             !scores[at].is_nan() && better.count() < self.top_k
         };
-        call.output(0, SCALAR)?.fill(labelled(call)?.filter(is_correct).count() as f32 / examples as f32);
-        Ok(())
+        call.output_scalar(0, labelled(call)?.filter(is_correct).count() as f32 / examples as f32)
     }
 }
 
@@ -242,8 +235,7 @@ pub(crate) fn register(ops: &Registry) {
         .shape_from(|(), _| Ok(Dims::new()))
         .run(|(), call| {
             let losses = call.input::<f32>(0)?;
-            call.output(0, SCALAR)?.fill(sum(&losses) / losses.len().max(1) as f32);
-            Ok(())
+            call.output_scalar(0, sum(&losses) / losses.len().max(1) as f32)
         })
         .gradient_operator(&[In(0), OutGrad(0)], &[InGrad(0)])
         .onnx(|(), form| form.set(0, form.input(0).apply("ReduceMean").with("keepdims", 0)))

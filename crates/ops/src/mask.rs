@@ -6,8 +6,8 @@ use demitasse_runtime::onnx::Form;
 use demitasse_runtime::{Arguments, Call, FromArgument, Registry, Result, ensure, fail};
 use demitasse_tensor::{Bool, DType, Dim, Extents, Number, by_size, f16};
 
-use crate::axes::resolve_axis;
-use crate::indices::{expect_count, rows_and_width};
+use crate::axes::{column_shape, resolve_axis};
+use crate::inputs::{expect_count, expect_dtype, rows_and_width};
 use crate::picking::{pick_rows, with_front};
 use crate::sparse::Lengths;
 
@@ -175,9 +175,7 @@ fn boolean_unmask(call: &Call<'_>) -> Result<()> {
 fn conditional(call: &Call<'_>) -> Result<()> {
     let ((rows, width), chosen) = (rows_and_width(call, 1)?, call.tensor(1)?);
     call.expect_shape(2, chosen.shape())?;
-    if call.dtype(2)? != chosen.dtype() {
-        return Err(call.wrong_dtype(2, &[chosen.dtype()]));
-    }
+    expect_dtype(call, 2, chosen.dtype())?;
     let (mask, y) = (mask(call, 0, rows)?, call.update_tensor(2, 0)?);
     by_size!(chosen.dtype(), T => {
         let pairs = y.bits_mut::<T>()?.chunks_mut(width.max(1)).zip(chosen.bits::<T>()?.chunks(width.max(1)));
@@ -268,7 +266,7 @@ pub(crate) fn register(ops: &Registry) {
         .shape_like(&[1])
         .no_gradient()
         .onnx(|(), form| {
-            let condition = form.input(0).reshape([-1].into_iter().chain((1..form.dims(1)?.len()).map(|_| 1)));
+            let condition = form.input(0).reshape(column_shape(form.dims(1)?.len()));
             form.set(0, form.node("Where", [condition, form.input(1), form.input(2)]))
         })
         .example(move |e| e.tensor(bools(&[true, false])).floats(&[2, 3]).floats(&[2, 3]));

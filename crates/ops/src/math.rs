@@ -120,7 +120,7 @@ fn register_signs(ops: &Registry) {
     ops.unary_as::<()>("Ceil", "Rounds up.").forward(|_, x| x.ceil()).onnx_same_name().signed_example();
 
     ops.unary::<Scale>("Multiplies by `scale`.")
-        .run(|op, call| by_dtype!(call, 0, [f32, f64], T => crate::unary::map(call, |x: T| T::from(op.scale) * x)))
+        .run(|op, call| by_dtype!(call, 0, [f32, f64], T => map(call, |x: T| T::from(op.scale) * x)))
         .gradient(|gradient| gradient.add("Scale", &[OutGrad(0)], &[InGrad(0)]).map(drop))
         .onnx(|op, form| form.set(0, form.input(0).combine("Mul", form.scalar(op.scale)?)))
         .example(|example| example.floats(&[4]).with("scale", -2.5));

@@ -68,18 +68,16 @@ fn differentiate(gradient: &mut Gradient<'_>, transposed: [bool; 2], axes: Optio
     Ok(())
 }
 
-/// The arguments of `MatMul`.
 #[derive(Arguments)]
-#[allow(missing_docs)]
-pub struct MatMul {
+struct MatMul {
     #[default(1)]
-    pub axis_a: i64,
+    axis_a: i64,
     #[default(1)]
-    pub axis_b: i64,
+    axis_b: i64,
     #[default(false)]
-    pub trans_a: bool,
+    trans_a: bool,
     #[default(false)]
-    pub trans_b: bool,
+    trans_b: bool,
 }
 
 impl MatMul {
@@ -105,16 +103,14 @@ impl MatMul {
     }
 }
 
-/// The arguments of `BatchMatMul`.
 #[derive(Arguments)]
-#[allow(missing_docs)]
-pub struct BatchMatMul {
+struct BatchMatMul {
     #[default(false)]
-    pub trans_a: bool,
+    trans_a: bool,
     #[default(false)]
-    pub trans_b: bool,
+    trans_b: bool,
     #[default(false)]
-    pub broadcast: bool,
+    broadcast: bool,
 }
 
 /// A matrix, and whether it is to be transposed.

@@ -6,9 +6,10 @@ use demitasse_runtime::{Arguments, Call, Inference, Registry, Result};
 use demitasse_tensor::{DType, Dim};
 use parking_lot::Mutex;
 
-use crate::indices::{Indices, expect_count, matrix};
+use crate::axes::SCALAR;
+use crate::indices::Indices;
+use crate::inputs::{expect_count, matrix};
 use crate::ranking::largest;
-use crate::reshape::SCALAR;
 
 #[derive(Arguments)]
 struct APMeter {
@@ -83,8 +84,7 @@ pub(crate) fn register(ops: &Registry) {
         .run(|(), call| {
             let x = call.input::<f32>(0)?;
             let total: f64 = x.iter().map(|&probability| f64::from(probability).ln()).sum();
-            call.output::<f32>(0, SCALAR)?[0] = (-total / x.len().max(1) as f64).exp() as f32;
-            Ok(())
+            call.output_scalar(0, (-total / x.len().max(1) as f64).exp() as f32)
         })
         .shape(|(), facts| facts.set(0, DType::F32, SCALAR))
         .onnx(|(), form| {

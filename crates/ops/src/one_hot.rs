@@ -5,7 +5,8 @@ use std::ops::Range;
 use demitasse_runtime::{Arguments, Call, Inference, Registry, Result, ensure, fail};
 use demitasse_tensor::{DType, Dim, Extents, Number, Tensor};
 
-use crate::indices::{Indices, expect_count, matrix};
+use crate::indices::Indices;
+use crate::inputs::{expect_count, matrix, rows_of};
 use crate::picking::spans;
 
 /// The part of the input `values` that belongs to each of `count` features, by the input `lengths`.
@@ -89,7 +90,7 @@ impl Bucketize {
 
 /// States an output with a row for each of the first input's.
 fn set_rows(facts: &mut Inference<'_>, dtype: DType, width: Dim) -> Result<()> {
-    facts.set(0, dtype, [facts.dims(0)?.first().copied().unwrap_or(Dim::UNKNOWN), width])
+    facts.set(0, dtype, [rows_of(facts, 0)?, width])
 }
 
 pub(crate) fn register(ops: &Registry) {

@@ -7,8 +7,8 @@ use demitasse_runtime::{Arguments, Call, Error, Gradient, Registry, Result, ensu
 use demitasse_tensor::{DType, Dim, Dims, Extents};
 
 use crate::axes::Order;
-use crate::gather::checked_index;
-use crate::indices::expect_count;
+use crate::indices::checked_index;
+use crate::inputs::expect_count;
 use crate::window::{Sizes, Slides, WindowArguments};
 
 #[derive(Arguments)]

@@ -5,7 +5,7 @@ use std::ops::Range;
 use demitasse_runtime::{Call, Result, ensure};
 use demitasse_tensor::{Dim, Dims, Extents, Tensor, by_size};
 
-use crate::indices::rows_and_width;
+use crate::inputs::rows_and_width;
 use crate::sparse::Lengths;
 
 /// `dims` with `front` in place of the first `axes` sizes.

@@ -5,8 +5,8 @@ use demitasse_runtime::{Arguments, Call, Inference, Registry, Result, ensure, fa
 use demitasse_tensor::{DType, Dim, Dims, Extents, Number};
 
 use crate::axes::{around, resolve_axis};
-use crate::gather::checked_index;
-use crate::indices::{Indices, expect_count};
+use crate::indices::{Indices, checked_index};
+use crate::inputs::expect_count;
 use crate::softmax::rows_from;
 
 /// The positions of the `most` largest scores, largest first, and the earlier first among equals.

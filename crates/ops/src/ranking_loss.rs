@@ -7,7 +7,7 @@ use demitasse_runtime::{Arguments, Call, Inference, Registry, Result};
 use demitasse_tensor::{DType, Dim, Extents};
 
 use crate::activation::{sigmoid, softplus};
-use crate::indices::expect_count;
+use crate::inputs::expect_count;
 use crate::picking::spans;
 use crate::ranking::largest;
 

@@ -6,9 +6,8 @@ use demitasse_runtime::onnx::{Form, Wire};
 use demitasse_runtime::{Arguments, Call, Registry, Result, ensure};
 use demitasse_tensor::{DType, Dim, Dims, Extents, Number, Shape};
 
-use crate::axes::{around, resolve_axes, resolve_axis, signed};
+use crate::axes::{SCALAR, around, resolve_axes, resolve_axis, signed};
 use crate::broadcast::{Walk, pairwise_sum, sum_to};
-use crate::reshape::SCALAR;
 
 /// How many values become one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -220,8 +219,7 @@ fn register_totals(ops: &Registry) {
         .run(move |op, call| {
             by_dtype!(call, 0, T => {
                 let x = call.input::<T>(0)?;
-                call.output(0, SCALAR)?[0] = pairwise_sum(&x).over(T::from_i64(divisor(op, x.len()) as i64));
-                Ok(())
+                call.output_scalar(0, pairwise_sum(&x).over(T::from_i64(divisor(op, x.len()) as i64)))
             })
         })
         .gradient(|gradient| gradient.add("SumElementsGradient", &[In(0), OutGrad(0)], &[InGrad(0)]).map(drop));
@@ -231,8 +229,7 @@ fn register_totals(ops: &Registry) {
                 return call.output_scalar(0, x.iter().map(|x| x * x).sum::<f64>() / divisor(op, x.len()) as f64);
             }
             let x = call.input::<f32>(0)?;
-            call.output(0, SCALAR)?[0] = math::dot(&x, &x) / divisor(op, x.len()) as f32;
-            Ok(())
+            call.output_scalar(0, math::dot(&x, &x) / divisor(op, x.len()) as f32)
         },
     );
     ops.declare_as::<Elements>("SumElementsGradient", "`dY`, or its share, for each element.")

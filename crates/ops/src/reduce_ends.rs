@@ -7,7 +7,7 @@ use demitasse_tensor::{DType, Dim, Dims, Extents, Number, Shape};
 
 use crate::axes::signed;
 use crate::fill::{listed_dims, sizes};
-use crate::indices::expect_count;
+use crate::inputs::expect_count;
 use crate::reduce::{Reducer, reduce, reduced};
 
 #[derive(Arguments)]

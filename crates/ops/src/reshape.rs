@@ -4,7 +4,7 @@ use demitasse_runtime::Port::{In, InGrad, Named, Out, OutGrad};
 use demitasse_runtime::{Arguments, Call, Declare, Fact, Gradient, Registry, Result, ensure, fail};
 use demitasse_tensor::{Bool, DType, Dim, Dims, Extents, Tensor};
 
-use crate::axes::{resolve_axes, resolve_axis, signed};
+use crate::axes::{SCALAR, resolve_axes, resolve_axis, signed};
 use crate::fill::listed_dims;
 
 #[derive(Arguments)]
@@ -289,10 +289,7 @@ fn register_queries(ops: &Registry) {
             Some(count) => facts.set_fact(0, Fact::constant(Tensor::scalar(count as i64))),
             None => facts.set(0, DType::I64, SCALAR),
         })
-        .run(|_, call| {
-            call.output(0, SCALAR)?[0] = call.tensor(0)?.len() as i64;
-            Ok(())
-        })
+        .run(|_, call| call.output_scalar(0, call.tensor(0)?.len() as i64))
         .no_gradient()
         .onnx_same_name()
         .example(|example| example.floats(&[2, 3]));
@@ -314,8 +311,7 @@ fn register_queries(ops: &Registry) {
             .run(move |_, call| {
                 let any =
                     (0..call.input_count()).try_fold(false, |any, i| call.tensor(i).map(|x| any || !x.is_empty()))?;
-                call.output(0, SCALAR)?[0] = Bool::from(any == if_any);
-                Ok(())
+                call.output_scalar(0, Bool::from(any == if_any))
             })
             .no_gradient()
             .onnx(move |_, form| {
@@ -326,9 +322,6 @@ fn register_queries(ops: &Registry) {
             .example(|example| example.floats(&[2, 0]));
     }
 }
-
-/// The shape of a scalar.
-pub(crate) const SCALAR: [usize; 0] = [];
 
 #[cfg(test)]
 mod tests {

@@ -4,9 +4,11 @@ use demitasse_kernels::math::dot;
 use demitasse_runtime::Port::{In, InGrad, Named, OutGrad};
 use demitasse_runtime::onnx::{Form, Wire};
 use demitasse_runtime::{Call, Registry, Result};
-use demitasse_tensor::{DType, Dim, Extents};
+use demitasse_tensor::DType;
 
-use crate::indices::{Indices, expect_count, rows_and_width};
+use crate::axes::column_shape;
+use crate::indices::Indices;
+use crate::inputs::{expect_count, rows_and_width, rows_of};
 use crate::picking::with_front;
 use crate::reduce::{Reducer, reduce};
 
@@ -24,7 +26,7 @@ fn scale_rows(call: &Call<'_>, factor: fn(f32) -> f32) -> Result<()> {
 
 /// The second input, in the shape that gives one value to each row of the first.
 fn per_row<'f, 'a>(form: &'f Form<'a>) -> Result<Wire<'f, 'a>> {
-    Ok(form.input(1).cast(DType::F32).reshape([-1].into_iter().chain((1..form.dims(0)?.len()).map(|_| 1))))
+    Ok(form.input(1).cast(DType::F32).reshape(column_shape(form.dims(0)?.len())))
 }
 
 fn interactions(call: &Call<'_>) -> Result<()> {
@@ -38,10 +40,6 @@ fn interactions(call: &Call<'_>) -> Result<()> {
         *y = dot(a, b);
     }
     Ok(())
-}
-
-fn first(dims: &[Dim]) -> Dim {
-    dims.first().copied().unwrap_or(Dim::UNKNOWN)
 }
 
 pub(crate) fn register(ops: &Registry) {
@@ -78,7 +76,7 @@ pub(crate) fn register(ops: &Registry) {
         .run(move |(), call| {
             rows_and_width(call, 0).and_then(|_| reduce(call, Reducer::Sum, &tail(call.shape(0)?.len()), false))
         })
-        .shape_from(|(), dims| Ok([first(dims)].dims().into()))
+        .shape(|(), facts| facts.set(0, facts.dtype(0)?, [rows_of(facts, 0)?]))
         .onnx(move |(), form| form.set(0, Reducer::Sum.onnx(form, &tail(form.dims(0)?.len()), false)))
         .example(|e| e.floats(&[2, 3, 2]));
 
@@ -88,6 +86,6 @@ pub(crate) fn register(ops: &Registry) {
     )
     .inputs("pairs, features...")
     .run(|(), call| interactions(call))
-    .shape(|(), facts| facts.set(0, DType::F32, with_front(facts.dims(0)?, 0, &[first(facts.dims(1)?)])?))
+    .shape(|(), facts| facts.set(0, DType::F32, with_front(facts.dims(0)?, 0, &[rows_of(facts, 1)?])?))
     .example(|e| e.values(&[2], &[1, 3]).floats(&[3, 2]).floats(&[3, 2]));
 }

@@ -5,7 +5,7 @@ use demitasse_tensor::{DType, Dim, Dims, Extents};
 use rand::Rng;
 use rand::distr::weighted::WeightedIndex;
 
-use crate::indices::matrix;
+use crate::inputs::matrix;
 
 fn distribution(weights: &[f32], name: &str) -> Result<WeightedIndex<f64>> {
     let weights = weights.iter().map(|&weight| f64::from(weight));

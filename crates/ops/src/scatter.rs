@@ -5,8 +5,9 @@ use demitasse_runtime::device::PUT_ROWS;
 use demitasse_runtime::{Arguments, Call, Registry, Result, ensure};
 use demitasse_tensor::{DType, Extents, Number, by_size, contiguous_strides};
 
-use crate::axes::resolve_axis;
-use crate::indices::{Indices, expect_count, matrix};
+use crate::axes::{column_shape, resolve_axis};
+use crate::indices::Indices;
+use crate::inputs::{expect_count, expect_dtype, expect_vector, matrix};
 use crate::optimizer::device::{Rows, scalar};
 use crate::optimizer::update::Update;
 
@@ -41,9 +42,7 @@ fn add_doubles(update: Update<'_>, table: &mut [f64], slices: &[f64], weight: f3
 
 fn assign(call: &Call<'_>) -> Result<()> {
     let (update, slices, dtype) = (Update::new(call, 0, Some(1), 2)?, call.tensor(2)?, call.dtype(0)?);
-    if slices.dtype() != dtype {
-        return Err(call.wrong_dtype(2, &[dtype]));
-    }
+    expect_dtype(call, 2, dtype)?;
     let table = call.update_tensor(0, 0)?;
     by_size!(dtype, T => {
         let (table, slices) = (table.bits_mut::<T>()?, slices.bits::<T>()?);
@@ -54,11 +53,11 @@ fn assign(call: &Call<'_>) -> Result<()> {
 
 fn unique<T: Number + Ord>(call: &Call<'_>) -> Result<()> {
     let values = call.input::<T>(0)?;
-    ensure!(values.shape.len() == 1, "{:?} is {}, but a vector is wanted", call.name(0), call.describe(0));
+    expect_vector(call, 0)?;
     let mut distinct = values.to_vec();
     distinct.sort_unstable();
     distinct.dedup();
-    call.output(0, [distinct.len()])?.copy_from_slice(&distinct);
+    call.output_vector(0, &distinct)?;
     for (place, value) in call.optional_output::<i32>(1, values.shape)?.into_iter().flatten().zip(values.data) {
         *place = distinct.partition_point(|other| other < value) as i32;
     }
@@ -79,9 +78,7 @@ impl Scatter {
             && updates.rank() == shape.len()
             && (0..shape.len()).all(|at| region[at] <= updates.shape()[at] && (at == axis || region[at] <= shape[at]));
         ensure!(fits, "the indices {region:?} reach outside the data {shape:?} or the updates {:?}", updates.shape());
-        if updates.dtype() != call.dtype(0)? {
-            return Err(call.wrong_dtype(2, &[call.dtype(0)?]));
-        }
+        expect_dtype(call, 2, call.dtype(0)?)?;
         let (indices, strides) =
             (Indices::below(call, 1, shape[axis])?, [contiguous_strides(shape), updates.strides()]);
         let moves = indices.iter().enumerate().map(|(mut rest, index)| {
@@ -105,9 +102,7 @@ impl Scatter {
 fn copy_row(call: &Call<'_>) -> Result<()> {
     let ([rows, width], row) = (matrix(call, 0)?, call.tensor(2)?);
     ensure!(row.shape() == [width], "the width of input tensor should match lengths of row: {width} and {row}");
-    if row.dtype() != call.dtype(0)? {
-        return Err(call.wrong_dtype(2, &[call.dtype(0)?]));
-    }
+    expect_dtype(call, 2, call.dtype(0)?)?;
     let (indices, table) = (Indices::below(call, 1, rows)?, call.update_tensor(0, 0)?);
     by_size!(row.dtype(), T => {
         let (table, row) = (table.bits_mut::<T>()?, row.bits::<T>()?);
@@ -151,8 +146,7 @@ pub(crate) fn register(ops: &Registry) {
             // As in the kernel, a row is scaled once for each time that it is named, before anything is added.
             let (indices, rank) = (form.input(2).reshape([-1]).cast(DType::I64), form.dims(0)?.len());
             let factors = scalar(form, 1).combine("Pow", indices.apply("Occurrences"));
-            let old = form.input(0).combine("Gather", indices)
-                * factors.reshape([-1].into_iter().chain((1..rank).map(|_| 1)));
+            let old = form.input(0).combine("Gather", indices) * factors.reshape(column_shape(rank));
             let mut table = form.node(PUT_ROWS, [form.input(0), indices, old]);
             for input in (3..form.input_count() - 1).step_by(2) {
                 let slices = form.input(input).reshape_to(old.apply("Shape")) * scalar(form, input + 1);

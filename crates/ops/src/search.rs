@@ -8,8 +8,8 @@ use demitasse_runtime::Port::{In, InGrad, OutGrad};
 use demitasse_runtime::{Arguments, Call, Registry, Result, ensure, fail};
 use demitasse_tensor::{Bool, ByteString, DType, Dim, Element, Number, by_size};
 
-use crate::gather::checked_index;
-use crate::indices::{Indices, expect_count, rows_and_width};
+use crate::indices::{Indices, checked_index};
+use crate::inputs::{expect_count, rows_and_width};
 use crate::picking::{pick_rows, with_front};
 
 #[derive(Arguments)]
@@ -61,7 +61,7 @@ fn duplicates<T: Element + Eq + Hash>(call: &Call<'_>) -> Result<()> {
     call.expect_shape(0, [values.len()])?;
     let repeats: Vec<i64> =
         (0..).zip(values).filter(|&(_, value)| !seen.insert(value)).map(|(place, _)| place).collect();
-    call.output(0, [repeats.len()]).map(|y| y.copy_from_slice(&repeats))
+    call.output_vector(0, &repeats)
 }
 
 fn remove_rows(call: &Call<'_>) -> Result<()> {

@@ -8,7 +8,8 @@ use demitasse_runtime::{Arguments, Call, Declare, Gradient, Inference, Registry,
 use demitasse_tensor::{Bool, DType, Dim, Number, by_size};
 
 use crate::gather::accumulate;
-use crate::indices::{Indices, expect_count, rows_and_width};
+use crate::indices::Indices;
+use crate::inputs::{expect_count, expect_dtype, rows_and_width, rows_of};
 use crate::picking::{pick_rows, spans, with_front};
 use crate::sparse::Lengths;
 
@@ -41,9 +42,7 @@ impl Padding {
         for (input, count) in [(2, start), (3, end)].into_iter().filter(|_| call.input_count() > 2) {
             let (at_end, input) = (input == 3, input.min(call.input_count() - 1));
             expect_count(call, input, width)?;
-            if call.dtype(input)? != y.dtype() {
-                return Err(call.wrong_dtype(input, &[y.dtype()]));
-            }
+            expect_dtype(call, input, y.dtype())?;
             for (index, span) in spans.iter().enumerate() {
                 let first = index * (start + end) + if at_end { span.end + start } else { span.start };
                 by_size!(y.dtype(), T => {
@@ -193,7 +192,7 @@ fn declare_packing(ops: &Registry, [pack, unpack]: [&'static str; 2], doc: &'sta
     };
     declare(pack, doc, unpack, &[4, 2]).outputs("padded, is_present?").run(move |op, call| op.pack(call, at)).shape(
         move |op, facts| {
-            let count = facts.dims(at.lengths)?.first().copied().unwrap_or(Dim::UNKNOWN);
+            let count = rows_of(facts, at.lengths)?;
             let front = at.order(op.limit().map_or(Dim::UNKNOWN, Dim::from), count);
             facts.set(1, DType::Bool, front)?;
             facts.set(0, facts.dtype(at.data)?, with_front(facts.dims(at.data)?, 1, &front)?)

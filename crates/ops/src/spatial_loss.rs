@@ -6,7 +6,7 @@ use demitasse_runtime::onnx::Form;
 use demitasse_runtime::{Arguments, Call, Registry, Result, ensure, fail};
 use demitasse_tensor::{DType, Dim, Extents};
 
-use crate::axes::Order;
+use crate::axes::{Order, SCALAR};
 use crate::softmax::{LEAST_PROBABILITY, softmax};
 
 /// The label of a pixel that does not count.
@@ -77,8 +77,7 @@ impl SpatialSoftmaxWithLoss {
         let loss =
             |(pixel, at): (usize, usize)| -probabilities[at].clamp(LEAST_PROBABILITY, 1.0).ln() * pixels.weight(pixel);
         let total = pixels.labelled().map(loss).fold(0.0, |total, loss| total + f64::from(loss));
-        call.output::<f32>(1, [0_usize; 0])?[0] = total as f32 * pixels.share();
-        Ok(())
+        call.output_scalar(1, total as f32 * pixels.share())
     }
 
     fn run_backward(&self, call: &Call<'_>) -> Result<()> {
@@ -122,7 +121,7 @@ pub(crate) fn register(ops: &Registry) {
         .inputs("logits, labels, weights?")
         .outputs("probabilities, loss")
         .run(SpatialSoftmaxWithLoss::run)
-        .shape(|_, facts| facts.set_like(0, 0).and_then(|()| facts.set(1, DType::F32, [0_usize; 0])))
+        .shape(|_, facts| facts.set_like(0, 0).and_then(|()| facts.set(1, DType::F32, SCALAR)))
         .flops(|_, facts| Ok(Dim::from(3) * facts.dims(0)?.volume()))
         .gradient(|gradient| {
             let inputs: Vec<_> = (0..gradient.input_count()).map(In).chain([Out(0), OutGrad(1)]).collect();

@@ -121,8 +121,7 @@ impl AccumulateHistogram {
         let mut totals = self.totals.lock();
         totals.resize(counts.len(), 0);
         crate::gather::accumulate(&mut totals, counts);
-        call.output(1, [totals.len()])?.copy_from_slice(&totals);
-        Ok(())
+        call.output_vector(1, &totals)
     }
 }
 

@@ -2,10 +2,10 @@
 
 use demitasse_kernels::{Epilogue, Matrix, matmul};
 use demitasse_runtime::{Arguments, Call, Registry, Result, ensure};
-use demitasse_tensor::{DType, Dim, Extents, Tensor};
+use demitasse_tensor::{DType, Extents, Tensor};
 
 use crate::gather::accumulate;
-use crate::indices::{expect_count, rows_and_width};
+use crate::inputs::{expect_count, rows_and_width, rows_of};
 
 #[derive(Arguments)]
 struct TT {
@@ -63,9 +63,7 @@ pub(crate) fn register(ops: &Registry) {
     )
     .inputs("X, b, cores")
     .run(TT::run)
-    .shape(|op, facts| {
-        facts.set(0, DType::F32, [facts.dims(0)?.first().copied().unwrap_or(Dim::UNKNOWN), op.out_sizes.volume()])
-    })
+    .shape(|op, facts| facts.set(0, DType::F32, [rows_of(facts, 0)?, op.out_sizes.volume()]))
     .example(|e| {
         let e = e.floats(&[2, 6]).floats(&[2]).floats(&[14]);
         e.with("inp_sizes", [2, 3]).with("out_sizes", [2, 1]).with("tt_ranks", [1, 2, 1])

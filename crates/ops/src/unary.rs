@@ -6,6 +6,8 @@ use demitasse_runtime::onnx::Wire;
 use demitasse_runtime::{Arguments, Call, Declare, Registry, Result, Transform};
 use demitasse_tensor::{Extents, Number};
 
+use crate::inputs::expect_count;
+
 /// Starts the declaration of an element-wise operator.
 pub(crate) trait DeclareUnary {
     /// One that is named as its arguments.
@@ -149,16 +151,8 @@ pub(crate) fn map_with(
     function: impl Fn(f32, f32) -> f32 + Sync,
 ) -> Result<()> {
     let a = call.input::<f32>(read)?;
-    let (found, wanted) = (call.dims(updated)?.volume(), a.len());
-    demitasse_runtime::ensure!(
-        found == wanted,
-        "{:?} has {found} elements, but {wanted} are wanted",
-        call.name(updated)
-    );
-    let (b, y) = match call.transform::<f32>(updated, 0)? {
-        Transform::InPlace(y) => (None, y),
-        Transform::Apart(b, y) => (Some(b), y),
-    };
+    expect_count(call, updated, a.len())?;
+    let (b, y) = source_and_target(call.transform::<f32>(updated, 0)?);
     parallel_chunks_mut(y, 1, 2, |range, y| {
         let pairs = y.iter_mut().zip(&a[range.clone()]);
         vectorized(
@@ -170,4 +164,12 @@ pub(crate) fn map_with(
         );
     });
     Ok(())
+}
+
+/// The input, unless the output holds it, and the output.
+pub(crate) fn source_and_target<T>(transform: Transform<'_, T>) -> (Option<&[T]>, &mut [T]) {
+    match transform {
+        Transform::InPlace(y) => (None, y),
+        Transform::Apart(x, y) => (Some(x), y),
+    }
 }

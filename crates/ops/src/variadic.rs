@@ -2,9 +2,11 @@
 
 use demitasse_kernels::{parallel_chunks_mut, vectorized};
 use demitasse_runtime::Port::{In, InGrad, Out, OutGrad};
-use demitasse_runtime::{Arguments, Call, Declare, Registry, Result, Transform, ensure};
+use demitasse_runtime::{Arguments, Call, Declare, Registry, Result, ensure};
 use demitasse_tensor::{Dim, Extents, Number};
 use smallvec::SmallVec;
+
+use crate::unary::source_and_target;
 
 #[derive(Arguments)]
 struct WeightedSum {
@@ -29,10 +31,7 @@ fn fold<T: Number>(
 ) -> Result<()> {
     /// Small enough that the running totals stay in the first-level cache.
     const BLOCK: usize = 2048;
-    let (first, result) = match call.transform::<T>(0, 0)? {
-        Transform::InPlace(result) => (None, result),
-        Transform::Apart(first, result) => (Some(first), result),
-    };
+    let (first, result) = source_and_target(call.transform::<T>(0, 0)?);
     parallel_chunks_mut(result, 1, 1 + others.len(), |range, result| {
         vectorized(
             #[inline(always)]

@@ -10,7 +10,7 @@ use rand::Rng;
 
 use super::append_rows;
 use crate::dictionary::Map;
-use crate::indices::expect_count;
+use crate::inputs::expect_count;
 use crate::optimizer::update::state;
 use crate::rows::{join, row_count, with_rows};
 

@@ -14,7 +14,7 @@ use demitasse_runtime::{
 };
 use demitasse_tensor::{ByteString, DType, Dim, Tensor};
 
-use crate::indices::rows_and_width;
+use crate::inputs::rows_and_width;
 use crate::rows::{join, output_runs, with_rows};
 use crate::sparse::Lengths;
 

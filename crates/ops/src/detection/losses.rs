@@ -5,8 +5,8 @@ use demitasse_runtime::{Arguments, Call, Declare, Example, Registry, Result, ens
 use demitasse_tensor::{DType, Dim, Extents};
 
 use crate::activation::{sigmoid, softplus};
-use crate::gather::checked_index;
-use crate::reshape::SCALAR;
+use crate::axes::SCALAR;
+use crate::indices::checked_index;
 
 /// Takes an element of the first input, a term of the loss, and that term's derivative by the element.
 type Term<'a> = &'a mut dyn FnMut(usize, f32, f32);
@@ -38,8 +38,7 @@ fn loss<'r, A: Arguments>(
 fn total<A>(op: &A, call: &Call<'_>, terms: fn(&A, &Call<'_>, Term<'_>) -> Result<()>) -> Result<()> {
     let mut sum = 0.0;
     terms(op, call, &mut |_, term, _| sum += f64::from(term))?;
-    call.output(0, SCALAR)?[0] = sum as f32;
-    Ok(())
+    call.output_scalar(0, sum as f32)
 }
 
 #[derive(Arguments)]

@@ -5,9 +5,10 @@ use demitasse_runtime::Port::{In, InGrad, OutGrad};
 use demitasse_runtime::{Arguments, Call, Registry, Result, ensure};
 use demitasse_tensor::{Dim, Extents};
 
-use super::{parts, per_channel, scale_and_shift};
+use super::{per_channel, scale_and_shift};
 use crate::axes::{Order, resolve_axis};
 use crate::softmax::rows_from;
+use crate::unary::source_and_target;
 
 /// The arguments of `AffineChannel`.
 #[derive(Arguments)]
@@ -23,7 +24,7 @@ impl AffineChannel {
     fn run(&self, call: &Call<'_>) -> Result<()> {
         let channels = self.order.channels(call.shape(0)?)?;
         let (scale, bias) = (per_channel(call, 1, channels.count())?, per_channel(call, 2, channels.count())?);
-        let (x, y) = parts(call.transform(0, 0)?);
+        let (x, y) = source_and_target(call.transform(0, 0)?);
         scale_and_shift(channels, x, scale, bias, y);
         Ok(())
     }
@@ -34,7 +35,7 @@ impl AffineChannel {
         ensure!(found == wanted, "it has {found:?} inputs and outputs, but this is_learnable needs {wanted:?}");
         let (channels, last) = (self.order.channels(call.shape(0)?)?, call.input_count() - 1);
         let (scale, zeros) = (per_channel(call, last, channels.count())?, Scratch::filled(channels.count(), 0.0));
-        let (dy, dx) = parts(call.transform(0, 0)?);
+        let (dy, dx) = source_and_target(call.transform(0, 0)?);
         if self.is_learnable {
             call.expect_shape(1, call.shape(0)?)?;
             let (dscale, dbias) = (call.output(1, call.shape(last)?)?, call.output(2, call.shape(last)?)?);
@@ -60,7 +61,7 @@ impl ElementwiseLinear {
     fn run(&self, call: &Call<'_>) -> Result<()> {
         let features = self.features(call)?;
         let (scale, bias) = (per_channel(call, 1, features.count())?, per_channel(call, 2, features.count())?);
-        let (x, y) = parts(call.transform(0, 0)?);
+        let (x, y) = source_and_target(call.transform(0, 0)?);
         scale_and_shift(features, x, scale, bias, y);
         Ok(())
     }
@@ -133,7 +134,7 @@ pub(super) fn register(ops: &Registry) {
         .updates(&[(1, 0)])
         .run(|op, call| {
             let channels = op.order.channels(call.shape(1)?)?;
-            let (scale, (dy, dx)) = (per_channel(call, 0, channels.count())?, parts(call.transform(1, 0)?));
+            let (scale, (dy, dx)) = (per_channel(call, 0, channels.count())?, source_and_target(call.transform(1, 0)?));
             scale_and_shift(channels, dy, scale, &Scratch::filled(channels.count(), 0.0), dx);
             Ok(())
         })

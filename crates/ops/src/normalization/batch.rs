@@ -6,8 +6,9 @@ use demitasse_runtime::onnx::{Form, Wire};
 use demitasse_runtime::{Arguments, Call, Error, Gradient, Registry, Result, ensure};
 use demitasse_tensor::{Dim, Extents};
 
-use super::{computed, parts, per_channel, scale_and_shift};
+use super::{computed, per_channel, scale_and_shift};
 use crate::axes::Order;
+use crate::unary::source_and_target;
 
 /// The arguments of `SpatialBN`.
 #[derive(Arguments)]
@@ -49,7 +50,7 @@ impl SpatialBN {
         let channels = self.order.channels(call.shape(0)?)?;
         let count = channels.count();
         let (scale, bias) = (per_channel(call, 1, count)?, per_channel(call, 2, count)?);
-        let (x, y) = parts(call.transform(0, 0)?);
+        let (x, y) = source_and_target(call.transform(0, 0)?);
         let inverse;
         let (mean, inverse) = if self.is_test {
             let variance = per_channel(call, 4, count)?;
@@ -108,7 +109,7 @@ impl SpatialBN {
         let (scale, mean, spread) =
             (per_channel(call, 1, count)?, per_channel(call, 3, count)?, per_channel(call, 4, count)?);
         let inverse = computed(count, |c| if self.is_test { self.inverse_deviation(spread[c]) } else { spread[c] });
-        let (dy, dx) = parts(call.transform(2, 0)?);
+        let (dy, dx) = source_and_target(call.transform(2, 0)?);
         let (dscale, dbias) = (call.output::<f32>(1, call.shape(1)?)?, call.output::<f32>(2, call.shape(1)?)?);
         // An empty batch has no part in the shared sums, and gets zeros from its own.
         if self.num_batches > 1 && !x.is_empty() {

@@ -8,8 +8,9 @@ use demitasse_runtime::onnx::Form;
 use demitasse_runtime::{Arguments, Call, Inference, Registry, Result, ensure};
 use demitasse_tensor::{Dim, Extents};
 
-use super::{computed, parts, per_channel, scale_and_shift};
+use super::{computed, per_channel, scale_and_shift};
 use crate::axes::Order;
+use crate::unary::source_and_target;
 
 #[derive(Arguments)]
 struct InstanceNorm {
@@ -84,7 +85,7 @@ impl Groups {
 
     fn forward(&self, call: &Call<'_>) -> Result<()> {
         let (scale, bias) = (per_channel(call, 1, self.channels)?, per_channel(call, 2, self.channels)?);
-        let (x, y) = parts(call.transform(0, 0)?);
+        let (x, y) = source_and_target(call.transform(0, 0)?);
         let (mean, inverse) = self.statistics(x.unwrap_or(y));
         let scale = computed(self.planes(), |plane| scale[plane % self.channels] * inverse[plane / self.size()]);
         let shift =

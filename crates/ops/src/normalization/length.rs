@@ -5,7 +5,7 @@ use demitasse_runtime::{Arguments, Call, Registry, Result};
 use demitasse_tensor::Number;
 
 use crate::axes::{around, resolve_axis};
-use crate::indices::expect_count;
+use crate::inputs::expect_count;
 use crate::softmax::rows_from;
 
 /// The least length that a vector counts as having, so that zeros stay zeros.

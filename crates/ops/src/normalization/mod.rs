@@ -9,7 +9,7 @@ mod local;
 mod moments;
 
 use demitasse_kernels::{Activation, Channels, Scratch};
-use demitasse_runtime::{Call, Registry, Result, Transform};
+use demitasse_runtime::{Call, Registry, Result};
 
 pub use self::affine::AffineChannel;
 pub use self::batch::SpatialBN;
@@ -37,14 +37,6 @@ fn computed(count: usize, value: impl Fn(usize) -> f32) -> Scratch {
     let mut values = Scratch::new(count);
     values.iter_mut().enumerate().for_each(|(index, slot)| *slot = value(index));
     values
-}
-
-/// The input, unless the output holds it, and the output.
-fn parts(transform: Transform<'_, f32>) -> (Option<&[f32]>, &mut [f32]) {
-    match transform {
-        Transform::InPlace(y) => (None, y),
-        Transform::Apart(x, y) => (Some(x), y),
-    }
 }
 
 fn scale_and_shift(channels: Channels, x: Option<&[f32]>, scale: &[f32], shift: &[f32], y: &mut [f32]) {

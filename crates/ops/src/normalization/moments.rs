@@ -8,7 +8,7 @@ use demitasse_tensor::{DType, Extents, Number};
 use super::{computed, per_channel, scale_and_shift};
 use crate::axes::Order;
 use crate::broadcast::Walk;
-use crate::indices::expect_count;
+use crate::inputs::expect_count;
 use crate::reduce::{Reduce, Reducer, reduced};
 
 fn moments<T: Number>(op: &Reduce, call: &Call<'_>) -> Result<()> {

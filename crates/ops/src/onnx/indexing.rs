@@ -6,7 +6,7 @@ use demitasse_tensor::{Bool, DType, Dim, Dims, by_size, contiguous_strides, fill
 use super::exact::{ADD, Exact, MAX, MIN, MUL};
 use super::{coordinates, declare, take};
 use crate::axes::resolve_axis;
-use crate::gather::checked_index;
+use crate::indices::checked_index;
 
 #[derive(Arguments)]
 struct Indexing {

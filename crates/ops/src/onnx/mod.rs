@@ -13,8 +13,6 @@ mod shapes;
 use demitasse_runtime::{Arguments, Call, Declare, Inference, Registry, Result};
 use demitasse_tensor::{Dim, Dims, Extents, Tensor, by_size};
 
-pub use shapes::Slice;
-
 pub(crate) fn register(ops: &Registry) {
     elementwise::register(ops);
     indexing::register(ops);

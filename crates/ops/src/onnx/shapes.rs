@@ -7,7 +7,7 @@ use super::exact::{ADD, Exact, MUL};
 use super::{declare, shape_or_rank};
 use crate::axes::{around, resolve_axes, resolve_axis};
 use crate::broadcast::align_numpy;
-use crate::fill::listed_dims;
+use crate::fill::{listed_dims, sizes};
 use crate::tile::broadcast;
 
 #[derive(Arguments)]
@@ -16,9 +16,8 @@ struct Reshape {
     allowzero: bool,
 }
 
-/// The arguments of `onnx::Slice`.
 #[derive(Arguments)]
-pub struct Slice {}
+struct Slice;
 
 #[derive(Arguments)]
 struct Pad {
@@ -86,17 +85,16 @@ fn reshaper<'r, A: Arguments>(
 
 /// The positions that a slice takes along one axis.
 #[derive(Clone, Copy)]
-#[allow(missing_docs)]
-pub struct Cut {
-    pub axis: usize,
-    pub first: usize,
-    pub count: Dim,
-    pub step: i64,
+struct Cut {
+    axis: usize,
+    first: usize,
+    count: Dim,
+    step: i64,
 }
 
 impl Slice {
     /// Resolves the starts, ends, axes and steps for an input of this shape.
-    pub fn cuts(dims: &[Dim], [starts, ends, axes, steps]: [&[i64]; 4]) -> Result<Vec<Cut>> {
+    fn cuts(dims: &[Dim], [starts, ends, axes, steps]: [&[i64]; 4]) -> Result<Vec<Cut>> {
         let lengths = [starts, ends, axes, steps].map(<[i64]>::len);
         ensure!(lengths == [axes.len(); 4], "the starts, ends, axes and steps have the lengths {lengths:?}");
         ensure!(resolve_axes(axes, dims.len())?.len() == axes.len(), "the axes {axes:?} name one twice");
@@ -201,11 +199,6 @@ impl Pad {
         }
         Ok(call.output_value(0)?.make_tensor().copy_from(&x)?)
     }
-}
-
-fn sizes(listed: &[i64]) -> Result<Dims> {
-    ensure!(listed.iter().all(|&size| size >= 0), "the shape {listed:?} has a negative size");
-    Ok(listed.iter().map(|&size| Dim::from(size as usize)).collect())
 }
 
 /// The first value, the step and the length of a range.

@@ -7,6 +7,8 @@ use demitasse_runtime::{
 };
 use demitasse_tensor::DType;
 
+use crate::axes::SCALAR;
+
 /// The factor on the base rate, by the number of the iteration.
 type Schedule = Box<dyn Fn(f64) -> f64 + Send + Sync>;
 
@@ -225,11 +227,10 @@ pub(super) fn register(ops: &Registry) {
     .outputs("lr")
     .on_host(&[0], &[])
     .no_gradient()
-    .shape(|_, facts| facts.set(0, DType::F32, [0usize; 0]))
+    .shape(|_, facts| facts.set(0, DType::F32, SCALAR))
     .run(|op, call| {
         let factor = op.policy.0(super::iteration(call, 0)? as f64);
-        call.output(0, [0usize; 0])?.fill((f64::from(op.base_lr) * factor) as f32);
-        Ok(())
+        call.output_scalar(0, (f64::from(op.base_lr) * factor) as f32)
     })
     .example(|example| example.values(&[1], &[7i64]).with("base_lr", -0.1f32).with("policy", "cosine"));
 }

@@ -6,7 +6,8 @@ use demitasse_tensor::{DType, Tensor};
 
 use super::squared_norm;
 use super::update::state;
-use crate::indices::{Indices, expect_count, rows_and_width};
+use crate::indices::Indices;
+use crate::inputs::{expect_count, rows_and_width};
 
 #[derive(Arguments)]
 struct Lars {

@@ -5,7 +5,7 @@ use demitasse_tensor::{DType, Number, f16};
 
 use super::adagrad::{Adagrad, RowWiseSparseAdagrad};
 use super::update::Update;
-use crate::indices::{expect_count, rows_and_width};
+use crate::inputs::{expect_count, rows_and_width};
 use crate::sparse::Lengths;
 
 #[derive(Arguments)]

@@ -5,7 +5,8 @@ use std::collections::HashMap;
 use demitasse_runtime::{Arguments, Call, Registry, Result, ensure, fail};
 use demitasse_tensor::{DType, Dim, filled_vec};
 
-use crate::indices::{Indices, expect_count};
+use crate::indices::Indices;
+use crate::inputs::{expect_count, rows_of};
 
 /// The label that stands between a CTC model's outputs.
 const BLANK: i32 = 0;
@@ -38,9 +39,7 @@ fn sequences<'a>(call: &Call<'a>) -> Result<Vec<Vec<&'a [f32]>>> {
 fn write_labels(call: &Call<'_>, found: &[Vec<i32>]) -> Result<()> {
     let lengths = call.output::<i32>(0, [found.len()])?;
     lengths.iter_mut().zip(found).for_each(|(length, labels)| *length = labels.len() as i32);
-    let labels = found.concat();
-    call.output(1, [labels.len()])?.copy_from_slice(&labels);
-    Ok(())
+    call.output_vector(1, &found.concat())
 }
 
 #[derive(Arguments)]
@@ -216,7 +215,7 @@ pub(super) fn register(ops: &Registry) {
         .inputs("scores, transitions")
         .outputs("path")
         .run(|(), call| viterbi(call))
-        .shape(|(), facts| facts.set(0, DType::I32, [facts.dims(0)?.first().copied().unwrap_or(Dim::UNKNOWN)]))
+        .shape(|(), facts| facts.set(0, DType::I32, [rows_of(facts, 0)?]))
         .example(|e| e.floats(&[4, 3]).floats(&[3, 3]));
 
     ops.declare_as::<()>("SwapBestPath", "Swaps the best score of each step with that of the path's label.")

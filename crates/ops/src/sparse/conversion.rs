@@ -6,8 +6,9 @@ use demitasse_runtime::onnx::{Form, Wire};
 use demitasse_runtime::{Arguments, Call, Declare, Example, Inference, Registry, Result, ensure, fail};
 use demitasse_tensor::{DType, Dim, Tensor};
 
-use super::{Lengths, expect_vector, fill_counts, forms, output_counts, rows_of};
-use crate::indices::{Indices, rows_and_width};
+use super::{Lengths, fill_counts, forms, output_counts};
+use crate::indices::Indices;
+use crate::inputs::{expect_vector, rows_and_width, rows_of};
 
 #[derive(Arguments)]
 struct LengthsToOffsets {

@@ -8,8 +8,9 @@ use demitasse_runtime::Port::{In, InGrad, OutGrad};
 use demitasse_runtime::{Arguments, Call, Example, Registry, Result, ensure, fail};
 use demitasse_tensor::{Bool, DType, Dim, Dims, Shape, by_size};
 
-use super::{Lengths, expect_vector, rows_of};
-use crate::indices::{Indices, expect_count};
+use super::Lengths;
+use crate::indices::Indices;
+use crate::inputs::{expect_count, expect_vector, matrix, rows_of};
 use crate::picking::{pick_rows, with_front};
 
 /// Where each id of the second input lies in a matrix with a row for each of the first input's lists.
@@ -17,13 +18,6 @@ fn cells<'a>(call: &Call<'a>, width: usize) -> Result<(usize, impl Iterator<Item
     expect_vector(call, 1)?;
     let (lengths, columns) = (Lengths::covering(call, 0, 1)?, Indices::below(call, 1, width)?);
     Ok((lengths.count(), lengths.owners().zip(columns.iter()).map(move |(row, column)| row * width + column)))
-}
-
-fn matrix_width(call: &Call<'_>, input: usize) -> Result<usize> {
-    match call.shape(input)? {
-        &[_, width] => Ok(width),
-        _ => fail!("{:?} is {}, but a matrix is wanted", call.name(input), call.describe(input)),
-    }
 }
 
 #[derive(Arguments)]
@@ -36,7 +30,7 @@ struct BatchSparseToDense {
 
 impl BatchSparseToDense {
     fn run(&self, call: &Call<'_>) -> Result<()> {
-        let like = (call.input_count() == 4).then(|| matrix_width(call, 3)).transpose()?;
+        let like = (call.input_count() == 4).then(|| matrix(call, 3)).transpose()?.map(|[_, width]| width);
         let width = match (usize::try_from(self.dense_last_dim).ok(), like) {
             (Some(width), Some(like)) if width != like => {
                 fail!("dense_last_dim is {width}, but the last input has {like} columns")
@@ -157,7 +151,7 @@ pub(super) fn register(ops: &Registry) {
         .inputs("lengths, ids, dense")
         .shape(|(), facts| facts.set(0, facts.dtype(2)?, [rows_of(facts, 1)?]))
         .run(|(), call| {
-            let width = matrix_width(call, 2)?;
+            let [_, width] = matrix(call, 2)?;
             let (rows, cells) = cells(call, width)?;
             call.expect_shape(2, [rows, width])?;
             pick_rows(call, (2, 2), (0, call.shape(1)?), cells.map(Some)).map(drop)

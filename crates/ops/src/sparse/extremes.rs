@@ -7,8 +7,9 @@ use demitasse_runtime::Port::{In, InGrad, Out, OutGrad};
 use demitasse_runtime::{Call, Registry, Result, ensure};
 use demitasse_tensor::{DType, Dim};
 
-use super::{Lengths, expect_vector, forms, rows_of, runs_of, set_rows};
-use crate::indices::{Indices, expect_count, rows_and_width};
+use super::{Lengths, forms, runs_of, set_rows};
+use crate::indices::Indices;
+use crate::inputs::{expect_count, expect_vector, rows_and_width, rows_of};
 use crate::rows::with_rows;
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -6,11 +6,11 @@
 use std::ops::Range;
 
 use demitasse_runtime::Port::{In, InGrad, OutGrad};
-use demitasse_runtime::{Arguments, Call, Example, Gradient, Inference, Registry, Result, ensure, fail};
+use demitasse_runtime::{Arguments, Call, Example, Gradient, Inference, Registry, Result, ensure};
 use demitasse_tensor::{Bool, DType, Dim, Tensor};
 
-use super::{Lengths, output_counts, rows_of, runs_of, set_rows};
-use crate::indices::expect_count;
+use super::{Lengths, output_counts, runs_of, set_rows};
+use crate::inputs::{expect_count, matrix, rows_of};
 use crate::picking::pick_rows;
 use crate::rows::copy_runs;
 
@@ -265,9 +265,7 @@ impl Kind {
 }
 
 fn merge_dense(op: &Features, call: &Call<'_>) -> Result<()> {
-    let (&[examples, width], presence) = (call.shape(0)?, call.input::<Bool>(1)?) else {
-        fail!("{:?} is {}, but a matrix is wanted", call.name(0), call.describe(0));
-    };
+    let ([examples, width], presence) = (matrix(call, 0)?, call.input::<Bool>(1)?);
     call.expect_shape(1, [examples, width])?;
     ensure!(op.feature_ids.len() == width, "there are {} feature_ids for {width} features", op.feature_ids.len());
     let cells: Vec<_> = (0..presence.len()).filter(|&cell| presence[cell].get()).collect();

@@ -3,10 +3,7 @@
 use demitasse_runtime::onnx::{Form, Wire};
 use demitasse_tensor::{DType, Tensor};
 
-/// The shape that makes a vector broadcast along the rows of a tensor of this rank.
-pub(super) fn column(rank: usize) -> impl Iterator<Item = i64> {
-    [-1].into_iter().chain(std::iter::repeat_n(1, rank.saturating_sub(1)))
-}
+use crate::axes::column_shape;
 
 fn add_at<'f, 'a>(form: &'f Form<'a>, zero: Tensor, [shape, places, values]: [Wire<'f, 'a>; 3]) -> Wire<'f, 'a> {
     let zeros = form.constant(zero).combine("Expand", shape);
@@ -45,7 +42,7 @@ pub(super) fn reduce<'f, 'a>(
         return totals;
     }
     let sizes = tally(form, numbers, count).combine("Max", form.integers([1]));
-    totals.combine("Div", sizes.cast(DType::F32).reshape(column(rank)))
+    totals.combine("Div", sizes.cast(DType::F32).reshape(column_shape(rank)))
 }
 
 /// [`reduce`], over lists.

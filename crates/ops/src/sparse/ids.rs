@@ -7,8 +7,8 @@ use demitasse_tensor::{DType, Dim, Number};
 use rand::Rng;
 
 use super::rowwise::PrunedRows;
-use super::{Lengths, expect_vector, output_counts, output_ids, rows_of};
-use crate::indices::{expect_count, rows_and_width};
+use super::{Lengths, output_counts, output_ids};
+use crate::inputs::{expect_count, expect_vector, matrix, rows_and_width, rows_of};
 
 /// Lists in the making.
 #[derive(Default)]
@@ -49,9 +49,7 @@ fn merge(call: &Call<'_>) -> Result<()> {
 
 fn nonzero(call: &Call<'_>) -> Result<()> {
     let (values, mut lists) = (call.input::<f32>(0)?, Lists::default());
-    let &[rows, width] = values.shape else {
-        fail!("{:?} is {}, but a matrix is wanted", call.name(0), call.describe(0))
-    };
+    let [rows, width] = matrix(call, 0)?;
     for row in 0..rows {
         lists.push(
             (0..width).filter(|column| (values[row * width + column] + 0.5) as i64 != 0).map(|column| column as i64),

@@ -4,9 +4,11 @@ use demitasse_runtime::Port::{In, InGrad, Named, Out, OutGrad};
 use demitasse_runtime::{Arguments, Call, Registry, Result, ensure, fail};
 use demitasse_tensor::{DType, Dim, Dims, Number};
 
-use super::{Lengths, expect_vector, forms, rows_of, runs_of, set_rows};
+use super::{Lengths, forms, runs_of, set_rows};
 use crate::concat::Concat;
-use crate::indices::{Indices, expect_count, rows_and_width};
+use crate::indices::Indices;
+use crate::inputs::{expect_count, expect_vector, rows_and_width, rows_of};
+use crate::ranking::largest;
 use crate::rows::{output_runs, with_rows};
 
 #[derive(Arguments)]
@@ -48,12 +50,9 @@ impl LengthsTopK {
         let (lengths, data) = (Lengths::covering(call, 1, 0)?, call.input::<f32>(0)?);
         let shape = [lengths.count(), self.k];
         let (values, positions) = (call.output::<f32>(0, shape)?, call.output::<i32>(1, shape)?);
-        let mut order = Vec::new();
         for (list, run) in lengths.runs().enumerate() {
             let items = &data[run];
-            order.clear();
-            order.extend(0..items.len());
-            order.sort_by(|&a, &b| (items[b] + 0.0).total_cmp(&(items[a] + 0.0)));
+            let order = largest(items, self.k);
             for rank in 0..self.k {
                 let at = list * self.k + rank;
                 (values[at], positions[at]) = order.get(rank).map_or((0.0, -1), |&item| (items[item], item as i32));

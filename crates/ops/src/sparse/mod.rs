@@ -20,7 +20,8 @@ use std::ops::Range;
 use demitasse_runtime::{Call, Inference, Registry, Result, ensure};
 use demitasse_tensor::{DType, Dim};
 
-use crate::indices::{Indices, rows_and_width};
+use crate::indices::Indices;
+use crate::inputs::{expect_vector, rows_and_width};
 
 /// The checked lengths of a batch of lists.
 #[derive(Clone, Copy)]
@@ -71,16 +72,6 @@ fn runs_of(lengths: impl Iterator<Item = usize> + Clone) -> impl Iterator<Item =
     })
 }
 
-fn expect_vector(call: &Call<'_>, input: usize) -> Result<()> {
-    ensure!(
-        call.shape(input)?.len() == 1,
-        "{:?} is {}, but a vector is wanted",
-        call.name(input),
-        call.describe(input)
-    );
-    Ok(())
-}
-
 /// Writes a vector of `count` lengths, offsets or numbers as int32.
 fn output_counts(call: &Call<'_>, output: usize, count: usize, values: impl IntoIterator<Item = usize>) -> Result<()> {
     fill_counts(call.output(output, [count])?, values)
@@ -97,11 +88,6 @@ fn fill_counts(target: &mut [i32], values: impl IntoIterator<Item = usize>) -> R
 /// Writes a vector of ids, in the integer type `dtype`.
 fn output_ids(call: &Call<'_>, output: usize, dtype: DType, ids: &[i64]) -> Result<()> {
     Ok(call.output_tensor(output, dtype, [ids.len()])?.convert_from(&demitasse_tensor::Tensor::vector(ids))?)
-}
-
-/// The number of rows of an input, as far as it is known.
-fn rows_of(facts: &Inference<'_>, input: usize) -> Result<Dim> {
-    Ok(facts.dims(input)?.first().copied().unwrap_or(Dim::UNKNOWN))
 }
 
 /// States that an output is some number of an input's rows.

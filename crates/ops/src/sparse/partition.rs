@@ -4,8 +4,9 @@ use demitasse_runtime::Port::{In, InGrad, Named, OutGrad};
 use demitasse_runtime::{Arguments, Call, Example, Inference, Registry, Result, ensure};
 use demitasse_tensor::{DType, Dim, Extents};
 
-use super::{Lengths, output_counts, output_ids, rows_of};
-use crate::indices::{Indices, rows_and_width};
+use super::{Lengths, output_counts, output_ids};
+use crate::indices::Indices;
+use crate::inputs::{rows_and_width, rows_of};
 use crate::picking::{pick_rows, with_front};
 use crate::rows::copy_runs;
 

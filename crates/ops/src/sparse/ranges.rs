@@ -6,8 +6,8 @@ use demitasse_runtime::{Arguments, Call, Registry, Result, ensure, fail};
 use demitasse_tensor::{DType, Dim};
 use parking_lot::Mutex;
 
-use super::{expect_vector, output_counts, rows_of};
-use crate::indices::expect_count;
+use super::output_counts;
+use crate::inputs::{expect_count, expect_vector, rows_of};
 use crate::picking::pick_rows;
 use crate::rows::output_runs;
 

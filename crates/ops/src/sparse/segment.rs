@@ -7,10 +7,12 @@ use demitasse_kernels::{parallel_chunks_mut, prefetch, vectorized};
 use demitasse_runtime::Port::{In, InGrad, Named, OutGrad};
 use demitasse_runtime::onnx::Form;
 use demitasse_runtime::{Arguments, Call, Example, Grad, Gradient, Registry, Result, ensure, read_argument};
-use demitasse_tensor::{DType, Dim, Extents, Number, f16};
+use demitasse_tensor::{DType, Dim, Extents, Number, f16, filled_vec};
 
-use super::{Lengths, expect_vector, forms, rows_of};
-use crate::indices::{Indices, PREFETCH_DISTANCE, expect_count, rows_and_width};
+use super::{Lengths, forms};
+use crate::axes::column_shape;
+use crate::indices::{Indices, PREFETCH_DISTANCE};
+use crate::inputs::{expect_count, expect_vector, rows_and_width, rows_of};
 use crate::rows::with_rows;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -83,8 +85,7 @@ impl<'a> Groups<'a> {
         };
         let mut sizes = Vec::new();
         if kind.reducer == Reducer::Mean && kind.grouping != Grouping::Lengths {
-            ensure!(sizes.try_reserve_exact(count).is_ok(), "there is no memory for {count} segments");
-            sizes.resize(count, 0);
+            sizes = filled_vec(count, 0)?;
             values.iter().for_each(|group| sizes[group] += 1);
         }
         Ok(Self { kind, values, count, rows, weights, sizes })
@@ -283,7 +284,7 @@ impl Kind {
         }
         rows = rows.cast(DType::F32);
         if self.is_weighted() {
-            rows = rows.combine("Mul", form.input(1).reshape(forms::column(rank)));
+            rows = rows.combine("Mul", form.input(1).reshape(column_shape(rank)));
         }
         let (given, is_mean) = (form.input(self.groups_input()), self.reducer == Reducer::Mean);
         if self.grouping == Grouping::Lengths {
@@ -309,7 +310,7 @@ impl Kind {
         let by_lengths = self.grouping == Grouping::Lengths;
         if self.reducer == Reducer::Mean {
             let sizes = if by_lengths { groups } else { forms::tally(form, groups, dy.sizes(0..1)) };
-            dy = dy / sizes.cast(DType::F32).reshape(forms::column(rank));
+            dy = dy / sizes.cast(DType::F32).reshape(column_shape(rank));
         }
         let rows = match by_lengths {
             true => form.output_dims(0)?[0]
@@ -318,7 +319,7 @@ impl Kind {
                 .fold(dy.combine("RepeatRows", groups), |node, rows| node.with("rows", rows)),
             false => dy.combine("Gather", groups),
         };
-        form.set(0, if self.is_weighted() { rows * form.input(0).reshape(forms::column(rank)) } else { rows })
+        form.set(0, if self.is_weighted() { rows * form.input(0).reshape(column_shape(rank)) } else { rows })
     }
 
     fn example(self, mut example: Example) -> Example {
@@ -360,7 +361,7 @@ impl Kind {
                 facts.set(0, DType::F32, with_rows(facts.dims(0)?, count)?)
             })
             .flops(move |_, facts| {
-                let rows = facts.dims(self.indices_input().unwrap_or(0))?.first().copied().unwrap_or(Dim::UNKNOWN);
+                let rows = rows_of(facts, self.indices_input().unwrap_or(0))?;
                 Ok(with_rows(facts.dims(0)?, rows)?
                     .volume()
                     .map(|count| count.checked_mul(1 + usize::from(self.is_weighted()))))
@@ -392,7 +393,7 @@ impl Kind {
                 let rows = match self.grouping {
                     Grouping::Lengths if self.is_weighted() => facts.dims(0)?.volume(),
                     Grouping::Lengths if facts.input_count() < 3 => Dim::UNKNOWN,
-                    _ => facts.dims(facts.input_count() - 1)?.first().copied().unwrap_or(Dim::UNKNOWN),
+                    _ => rows_of(facts, facts.input_count() - 1)?,
                 };
                 facts.set(0, DType::F32, with_rows(facts.dims(dy)?, rows)?)?;
                 if with_weights { facts.set(1, DType::F32, [facts.dims(0)?.volume()]) } else { Ok(()) }

@@ -5,8 +5,9 @@ use demitasse_runtime::Port::{In, InGrad, Out, OutGrad};
 use demitasse_runtime::{Arguments, Call, Registry, Result, ensure, fail};
 use demitasse_tensor::{DType, Dim};
 
-use super::{Lengths, expect_vector, rows_of};
-use crate::indices::{Indices, expect_count};
+use super::Lengths;
+use crate::indices::Indices;
+use crate::inputs::{expect_count, expect_vector, rows_of};
 
 #[derive(Arguments)]
 struct TTSparseLengthsSum {

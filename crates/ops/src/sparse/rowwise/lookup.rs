@@ -6,9 +6,11 @@ use demitasse_runtime::{Call, Example, Inference, Registry, Result, ensure, fail
 use demitasse_tensor::{DType, Dim, Dims, Extents, Tensor};
 
 use super::{Layout, Table, Tail};
-use crate::indices::{Indices, PREFETCH_DISTANCE, expect_count};
+use crate::axes::column_shape;
+use crate::indices::{Indices, PREFETCH_DISTANCE};
+use crate::inputs::{expect_count, expect_vector, rows_of};
 use crate::rows::with_rows;
-use crate::sparse::{Lengths, expect_vector, forms, rows_of};
+use crate::sparse::{Lengths, forms};
 
 /// The rows that ids pick from a table, from which some rows may have been pruned.
 #[derive(Clone, Copy)]
@@ -146,7 +148,7 @@ impl Lookup {
             _ => self.layout.decoded(form, pick(0)),
         };
         if self.is_weighted {
-            rows = rows.combine("Mul", form.input(1).reshape(forms::column(rank)));
+            rows = rows.combine("Mul", form.input(1).reshape(column_shape(rank)));
         }
         form.set(0, forms::reduce_lists(form, (rows, rank), form.input(ids + 1), self.is_mean))
     }
@@ -196,7 +198,7 @@ impl Lookup {
 
 /// The ONNX form of decoding codes whose scales and biases are apart.
 fn scaled<'f, 'a>(form: &'f Form<'a>, codes: Wire<'f, 'a>, pairs: Wire<'f, 'a>, rank: usize) -> Wire<'f, 'a> {
-    let part = |column| pairs.combine("Gather", form.integers([column])).with("axis", 1).reshape(forms::column(rank));
+    let part = |column| pairs.combine("Gather", form.integers([column])).with("axis", 1).reshape(column_shape(rank));
     codes.cast(DType::F32).combine("Mul", part(0)).combine("Add", part(1))
 }
 

@@ -9,7 +9,7 @@ use demitasse_runtime::{Call, Example, Registry, Result, fail};
 use demitasse_tensor::{DType, Dim, Tensor, f16};
 pub(super) use lookup::PrunedRows;
 
-use crate::indices::rows_and_width;
+use crate::inputs::rows_and_width;
 
 /// Where the scale and the bias of a row are.
 #[derive(Clone, Copy, PartialEq)]

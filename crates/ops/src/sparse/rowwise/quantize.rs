@@ -5,8 +5,7 @@ use demitasse_runtime::{Call, Registry, Result, ensure, fail};
 use demitasse_tensor::{DType, Dim, Dims, f16};
 
 use super::{Layout, Tail};
-use crate::indices::rows_and_width;
-use crate::sparse::rows_of;
+use crate::inputs::{expect_dtype, rows_and_width, rows_of};
 
 /// Keeps the inverse of a row's span finite.
 pub(super) const EPSILON: f32 = 1e-8;
@@ -108,9 +107,7 @@ impl Quantizer {
     }
 
     fn run(self, call: &Call<'_>, dtype: DType) -> Result<()> {
-        if call.dtype(0)? != dtype {
-            return Err(call.wrong_dtype(0, &[dtype]));
-        }
+        expect_dtype(call, 0, dtype)?;
         let table = call.output_tensor(0, DType::U8, self.table_dims(call.dims(0)?)?)?;
         let (values, last) = (call.tensor(0)?.cast(DType::F32)?, table.rank() - 1);
         let (width, stride, values) = (values.shape()[last], table.shape()[last], values.as_slice::<f32>()?);

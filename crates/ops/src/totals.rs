@@ -9,7 +9,7 @@ use demitasse_runtime::{Arguments, Call, Object, Registry, Result, ensure, fail}
 use demitasse_tensor::{ByteString, DType};
 use parking_lot::Mutex;
 
-use crate::indices::expect_count;
+use crate::inputs::expect_count;
 
 #[derive(Default)]
 struct StatRegistry(Mutex<BTreeMap<ByteString, Arc<AtomicI64>>>);
