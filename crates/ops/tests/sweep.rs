@@ -170,6 +170,24 @@ fn wrong_inputs_are_errors_and_not_panics() {
 }
 
 #[test]
+fn wrong_arguments_are_errors_and_not_panics() {
+    sweep(|declaration, example| {
+        for name in declaration.arguments().iter().map(|argument| argument.name) {
+            let given = example.definition.argument(name).map_or(0, |argument| argument.ints.len());
+            for value in [i64::MIN, -7, 0, 40] {
+                let list = vec![value; given.max(1)];
+                for definition in [seeded(example).with(name, value), seeded(example).with(name, list)] {
+                    let error = run(example, &definition, &example.inputs).err().map(|error| error.to_string());
+                    let fault = error.filter(|error| error.contains("internal error"));
+                    ensure!(fault.is_none(), "with {name}={value}: {}", fault.unwrap_or_default());
+                }
+            }
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn gradients_agree_with_finite_differences() {
     sweep(|declaration, example| {
         if declaration.has_gradient() && example.is_differentiable {
