@@ -77,6 +77,11 @@ fn what_cannot_be_done_is_an_error() {
         (operator("PrependDim", 1, 1).with("dim_size", 0), vec![counting(&[2])], "must be positive"),
         (operator("UniqueUniformFill", 0, 1).with("shape", [2]).with("max", HUGE), vec![], "must fit int32"),
         (operator("Int8Slice", 1, 1).with("dim", 1), vec![counting(&[2, 2])], "start_idx"),
+        (
+            operator("LengthsTile", 2, 1),
+            vec![filled(&[1 << 15, 4], 0.0), Tensor::vector(&[i32::MAX - 1; 1 << 15])],
+            "memory",
+        ),
         (beams, vec![filled(&[1, 1, 2], 0.5)], "memory"),
         (operator("onnx::GatherND", 2, 1), vec![filled(&[1, 1 << 24], 0.0), rows], "memory"),
     ];

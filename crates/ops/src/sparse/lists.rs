@@ -8,6 +8,7 @@ use super::{Lengths, forms, runs_of, set_rows};
 use crate::concat::Concat;
 use crate::indices::Indices;
 use crate::inputs::{expect_count, expect_vector, rows_and_width, rows_of};
+use crate::picking::pick_rows;
 use crate::ranking::largest;
 use crate::rows::{output_runs, with_rows};
 
@@ -126,7 +127,8 @@ pub(super) fn register(ops: &Registry) {
         .shape(|(), facts| set_rows(facts, 0, 0, Dim::UNKNOWN))
         .run(|(), call| {
             expect_count(call, 1, rows_and_width(call, 0)?.0)?;
-            output_runs(call, 0, call.tensor(0)?, Lengths::of(call, 1)?.owners().map(|row| row..row + 1))
+            let lengths = Lengths::of(call, 1)?;
+            pick_rows(call, (0, 1), (0, &[lengths.total()]), lengths.owners().map(Some)).map(drop)
         })
         .gradient(|gradient| gradient.add("LengthsSum", &[OutGrad(0), In(1)], &[InGrad(0)]).map(drop))
         .onnx(|(), form| form.set(0, form.input(0).combine("Gather", forms::owners(form, form.input(1)))))
