@@ -3,11 +3,12 @@
 use std::borrow::Cow;
 use std::time::{Duration, Instant};
 
-use demitasse_kernels::{Images, Order, pool, transpose};
+use demitasse_kernels::{Images, Order, pool, run_chain, transpose};
 use demitasse_runtime::{Error, Result, Value, guarded, interrupt};
 use demitasse_tensor::{DType, Tensor};
 use smallvec::SmallVec;
 
+use crate::chain;
 use crate::graph::{Action, Id, Step};
 use crate::plan::{Home, Plan};
 use crate::route::{self, Feed, Run};
@@ -173,18 +174,22 @@ impl Memory<'_> {
         let (batch, channels) = (shape[0], shape[shape.len() - 1]);
         let target = Target { pixels: buffer.as_mut_slice()?, offset: place.offset, channels, stride: place.stride };
         let addend = || step.inputs.get(1).map(|&addend| self.source(addend)).transpose();
+        let input = || match step.action.reads_planes() {
+            true => Ok(Images::dense(self.source(first)?.data, batch, self.shape(first)[1], Order::ChannelsFirst)),
+            false => self.images(first),
+        };
         match &step.action {
             Action::Transpose { rows, columns } => transpose(self.source(first)?.data, target.pixels, *rows, *columns),
+            Action::Chain(actions) => {
+                let links = chain::links(actions, addend()?).ok_or_else(|| Error::new("a chain is broken"))?;
+                run_chain(&links, input()?, target.images(batch));
+            }
             Action::Conv(conv, tail) => {
-                let input = match conv.planar_input {
-                    true => Images::dense(self.source(first)?.data, batch, self.shape(first)[1], Order::ChannelsFirst),
-                    false => self.images(first)?,
-                };
                 let packed = conv.packed.as_ref().ok_or_else(|| Error::new("the weights were not packed"))?;
-                packed.run(&conv.window, input, target.images(batch), &tail.epilogue(addend()?));
+                packed.run(&conv.window, input()?, target.images(batch), &tail.epilogue(addend()?));
             }
             Action::Pointwise(tail) => tail.apply(self.source(first)?, addend()?, target),
-            Action::Pool(pooling, window) => pool(*pooling, window, self.images(first)?, target.images(batch)),
+            Action::Pool(pooling, window) => pool(*pooling, window, input()?, target.images(batch)),
             Action::Route(_) => {
                 let feed = |&input: &Id| match self.plan.operands[input].place {
                     own if own.root == place.root => Ok(Feed::Within(own.offset)),

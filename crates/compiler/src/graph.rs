@@ -29,6 +29,9 @@ pub(crate) enum Action {
     Pointwise(Tail),
     Pool(Pooling, Box<Window>),
     Route(Route),
+    /// Convolutions and poolings that are run in strips, each with the channels that it writes. A second input is
+    /// added to the last one's result.
+    Chain(Vec<(Action, usize)>),
 }
 
 pub(crate) struct Conv {
@@ -49,6 +52,17 @@ pub(crate) struct Step {
     /// The operators that it stands for, at least one.
     pub operators: Vec<Arc<Operator>>,
     pub flops: usize,
+}
+
+impl Action {
+    /// Whether the first input has the channels first.
+    pub fn reads_planes(&self) -> bool {
+        match self {
+            Self::Conv(conv, _) => conv.planar_input,
+            Self::Chain(links) => links[0].0.reads_planes(),
+            _ => false,
+        }
+    }
 }
 
 impl Step {
@@ -87,6 +101,11 @@ impl Graph {
     /// The size of the last axis.
     pub fn channels(&self, id: Id) -> usize {
         self.shape(id).and_then(<[usize]>::last).copied().unwrap_or(1)
+    }
+
+    /// The number of images that a step writes.
+    pub fn batch(&self, step: &Step) -> usize {
+        step.outputs.first().and_then(|&output| self.shape(output)?.first().copied()).unwrap_or(1)
     }
 
     /// The position of the step that writes each value.

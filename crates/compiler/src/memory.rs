@@ -4,7 +4,7 @@ use crate::graph::{Action, Graph, Id, Step};
 use crate::route::Run;
 
 /// How a value lies within another.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 enum Nesting {
     /// It is all of the other, in another shape.
     Whole(Id),
@@ -24,11 +24,8 @@ pub(crate) struct Place {
 pub(crate) fn place(graph: &mut Graph) -> Vec<Place> {
     let mut must_be_dense = vec![false; graph.values.len()];
     for step in &graph.steps {
-        let dense_inputs = match &step.action {
-            Action::Conv(conv, _) => usize::from(conv.planar_input),
-            _ if step.takes_strides() => 0,
-            _ => step.inputs.len(),
-        };
+        let dense_inputs =
+            if step.takes_strides() { usize::from(step.action.reads_planes()) } else { step.inputs.len() };
         step.inputs[..dense_inputs].iter().for_each(|&input| must_be_dense[input] = true);
     }
     graph.outputs.iter().for_each(|&output| must_be_dense[output] = true);
@@ -44,9 +41,13 @@ pub(crate) fn place(graph: &mut Graph) -> Vec<Place> {
     let writers = graph.writers();
     for step in graph.steps.iter().rev() {
         let Action::Route(route) = &step.action else { continue };
-        for (part, offset) in route.parts(graph).unwrap_or_default() {
+        let (parts, output) = (route.parts(graph).unwrap_or_default(), step.outputs[0]);
+        if !must_be_dense[output] && nestings[output].is_none() {
+            nestings[output] = common_nesting(&parts, &nestings);
+        }
+        for (part, offset) in parts {
             if !must_be_dense[part] && writers[part].is_some_and(|writer| graph.steps[writer].takes_strides()) {
-                nestings[part].get_or_insert(Nesting::Channels(step.outputs[0], offset));
+                nestings[part].get_or_insert(Nesting::Channels(output, offset));
             }
         }
     }
@@ -60,6 +61,13 @@ pub(crate) fn place(graph: &mut Graph) -> Vec<Place> {
         }
     }
     (0..graph.values.len()).map(|id| resolve(graph, &nestings, id)).collect()
+}
+
+/// Where a concatenation lies already, if a later one has put its parts side by side.
+fn common_nesting(parts: &[(Id, usize)], nestings: &[Option<Nesting>]) -> Option<Nesting> {
+    let Nesting::Channels(outer, start) = nestings[parts.first()?.0]? else { return None };
+    let lines_up = |&(part, offset): &(Id, usize)| nestings[part] == Some(Nesting::Channels(outer, start + offset));
+    parts.iter().all(lines_up).then_some(Nesting::Channels(outer, start))
 }
 
 fn as_nesting(step: &Step, must_be_dense: &[bool]) -> Option<Nesting> {

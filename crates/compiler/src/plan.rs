@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use crate::graph::{Action, Conv, Graph, Step};
 use crate::memory::Place;
 use crate::route::Run;
-use crate::{fuse, memory, route};
+use crate::{chain, fuse, memory, route};
 
 /// Where a value's buffer is during a run.
 #[derive(Clone)]
@@ -45,20 +45,14 @@ impl Plan {
         route::compose(&mut graph);
         graph.remove_dead_steps();
         fuse::fuse(&mut graph);
+        packings.pack_all(&mut graph)?;
+        chain::join(&mut graph);
         let places = memory::place(&mut graph);
 
         let mut copies = Vec::new();
         for mut step in std::mem::take(&mut graph.steps) {
             let mut runs = Vec::new();
             match &mut step.action {
-                Action::Conv(conv, tail) => {
-                    conv.packed = Some(packings.get(
-                        Arc::as_ptr(&step.operators[0]).addr(),
-                        conv,
-                        graph.shape(step.outputs[0]).map_or(1, |shape| shape[0]),
-                        tail.scale.take(),
-                    )?);
-                }
                 Action::Pointwise(tail) => tail.complete(graph.channels(step.outputs[0])),
                 Action::Route(route) => {
                     let moved = |place: Place, by| Place { offset: place.offset + by, ..place };
@@ -103,6 +97,16 @@ struct Packing {
 }
 
 impl Packings {
+    fn pack_all(&self, graph: &mut Graph) -> Result<()> {
+        for position in 0..graph.steps.len() {
+            let batch = graph.batch(&graph.steps[position]);
+            if let Step { action: Action::Conv(conv, tail), operators, .. } = &mut graph.steps[position] {
+                conv.packed = Some(self.get(Arc::as_ptr(&operators[0]).addr(), conv, batch, tail.scale.take())?);
+            }
+        }
+        Ok(())
+    }
+
     fn get(&self, key: usize, conv: &Conv, batch: usize, scale: Option<Vec<f32>>) -> Result<Arc<PackedConv>> {
         let (version, mut all) = (version(&conv.weights), self.0.lock());
         let known = all.entry(key).or_default();

@@ -89,8 +89,24 @@ pub(crate) fn copy(runs: &[Run], feeds: &[Feed<'_>], target: Target<'_>) {
     let Target { pixels, offset, channels, stride } = target;
     parallel_chunks_mut(pixels, stride, 4 * channels, |range, pixels| {
         for (first, block) in range.step_by(BLOCK).zip(pixels.chunks_mut(BLOCK * stride)) {
-            for &Run { input, from, to, step, length } in runs {
+            let mut runs = runs.iter().peekable();
+            while let Some(&Run { input, from, to, step, length }) = runs.next() {
+                let partner =
+                    runs.peek().filter(|next| (step, next.step, next.to, next.length) == (2, 2, to + 1, length));
                 let (rows, to) = ((first..).zip(block.chunks_exact_mut(stride)), offset + to);
+                if let (Feed::Apart(even), Some((Feed::Apart(odd), odd_from))) =
+                    (feeds[input], partner.map(|next| (feeds[next.input], next.from)))
+                {
+                    rows.for_each(|(pixel, row)| {
+                        interleave(
+                            &even.pixel(pixel)[from..],
+                            &odd.pixel(pixel)[odd_from..],
+                            &mut row[to..][..2 * length],
+                        )
+                    });
+                    runs.next();
+                    continue;
+                }
                 match feeds[input] {
                     Feed::Apart(source) if step == 1 => {
                         rows.for_each(|(pixel, row)| {
@@ -110,4 +126,11 @@ pub(crate) fn copy(runs: &[Run], feeds: &[Feed<'_>], target: Target<'_>) {
             }
         }
     });
+}
+
+/// A shuffle of two groups, in a form that the compiler vectorises.
+fn interleave(even: &[f32], odd: &[f32], target: &mut [f32]) {
+    for (pair, (&even, &odd)) in target.as_chunks_mut().0.iter_mut().zip(even.iter().zip(odd)) {
+        *pair = [even, odd];
+    }
 }

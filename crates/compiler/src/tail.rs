@@ -1,5 +1,6 @@
 //! The element-wise work that follows a convolution, or stands alone.
 
+use demitasse_kernels::math::Curve;
 use demitasse_kernels::{self as kernels, Epilogue, Residual, parallel_chunks_mut, vectorized};
 
 use crate::execute::{Source, Target};
@@ -11,6 +12,7 @@ pub(crate) enum Activation {
     Clamp(f32, f32),
     /// The factor of negative values, for each channel.
     Slopes(Vec<f32>),
+    Curve(Curve),
 }
 
 /// `activation(x * scale + shift + addend)`, with a scale and a shift for each channel.
@@ -51,6 +53,7 @@ impl Tail {
                 Activation::None => kernels::Activation::None,
                 &Activation::Clamp(min, max) => kernels::Activation::Clamp { min, max },
                 Activation::Slopes(slopes) => kernels::Activation::Slopes(slopes),
+                &Activation::Curve(curve) => kernels::Activation::Curve(curve),
             },
             ..Epilogue::with_bias(self.shift.as_deref())
         }
@@ -94,6 +97,10 @@ impl Tail {
         let pairs = y.iter_mut().zip(values);
         match &self.activation {
             Activation::None => pairs.for_each(|(y, x)| *y = x),
+            Activation::Curve(curve) => {
+                pairs.for_each(|(y, x)| *y = x);
+                curve.apply(y);
+            }
             &Activation::Clamp(min, max) => pairs.for_each(|(y, x)| *y = demitasse_ops::clamp(x, min, max)),
             Activation::Slopes(slopes) => {
                 pairs.zip(slopes).for_each(|((y, x), slope)| *y = if x < 0.0 { x * slope } else { x })

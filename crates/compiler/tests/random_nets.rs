@@ -76,11 +76,25 @@ impl Builder {
         })
     }
 
+    /// A layer on the last axis, which keeps the shape.
+    fn fully_connected(&mut self, x: &String) -> Vec<String> {
+        let (shape, flips) = (self.shape(x), self.random.random::<bool>());
+        let (weights, bias) = (self.weight(&[shape[3], shape[3]], -1.0), self.weight(&shape[3..], -1.0));
+        if self.random.random() {
+            return self
+                .add(if flips { "FC" } else { "FCTransposed" }, &[x, &weights, &bias], 1, |op| op.with("axis", 3));
+        }
+        let rows = self.add("Flatten", &[x], 1, |op| op.with("axis", 3));
+        let product = self.add("MatMul", &[&rows[0], &weights], 1, |op| op.with("trans_b", flips));
+        let biased = self.add("Add", &[&product[0], &bias], 1, |op| op);
+        self.add("Reshape", &[&biased[0]], 2, |op| op.with("shape", shape))[..1].to_vec()
+    }
+
     fn grow(&mut self) {
         let (x, order, axis) = (self.pick(|_| true), self.order, self.axis());
         let (shape, x) = (self.shape(&x), &x);
         let channels = shape[axis];
-        let made = match self.random.random_range(0..20) {
+        let made = match self.random.random_range(0..25) {
             0..4 => self.conv(x, channels),
             4 => {
                 let [scale, bias, mean, variance] = [-1.0, -1.0, -1.0, 0.5].map(|low| self.weight(&[channels], low));
@@ -89,7 +103,8 @@ impl Builder {
                 })
             }
             5 | 6 => {
-                let kind = ["Relu", "Clip", "LeakyRelu", "Tanh", "Dropout", "Copy"].choose(&mut self.random).unwrap();
+                let kinds = ["Relu", "Clip", "LeakyRelu", "Tanh", "Dropout", "Copy", "Gelu", "Swish"];
+                let kind = kinds.choose(&mut self.random).unwrap();
                 self.add(kind, &[x], 1, |op| op.with("min", -0.5).with("max", 0.7).with("is_test", 1))
             }
             7 => {
@@ -140,6 +155,21 @@ impl Builder {
                 });
                 self.add(back, &[&y[0]], 1, |op| op)
             }
+            19 => {
+                let kind = ["Sigmoid", "HardSigmoid", "Tanh"].choose(&mut self.random).unwrap();
+                let gate = self.add(kind, &[x], 1, |op| op.with("alpha", 0.4));
+                self.add("Mul", &[x, &gate[0]], 1, |op| op)
+            }
+            20 => self.fully_connected(x),
+            21 => self.add("PadImage", &[x], 1, |op| op.with("pad", 0).with("order", order)),
+            22 if channels < 40 => {
+                // As in a DenseNet: each concatenation lists all the parts so far.
+                let mut parts = self.conv(x, channels);
+                (0..3).fold(parts.clone(), |joined, _| {
+                    parts.extend(self.conv(&joined[0], self.shape(&joined[0])[axis]));
+                    self.add("Concat", &parts.iter().collect::<Vec<_>>(), 2, |op| op.with("axis", axis))[..1].to_vec()
+                })
+            }
             _ => {
                 let kind = ["MaxPool", "AveragePool"].choose(&mut self.random).unwrap();
                 self.add(kind, &[x], 1, |op| op.with("kernel", 3).with("pad", 1).with("order", order))
@@ -151,6 +181,7 @@ impl Builder {
 
 #[test]
 fn compiled_models_agree_with_plain_runs() {
+    let mut chains = 0;
     for seed in 0..400 {
         let (workspace, order) = (Workspace::new(registry()), if seed % 4 == 0 { "NHWC" } else { "NCHW" });
         let mut net = Builder {
@@ -161,7 +192,10 @@ fn compiled_models_agree_with_plain_runs() {
             predict: vec![],
             images: vec!["data".into()],
         };
-        let data = net.tensor(if order == "NCHW" { &[2, 4, 3, 5] } else { &[2, 3, 5, 4] }, -1.0);
+        // Only large images are run in strips.
+        let (channels, height, width) = if seed % 41 == 0 { (17, 61, 64) } else { (4, 3, 5) };
+        let shape = if order == "NCHW" { [2, channels, height, width] } else { [2, height, width, channels] };
+        let data = net.tensor(&shape, -1.0);
         net.workspace.feed("data", data.clone()).unwrap();
         (0..24).for_each(|_| net.grow());
 
@@ -170,7 +204,10 @@ fn compiled_models_agree_with_plain_runs() {
         let predict = NetDef { op: net.predict, ..NetDef::default() };
         let model = Model::new(registry(), &mut net.init.into_iter().map(Ok), Vec::new(), predict, &options).unwrap();
         // The first run leaves other values in the buffers.
-        model.run(&[("data", Tensor::zeros(data.dtype(), data.shape()).unwrap())], None).unwrap();
+        let mut steps = Vec::new();
+        model.run(&[("data", Tensor::zeros(data.dtype(), data.shape()).unwrap())], Some(&mut steps)).unwrap();
+        let windows = |kind: &str| kind.matches("Conv").count() + kind.matches("Pool").count();
+        chains += steps.iter().filter(|step| windows(&step.kind) > 1).count();
         for (name, found) in outputs.iter().zip(model.run(&[("data", data)], None).unwrap()) {
             let wanted = net.workspace.fetch(name).unwrap();
             assert_eq!(found.shape(), wanted.shape(), "seed {seed}, {name}");
@@ -179,4 +216,5 @@ fn compiled_models_agree_with_plain_runs() {
             assert!(found.iter().zip(&wanted).all(|(a, b)| (a - b).abs() <= 1e-4 * largest), "seed {seed}, {name}");
         }
     }
+    assert!(chains > 0, "no net was run in strips");
 }

@@ -59,6 +59,10 @@ impl Channels {
                 self.map([input], [scale, shift, &Scratch::filled(self.channels, slope)], output, Leaky);
             }
             Activation::Slopes(slopes) => self.map([input], [scale, shift, slopes], output, Leaky),
+            Activation::Curve(curve) => {
+                self.affine(input, scale, shift, Activation::None, output);
+                parallel_chunks_mut(output, 1, 4, |_, values| curve.apply(values));
+            }
         }
     }
 

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use crate::math::Curve;
 use crate::matrix::extent;
 
 /// Turns each sum into `activation(alpha * sum + bias + residual)`.
@@ -39,6 +40,7 @@ pub enum Activation<'a> {
     Leaky(f32),
     /// Scales negative values by a factor for each column.
     Slopes(&'a [f32]),
+    Curve(Curve),
 }
 
 impl Default for Epilogue<'_> {
@@ -88,6 +90,11 @@ impl Activation<'_> {
             }
             Self::Leaky(slope) if value < 0.0 => slope * value,
             Self::Slopes(slopes) if value < 0.0 => slopes[column] * value,
+            Self::Curve(curve) => {
+                let mut values = [value];
+                curve.apply(&mut values);
+                values[0]
+            }
             _ => value,
         }
     }

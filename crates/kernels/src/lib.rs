@@ -10,6 +10,7 @@
 #![allow(unsafe_code)]
 
 mod blocks;
+mod chain;
 mod channels;
 mod conv;
 mod epilogue;
@@ -19,6 +20,7 @@ pub mod math;
 mod matmul;
 mod matrix;
 mod parallel;
+mod peak;
 mod pooling;
 mod prefetch;
 mod product;
@@ -33,6 +35,7 @@ mod transpose;
 mod window;
 mod workers;
 
+pub use chain::{Link, Work, chain_pays, run_chain};
 pub use channels::Channels;
 pub use conv::{Filter, PackedConv, conv_weight_gradient};
 pub use epilogue::{Activation, Epilogue, Residual};
@@ -40,6 +43,7 @@ pub use images::{Images, Layout, Order};
 pub use matmul::{PackedMatrix, matmul, matmul_packed, packing_pays};
 pub use matrix::Matrix;
 pub use parallel::{Rows, parallel_chunks_mut, parallel_for, parallel_zip_mut, task_count, threads, with_threads};
+pub use peak::peak_flops;
 pub use pooling::{Pooling, pool, pool_backward};
 pub use prefetch::prefetch;
 pub use scratch::Scratch;

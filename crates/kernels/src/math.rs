@@ -3,7 +3,9 @@
 //! The functions are within a few units in the last place, and right for infinities, NaN and underflow. Their
 //! polynomials are least-squares fits at Chebyshev nodes, with the highest power first.
 
-use crate::simd::{InstructionSet, Simd, dispatch};
+use std::ops::Range;
+
+use crate::simd::{InstructionSet, Simd, dispatch, enter};
 
 /// `(exp(r) - 1 - r) / r²` for `|r| <= ln(2) / 2`.
 const EXP: [f32; 5] = [1.3940346e-3, 8.366577e-3, 4.1666366e-2, 1.6666543e-1, 0.5];
@@ -70,6 +72,14 @@ fn exp_lanes<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
     simd.select_less(x, lowest, simd.zero(), result)
 }
 
+/// `2^x` for `-126 <= x <= 128`, in half the work of [`exp_lanes`]. Above 127.5 it is infinite.
+#[inline(always)]
+fn exp2_lanes<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+    let rounder = simd.splat(ROUNDER + 127.0);
+    let biased = simd.add(x, rounder);
+    simd.mul(polynomial(simd, EXP2, simd.sub(x, simd.sub(biased, rounder))), simd.shift_to_exponent(biased))
+}
+
 #[inline(always)]
 fn sigmoid_lanes<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
     let (small, one) = (exp_lanes(simd, simd.sub(simd.zero(), simd.abs(x))), simd.splat(1.0));
@@ -96,15 +106,64 @@ fn erf_lanes<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
 #[inline(always)]
 fn gelu_lanes<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
     let size = simd.min(simd.splat(6.0), simd.abs(x));
-    let logarithm = polynomial(simd, NORMAL_TAIL, size);
-    let exponent = rounded_product(simd, logarithm, 1.0);
-    let tail = simd.mul(polynomial(simd, EXP2, simd.sub(logarithm, exponent)), power_of_two(simd, exponent));
+    let tail = exp2_lanes(simd, polynomial(simd, NORMAL_TAIL, size));
     simd.sub(simd.max(simd.zero(), x), simd.mul(size, tail))
 }
 
 #[inline(always)]
 fn swish_lanes<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
-    simd.mul(x, sigmoid_lanes(simd, x))
+    let power = simd.mul(x, simd.splat(-std::f32::consts::LOG2_E));
+    let power = simd.min(simd.splat(128.0), simd.max(simd.splat(-64.0), power));
+    simd.div(x, simd.add(exp2_lanes(simd, power), simd.splat(1.0)))
+}
+
+/// An activation with too much code to be repeated in every shape of tile. It is applied to a tile that was just stored.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Curve {
+    Gelu,
+    Swish,
+    /// `x * clamp(slope * x + offset, 0, 1)`.
+    HardSwish {
+        slope: f32,
+        offset: f32,
+    },
+}
+
+impl Curve {
+    pub fn apply(self, values: &mut [f32]) {
+        // SAFETY: the one row is the slice.
+        unsafe { dispatch!(|simd| self.apply_to_rows(simd, &[values.as_mut_ptr().cast_const()], 0..values.len())) }
+    }
+
+    /// # Safety
+    /// These columns of each row must be readable and writable.
+    #[inline(never)]
+    pub(crate) unsafe fn apply_to_rows<S: Simd>(self, simd: S, rows: &[*const f32], columns: Range<usize>) {
+        macro_rules! map {
+            (|$x:ident| $result:expr) => {
+                for row in rows {
+                    for column in columns.clone().step_by(S::LANES) {
+                        // SAFETY: the caller vouches for these values.
+                        unsafe {
+                            let $x = simd.load_up_to(row.add(column), columns.end - column);
+                            simd.store_up_to(row.add(column).cast_mut(), $result, columns.end - column);
+                        }
+                    }
+                }
+            };
+        }
+        enter!(
+            simd,
+            match self {
+                Self::Gelu => map!(|x| gelu_lanes(simd, x)),
+                Self::Swish => map!(|x| swish_lanes(simd, x)),
+                Self::HardSwish { slope, offset } => map!(|x| {
+                    let gate = simd.mul_add(x, simd.splat(slope), simd.splat(offset));
+                    simd.mul(x, simd.min(simd.splat(1.0), simd.max(simd.zero(), gate)))
+                }),
+            }
+        )
+    }
 }
 
 macro_rules! elementwise {
@@ -146,7 +205,7 @@ elementwise! {
     erf, erf_in_place = erf_lanes;
     /// Each value times the normal distribution's mass below it. Far below zero the error is not relative, but 1e-8.
     gelu, gelu_in_place = gelu_lanes;
-    /// Each value times its sigmoid.
+    /// Each value times its sigmoid. Its error is like that of `gelu`.
     swish, swish_in_place = swish_lanes;
 }
 
@@ -324,14 +383,18 @@ mod tests {
     }
 
     #[test]
-    fn gelu_is_close_to_its_definition() {
-        let mut values: Vec<_> = (-900..900).map(|step| step as f32 / 100.0).chain([1e30, -1e30, f32::NAN]).collect();
-        let exact = |x: f64| x * (1.0 + exact_erf(x * std::f64::consts::FRAC_1_SQRT_2)) / 2.0;
-        let expected: Vec<_> = values.iter().map(|&x| exact(x.into()) as f32).collect();
-        gelu_in_place(&mut values);
-        for (found, expected) in values.into_iter().zip(expected) {
-            let close = (found - expected).abs() <= 2e-7 * expected.max(1.0);
-            assert!(close || (found.is_nan() && expected.is_nan()), "{found} != {expected}");
+    fn curves_are_close_to_their_definitions() {
+        let far = [88.0, -88.0, -89.0, 1e30, -1e30, f32::MAX, f32::MIN, f32::NAN];
+        let input: Vec<_> = (-2000..2000).map(|step| step as f32 / 100.0).chain(far).collect();
+        let normal: fn(f64) -> f64 = |x| (1.0 + exact_erf(x * std::f64::consts::FRAC_1_SQRT_2)) / 2.0;
+        for (curve, gate) in [(Curve::Gelu, normal), (Curve::Swish, |x| 1.0 / (1.0 + (-x).exp()))] {
+            let mut values = input.clone();
+            curve.apply(&mut values);
+            for (found, &x) in values.into_iter().zip(&input) {
+                let expected = (f64::from(x) * gate(x.into())) as f32;
+                let close = (found - expected).abs() <= 3e-7 * expected.max(1.0);
+                assert!(close || (found.is_nan() && expected.is_nan()), "{found} != {expected} at {x}");
+            }
         }
     }
 

@@ -5,8 +5,11 @@ use crate::epilogue::Epilogue;
 use crate::images::{Images, Layout, Order};
 use crate::math;
 use crate::parallel::parallel_chunks_mut;
+use crate::product::ROW_BLOCK;
+use crate::scratch::Scratch;
 use crate::simd::vectorized;
 use crate::taps::{CHANNEL_GRAIN, Combine, slide};
+use crate::transpose::transpose;
 use crate::window::Window;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,30 +68,42 @@ pub fn pool_backward(
     input_gradient: &mut [f32],
 ) {
     assert!(input.len() == input_gradient.len() && output.len() == output_gradient.len());
-    // A plane is an image with one channel.
-    let channels = if order == Order::ChannelsFirst { 1 } else { channels };
-    let (input_size, output_size) = (window.input_pixels() * channels, window.output_pixels() * channels);
-    if channels == 1 && kind != Pooling::Max && window.is_global() {
-        return parallel_chunks_mut(input_gradient, input_size, input_size, |planes, input_gradient| {
-            for (plane, gradient) in input_gradient.chunks_mut(input_size).zip(&output_gradient[planes]) {
-                plane.fill(gradient / input_size as f32);
+    let (pixels, results) = (window.input_pixels(), window.output_pixels());
+    if order == Order::ChannelsFirst && kind != Pooling::Max && window.is_global() {
+        return parallel_chunks_mut(input_gradient, pixels, pixels, |planes, input_gradient| {
+            for (plane, gradient) in input_gradient.chunks_mut(pixels).zip(&output_gradient[planes]) {
+                plane.fill(gradient / pixels as f32);
             }
         });
     }
-    let cost = output_size.saturating_mul(window.taps()).saturating_mul(if channels == 1 { 8 } else { 1 });
-    parallel_chunks_mut(input_gradient, input_size, cost, |images, input_gradient| {
-        input_gradient.fill(0.0);
-        for (image, input_gradient) in images.zip(input_gradient.chunks_mut(input_size)) {
-            let outputs = image * output_size..(image + 1) * output_size;
-            let values = (&input[image * input_size..][..input_size], &output[outputs.clone()]);
-            let output_gradient = &output_gradient[outputs];
-            vectorized(
-                #[inline(always)]
-                || match channels {
-                    1 => scatter(kind, window, 1, values, output_gradient, input_gradient),
-                    _ => scatter(kind, window, channels, values, output_gradient, input_gradient),
-                },
-            );
+    // The rows that threads share are planes, or whole images if the channels come last.
+    let planes_at_once = (ROW_BLOCK / pixels.max(1)).clamp(8, 64) / 8 * 8;
+    let (row, rows_at_once) = if order == Order::ChannelsFirst { (1, planes_at_once) } else { (channels, 1) };
+    let cost = (row * results).saturating_mul(window.taps());
+    parallel_chunks_mut(input_gradient, row * pixels, cost, |rows, input_gradient| {
+        for (first, sums) in rows.step_by(rows_at_once).zip(input_gradient.chunks_mut(rows_at_once * row * pixels)) {
+            let (first, count) = (first * row, sums.len() / pixels);
+            let parts = [(input, pixels), (output, results), (output_gradient, results)];
+            let parts = parts.map(|(all, size)| &all[first * size..][..count * size]);
+            let scatter_into = |parts: [&[f32]; 3], sums: &mut [f32]| {
+                vectorized(
+                    #[inline(always)]
+                    || scatter(kind, window, count, parts, sums),
+                )
+            };
+            if order == Order::ChannelsLast {
+                scatter_into(parts, sums);
+                continue;
+            }
+            // Some planes become the channels of one image, which fill vectors where the pixels of a plane cannot.
+            let [x, y, dy] = parts.map(|planes| {
+                let mut turned = Scratch::new(planes.len());
+                transpose(planes, &mut turned, count, planes.len() / count);
+                turned
+            });
+            let mut turned = Scratch::new(sums.len());
+            scatter_into([&x, &y, &dy], &mut turned);
+            transpose(&turned, sums, pixels, count);
         }
     });
 }
@@ -98,10 +113,10 @@ fn scatter(
     kind: Pooling,
     window: &Window,
     channels: usize,
-    (input, output): (&[f32], &[f32]),
-    output_gradient: &[f32],
+    [input, output, output_gradient]: [&[f32]; 3],
     input_gradient: &mut [f32],
 ) {
+    input_gradient.fill(0.0);
     let [depth, height, width] = &window.axes;
     let mut outputs = output.chunks_exact(channels).zip(output_gradient.chunks_exact(channels));
     for planes in (0..depth.output).map(|z| depth.inputs(z)) {

@@ -12,7 +12,7 @@ use std::ops::Range;
 use crate::epilogue::Activation;
 use crate::matrix::Matrix;
 use crate::simd::{InstructionSet, Simd, dispatch};
-use crate::tile::{Grid, Reduction, TILE_ROWS, Target, each, load_row, sweep};
+use crate::tile::{CACHE_LINE, Grid, Reduction, TILE_ROWS, Target, each, load_row, sweep};
 
 /// The size of a block of weights, in values. It stays in the second-level cache beside a block of rows.
 pub(crate) const WEIGHT_BLOCK: usize = 16 * 1024;
@@ -22,7 +22,6 @@ pub(crate) const ROW_BLOCK: usize = 64 * 1024;
 pub(crate) const MIN_BLOCK_ROWS: usize = 96;
 /// The steps along the depth in one turn of the inner loop, which prefetches one cache line.
 const UNROLL: usize = 4;
-const CACHE_LINE: usize = 16;
 
 /// The geometry of panels for one instruction set.
 #[derive(Clone, Copy, Debug)]
@@ -147,6 +146,7 @@ struct Product<'a> {
 
 impl<S: Simd> Reduction<S> for Product<'_> {
     const VECTORS: usize = S::TILE_VECTORS;
+    const IS_LONG: bool = true;
 
     #[inline(always)]
     unsafe fn reduce<const ROWS: usize, const VECTORS: usize>(

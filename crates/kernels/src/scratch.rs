@@ -8,40 +8,53 @@ use std::panic::resume_unwind;
 
 use bytemuck::Pod;
 
-const ALIGNMENT: usize = 64;
+const CACHE_LINE: usize = 64;
+const HUGE_PAGE: usize = 2 << 20;
 
 /// Aligned bytes, zero at first. They lie in a plain `Vec`, whose large allocations cost nothing until they are used.
 #[derive(Default)]
-pub(crate) struct Aligned(Vec<u8>);
+pub(crate) struct Aligned {
+    bytes: Vec<u8>,
+    start: usize,
+}
 
 impl Aligned {
     /// Kernels return no errors, so a refusal unwinds with an `io::Error`, which the runtime reports as the operator's.
     pub(crate) fn new<T>(length: usize) -> Self {
-        let bytes = Self::bytes_for::<T>(length);
-        Self(bytemuck::allocation::try_zeroed_vec(bytes).unwrap_or_else(|()| {
-            let message = format!("out of memory: the system refused {bytes} bytes of working memory");
-            resume_unwind(Box::new(io::Error::new(io::ErrorKind::OutOfMemory, message)))
-        }))
-    }
-
-    fn bytes_for<T>(length: usize) -> usize {
-        length.saturating_mul(size_of::<T>()).saturating_add(ALIGNMENT)
+        let size = length.saturating_mul(size_of::<T>());
+        let alignment = if size >= HUGE_PAGE { HUGE_PAGE } else { CACHE_LINE };
+        let mut bytes =
+            bytemuck::allocation::try_zeroed_vec::<u8>(size.saturating_add(alignment)).unwrap_or_else(|()| {
+                let message = format!("out of memory: the system refused {size} bytes of working memory");
+                resume_unwind(Box::new(io::Error::new(io::ErrorKind::OutOfMemory, message)))
+            });
+        let start = bytes.as_ptr().addr().wrapping_neg() % alignment;
+        prefer_huge_pages(&mut bytes[start..][..size - size % HUGE_PAGE]);
+        Self { bytes, start }
     }
 
     #[inline]
-    fn start(&self) -> usize {
-        self.0.as_ptr().addr().wrapping_neg() % ALIGNMENT
+    fn holds<T>(&self, length: usize) -> bool {
+        !self.bytes.is_empty() && self.bytes.len() - self.start >= length.saturating_mul(size_of::<T>())
     }
 
     #[inline]
     pub(crate) fn values<T: Pod>(&self, length: usize) -> &[T] {
-        bytemuck::cast_slice(&self.0[self.start()..][..length * size_of::<T>()])
+        bytemuck::cast_slice(&self.bytes[self.start..][..length * size_of::<T>()])
     }
 
     #[inline]
     pub(crate) fn values_mut<T: Pod>(&mut self, length: usize) -> &mut [T] {
-        let start = self.start();
-        bytemuck::cast_slice_mut(&mut self.0[start..][..length * size_of::<T>()])
+        bytemuck::cast_slice_mut(&mut self.bytes[self.start..][..length * size_of::<T>()])
+    }
+}
+
+/// Weights are read once in each run, so with small pages each 4 KiB of them would miss the TLB.
+fn prefer_huge_pages(_pages: &mut [u8]) {
+    #[cfg(target_os = "linux")]
+    if !_pages.is_empty() {
+        // SAFETY: the memory is ours, and the advice changes no contents. Failure is harmless.
+        unsafe { libc::madvise(_pages.as_mut_ptr().cast(), _pages.len(), libc::MADV_HUGEPAGE) };
     }
 }
 
@@ -60,7 +73,7 @@ pub struct Scratch<T = f32> {
 impl<T: Pod> Scratch<T> {
     /// `length` values, which hold whatever the last user left.
     pub fn new(length: usize) -> Self {
-        let spare = SPARE.with_borrow_mut(Vec::pop).filter(|spare| spare.0.len() >= Aligned::bytes_for::<T>(length));
+        let spare = SPARE.with_borrow_mut(Vec::pop).filter(|spare| spare.holds::<T>(length));
         Self { memory: spare.unwrap_or_else(|| Aligned::new::<T>(length)), length, element: PhantomData }
     }
 

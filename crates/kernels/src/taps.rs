@@ -84,6 +84,7 @@ impl Taps {
 
 impl<S: Simd> Reduction<S> for Taps {
     const VECTORS: usize = 2;
+    const IS_LONG: bool = false;
 
     #[inline(always)]
     unsafe fn reduce<const ROWS: usize, const VECTORS: usize>(

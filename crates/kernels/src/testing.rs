@@ -2,6 +2,7 @@
 
 use std::ops::{Index, IndexMut, RangeInclusive};
 
+use crate::math::Curve;
 use crate::matrix::extent;
 use crate::{
     Activation, Axis, Epilogue, Images, InstructionSet, Layout, Order, Residual, Window, with_instruction_set,
@@ -155,7 +156,7 @@ impl Finish {
             residual: (residual == 1).then(|| random.values(extent(rows, columns, stride))),
             stride,
             beta: (residual == 2).then_some(0.75),
-            activation: random.size(0..=3),
+            activation: random.size(0..=5),
             slopes: random.values(columns),
         }
     }
@@ -167,7 +168,9 @@ impl Finish {
             _ => Residual::None,
         };
         let clamp = Activation::Clamp { min: -0.5, max: 40.0 };
-        let activations = [Activation::None, clamp, Activation::Leaky(0.1), Activation::Slopes(&self.slopes)];
+        let [swish, hard] = [Curve::Swish, Curve::HardSwish { slope: 0.25, offset: 0.5 }].map(Activation::Curve);
+        let activations =
+            [Activation::None, clamp, Activation::Leaky(0.1), Activation::Slopes(&self.slopes), swish, hard];
         Epilogue { alpha: self.alpha, bias: self.bias.as_deref(), residual, activation: activations[self.activation] }
     }
 
@@ -177,7 +180,8 @@ impl Finish {
             + self.residual.as_ref().map_or(0.0, |residual| residual[row * self.stride + column])
             + self.beta.unwrap_or(0.0) * *output;
         let leak = |slope: f32| value.max(0.0) + slope * value.min(0.0);
-        *output = [value, value.clamp(-0.5, 40.0), leak(0.1), leak(self.slopes[column])][self.activation];
+        let (swish, hard) = (value / (1.0 + (-value).exp()), value * (value / 4.0 + 0.5).clamp(0.0, 1.0));
+        *output = [value, value.clamp(-0.5, 40.0), leak(0.1), leak(self.slopes[column]), swish, hard][self.activation];
     }
 }
 

@@ -10,6 +10,8 @@ use crate::epilogue::{Activation, Epilogue, Residual};
 use crate::simd::{Simd, enter};
 
 pub(crate) const TILE_ROWS: usize = 6;
+/// In values.
+pub(crate) const CACHE_LINE: usize = 16;
 
 /// Where rows start, when they stand in lines like the pixels of an image.
 ///
@@ -30,6 +32,13 @@ impl Grid {
     #[inline]
     pub(crate) fn at(self, line: usize, position: usize) -> *const f32 {
         self.start.wrapping_add(line.wrapping_mul(self.line_step).wrapping_add(position.wrapping_mul(self.step)))
+    }
+
+    /// A tile's worth of rows within one line.
+    #[inline]
+    fn following(self, line: usize, position: usize) -> Inputs {
+        let first = self.at(line, position);
+        std::array::from_fn(|row| first.wrapping_add(row.wrapping_mul(self.step)))
     }
 
     #[inline]
@@ -112,6 +121,8 @@ impl<'a> Target<'a> {
 pub(crate) trait Reduction<S: Simd> {
     /// The width of a full tile in vectors, four at most.
     const VECTORS: usize;
+    /// Whether a tile takes long enough to fetch the rows that it ends on meanwhile.
+    const IS_LONG: bool;
 
     /// The tile that starts at `column`, of whose last vector only `last` lanes exist.
     ///
@@ -126,13 +137,14 @@ pub(crate) trait Reduction<S: Simd> {
     ) -> [[S::Vector; VECTORS]; ROWS];
 }
 
-/// The rows that a strip of tiles reads and writes.
+/// The rows that a strip of tiles writes, and those that it adds to them.
 #[derive(Clone, Copy)]
-pub(crate) struct Pointers {
-    pub inputs: [*const f32; TILE_ROWS],
-    pub outputs: [*const f32; TILE_ROWS],
-    pub addends: [*const f32; TILE_ROWS],
+pub(crate) struct Pointers<const ROWS: usize = TILE_ROWS> {
+    pub outputs: [*const f32; ROWS],
+    pub addends: [*const f32; ROWS],
 }
+
+type Inputs = [*const f32; TILE_ROWS];
 
 /// Computes all of `target`, a strip of rows at a time.
 ///
@@ -144,7 +156,7 @@ pub(crate) unsafe fn sweep<S: Simd, R: Reduction<S>>(simd: S, reduction: &mut R,
     let (full_tiles, rest) = (target.columns / full_width, target.columns % full_width);
     let addend = target.addend.map_or(target.output, |(grid, _)| grid);
     let none = [std::ptr::null(); TILE_ROWS];
-    let mut pointers = Pointers { inputs: none, outputs: none, addends: none };
+    let (mut inputs, mut pointers) = (none, Pointers { outputs: none, addends: none });
     let (mut line, mut position, mut remaining) = (0, 0, target.lines * target.width);
     while remaining > 0 {
         // The last strips share the rows evenly, since one of fewer than four rows waits on the FMA's latency.
@@ -154,17 +166,27 @@ pub(crate) unsafe fn sweep<S: Simd, R: Reduction<S>>(simd: S, reduction: &mut R,
             13 => 5,
             _ => TILE_ROWS,
         };
-        for row in 0..rows {
-            pointers.inputs[row] = input.at(line, position);
-            pointers.outputs[row] = target.output.at(line, position);
-            pointers.addends[row] = addend.at(line, position);
-            (line, position) = if position + 1 == target.width { (line + 1, 0) } else { (line, position + 1) };
+        if position + TILE_ROWS <= target.width {
+            inputs = input.following(line, position);
+            pointers = Pointers {
+                outputs: target.output.following(line, position),
+                addends: addend.following(line, position),
+            };
+            position += rows;
+        } else {
+            for (row, start) in inputs[..rows].iter_mut().enumerate() {
+                (line, position) = if position == target.width { (line + 1, 0) } else { (line, position) };
+                *start = input.at(line, position);
+                pointers.outputs[row] = target.output.at(line, position);
+                pointers.addends[row] = addend.at(line, position);
+                position += 1;
+            }
         }
         remaining -= rows;
 
         let mut run = |vectors: usize, column: usize, tiles: usize, last: usize| {
             // SAFETY: the tiles lie within the target, which the caller vouches for.
-            unsafe { choose_strip(rows, vectors)(simd, reduction, &pointers, target, column, tiles, last) }
+            unsafe { choose_strip(rows, vectors)(simd, reduction, (&inputs, &pointers), target, column, tiles, last) }
         };
         if full_tiles > 0 {
             run(R::VECTORS, 0, full_tiles, S::LANES);
@@ -175,7 +197,7 @@ pub(crate) unsafe fn sweep<S: Simd, R: Reduction<S>>(simd: S, reduction: &mut R,
     }
 }
 
-type Strip<S, R> = unsafe fn(S, &mut R, &Pointers, &Target, usize, usize, usize);
+type Strip<S, R> = unsafe fn(S, &mut R, (&Inputs, &Pointers), &Target, usize, usize, usize);
 
 #[inline]
 fn choose_strip<S: Simd, R: Reduction<S>>(rows: usize, vectors: usize) -> Strip<S, R> {
@@ -208,7 +230,7 @@ fn choose_strip<S: Simd, R: Reduction<S>>(rows: usize, vectors: usize) -> Strip<
 unsafe fn strip<S: Simd, R: Reduction<S>, const ROWS: usize, const VECTORS: usize>(
     simd: S,
     reduction: &mut R,
-    pointers: &Pointers,
+    (inputs, pointers): (&Inputs, &Pointers),
     target: &Target,
     first_column: usize,
     tiles: usize,
@@ -219,11 +241,26 @@ unsafe fn strip<S: Simd, R: Reduction<S>, const ROWS: usize, const VECTORS: usiz
             let column = first_column + tile * VECTORS * S::LANES;
             // SAFETY: the caller vouches for these rows and columns.
             unsafe {
-                let sums = reduction.reduce::<ROWS, VECTORS>(simd, &pointers.inputs, column, last);
+                if R::IS_LONG {
+                    prefetch_rows::<S, ROWS, VECTORS>(simd, &pointers.outputs, column);
+                    if target.addend.is_some() {
+                        prefetch_rows::<S, ROWS, VECTORS>(simd, &pointers.addends, column);
+                    }
+                }
+                let sums = reduction.reduce::<ROWS, VECTORS>(simd, inputs, column, last);
                 finish(simd, sums, pointers, target, column, last);
             }
         }
     })
+}
+
+#[inline(always)]
+fn prefetch_rows<S: Simd, const ROWS: usize, const VECTORS: usize>(simd: S, rows: &Inputs, column: usize) {
+    for row in &rows[..ROWS] {
+        for offset in (0..VECTORS * S::LANES).step_by(CACHE_LINE) {
+            simd.prefetch(row.wrapping_add(column + offset));
+        }
+    }
 }
 
 /// One row of a tile.
@@ -265,10 +302,10 @@ pub(crate) use each;
 /// # Safety
 /// As for [`sweep`].
 #[inline(always)]
-pub(crate) unsafe fn finish<S: Simd, const ROWS: usize, const VECTORS: usize>(
+pub(crate) unsafe fn finish<S: Simd, const ROWS: usize, const VECTORS: usize, const ROOM: usize>(
     simd: S,
     mut tile: [[S::Vector; VECTORS]; ROWS],
-    pointers: &Pointers,
+    pointers: &Pointers<ROOM>,
     target: &Target,
     column: usize,
     last: usize,
@@ -291,7 +328,7 @@ pub(crate) unsafe fn finish<S: Simd, const ROWS: usize, const VECTORS: usize>(
             });
         }
         match target.activation {
-            Activation::None => {}
+            Activation::None | Activation::Curve(_) => {}
             Activation::Clamp { min, max } => {
                 let (min, max) = (simd.splat(min), simd.splat(max));
                 each!(r in ROWS, v in VECTORS, tile[r][v] = simd.min(max, simd.max(min, tile[r][v])));
@@ -309,6 +346,9 @@ pub(crate) unsafe fn finish<S: Simd, const ROWS: usize, const VECTORS: usize>(
                 each!(v in VECTORS, if v + 1 < VECTORS { simd.store(output.add(v * S::LANES), tile[r][v]) });
                 simd.store_partial(output.add((VECTORS - 1) * S::LANES), tile[r][VECTORS - 1], last);
             });
+        }
+        if let Activation::Curve(curve) = target.activation {
+            curve.apply_to_rows(simd, &pointers.outputs[..ROWS], column..column + (VECTORS - 1) * S::LANES + last);
         }
     }
 }

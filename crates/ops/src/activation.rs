@@ -51,18 +51,22 @@ struct Selu {
     scale: f32,
 }
 
+/// The arguments of `HardSigmoid`.
 #[derive(Arguments)]
-struct HardSigmoid {
+#[allow(missing_docs)]
+pub struct HardSigmoid {
     #[default(0.2)]
-    alpha: f32,
+    pub alpha: f32,
     #[default(0.5)]
-    beta: f32,
+    pub beta: f32,
 }
 
+/// The arguments of `Gelu`.
 #[derive(Arguments)]
-struct Gelu {
+#[allow(missing_docs)]
+pub struct Gelu {
     #[default(false)]
-    fast_gelu: bool,
+    pub fast_gelu: bool,
 }
 
 /// Unlike `f32::clamp`, this cannot panic; like it, it lets NaN through.

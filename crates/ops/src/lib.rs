@@ -80,7 +80,7 @@ mod window;
 
 use std::sync::LazyLock;
 
-pub use activation::{Clip, LeakyRelu, ReluN, clamp};
+pub use activation::{Clip, Gelu, HardSigmoid, LeakyRelu, ReluN, clamp};
 pub use axes::Order;
 pub use broadcast::Broadcast;
 pub use concat::{Concat, Split};
@@ -89,6 +89,7 @@ pub use data::read_saved_tensors;
 use demitasse_runtime::Registry;
 pub use fully_connected::{FullyConnected, FullyConnectedGeometry};
 pub use math::Scale;
+pub use matmul::MatMul;
 pub use normalization::{AffineChannel, SpatialBN};
 pub use pool::{Pool, PoolGeometry};
 pub use prelu::PRelu;

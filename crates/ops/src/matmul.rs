@@ -68,16 +68,18 @@ fn differentiate(gradient: &mut Gradient<'_>, transposed: [bool; 2], axes: Optio
     Ok(())
 }
 
+/// The arguments of `MatMul`.
 #[derive(Arguments)]
-struct MatMul {
+#[allow(missing_docs)]
+pub struct MatMul {
     #[default(1)]
-    axis_a: i64,
+    pub axis_a: i64,
     #[default(1)]
-    axis_b: i64,
+    pub axis_b: i64,
     #[default(false)]
-    trans_a: bool,
+    pub trans_a: bool,
     #[default(false)]
-    trans_b: bool,
+    pub trans_b: bool,
 }
 
 impl MatMul {

@@ -1,7 +1,10 @@
 //! Operators that treat each element of an image by itself.
 
-use demitasse_graph::Node;
-use demitasse_ops::{AffineChannel, Broadcast, Clip, LeakyRelu, Order, PRelu, ReluN, Scale, SpatialBN};
+use demitasse_graph::{Node, ValueId};
+use demitasse_kernels::math::Curve;
+use demitasse_ops::{
+    AffineChannel, Broadcast, Clip, Gelu, HardSigmoid, LeakyRelu, Order, PRelu, ReluN, Scale, SpatialBN,
+};
 use demitasse_tensor::{Dim, Extents};
 
 use super::Lowering;
@@ -24,11 +27,23 @@ impl Lowering<'_> {
         let (tail, operands) = if is_sum {
             let activation = if kind == "SumRelu" { RELU } else { Activation::None };
             (Tail { has_addend: true, activation, ..Tail::default() }, &node.inputs[..])
+        } else if let Some((x, curve)) = self.gated(node) {
+            (Tail { activation: Activation::Curve(curve), ..Tail::default() }, std::slice::from_ref(x))
         } else {
             (self.with_constants(node, position, order, shape)?, &node.inputs[position..=position])
         };
         let inputs = operands.iter().map(|&operand| self.image(operand, order)).collect();
         self.push_image(node, order, Action::Pointwise(tail), inputs)
+    }
+
+    /// The input and the curve of an activation that is written as a product with a gate.
+    fn gated<'n>(&self, node: &'n Node) -> Option<(&'n ValueId, Curve)> {
+        let ([a, b], "Mul") = (&node.inputs[..], node.operator.definition().kind()) else { return None };
+        [(a, b), (b, a)].into_iter().find_map(|(x, gate)| {
+            let gate = &self.writers[*gate].filter(|gate| gate.inputs == [*x])?.operator;
+            let hard = |op: &HardSigmoid| Curve::HardSwish { slope: op.alpha, offset: op.beta };
+            Some((x, if gate.definition().kind() == "Sigmoid" { Curve::Swish } else { hard(gate.arguments()?) }))
+        })
     }
 
     /// The tail for an operator whose input at `position` is the image, and whose other inputs are constants.
@@ -46,6 +61,8 @@ impl Lowering<'_> {
             "Relu" => activation(RELU),
             "ReluN" => activation(Activation::Clamp(0.0, operator.arguments::<ReluN>()?.n)),
             "Clip" => operator.arguments().map(|op: &Clip| activation(Activation::Clamp(op.min, op.max)))?,
+            "Swish" => activation(Activation::Curve(Curve::Swish)),
+            "Gelu" if !operator.arguments::<Gelu>()?.fast_gelu => activation(Activation::Curve(Curve::Gelu)),
             "LeakyRelu" => activation(Activation::Slopes(vec![operator.arguments::<LeakyRelu>()?.alpha; channels])),
             "PRelu" if position == 0 && operator.arguments::<PRelu>()?.order == order => {
                 activation(Activation::Slopes(match self.constant(node.inputs[1])? {

@@ -30,8 +30,15 @@ pub(crate) fn lower(nodes: &[&Node], facts: &[Fact], inputs: &[ValueId], outputs
         }
         lowering.flops = node.operator.cost(&node.input_facts(facts))?.flops;
         node.outputs.iter().for_each(|&output| lowering.writers[output] = Some(node));
-        let fast =
-            [Lowering::conv, Lowering::pool, Lowering::route, Lowering::view, Lowering::tail, Lowering::elementwise];
+        let fast = [
+            Lowering::conv,
+            Lowering::fully_connected,
+            Lowering::pool,
+            Lowering::route,
+            Lowering::view,
+            Lowering::tail,
+            Lowering::elementwise,
+        ];
         if !fast.iter().any(|form| form(&mut lowering, node).is_some()) {
             lowering.ordinary(node);
         }
@@ -152,6 +159,8 @@ impl<'a> Lowering<'a> {
                 self.forms[output] = Forms { plain: None, turned: Some(self.plain(input)), order: Some(Order::Nchw) };
                 return Some(());
             }
+            // Exporters put one that adds nothing before an average.
+            "PadImage" => (self.shape(input)? == self.shape(output)?).then_some(())?,
             "Dropout" => operator.arguments::<Dropout>().filter(|dropout| dropout.is_test).map(drop)?,
             _ => {
                 let rest_is_known = node.outputs[1..].iter().all(|&other| self.facts[other].value.is_some());

@@ -1,8 +1,8 @@
-//! Convolution and pooling.
+//! Convolution, with fully connected layers as a case of it, and pooling.
 
 use demitasse_graph::Node;
-use demitasse_kernels::{Pooling, Window};
-use demitasse_ops::{Conv, ConvTranspose, Order, Pool, Reduce};
+use demitasse_kernels::{Axis, Filter, Pooling, Window, packing_pays};
+use demitasse_ops::{Conv, ConvTranspose, MatMul, Order, Pool, Reduce};
 use demitasse_runtime::Fact;
 use demitasse_tensor::DType;
 
@@ -47,6 +47,36 @@ impl Lowering<'_> {
             packed: None,
         };
         self.push_image(node, order, Action::Conv(conv.into(), Tail { shift, ..Tail::default() }), vec![input])
+    }
+
+    /// With enough rows, a layer on the last axis is a 1 x 1 convolution, which can take on the steps that follow it.
+    pub(super) fn fully_connected(&mut self, node: &Node) -> Option<()> {
+        let (&x, &weights) = (node.inputs.first()?, node.inputs.get(1)?);
+        let (shape, result) = (self.shape(x)?, self.shape(*node.outputs.first()?)?);
+        let ((&depth, outer), (&columns, same)) = (shape.split_last()?, result.split_last()?);
+        let (transposed, shift) = match (family(node), &node.inputs[2..]) {
+            (kind @ ("FC" | "FCTransposed"), &[bias]) => {
+                let bias = self.constant(bias).filter(|_| self.shape(bias) == Some(&[columns]))?;
+                (kind == "FCTransposed", Some(bias.to_vec()))
+            }
+            ("MatMul", []) => (!node.operator.arguments::<MatMul>().filter(|op| !op.trans_a)?.trans_b, None),
+            _ => return None,
+        };
+        let rows = outer.iter().product();
+        let is_on_last_axis = outer == same && self.constant(weights)?.len() == depth * columns;
+        (is_on_last_axis && packing_pays(rows, depth, columns)).then_some(())?;
+        let (inputs, outputs) = if transposed { (columns, depth) } else { (depth, columns) };
+        let pixels = rows / shape[0];
+        let conv = graph::Conv {
+            weights: self.facts[weights].value.clone()?,
+            filter: Filter { inputs, outputs, groups: 1, order: demitasse_kernels::Order::ChannelsLast },
+            window: Window::new(&[Axis { input: pixels, output: pixels, ..Axis::UNIT }]),
+            transposed,
+            planar_input: false,
+            packed: None,
+        };
+        let input = self.plain(x);
+        self.push_image(node, Order::Nhwc, Action::Conv(conv.into(), Tail { shift, ..Tail::default() }), vec![input])
     }
 
     pub(super) fn pool(&mut self, node: &Node) -> Option<()> {

@@ -4,6 +4,7 @@
 //! tap, or for each line of the window where its taps are contiguous. So nothing like `im2col` is built.
 //! Where it is quicker, a 3 x 3 window goes to [`winograd`] instead.
 
+mod depthwise;
 mod packing;
 mod phases;
 #[cfg(test)]
@@ -27,7 +28,7 @@ use crate::scratch::{Aligned, Scratch};
 use crate::staging::View;
 use crate::taps::{CHANNEL_GRAIN, Combine, slide};
 use crate::tile::{Grid, Target};
-use crate::window::{Axis, Span, Window};
+use crate::window::{Span, Window};
 
 /// The shape of a convolution's weights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,12 +52,19 @@ impl Filter {
         self.groups > 1 && self.groups == self.inputs && self.groups == self.outputs
     }
 
+    /// Whether several groups fill a vector exactly.
+    fn is_narrow(&self) -> bool {
+        let width = self.inputs / self.groups;
+        self.inputs == self.outputs && width.is_power_of_two() && width < Packing::current().lanes
+    }
+
     fn algorithm(&self, window: &Window, batch: usize, transposed: bool) -> Algorithm {
         let size = [1, 2].map(|axis| if transposed { window.axes[axis].input } else { window.axes[axis].output });
         let channels = if transposed { (self.outputs, self.inputs) } else { (self.inputs, self.outputs) };
         match self.groups {
             1 => winograd::choose_side(window, size, batch, channels).map_or(Algorithm::Direct, Algorithm::Winograd),
             _ if self.is_depthwise() => Algorithm::Depthwise,
+            _ if !transposed && self.is_narrow() && depthwise::suits_groups(window) => Algorithm::Narrow,
             _ => Algorithm::Direct,
         }
     }
@@ -76,6 +84,9 @@ enum Algorithm {
     Direct,
     /// The weights of a phase are `[tap][channel]`.
     Depthwise,
+    /// For groups that are narrower than a vector. The weights are `[tap][mask][channel]`, for the input channel
+    /// `channel ^ mask`.
+    Narrow,
     /// With patches of this side. The weights are `[band][point][panel][channel][column]`.
     Winograd(usize),
 }
@@ -132,8 +143,17 @@ impl PackedConv {
 
     /// Whether they were packed for this window's kernel, strides and dilations.
     fn serves(&self, window: &Window) -> bool {
-        let is_flat = window.axes[0] == Axis::UNIT || !matches!(self.algorithm, Algorithm::Winograd(_));
-        is_flat && self.classes == window.axes.map(|axis| TapClasses::new(&axis, self.transposed))
+        let suits = match self.algorithm {
+            Algorithm::Winograd(_) => winograd::applies(window),
+            Algorithm::Narrow => depthwise::suits_groups(window),
+            Algorithm::Direct | Algorithm::Depthwise => true,
+        };
+        suits && self.classes == window.axes.map(|axis| TapClasses::new(&axis, self.transposed))
+    }
+
+    /// Whether a few lines of the output take no more than their share of the time.
+    pub(crate) fn is_divisible(&self) -> bool {
+        !self.transposed && !matches!(self.algorithm, Algorithm::Winograd(_))
     }
 
     /// The channels that are read and those that are written.
@@ -156,11 +176,11 @@ impl PackedConv {
             Algorithm::Direct | Algorithm::Winograd(_) => {
                 self.channels().0 * self.packing.padded(self.group_channels().1)
             }
-            Algorithm::Depthwise => self.filter.groups,
+            Algorithm::Depthwise | Algorithm::Narrow => self.filter.outputs * self.group_channels().0,
         }
     }
 
-    fn packed_length(&self) -> usize {
+    pub(crate) fn packed_length(&self) -> usize {
         self.values_per_tap()
             * if let Algorithm::Winograd(side) = self.algorithm { (side + 2).pow(2) } else { self.taps() }
     }
@@ -183,7 +203,7 @@ impl PackedConv {
             Algorithm::Direct => {
                 (self.filter.groups, self.packing.width, 1 + self.taps() * self.group_channels().0 / 4)
             }
-            Algorithm::Depthwise => (1, CHANNEL_GRAIN, self.taps()),
+            Algorithm::Depthwise | Algorithm::Narrow => (1, CHANNEL_GRAIN, self.taps() * self.group_channels().0),
         };
         let workload = Workload {
             size: window.axes.map(|axis| if self.transposed { axis.input } else { axis.output }),
@@ -225,6 +245,17 @@ impl PackedConv {
         let first = self.taps_before(phases.map(|phase| phase.class)) * self.values_per_tap();
         let weights = &self.memory.values(self.packed_length())[first..][..taps * self.values_per_tap()];
         match self.algorithm {
+            algorithm
+                if algorithm == Algorithm::Narrow
+                    || (algorithm == Algorithm::Depthwise && depthwise::suits(&spans)) =>
+            {
+                let rows = taps * self.group_channels().0;
+                let weights = Matrix::new(weights, rows, self.filter.outputs).part(0..rows, channels.clone());
+                // SAFETY: the caller vouches for the target.
+                unsafe {
+                    depthwise::convolve(self.packing.set, image.part(0..image.rows, channels), &spans, weights, target)
+                };
+            }
             Algorithm::Depthwise => {
                 let steps = [spans[1].taps * spans[2].taps, spans[2].taps, 1].map(|taps| taps * self.filter.groups);
                 let combine = Combine::Weighted { weights: weights[channels.start..].as_ptr(), steps };

@@ -32,7 +32,7 @@ impl PackedConv {
             let phase;
             (phase, rest) = rest.split_at_mut(taps.len() * self.values_per_tap());
             match self.algorithm {
-                Algorithm::Depthwise => self.pack_depthwise(weights, scale, &taps, phase),
+                Algorithm::Depthwise | Algorithm::Narrow => self.pack_depthwise(weights, scale, &taps, phase),
                 _ => self.pack_panels(weights, scale, &taps, phase),
             }
         }
@@ -40,10 +40,13 @@ impl PackedConv {
     }
 
     fn pack_depthwise(&self, weights: &[f32], scale: Option<&[f32]>, taps: &[usize], phase: &mut [f32]) {
-        let kernel = self.taps();
-        for (row, tap) in phase.chunks_exact_mut(self.filter.groups).zip(taps) {
+        let (kernel, width) = (self.taps(), self.group_channels().0);
+        let (tap_step, input_step) = self.filter.steps(kernel);
+        let rows = taps.iter().flat_map(|tap| (0..width).map(move |mask| (tap, mask)));
+        for (row, (tap, mask)) in phase.chunks_exact_mut(self.filter.outputs).zip(rows) {
             for (channel, packed) in row.iter_mut().enumerate() {
-                *packed = weights[channel * kernel + tap] * scale.map_or(1.0, |scale| scale[channel]);
+                let at = channel * kernel * width + tap * tap_step + (channel ^ mask) % width * input_step;
+                *packed = weights[at] * scale.map_or(1.0, |scale| scale[channel]);
             }
         }
     }

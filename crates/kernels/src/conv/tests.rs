@@ -29,6 +29,16 @@ impl Case {
                 };
                 (Window::new(&[axis(), axis()]), 1, random.pick(&[1, 8, 19]), random.pick(&[3, 16, 27, 130]))
             }
+            18..=19 => {
+                let (width, kernel) = random.pick(&[(1, 3), (1, 5), (2, 3), (4, 3), (8, 3)]);
+                let mut axis = |most| {
+                    let (input, pad, stride) = (random.size(1..=most), random.size(0..=2), random.size(1..=2));
+                    let output = (input + pad + random.size(0..=2)).saturating_sub(kernel) / stride + 1;
+                    Axis { input, output, kernel, stride, dilation: 1, pad: pad as isize }
+                };
+                let axes = [axis(3), axis(6), axis(40)];
+                (Window::new(&axes[random.pick(&[0, 1, 1, 2])..]), random.pick(&[2, 5, 19]), width, width)
+            }
             10..=13 => (random.window(), random.size(2..=3), random.size(1..=5), random.pick(&[1, 2, 8, 19])),
             _ => (random.window(), 1, random.pick(&[1, 3, 8, 11]), random.pick(&[1, 5, 16, 27])),
         };
@@ -45,10 +55,10 @@ impl Case {
     }
 
     /// The cost model would choose Winograd's method for few of these sizes.
-    fn algorithm(&self, random: &mut Random) -> Algorithm {
+    fn algorithm(&self, random: &mut Random, transposed: bool) -> Algorithm {
         match self.filter.groups == 1 && !self.weights.is_empty() && winograd::applies(&self.window) {
             true => random.pick(&[Algorithm::Direct, Algorithm::Winograd(2), Algorithm::Winograd(4)]),
-            false => self.filter.algorithm(&self.window, self.input.batch, false),
+            false => self.filter.algorithm(&self.window, self.input.batch, transposed),
         }
     }
 
@@ -89,7 +99,7 @@ fn convolution_and_its_transpose_match_plain_loops() {
             finish.apply(sum, image * pixels + pixel, channel, &mut expected[(image, pixel, channel)]);
         }
 
-        let algorithm = case.algorithm(random);
+        let algorithm = case.algorithm(random, transposed);
         let mut conv = PackedConv::build(
             case.filter,
             &case.window,
@@ -111,7 +121,7 @@ fn weight_gradient_matches_a_plain_loop() {
         case.for_each_product(|input, weight, output| expected[weight] += case.input[input] * case.output[output]);
         let mut found = case.weights.clone();
         weight_gradient::by_algorithm(
-            (case.filter, case.algorithm(random)),
+            (case.filter, case.algorithm(random, false)),
             &case.window,
             case.input.images(),
             case.output.images(),

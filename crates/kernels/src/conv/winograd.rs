@@ -153,9 +153,7 @@ unsafe fn transform_outputs<S: Simd, T: Transforms<M, N>, const M: usize, const 
     let (outside, addend) = (outside.as_mut_ptr().cast_const(), target.addend.map_or(target.output, |(grid, _)| grid));
     for (index, patch) in patches.enumerate() {
         let (image, y, x) = layout.locate(patch);
-        let mut lines =
-            [Pointers { inputs: [outside; TILE_ROWS], outputs: [outside; TILE_ROWS], addends: [outside; TILE_ROWS] };
-                M];
+        let mut lines = [Pointers { outputs: [outside; M], addends: [outside; M] }; M];
         for (row, line) in lines.iter_mut().enumerate().take(height - y) {
             for column in 0..M.min(width - x) {
                 let pixel = (image * height + y + row) * width + x + column;

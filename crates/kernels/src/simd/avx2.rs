@@ -54,6 +54,15 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn swap_lanes(self, a: __m256, mask: usize) -> __m256 {
+        // SAFETY: the token proves that the CPU has AVX2.
+        unsafe {
+            let lanes = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
+            _mm256_permutevar8x32_ps(a, _mm256_xor_si256(lanes, _mm256_set1_epi32(mask as i32)))
+        }
+    }
+
+    #[inline(always)]
     fn sum_lanes(self, a: __m256) -> f32 {
         // SAFETY: the token proves that the CPU has AVX.
         unsafe {

@@ -56,6 +56,15 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    fn swap_lanes(self, a: __m512, mask: usize) -> __m512 {
+        // SAFETY: the token proves that the CPU has AVX-512.
+        unsafe {
+            let lanes = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+            _mm512_permutexvar_ps(_mm512_xor_si512(lanes, _mm512_set1_epi32(mask as i32)), a)
+        }
+    }
+
+    #[inline(always)]
     fn sum_lanes(self, a: __m512) -> f32 {
         // SAFETY: the token proves that the CPU has AVX-512.
         unsafe { _mm512_reduce_add_ps(a) }

@@ -45,6 +45,8 @@ pub(crate) trait Simd: Copy + Send + Sync {
     -> Self::Vector;
     /// Moves the lowest bits of each lane into its exponent field.
     fn shift_to_exponent(self, a: Self::Vector) -> Self::Vector;
+    /// Lane `i` takes the value of lane `i ^ mask`. The mask must be less than `LANES`.
+    fn swap_lanes(self, a: Self::Vector, mask: usize) -> Self::Vector;
     fn sum_lanes(self, a: Self::Vector) -> f32;
     fn max_lanes(self, a: Self::Vector) -> f32;
 

@@ -52,6 +52,13 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
+    fn swap_lanes(self, a: float32x4_t, mask: usize) -> float32x4_t {
+        let bytes: [u8; 16] = std::array::from_fn(|byte| (byte ^ (4 * mask)) as u8);
+        // SAFETY: the token proves that the CPU has NEON, and the array holds a vector.
+        unsafe { vreinterpretq_f32_u8(vqtbl1q_u8(vreinterpretq_u8_f32(a), vld1q_u8(bytes.as_ptr()))) }
+    }
+
+    #[inline(always)]
     fn sum_lanes(self, a: float32x4_t) -> f32 {
         // SAFETY: the token proves that the CPU has NEON.
         unsafe { vaddvq_f32(a) }

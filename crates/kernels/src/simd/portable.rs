@@ -48,6 +48,11 @@ impl Simd for Portable {
         [value; 4]
     }
 
+    #[inline(always)]
+    fn swap_lanes(self, a: [f32; 4], mask: usize) -> [f32; 4] {
+        std::array::from_fn(|lane| a[(lane ^ mask) % 4])
+    }
+
     #[inline]
     fn sum_lanes(self, a: [f32; 4]) -> f32 {
         (a[0] + a[2]) + (a[1] + a[3])
