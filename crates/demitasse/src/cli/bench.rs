@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use clap::Args;
 use demitasse_compiler::Timing;
-use demitasse_kernels::InstructionSet;
+use demitasse_kernels::{InstructionSet, peak_flops, with_threads};
 use demitasse_runtime::{Result, ensure};
 use serde_json::{Value, json};
 
@@ -88,14 +88,17 @@ impl Bench {
             InstructionSet::current().name(),
         );
         let (steps, inputs) = (step_rows(&profiles), feeds.iter().map(|(name, tensor)| format!("{name:?} {tensor}")));
-        let kinds = totals(&steps);
+        let (kinds, peak) = (totals(&steps), with_threads(threads, peak_flops) / 1e9);
+        let rate = steps.iter().map(|step| step.flops).sum::<usize>() as f64 / median / 1e6;
         let text = format!(
             "{}, on {threads} thread{} with {set}\n\
              median {median:.3} ms over {} runs (fastest {least:.3}, 90% within {slow:.3})\n\
+             {rate:.0} GFLOP/s, which is {:.0}% of this machine's peak\n\
              loading took {load:.0} ms, and the first run {first:.0} ms\n\n{}",
             inputs.collect::<Vec<_>>().join(", "),
             if threads == 1 { "" } else { "s" },
             times.len(),
+            100.0 * rate / peak,
             if self.steps { rows_text(&steps, "writes") } else { rows_text(&kinds, "steps") },
         );
         let json = json!({
@@ -103,6 +106,7 @@ impl Bench {
             "threads": threads,
             "instruction_set": set,
             "runs": times.len(),
+            "gflops": { "median": rate, "peak": peak },
             "milliseconds": { "median": median, "min": least, "p90": slow, "load": load, "first_run": first },
             "steps": steps.iter().map(|row| {
                 json!({ "operators": row.kind, "output": row.detail, "milliseconds": row.milliseconds, "flops": row.flops })
