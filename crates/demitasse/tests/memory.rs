@@ -11,11 +11,12 @@ fn refusal(name: &str, content: &[u8], megabytes: usize) -> String {
     let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
     std::fs::write(&path, content).unwrap();
     let net = path.with_extension("pbtxt");
-    std::fs::write(&net, "op { type: 'Relu' input: 'x' output: 'y' }").unwrap();
+    std::fs::write(&net, "op { type: 'MaxPool' input: 'x' output: 'y' arg { name: 'kernel' i: 1 } }").unwrap();
     let output = Command::new("sh")
         .args(["-c", &format!("ulimit -d {} && exec \"$@\"", megabytes << 10), "sh", env!("CARGO_BIN_EXE_demitasse")])
-        .args(["inspect".as_ref(), path.as_os_str()])
-        .args(name.ends_with(".pkl").then_some(net))
+        .arg(if name.ends_with(".bmp") { "run" } else { "inspect" })
+        .args((name.ends_with(".pkl") || name.ends_with(".bmp")).then_some(net))
+        .arg(&path)
         .output()
         .unwrap();
     std::fs::remove_file(path).unwrap();
@@ -49,6 +50,13 @@ fn running_out_of_memory_while_reading_is_an_error() {
         let message = refusal(name, &content, 40);
         assert!(message.contains("there is no memory to read it"), "{name}: {message}");
     }
+}
+
+#[test]
+fn an_image_that_would_not_fit_is_an_error() {
+    let size = [0, 0, 54, 40, 9000, 9000, 1 | 24 << 16, 0, 0, 0, 0, 0, 0].map(u32::to_le_bytes);
+    let message = refusal("wide.bmp", &[b"BM", size.as_flattened()].concat(), 40);
+    assert!(message.contains("there is no memory to read it"), "{message}");
 }
 
 #[test]

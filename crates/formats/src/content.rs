@@ -59,6 +59,8 @@ impl Content {
             | [b'7', b'z', 0xBC, 0xAF, ..] => Self::Compressed,
             _ if matches!(head.get(257..265), Some(b"ustar\x0000" | b"ustar  \0")) => Self::Tar,
             [_, _, _, _, 0, 0, 0, 0, b'{', ..] => Self::Safetensors,
+            // A small bitmap's header would pass for a minidb's.
+            [b'B', b'M', _, _, _, _, 0, 0, 0, 0, ..] => Self::Picture,
             _ if database::is_database(head) => Self::Database,
             [0x80, 2..=5, ..] | [b'(', b'd', b'p', ..] | [b'}', b'q', 0 | 1, ..] => Self::Pickle,
             // A net has no integer in field 1, where ONNX has its version.

@@ -6,6 +6,7 @@ use std::path::Path;
 use demitasse_proto::string_to_bytes;
 use serde_json::Value;
 
+use crate::room::check_room;
 use crate::{Content, Error, Result, text};
 
 /// Reads labels by class: one on each line, after an index or a WordNet id if any, or a JSON list or object.
@@ -15,6 +16,8 @@ pub fn read_labels(path: &Path) -> Result<BTreeMap<usize, String>> {
     let bytes = std::fs::read(path).map_err(Error::io(path))?;
     match Content::of(&bytes) {
         Content::Text => {
+            // An empty line costs one byte in the file, and dozens in the lists of lines.
+            check_room(bytes.len() as u64 * 128).map_err(Error::no_memory(path))?;
             parse(&text::decode(&bytes).map_err(Error::no_memory(path))?).map_err(|problem| Error::new(path, problem))
         }
         Content::Binary => {

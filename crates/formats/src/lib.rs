@@ -13,6 +13,7 @@ mod onnx;
 mod pickle;
 mod picture;
 mod predictor;
+mod room;
 mod text;
 mod weights;
 

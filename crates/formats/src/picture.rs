@@ -9,10 +9,18 @@ use image::imageops::FilterType;
 use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, ImageResult};
 
 use crate::draft::Draft;
+use crate::room::check_room;
 use crate::{Error, Result};
 
 /// A decoded image, upright.
 pub struct Picture(DynamicImage);
+
+/// The bytes for each pixel that a decoder's own tables, or a conversion to RGBA, take beside the image.
+const SPARE_BYTES_PER_PIXEL: u64 = 8;
+
+fn area([width, height]: [u32; 2]) -> u64 {
+    u64::from(width) * u64::from(height)
+}
 
 /// The decoder would paint the missing part of a JPEG grey.
 fn has_jpeg_end(bytes: &[u8]) -> bool {
@@ -36,12 +44,14 @@ impl Picture {
             return Err(Error::new(name, "the JPEG image has no end").help("if it was downloaded, it may be cut off"));
         }
         let reader = ImageReader::new(Cursor::new(bytes)).with_guessed_format().map_err(Error::io(name))?;
-        Self::upright(reader).map_err(|problem| Error::new(name, problem))
+        let decoder = reader.into_decoder().map_err(|problem| Error::new(name, problem))?;
+        let (bytes, (width, height)) = (decoder.total_bytes(), decoder.dimensions());
+        image::Limits::default().reserve(bytes).map_err(|problem| Error::new(name, problem))?;
+        check_room(2 * bytes + SPARE_BYTES_PER_PIXEL * area([width, height])).map_err(Error::no_memory(name))?;
+        Self::upright(decoder).map_err(|problem| Error::new(name, problem))
     }
 
-    fn upright(reader: ImageReader<Cursor<&[u8]>>) -> ImageResult<Self> {
-        let mut decoder = reader.into_decoder()?;
-        image::Limits::default().reserve(decoder.total_bytes())?;
+    fn upright(mut decoder: impl ImageDecoder) -> ImageResult<Self> {
         let orientation = decoder.orientation()?;
         let mut image = DynamicImage::from_decoder(decoder)?;
         image.apply_orientation(orientation);
@@ -105,14 +115,15 @@ impl Picture {
         [self.0.width(), self.0.height()]
     }
 
-    /// Scales it with a bilinear filter that averages when it shrinks, as Pillow does.
-    #[must_use]
-    pub fn resized(self, [width, height]: [u32; 2]) -> Self {
-        if self.size() == [width, height] {
-            self
-        } else {
-            Self(self.0.resize_exact(width, height, FilterType::Triangle))
+    /// Scales it with a bilinear filter that averages when it shrinks, as Pillow does. `name` is for the error.
+    pub fn resized(self, size @ [width, height]: [u32; 2], name: &Path) -> Result<Self> {
+        if self.size() == size {
+            return Ok(self);
         }
+        // The height changes first, into four floats for each pixel. Callers make as many of the result.
+        let pixels = area([self.0.width(), height]).saturating_add(area(size));
+        check_room(pixels.saturating_mul(16 + SPARE_BYTES_PER_PIXEL)).map_err(Error::no_memory(name))?;
+        Ok(Self(self.0.resize_exact(width, height, FilterType::Triangle)))
     }
 
     /// The middle of it, or `None` if it is smaller than that.

@@ -140,7 +140,7 @@ impl Preprocessing {
         };
         ensure!(u64::from(size[0]) * u64::from(size[1]) <= MOST_PIXELS, "{place}: {size:?} pixels are too many");
         let crop = crop.unwrap_or(size);
-        let picture = picture.resized(size).cropped(crop);
+        let picture = picture.resized(size, path).map_err(file_error)?.cropped(crop);
         let picture =
             picture.ok_or_else(|| Error::new(format!("{place}: the crop {crop:?} exceeds the size {size:?}")))?;
 

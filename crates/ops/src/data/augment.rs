@@ -99,7 +99,7 @@ impl Augmentation {
             && !self.is_test
             && let Some(part) = (0..10).find_map(|_| random_part(&picture, random))
         {
-            return Ok(part.resized(size));
+            return resized(part, size);
         }
         let picture = self.scaled(picture, random)?;
         let square = if self.is_test { picture.cropped(size) } else { random_region(&picture, size, random) };
@@ -120,7 +120,7 @@ impl Augmentation {
         let new = old.map(|side| if self.warp { wanted } else { side.saturating_mul(wanted) / shorter });
         ensure!(new.iter().all(|side| (1..=LARGEST_SIDE).contains(side)), "an image of {old:?} would become {new:?}");
         let is_resized = may_shrink || new[0] > old[0] || new[1] > old[1];
-        Ok(if is_resized { picture.resized(new.map(|side| side as u32)) } else { picture })
+        if is_resized { resized(picture, new.map(|side| side as u32)) } else { Ok(picture) }
     }
 
     fn vary_colours(&self, pixels: &mut [[f32; 3]], random: &mut impl Rng) {
@@ -144,6 +144,10 @@ impl Augmentation {
             pixels.iter_mut().for_each(|pixel| *pixel = [0, 1, 2].map(|colour| pixel[colour] + shifts[2 - colour]));
         }
     }
+}
+
+fn resized(picture: Picture, size: [u32; 2]) -> Result<Picture> {
+    picture.resized(size, "the scaled image".as_ref()).map_err(super::file_error)
 }
 
 fn random_region(picture: &Picture, size: [u32; 2], random: &mut impl Rng) -> Option<Picture> {
