@@ -5,6 +5,7 @@
 
 mod bytes;
 mod files;
+mod nets;
 mod onnx;
 mod operators;
 

@@ -71,7 +71,7 @@ pub fn change_tensor(random: &mut Random, tensor: &Tensor) -> Result<Tensor> {
     Ok(Tensor::from_slice(&shape, &old.take(shape.iter().product()).collect::<Vec<_>>())?.cast(dtype)?)
 }
 
-fn change_argument(random: &mut Random, definition: &mut OperatorDef) {
+pub fn change_argument(random: &mut Random, definition: &mut OperatorDef) {
     let Some(info) = registry().get(definition.kind()).unwrap().arguments().choose(random).cloned() else { return };
     let mut argument = definition.argument(info.name).cloned().unwrap_or_else(|| match random.random_range(0..4) {
         0 => Argument::new(info.name, 0.5),
