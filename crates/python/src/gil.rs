@@ -2,23 +2,33 @@
 
 use std::cell::Cell;
 use std::sync::LazyLock;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use demitasse_runtime::interrupt::Interrupt;
 use demitasse_runtime::{Error, ErrorKind, Result, guarded};
 use pyo3::prelude::*;
+use rustix::time::{ClockId, clock_gettime};
 
 /// Taking the GIL can cost a whole switch interval of 5 ms, so signals are looked at only this often.
 const SIGNAL_INTERVAL: Duration = Duration::from_millis(100);
 
 thread_local! {
-    static LAST_SIGNAL_CHECK: Cell<Instant> = Cell::new(Instant::now());
+    static LAST_SIGNAL_CHECK: Cell<Duration> = Cell::new(coarse_clock());
 }
 
 static SIGNALS: LazyLock<Interrupt> = LazyLock::new(|| Interrupt::new(check_signals));
 
+/// It is read before each operator, and an exact clock would add a tenth to the smallest.
+fn coarse_clock() -> Duration {
+    #[cfg(target_os = "linux")]
+    let clock = ClockId::MonotonicCoarse;
+    #[cfg(not(target_os = "linux"))]
+    let clock = ClockId::Monotonic;
+    clock_gettime(clock).try_into().unwrap_or_default()
+}
+
 fn check_signals() -> Result<()> {
-    let now = Instant::now();
+    let now = coarse_clock();
     if now < LAST_SIGNAL_CHECK.get() + SIGNAL_INTERVAL {
         return Ok(());
     }

@@ -6,9 +6,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 use demitasse_runtime::{Blob, Error, Guest, Object, Result, Value};
 use demitasse_tensor::{DType, Tensor as Values, sharing};
 use numpy::{PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
-use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
+use pyo3::types::{PyDict, PyString};
+use pyo3::{ffi, intern};
 
 use crate::error::{OrRaise, from_exception};
 use crate::gil::released;
@@ -31,16 +31,29 @@ pub fn is_tensor(value: &Bound<'_, PyAny>) -> PyResult<bool> {
     class.map_or(Ok(false), |class| value.is_instance(&class))
 }
 
+/// `call_method0` without the bound method that it makes under the stable ABI, which costs as much as these calls.
+#[allow(unsafe_code)]
+fn ask<'py>(object: &Bound<'py, PyAny>, method: &Bound<'py, PyString>) -> PyResult<Bound<'py, PyAny>> {
+    let end = std::ptr::null_mut::<ffi::PyObject>();
+    // SAFETY: both objects are alive, the list of arguments is ended, and the result is a new reference or null.
+    unsafe {
+        Bound::from_owned_ptr_or_err(
+            object.py(),
+            ffi::PyObject_CallMethodObjArgs(object.as_ptr(), method.as_ptr(), end),
+        )
+    }
+}
+
 /// An array on a CPU tensor. `numpy()` pins the storage and refuses all that must be, but for a failed `resize_`.
 #[pyfunction]
 pub fn array_on_torch<'py>(tensor: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyUntypedArray>> {
     let py = tensor.py();
     let requires_grad = tensor.getattr(intern!(py, "requires_grad"))?.is_truthy()?;
     let plain = if requires_grad { &tensor.call_method0(intern!(py, "detach"))? } else { tensor };
-    let array: Bound<'_, PyUntypedArray> = plain.call_method0(intern!(py, "numpy"))?.cast_into()?;
-    let offset: u64 = plain.call_method0(intern!(py, "storage_offset"))?.extract()?;
-    let storage = plain.call_method0(intern!(py, "untyped_storage"))?;
-    let available: u64 = storage.call_method0(intern!(py, "nbytes"))?.extract()?;
+    let array: Bound<'_, PyUntypedArray> = ask(plain, intern!(py, "numpy"))?.cast_into()?;
+    let offset: u64 = ask(plain, intern!(py, "storage_offset"))?.extract()?;
+    let storage = ask(plain, intern!(py, "untyped_storage"))?;
+    let available: u64 = ask(&storage, intern!(py, "nbytes"))?.extract()?;
     let spans = array.shape().iter().zip(array.strides()).map(|(&size, &stride)| (size as i128 - 1) * stride as i128);
     if spans.sum::<i128>() + (i128::from(offset) + 1) * array.dtype().itemsize() as i128 > available.into() {
         adapter(py)?.call_method1("check_memory", (tensor,))?;
