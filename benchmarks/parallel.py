@@ -2,8 +2,8 @@
 
 Each rank trains the same convolutional net on a batch of its own, on a core of its own, over loopback.
 
-Ranks move in step, so whatever slows one core slows both. On a shared host that is mostly other guests. So the table
-has the best stretch of ten steps, as the other benchmarks take their best round, and beside it the median stretch.
+On a shared host a core's speed changes from second to second. So one rank on each core, and then two on both, take
+turns at stretches of ten steps, and the table has the medians.
 """
 
 import argparse
@@ -14,7 +14,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from subprocess import PIPE
 
 import numpy as np
 
@@ -72,8 +74,9 @@ def pytorch(images: np.ndarray, labels: np.ndarray) -> Callable[[], object]:
 ENGINES = {"Demitasse": ours, "PyTorch": pytorch}
 
 
-def run_rank(engine: str, store: str, rank: int, size: int, stretches: int) -> None:
-    os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[rank]])
+def run_rank(engine: str, store: str, rank: int, size: int, core: int) -> None:
+    """Times a stretch for each line of the standard input."""
+    os.sched_setaffinity(0, [core])
     import torch.distributed
 
     torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=size)
@@ -81,52 +84,65 @@ def run_rank(engine: str, store: str, rank: int, size: int, stretches: int) -> N
     step = ENGINES[engine](
         random.standard_normal((BATCH, 3, SIDE, SIDE), np.float32), random.integers(CLASSES, size=BATCH)
     )
-    for _ in range(3):
+    for _ in sys.stdin:
         step()
-    for _ in range(stretches):
-        torch.distributed.barrier()
         start = time.perf_counter()
         for _ in range(STRETCH):
             step()
-        torch.distributed.barrier()
-        print(size * BATCH * STRETCH / (time.perf_counter() - start))
+        print(size * BATCH * STRETCH / (time.perf_counter() - start), flush=True)
     torch.distributed.destroy_process_group()
 
 
-def throughputs(engine: str, size: int, stretches: int) -> list[float]:
-    """Images per second in each stretch, of all ranks together."""
+@contextmanager
+def job(engine: str, cores: list[int]) -> Iterator[Callable[[], float]]:
+    """Starts a rank on each core. The function runs a stretch, and gives the images per second of all together."""
     settings = {"OMP_NUM_THREADS": "1", "DEMITASSE_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, __file__, f"--stretches={stretches}", "--rank", engine, f"{folder}/store"]
-        ranks = [
-            subprocess.Popen([*command, str(rank), str(size)], env=os.environ | settings, stdout=subprocess.PIPE)
-            for rank in range(size)
-        ]
-        printed = [rank.communicate()[0] for rank in ranks]
-    if any(rank.returncode for rank in ranks):
-        sys.exit(f"{engine} failed on {size} ranks")
-    by_rank = [map(float, text.split()[-stretches:]) for text in printed]
-    return [min(rates) for rates in zip(*by_rank, strict=True)]
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        ranks = []
+        for rank, core in enumerate(cores):
+            command = [
+                sys.executable,
+                __file__,
+                "--rank",
+                engine,
+                f"{folder}/store",
+                *map(str, (rank, len(cores), core)),
+            ]
+            process = subprocess.Popen(command, env=os.environ | settings, stdin=PIPE, stdout=PIPE, text=True)
+            ranks.append(stack.enter_context(process))
+
+        def stretch() -> float:
+            for rank in ranks:
+                print(file=rank.stdin, flush=True)
+            return min(float(rank.stdout.readline() or sys.exit(f"{engine} failed")) for rank in ranks)
+
+        stretch()
+        yield stretch
+        for rank in ranks:
+            rank.stdin.close()
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--stretches", type=int, default=8)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--rank", nargs=4, help=argparse.SUPPRESS)
-    options = parser.parse_args()
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--need", type=float, default=1.6, help="least ratio for Demitasse")
+    parser.add_argument("--rank", nargs=5, help=argparse.SUPPRESS)
+    options, cores = parser.parse_args(), sorted(os.sched_getaffinity(0))[:2]
     if options.rank:
-        engine, store, rank, size = options.rank
-        return run_rank(engine, store, int(rank), int(size), options.stretches)
-    if len(os.sched_getaffinity(0)) < 2:
+        run_rank(*options.rank[:2], *map(int, options.rank[2:]))
+        return 0
+    if len(cores) < 2:
         sys.exit("two cores are needed")
-    cases = [(engine, size) for engine in ENGINES for size in (1, 2)]
-    rounds = [{case: throughputs(*case, options.stretches) for case in cases} for _ in range(options.rounds)]
-    print("| Engine | Stretch | One rank, images/s | Two ranks | Ratio |\n|---|---|--:|--:|--:|")
-    for engine, (name, pick) in itertools.product(ENGINES, [("best", max), ("median", statistics.median)]):
-        one, two = (pick([rate for each in rounds for rate in each[engine, size]]) for size in (1, 2))
-        print(f"| {engine} | {name} | {one:.0f} | {two:.0f} | {two / one:.2f} |")
+    print("| Engine | One rank, images/s | Two ranks | Ratio |\n|---|--:|--:|--:|")
+    ratios = {}
+    for engine in ENGINES:
+        with job(engine, cores[:1]) as first, job(engine, cores[1:]) as second, job(engine, cores) as both:
+            rounds = [((first() + second()) / 2, both()) for _ in range(options.rounds)]
+        one, two = map(statistics.median, zip(*rounds, strict=True))
+        ratios[engine] = two / one
+        print(f"| {engine} | {one:.0f} | {two:.0f} | {two / one:.2f} |", flush=True)
+    return int(ratios["Demitasse"] < options.need)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
