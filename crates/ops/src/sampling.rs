@@ -7,7 +7,7 @@ use rand::distr::weighted::WeightedIndex;
 
 use crate::inputs::matrix;
 
-fn distribution(weights: &[f32], name: &str) -> Result<WeightedIndex<f64>> {
+pub(crate) fn distribution(weights: &[f32], name: &str) -> Result<WeightedIndex<f64>> {
     let weights = weights.iter().map(|&weight| f64::from(weight));
     ensure!(weights.clone().all(f64::is_finite), "{name:?} holds weights that are not finite");
     WeightedIndex::new(weights).map_err(|_| Error::new(format!("{name:?} holds a negative weight, or only zeros")))

@@ -69,6 +69,15 @@ fn a_seed_fixes_which_queues_are_drawn_from() {
 }
 
 #[test]
+fn an_infinite_weight_for_a_queue_is_an_error() {
+    let workspace = Workspace::new(registry());
+    workspace.run_operator_once(OperatorDef::new("CreateBlobsQueue", [""; 0], ["queue"])).unwrap();
+    let draw = OperatorDef::new("WeightedSampleDequeueBlobs", ["queue"], ["y", "has_ended"]);
+    let error = workspace.run_operator_once(draw.with("weights", vec![f32::INFINITY])).unwrap_err();
+    assert!(error.to_string().contains("weights that are not finite"), "{error}");
+}
+
+#[test]
 fn what_cannot_be_done_is_an_error() {
     const HUGE: i64 = 1 << 56;
     let rows = Tensor::from_slice(&[1 << 20, 1], &vec![0i64; 1 << 20]).unwrap();

@@ -8,10 +8,10 @@ use demitasse_runtime::{ensure, fail, interrupt};
 use demitasse_tensor::{Bool, Tensor};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use rand::Rng;
-use rand::distr::weighted::WeightedIndex;
 
 use super::{Generators, feed_all};
 use crate::rows::join;
+use crate::sampling::distribution;
 
 /// How often a thread that waits asks whether it was interrupted.
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
@@ -164,10 +164,8 @@ impl WeightedSampleDequeueBlobs {
     fn take(&self, call: &WorkspaceCall<'_>, outputs: &[Blob]) -> Result<bool> {
         let count = call.inputs.len();
         let weights = if self.weights.is_empty() { &vec![1.0; count] } else { &self.weights };
-        let (true, Ok(choice)) = (weights.len() == count, WeightedIndex::new(weights)) else {
-            fail!("weights is {weights:?}, but {count} are wanted, none negative and not all zero");
-        };
-        let chosen = self.generators.next(call).sample(choice);
+        ensure!(weights.len() == count, "weights is {weights:?}, but there are {count} queues");
+        let chosen = self.generators.next(call).sample(distribution(weights, "weights")?);
         let is_open = dequeue(&*call.object(chosen)?, FOR_EVER, outputs)?;
         if let Ok(position) = usize::try_from(self.table_idx_blob) {
             ensure!(position < outputs.len(), "table_idx_blob is {position}, but there are {} blobs", outputs.len());
