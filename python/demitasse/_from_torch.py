@@ -1,7 +1,6 @@
 """PyTorch modules as models, by way of ONNX."""
 
 import inspect
-import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -20,6 +19,8 @@ def from_torch(module: "torch.nn.Module", example: Any, *, threads: int | None =
     it, so Python's branches are fixed as the example takes them. Sizes stay free where the module reads them from its
     inputs. The weights are copied.
     """
+    import tempfile
+
     import torch
 
     parameters = inspect.signature(module.forward).parameters.values()
