@@ -3,13 +3,13 @@
 Each rank trains the same convolutional net on a batch of its own, on a core of its own, over loopback.
 
 On a shared host a core's speed changes from second to second. So one rank on each core, and then two on both, take
-turns at stretches of ten steps, and the table has the medians.
+turns at stretches of ten steps, and the table has the medians. One rank's figure is the mean of the two cores.
+Since two ranks move at the pace of the slower, the last column holds them against that one alone.
 """
 
 import argparse
 import itertools
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -133,14 +133,14 @@ def main() -> int:
         return 0
     if len(cores) < 2:
         sys.exit("two cores are needed")
-    print("| Engine | One rank, images/s | Two ranks | Ratio |\n|---|--:|--:|--:|")
+    print("| Engine | One rank, images/s | Two ranks | Ratio | To the slower core |\n|---|--:|--:|--:|--:|")
     ratios = {}
     for engine in ENGINES:
         with job(engine, cores[:1]) as first, job(engine, cores[1:]) as second, job(engine, cores) as both:
-            rounds = [((first() + second()) / 2, both()) for _ in range(options.rounds)]
-        one, two = map(statistics.median, zip(*rounds, strict=True))
+            rounds = np.array([(first(), second(), both()) for _ in range(options.rounds)])
+        one, slower, two = np.median([rounds[:, :2].mean(1), rounds[:, :2].min(1), rounds[:, 2]], axis=1)
         ratios[engine] = two / one
-        print(f"| {engine} | {one:.0f} | {two:.0f} | {two / one:.2f} |", flush=True)
+        print(f"| {engine} | {one:.0f} | {two:.0f} | {two / one:.2f} | {two / slower:.2f} |", flush=True)
     return int(ratios["Demitasse"] < options.need)
 
 
