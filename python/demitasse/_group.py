@@ -4,7 +4,7 @@ import hashlib
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 from functools import cache
 from typing import Any
@@ -49,6 +49,26 @@ def _on_interface(name: str | None) -> Iterator[None]:
             os.environ[variable] = before
 
 
+@contextmanager
+def _starting_patient_threads() -> Iterator[None]:
+    """Threads that are started within do not interrupt a running one when they wake.
+
+    Gloo's socket thread spins on a lock. Where every core is busy, it would interrupt the lock's holder, and then spin
+    for a whole time slice: milliseconds for each collective. Threads inherit Linux's batch policy, which prevents that.
+    """
+    changed = False
+    # Other systems lack these calls, and a sandbox may refuse them. Only speed depends on it.
+    with suppress(AttributeError, OSError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            changed = True
+    try:
+        yield
+    finally:
+        if changed:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
 def _flat(tensor: Tensor) -> torch.Tensor:
     return view_of(tensor.detach()).view(-1)
 
@@ -71,7 +91,7 @@ class Group:
         self._connect, self._backend = connect, cache(connect)
         self._starter = ThreadPoolExecutor(1, "demitasse-collectives")
         self._started: list[Future[Any]] = []
-        with _explained(f"connecting rank {rank} of {size}", seconds):
+        with _explained(f"connecting rank {rank} of {size}", seconds), _starting_patient_threads():
             self._backend(False)
 
     @classmethod

@@ -80,6 +80,15 @@ def collectives():
         run("Barrier", "clone", [])
 
 
+def patient_threads():
+    if sys.platform == "linux":
+        policy, earlier = os.sched_getscheduler(0), set(os.listdir("/proc/self/task"))
+        connect("patient")
+        started = set(os.listdir("/proc/self/task")) - earlier
+        assert os.sched_getscheduler(0) == policy
+        assert policy != os.SCHED_OTHER or os.SCHED_BATCH in {os.sched_getscheduler(int(task)) for task in started}
+
+
 def late_rank():
     connect("late")
     run("Barrier", "world", [])
@@ -140,4 +149,4 @@ def resumed():
     np.testing.assert_allclose(old_style.train(model, range(3, 6)), expected, atol=1e-5)
 
 
-CHECKS = [stores, collectives, late_rank, training, training_without_rendezvous, killed_rank]
+CHECKS = [stores, collectives, patient_threads, late_rank, training, training_without_rendezvous, killed_rank]
