@@ -124,7 +124,7 @@ def job(engine: str, cores: list[int]) -> Iterator[Callable[[], float]]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=40)
     parser.add_argument("--need", type=float, default=1.6, help="least ratio for Demitasse")
     parser.add_argument("--rank", nargs=5, help=argparse.SUPPRESS)
     options, cores = parser.parse_args(), sorted(os.sched_getaffinity(0))[:2]

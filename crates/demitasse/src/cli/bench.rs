@@ -93,12 +93,13 @@ impl Bench {
         let text = format!(
             "{}, on {threads} thread{} with {set}\n\
              median {median:.3} ms over {} runs (fastest {least:.3}, 90% within {slow:.3})\n\
-             {rate:.0} GFLOP/s, which is {:.0}% of this machine's peak\n\
+             {rate:.0} GFLOP/s, which is {:.0}% of this machine's peak{}\n\
              loading took {load:.0} ms, and the first run {first:.0} ms\n\n{}",
             inputs.collect::<Vec<_>>().join(", "),
             if threads == 1 { "" } else { "s" },
             times.len(),
             100.0 * rate / peak,
+            if rate > peak { ", counting the work that Winograd's method saves" } else { "" },
             if self.steps { rows_text(&steps, "writes") } else { rows_text(&kinds, "steps") },
         );
         let json = json!({
