@@ -72,8 +72,9 @@ impl Split {
             None => sizes(&self.split)?,
         };
         ensure!(lengths.len() == parts, "there are {parts} outputs, but the {} sizes {lengths:?}", lengths.len());
-        let fits = lengths.iter().copied().sum::<Dim>().may_equal(whole[axis]);
-        ensure!(fits, "axis {axis} of {whole:?} cannot be cut into {lengths:?}");
+        let total: Dim = lengths.iter().copied().sum();
+        let overflows = total.known().is_none() && lengths.sizes().is_some();
+        ensure!(!overflows && total.may_equal(whole[axis]), "axis {axis} of {whole:?} cannot be cut into {lengths:?}");
         ensure!(
             !self.along.add_axis || lengths.iter().all(|size| size.may_equal(1)),
             "with add_axis, {lengths:?} must all be 1"

@@ -2,7 +2,7 @@
 
 use demitasse_kernels::{Scratch, parallel_chunks_mut};
 use demitasse_runtime::{Call, Result, ensure, fail};
-use demitasse_tensor::{Dim, Extents};
+use demitasse_tensor::{DType, Dim, Extents, element_count};
 
 use crate::axes::Order;
 use crate::gather::accumulate;
@@ -32,8 +32,10 @@ impl PixelMap {
         source: impl Fn(usize, usize) -> Option<usize>,
     ) -> Result<Self> {
         let (Some(old), Some(new)) = (old.sizes(), new.sizes()) else { fail!("the shape {new:?} is too large") };
+        // One of the shapes comes from arguments, and no tensor has it yet.
+        let (_, count) = (element_count(DType::F32, &old)?, element_count(DType::F32, &new)?);
         let axes = order.spatial_axes(old.len());
-        let pixels = if new.contains(&0) { 0 } else { new[axes.clone()].iter().product() };
+        let pixels = if count == 0 { 0 } else { new[axes.clone()].iter().product() };
         let (mut sources, mut filled) = (Scratch::filled(pixels, 0usize), usize::from(pixels > 0));
         // Each axis multiplies the table so far, which is rewritten from its end so that it can stay in place.
         for (position, axis) in axes.clone().enumerate() {

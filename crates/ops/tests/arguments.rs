@@ -91,6 +91,8 @@ fn what_cannot_be_done_is_an_error() {
             vec![filled(&[1 << 15, 4], 0.0), Tensor::vector(&[i32::MAX - 1; 1 << 15])],
             "memory",
         ),
+        (operator("PadImageGradient", 1, 1).with("pad", i32::MIN), vec![filled(&[2, 2, 7, 7], 0.0)], "memory"),
+        (operator("Split", 1, 2).with("split", [2, i64::MAX]), vec![filled(&[2, 0], 0.0)], "cannot be cut"),
         (beams, vec![filled(&[1, 1, 2], 0.5)], "memory"),
         (operator("onnx::GatherND", 2, 1), vec![filled(&[1, 1 << 24], 0.0), rows], "memory"),
     ];
