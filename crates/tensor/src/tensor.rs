@@ -17,7 +17,9 @@ pub type Shape = SmallVec<[usize; 6]>;
 pub const MAX_RANK: usize = 64;
 
 /// Bounds the product of an empty tensor's other sizes. They cost no memory, yet kernels loop and allocate by them.
-pub(crate) const MOST_IF_EMPTY: usize = 1 << 31;
+///
+/// It lies past `i32`, since programs use an empty tensor to try out sizes that need 64 bits.
+pub(crate) const MOST_IF_EMPTY: usize = 1 << 32;
 
 /// An n-dimensional array.
 ///

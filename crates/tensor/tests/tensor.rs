@@ -104,3 +104,9 @@ proptest! {
         prop_assert_eq!(view.to_vec::<i32>().unwrap(), wanted);
     }
 }
+
+#[test]
+fn an_empty_tensor_may_have_a_size_past_int32() {
+    assert_eq!(Tensor::zeros(DType::F32, &[3 << 30, 0]).unwrap().shape(), [3 << 30, 0]);
+    assert!(Tensor::zeros(DType::F32, &[1 << 20, 0, 1 << 20]).unwrap_err().to_string().contains("is empty"));
+}
