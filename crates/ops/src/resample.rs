@@ -33,7 +33,7 @@ impl PixelMap {
     ) -> Result<Self> {
         let (Some(old), Some(new)) = (old.sizes(), new.sizes()) else { fail!("the shape {new:?} is too large") };
         // One of the shapes comes from arguments, and no tensor has it yet.
-        let (_, count) = (element_count(DType::F32, &old)?, element_count(DType::F32, &new)?);
+        let (_, count) = (element_count(DType::F32, old)?, element_count(DType::F32, new)?);
         let axes = order.spatial_axes(old.len());
         let pixels = if count == 0 { 0 } else { new[axes.clone()].iter().product() };
         let (mut sources, mut filled) = (Scratch::filled(pixels, 0usize), usize::from(pixels > 0));
