@@ -197,8 +197,8 @@ unsafe fn new_array<'py>(
     };
     let flags = if writable && !data.is_null() { NPY_ARRAY_WRITEABLE } else { 0 };
     let in_bytes = |stride: isize| stride.wrapping_mul(like.dtype().size() as isize);
-    let mut strides: Option<Strides> =
-        (!like.is_contiguous()).then(|| like.strides().into_iter().map(in_bytes).collect());
+    let mut strides: Strides =
+        if like.is_contiguous() { Strides::new() } else { like.strides().into_iter().map(in_bytes).collect() };
     // SAFETY: a tensor's sizes fit an `isize`, and NumPy only reads them. It returns a new array or sets an exception.
     unsafe {
         let array = PY_ARRAY_API.PyArray_New(
@@ -207,7 +207,7 @@ unsafe fn new_array<'py>(
             like.rank() as c_int,
             like.shape().as_ptr().cast::<npy_intp>().cast_mut(),
             number as c_int,
-            strides.as_mut().map_or(ptr::null_mut(), |strides| strides.as_mut_ptr()),
+            if strides.is_empty() { ptr::null_mut() } else { strides.as_mut_ptr() },
             data,
             0,
             flags,
