@@ -148,8 +148,8 @@ impl Resize {
     }
 
     fn apply(&self, taps: &[Taps], x: &[f32], [size, inner]: [usize; 2], y: &mut [f32]) {
-        parallel_chunks_mut(y, taps.len() * inner, 4 * taps.len() * inner, |range, y| {
-            let blocks = x[range.start / taps.len() * size..].chunks(size * inner);
+        parallel_chunks_mut(y, taps.len() * inner, 4 * taps.len() * inner, |blocks, y| {
+            let blocks = x[blocks.start * size * inner..].chunks(size * inner);
             for (block, rows) in blocks.zip(y.chunks_mut(taps.len() * inner)) {
                 for (row, taps) in rows.chunks_mut(inner).zip(taps) {
                     if taps.is_empty() {
