@@ -50,7 +50,7 @@ fn lines(code: &str) -> Vec<&str> {
 fn every_sample_is_code_that_is_tested() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
     let read = |path: &Path| std::fs::read_to_string(root.join(path)).unwrap();
-    let (tests, operators) = (include_str!("manual.rs"), read("crates/ops/src/activation.rs".as_ref()));
+    let (tests, operators) = (include_str!("manual.rs"), read("crates/ops/src/elementwise/activation.rs".as_ref()));
     let pages = root.join("docs").read_dir().unwrap().map(|entry| entry.unwrap().path());
     let mut count = 0;
     for page in pages.filter(|page| page.extension().is_some_and(|end| end == "md")).chain(["README.md".into()]) {

@@ -1,5 +1,6 @@
 //! Operators that run other nets.
 
+mod diagnostics;
 mod scope;
 pub(crate) mod subnet;
 
@@ -8,7 +9,7 @@ use demitasse_runtime::{Arguments, Blob, Net, Registry, Result, WorkspaceCall, e
 use demitasse_tensor::{DType, Tensor};
 
 use self::subnet::{LazyNet, enclosure, tensor};
-use crate::rows;
+use crate::support::rows;
 
 #[derive(Arguments)]
 struct If {
@@ -144,5 +145,6 @@ pub(crate) fn register(ops: &Registry) {
     .outputs("carried_and_collected?...")
     .run_in_workspace(ONNXWhile::run);
 
+    diagnostics::register(ops);
     scope::register(ops);
 }

@@ -11,7 +11,7 @@ use rand::{Rng, SeedableRng};
 use super::augment::Augmentation;
 use super::reader::{Record, Records};
 use super::{Generators, feed_all, file_error};
-use crate::rows::stack;
+use crate::support::rows::stack;
 
 /// The values of `label_type`.
 const SINGLE: usize = 0;

@@ -3,15 +3,16 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use demitasse_runtime::{Arguments, Blob, Error, ErrorKind, Object, Registry, Result, Value, WorkspaceCall};
-use demitasse_runtime::{ensure, fail, interrupt};
+use demitasse_runtime::{
+    Arguments, Blob, Error, ErrorKind, Object, Registry, Result, Value, WorkspaceCall, ensure, fail, interrupt,
+};
 use demitasse_tensor::{Bool, Tensor};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use rand::Rng;
 
 use super::{Generators, feed_all};
-use crate::rows::join;
-use crate::sampling::distribution;
+use crate::array::sampling::distribution;
+use crate::support::rows::join;
 
 /// How often a thread that waits asks whether it was interrupted.
 const POLL_INTERVAL: Duration = Duration::from_millis(20);

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 
 use super::queue::{BlobsQueue, Patience};
 use super::{feed_all, file_error};
-use crate::rows::stack;
+use crate::support::rows::stack;
 
 const SAVED_READER: &str = "DBReader";
 

@@ -5,7 +5,7 @@ use demitasse_tensor::Tensor;
 
 use super::feed_all;
 use super::queue::{BlobsQueue, closed};
-use crate::rows::stack;
+use crate::support::rows::stack;
 
 #[derive(Arguments)]
 struct EnqueueRebatchingQueue {

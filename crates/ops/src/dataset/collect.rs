@@ -9,10 +9,10 @@ use parking_lot::Mutex;
 use rand::Rng;
 
 use super::append_rows;
-use crate::dictionary::Map;
-use crate::inputs::expect_count;
 use crate::optimizer::update::state;
-use crate::rows::{join, row_count, with_rows};
+use crate::state::dictionary::Map;
+use crate::support::inputs::expect_count;
+use crate::support::rows::{join, row_count, with_rows};
 
 #[derive(Arguments)]
 struct Collect {

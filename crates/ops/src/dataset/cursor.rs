@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use rand::seq::SliceRandom;
 
 use super::{Columns, Schema, Span};
-use crate::indices::Indices;
+use crate::support::indices::Indices;
 
 const SAVED_CURSOR: &str = "std::unique_ptr<TreeCursor>";
 

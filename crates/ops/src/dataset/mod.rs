@@ -14,9 +14,9 @@ use demitasse_runtime::{
 };
 use demitasse_tensor::{ByteString, DType, Dim, Tensor};
 
-use crate::inputs::rows_and_width;
-use crate::rows::{join, output_runs, with_rows};
 use crate::sparse::Lengths;
+use crate::support::inputs::rows_and_width;
+use crate::support::rows::{join, output_runs, with_rows};
 
 #[derive(Clone)]
 struct Schema {

@@ -193,7 +193,7 @@ pub(super) fn top<'f, 'a>(form: &'f Form<'a>, scores: Wire<'f, 'a>, most: i64) -
 
 /// The positions of the largest `most` scores, largest first. Zero stands for no limit.
 pub(super) fn ranked(scores: &[f32], most: i64) -> Vec<usize> {
-    crate::ranking::largest(scores, usize::try_from(most).ok().filter(|&most| most > 0).unwrap_or(usize::MAX))
+    crate::support::ordering::largest(scores, usize::try_from(most).ok().filter(|&most| most > 0).unwrap_or(usize::MAX))
 }
 
 /// Whether a matrix of boxes with `width` numbers each has the image's index before them.

@@ -4,9 +4,9 @@ use demitasse_runtime::Port::{self, In, InGrad, Out, OutGrad};
 use demitasse_runtime::{Arguments, Call, Declare, Example, Registry, Result, ensure, fail};
 use demitasse_tensor::{DType, Dim, Extents};
 
-use crate::activation::{sigmoid, softplus};
-use crate::axes::SCALAR;
-use crate::indices::checked_index;
+use crate::elementwise::activation::{sigmoid, softplus};
+use crate::support::axes::SCALAR;
+use crate::support::indices::checked_index;
 
 /// Takes an element of the first input, a term of the loss, and that term's derivative by the element.
 type Term<'a> = &'a mut dyn FnMut(usize, f32, f32);

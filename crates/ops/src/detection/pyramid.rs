@@ -6,8 +6,8 @@ use demitasse_runtime::{Arguments, Call, Example, Inference, Registry, Result, e
 use demitasse_tensor::{DType, Dim, Extents};
 
 use super::boxes::{Geometry, columns, floats, ranked, region, top, write_rows};
-use crate::gather::accumulate;
-use crate::indices::checked_index;
+use crate::support::indices::checked_index;
+use crate::support::rows::accumulate;
 
 /// An image's index and an upright box.
 const ROI: usize = 5;

@@ -7,8 +7,8 @@ use demitasse_runtime::{Arguments, Call, Example, Registry, Result, ensure};
 use demitasse_tensor::{DType, Dim, Dims, Extents};
 
 use super::boxes::{Region, columns, has_image_index, indexed_regions};
-use crate::axes::Order;
-use crate::resample::expect_image;
+use crate::support::axes::Order;
+use crate::support::resample::expect_image;
 
 /// The most samples in one region, which a box on a 4096 x 4096 map stays within. Sampling a wilder one would hang.
 const MOST_SAMPLES: f32 = (1 << 26) as f32;

@@ -6,8 +6,8 @@ use demitasse_tensor::{DType, Dim, Dims};
 
 use super::boxes::{Region, indexed_regions};
 use super::roi_align::Bins;
-use crate::axes::Order;
-use crate::indices::checked_index;
+use crate::support::axes::Order;
+use crate::support::indices::checked_index;
 
 fn output_dims(op: &Bins, features: &[Dim], rois: &[Dim]) -> Result<Dims> {
     ensure!(op.order == Order::Nchw, "the order must be NCHW");

@@ -6,9 +6,9 @@ use demitasse_tensor::{DType, Dim, Dims, Extents, Tensor};
 
 use super::boxes::indexed_regions;
 use super::roi_align::Map;
-use crate::axes::Order;
-use crate::indices::checked_index;
-use crate::resample::{PixelMap, expect_image};
+use crate::support::axes::Order;
+use crate::support::indices::checked_index;
+use crate::support::resample::{PixelMap, expect_image};
 
 /// Takes an element of the output, an element of the first input that adds to it, and the weight.
 type Tap<'a> = &'a mut dyn FnMut(usize, usize, f32);

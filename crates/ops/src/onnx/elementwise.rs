@@ -5,8 +5,8 @@ use demitasse_tensor::{Bool, DType, Dim, Dims, Extents, by_size, filled_vec};
 
 use super::declare;
 use super::exact::{ADD, DIV, Exact, MAX, MIN, MUL, Operation};
-use crate::broadcast::{Broadcast, Walk, align_numpy, combine};
-use crate::unary::map;
+use crate::support::broadcast::{Broadcast, Walk, align_numpy, combine};
+use crate::support::unary::map;
 
 #[derive(Arguments)]
 struct Cast {
@@ -131,7 +131,7 @@ pub(super) fn register(ops: &Registry) {
     let results = std::iter::repeat(Some(DType::Bool)).zip(COMPARISONS).chain(std::iter::repeat(None).zip(ARITHMETIC));
     for (dtype, (name, operation)) in results {
         let kind = if name.starts_with("Shift") { DType::U32 } else { DType::I32 };
-        crate::arithmetic::binary(ops, &format!("onnx::{name}"), "ONNX's function of two numbers.", dtype)
+        crate::elementwise::arithmetic::binary(ops, &format!("onnx::{name}"), "ONNX's function of two numbers.", dtype)
             .run(move |rule: &Broadcast, call| match (name, call.dtype(0)?) {
                 ("Max", DType::F32) => combine(rule, call, |a: f32, b: f32| if a > b || a.is_nan() { a } else { b }),
                 ("Min", DType::F32) => combine(rule, call, |a: f32, b: f32| if a < b || a.is_nan() { a } else { b }),

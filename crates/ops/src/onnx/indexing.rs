@@ -5,8 +5,8 @@ use demitasse_tensor::{Bool, DType, Dim, Dims, by_size, contiguous_strides, fill
 
 use super::exact::{ADD, Exact, MAX, MIN, MUL};
 use super::{coordinates, declare, take};
-use crate::axes::resolve_axis;
-use crate::indices::checked_index;
+use crate::support::axes::resolve_axis;
+use crate::support::indices::checked_index;
 
 #[derive(Arguments)]
 struct Indexing {

@@ -7,9 +7,9 @@ use demitasse_tensor::{DType, Dim, Dims, Extents, Shape, filled_vec};
 
 use super::exact::{ADD, DIV, Exact, MAX, MIN, MUL, Operation};
 use super::{declare, shape_or_rank, take};
-use crate::axes::{around, resolve_axes, resolve_axis, signed};
-use crate::broadcast::Walk;
-use crate::reduce::reduced;
+use crate::reduce::axes::reduced;
+use crate::support::axes::{around, resolve_axes, resolve_axis, signed};
+use crate::support::broadcast::Walk;
 
 #[derive(Arguments)]
 struct Reduce {

@@ -6,7 +6,7 @@ use demitasse_runtime::{Arguments, Call, Error, Registry, Result, ensure, fail};
 use demitasse_tensor::{DType, Dim, Dims, Shape, Tensor, filled_vec};
 
 use super::{declare, shape_or_rank};
-use crate::axes::{around, resolve_axis};
+use crate::support::axes::{around, resolve_axis};
 
 #[derive(Arguments)]
 struct Resize {

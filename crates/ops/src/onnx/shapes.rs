@@ -5,10 +5,10 @@ use demitasse_tensor::{DType, Dim, Dims, Extents, Shape, Tensor, by_size, filled
 
 use super::exact::{ADD, Exact, MUL};
 use super::{declare, shape_or_rank};
-use crate::axes::{around, resolve_axes, resolve_axis};
-use crate::broadcast::align_numpy;
-use crate::fill::{listed_dims, sizes};
-use crate::tile::broadcast;
+use crate::array::fill::{listed_dims, sizes};
+use crate::array::tile::broadcast;
+use crate::support::axes::{around, resolve_axes, resolve_axis};
+use crate::support::broadcast::align_numpy;
 
 #[derive(Arguments)]
 struct Reshape {
@@ -46,7 +46,7 @@ impl Reshape {
 fn squeezed(dims: &[Dim], axes: &[i64]) -> Result<Dims> {
     let axes = resolve_axes(axes, dims.len())?;
     ensure!(axes.iter().all(|&axis| dims[axis].may_equal(1)), "the axes {axes:?} of {dims:?} are not all of size 1");
-    Ok(crate::reduce::reduced(dims, &axes, false))
+    Ok(crate::reduce::axes::reduced(dims, &axes, false))
 }
 
 fn unsqueezed(dims: &[Dim], axes: &[i64]) -> Result<Dims> {

@@ -6,8 +6,8 @@ use demitasse_runtime::{Arguments, Call, Registry, Result, ensure};
 use super::device::{Rows, scalar};
 use super::update::{Update, map_with, state};
 use super::{iteration, squared_norm, step};
-use crate::indices::Indices;
-use crate::inputs::expect_count;
+use crate::support::indices::Indices;
+use crate::support::inputs::expect_count;
 
 #[derive(Arguments, Clone, Copy)]
 pub(super) struct Adagrad {

@@ -4,7 +4,7 @@ use demitasse_runtime::{Arguments, Call, Registry, Result, ensure};
 
 use super::step;
 use super::update::{Update, state};
-use crate::inputs::rows_and_width;
+use crate::support::inputs::rows_and_width;
 
 #[derive(Arguments, Clone, Copy)]
 struct Ftrl {

@@ -7,7 +7,7 @@ use demitasse_runtime::{
 };
 use demitasse_tensor::DType;
 
-use crate::axes::SCALAR;
+use crate::support::axes::SCALAR;
 
 /// The factor on the base rate, by the number of the iteration.
 type Schedule = Box<dyn Fn(f64) -> f64 + Send + Sync>;

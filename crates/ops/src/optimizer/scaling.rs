@@ -6,8 +6,8 @@ use demitasse_tensor::{DType, Tensor};
 
 use super::squared_norm;
 use super::update::state;
-use crate::indices::Indices;
-use crate::inputs::{expect_count, rows_and_width};
+use crate::support::indices::Indices;
+use crate::support::inputs::{expect_count, rows_and_width};
 
 #[derive(Arguments)]
 struct Lars {

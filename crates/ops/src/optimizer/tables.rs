@@ -5,8 +5,8 @@ use demitasse_tensor::{DType, Number, f16};
 
 use super::adagrad::{Adagrad, RowWiseSparseAdagrad};
 use super::update::Update;
-use crate::inputs::{expect_count, rows_and_width};
 use crate::sparse::Lengths;
+use crate::support::inputs::{expect_count, rows_and_width};
 
 #[derive(Arguments)]
 struct SparseNormalize {

@@ -6,8 +6,8 @@ use std::ops::Range;
 use demitasse_kernels::{parallel_zip_mut, prefetch, task_count, vectorized};
 use demitasse_runtime::{Call, Result};
 
-use crate::indices::{Indices, PREFETCH_DISTANCE};
-use crate::inputs::{expect_count, rows_and_width};
+use crate::support::indices::{Indices, PREFETCH_DISTANCE};
+use crate::support::inputs::{expect_count, rows_and_width};
 
 /// About what a rule costs for one element.
 const ELEMENT_COST: usize = 4;

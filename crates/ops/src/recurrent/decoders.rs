@@ -5,8 +5,8 @@ use std::collections::HashMap;
 use demitasse_runtime::{Arguments, Call, Registry, Result, ensure, fail};
 use demitasse_tensor::{DType, Dim, filled_vec};
 
-use crate::indices::Indices;
-use crate::inputs::{expect_count, rows_of};
+use crate::support::indices::Indices;
+use crate::support::inputs::{expect_count, rows_of};
 
 /// The label that stands between a CTC model's outputs.
 const BLANK: i32 = 0;

@@ -5,7 +5,7 @@ use demitasse_runtime::Port::{In, InGrad, Out, OutGrad};
 use demitasse_runtime::{Arguments, Call, Example, Gradient, Registry, Result, ensure, fail};
 use demitasse_tensor::Extents;
 
-use crate::inputs::expect_count;
+use crate::support::inputs::expect_count;
 
 /// The work for one element of a state, in simple operations.
 const COST: usize = 40;

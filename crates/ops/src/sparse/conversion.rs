@@ -7,8 +7,8 @@ use demitasse_runtime::{Arguments, Call, Declare, Example, Inference, Registry, 
 use demitasse_tensor::{DType, Dim, Tensor};
 
 use super::{Lengths, fill_counts, forms, output_counts};
-use crate::indices::Indices;
-use crate::inputs::{expect_vector, rows_and_width, rows_of};
+use crate::support::indices::Indices;
+use crate::support::inputs::{expect_vector, rows_and_width, rows_of};
 
 #[derive(Arguments)]
 struct LengthsToOffsets {

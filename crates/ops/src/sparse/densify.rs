@@ -9,9 +9,9 @@ use demitasse_runtime::{Arguments, Call, Example, Registry, Result, ensure, fail
 use demitasse_tensor::{Bool, DType, Dim, Dims, Shape, by_size};
 
 use super::Lengths;
-use crate::indices::Indices;
-use crate::inputs::{expect_count, expect_vector, matrix, rows_of};
-use crate::picking::{pick_rows, with_front};
+use crate::support::indices::Indices;
+use crate::support::inputs::{expect_count, expect_vector, matrix, rows_of};
+use crate::support::picking::{pick_rows, with_front};
 
 /// Where each id of the second input lies in a matrix with a row for each of the first input's lists.
 fn cells<'a>(call: &Call<'a>, width: usize) -> Result<(usize, impl Iterator<Item = usize> + 'a)> {

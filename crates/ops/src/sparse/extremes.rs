@@ -8,9 +8,9 @@ use demitasse_runtime::{Call, Registry, Result, ensure};
 use demitasse_tensor::{DType, Dim};
 
 use super::{Lengths, forms, runs_of, set_rows};
-use crate::indices::Indices;
-use crate::inputs::{expect_count, expect_vector, rows_and_width, rows_of};
-use crate::rows::with_rows;
+use crate::support::indices::Indices;
+use crate::support::inputs::{expect_count, expect_vector, rows_and_width, rows_of};
+use crate::support::rows::with_rows;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Reducer {

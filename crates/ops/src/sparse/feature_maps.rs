@@ -10,9 +10,9 @@ use demitasse_runtime::{Arguments, Call, Example, Gradient, Inference, Registry,
 use demitasse_tensor::{Bool, DType, Dim, Tensor};
 
 use super::{Lengths, output_counts, runs_of, set_rows};
-use crate::inputs::{expect_count, matrix, rows_of};
-use crate::picking::pick_rows;
-use crate::rows::copy_runs;
+use crate::support::inputs::{expect_count, matrix, rows_of};
+use crate::support::picking::pick_rows;
+use crate::support::rows::copy_runs;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Sources {

@@ -3,7 +3,7 @@
 use demitasse_runtime::onnx::{Form, Wire};
 use demitasse_tensor::{DType, Tensor};
 
-use crate::axes::column_shape;
+use crate::support::axes::column_shape;
 
 fn add_at<'f, 'a>(form: &'f Form<'a>, zero: Tensor, [shape, places, values]: [Wire<'f, 'a>; 3]) -> Wire<'f, 'a> {
     let zeros = form.constant(zero).combine("Expand", shape);

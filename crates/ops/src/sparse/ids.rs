@@ -8,7 +8,7 @@ use rand::Rng;
 
 use super::rowwise::PrunedRows;
 use super::{Lengths, output_counts, output_ids};
-use crate::inputs::{expect_count, expect_vector, matrix, rows_and_width, rows_of};
+use crate::support::inputs::{expect_count, expect_vector, matrix, rows_and_width, rows_of};
 
 /// Lists in the making.
 #[derive(Default)]

@@ -5,12 +5,12 @@ use demitasse_runtime::{Arguments, Call, Registry, Result, ensure, fail};
 use demitasse_tensor::{DType, Dim, Dims, Number};
 
 use super::{Lengths, forms, runs_of, set_rows};
-use crate::concat::Concat;
-use crate::indices::Indices;
-use crate::inputs::{expect_count, expect_vector, rows_and_width, rows_of};
-use crate::picking::pick_rows;
-use crate::ranking::largest;
-use crate::rows::{output_runs, with_rows};
+use crate::array::concat::Concat;
+use crate::support::indices::Indices;
+use crate::support::inputs::{expect_count, expect_vector, rows_and_width, rows_of};
+use crate::support::ordering::largest;
+use crate::support::picking::pick_rows;
+use crate::support::rows::{output_runs, with_rows};
 
 #[derive(Arguments)]
 struct LengthsPad {

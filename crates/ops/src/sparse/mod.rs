@@ -20,8 +20,8 @@ use std::ops::Range;
 use demitasse_runtime::{Call, Inference, Registry, Result, ensure};
 use demitasse_tensor::{DType, Dim};
 
-use crate::indices::Indices;
-use crate::inputs::{expect_vector, rows_and_width};
+use crate::support::indices::Indices;
+use crate::support::inputs::{expect_vector, rows_and_width};
 
 /// The checked lengths of a batch of lists.
 #[derive(Clone, Copy)]
@@ -92,7 +92,7 @@ fn output_ids(call: &Call<'_>, output: usize, dtype: DType, ids: &[i64]) -> Resu
 
 /// States that an output is some number of an input's rows.
 fn set_rows(facts: &mut Inference<'_>, output: usize, input: usize, rows: Dim) -> Result<()> {
-    facts.set(output, facts.dtype(input)?, crate::rows::with_rows(facts.dims(input)?, rows)?)
+    facts.set(output, facts.dtype(input)?, crate::support::rows::with_rows(facts.dims(input)?, rows)?)
 }
 
 pub(crate) fn register(ops: &Registry) {

@@ -5,10 +5,10 @@ use demitasse_runtime::{Arguments, Call, Example, Inference, Registry, Result, e
 use demitasse_tensor::{DType, Dim, Extents};
 
 use super::{Lengths, output_counts, output_ids};
-use crate::indices::Indices;
-use crate::inputs::{rows_and_width, rows_of};
-use crate::picking::{pick_rows, with_front};
-use crate::rows::copy_runs;
+use crate::support::indices::Indices;
+use crate::support::inputs::{rows_and_width, rows_of};
+use crate::support::picking::{pick_rows, with_front};
+use crate::support::rows::copy_runs;
 
 fn shard_of(key: i64, shards: usize) -> usize {
     key.rem_euclid(shards as i64) as usize

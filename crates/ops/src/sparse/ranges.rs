@@ -7,9 +7,9 @@ use demitasse_tensor::{DType, Dim};
 use parking_lot::Mutex;
 
 use super::output_counts;
-use crate::inputs::{expect_count, expect_vector, rows_of};
-use crate::picking::pick_rows;
-use crate::rows::output_runs;
+use crate::support::inputs::{expect_count, expect_vector, rows_of};
+use crate::support::picking::pick_rows;
+use crate::support::rows::output_runs;
 
 /// The numbers of examples and features, and their ranges.
 fn read_ranges(call: &Call<'_>) -> Result<([usize; 2], Vec<Range<usize>>)> {

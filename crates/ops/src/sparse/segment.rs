@@ -10,10 +10,10 @@ use demitasse_runtime::{Arguments, Call, Example, Grad, Gradient, Registry, Resu
 use demitasse_tensor::{DType, Dim, Extents, Number, f16, filled_vec};
 
 use super::{Lengths, forms};
-use crate::axes::column_shape;
-use crate::indices::{Indices, PREFETCH_DISTANCE};
-use crate::inputs::{expect_count, expect_vector, rows_and_width, rows_of};
-use crate::rows::with_rows;
+use crate::support::axes::column_shape;
+use crate::support::indices::{Indices, PREFETCH_DISTANCE};
+use crate::support::inputs::{expect_count, expect_vector, rows_and_width, rows_of};
+use crate::support::rows::with_rows;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Grouping {

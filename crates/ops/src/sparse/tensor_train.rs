@@ -6,8 +6,8 @@ use demitasse_runtime::{Arguments, Call, Registry, Result, ensure, fail};
 use demitasse_tensor::{DType, Dim};
 
 use super::Lengths;
-use crate::indices::Indices;
-use crate::inputs::{expect_count, expect_vector, rows_of};
+use crate::support::indices::Indices;
+use crate::support::inputs::{expect_count, expect_vector, rows_of};
 
 #[derive(Arguments)]
 struct TTSparseLengthsSum {

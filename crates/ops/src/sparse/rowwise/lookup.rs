@@ -6,11 +6,11 @@ use demitasse_runtime::{Call, Example, Inference, Registry, Result, ensure, fail
 use demitasse_tensor::{DType, Dim, Dims, Extents, Tensor};
 
 use super::{Layout, Table, Tail};
-use crate::axes::column_shape;
-use crate::indices::{Indices, PREFETCH_DISTANCE};
-use crate::inputs::{expect_count, expect_vector, rows_of};
-use crate::rows::with_rows;
 use crate::sparse::{Lengths, forms};
+use crate::support::axes::column_shape;
+use crate::support::indices::{Indices, PREFETCH_DISTANCE};
+use crate::support::inputs::{expect_count, expect_vector, rows_of};
+use crate::support::rows::with_rows;
 
 /// The rows that ids pick from a table, from which some rows may have been pruned.
 #[derive(Clone, Copy)]

@@ -7,9 +7,9 @@ mod stochastic;
 use demitasse_runtime::onnx::{Form, Wire};
 use demitasse_runtime::{Call, Example, Registry, Result, fail};
 use demitasse_tensor::{DType, Dim, Tensor, f16};
-pub(super) use lookup::PrunedRows;
 
-use crate::inputs::rows_and_width;
+use crate::support::inputs::rows_and_width;
+pub(super) use lookup::PrunedRows;
 
 /// Where the scale and the bias of a row are.
 #[derive(Clone, Copy, PartialEq)]

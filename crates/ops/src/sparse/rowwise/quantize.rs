@@ -5,7 +5,7 @@ use demitasse_runtime::{Call, Registry, Result, ensure, fail};
 use demitasse_tensor::{DType, Dim, Dims, f16};
 
 use super::{Layout, Tail};
-use crate::inputs::{expect_dtype, rows_and_width, rows_of};
+use crate::support::inputs::{expect_dtype, rows_and_width, rows_of};
 
 /// Keeps the inverse of a row's span finite.
 pub(super) const EPSILON: f32 = 1e-8;

@@ -8,7 +8,7 @@ use demitasse_tensor::{DType, Dim};
 use rand::Rng;
 
 use super::quantize::{EPSILON, bounds};
-use crate::inputs::rows_of;
+use crate::support::inputs::rows_of;
 
 const HEADER: usize = 10;
 

@@ -1,0 +1,173 @@
+//! Picking slices of a tensor by index.
+
+use demitasse_proto::Argument;
+use demitasse_runtime::Port::{In, InGrad, OutGrad};
+use demitasse_runtime::onnx::Form;
+use demitasse_runtime::{Arguments, Call, Grad, Gradient, Registry, Result, ensure};
+use demitasse_tensor::{DType, Dim, Dims, Extents, Number, by_size};
+
+use crate::support::axes::{around, resolve_axis};
+use crate::support::indices::checked_index;
+use crate::support::rows::accumulate;
+
+#[derive(Arguments)]
+struct Gather {
+    axis: Option<i64>,
+    #[default(false)]
+    match_outer: bool,
+    wrap_indices: Option<bool>,
+    #[default(false)]
+    dense_gradient: bool,
+}
+
+#[derive(Arguments)]
+struct SparseToDense {
+    #[default(0)]
+    output_first_dim: usize,
+}
+
+impl Gather {
+    /// The axis and the output's shape. With `match_outer`, the indices begin with the data's axes before it.
+    fn layout(&self, default_axis: i64, data: &[Dim], indices: &[Dim]) -> Result<(usize, Dims)> {
+        let axis = resolve_axis(self.axis.unwrap_or(default_axis), data.len())?;
+        let shared = if self.match_outer { axis } else { 0 };
+        let matches = indices.len() >= shared && (0..shared).all(|i| indices[i].may_equal(data[i]));
+        ensure!(matches, "with match_outer, the indices {indices:?} must begin as the data {data:?} do");
+        Ok((axis, data[..axis].iter().chain(&indices[shared..]).chain(&data[axis + 1..]).copied().collect()))
+    }
+
+    /// Calls `visit` with where each slice lies in the data, where in the output, and its length.
+    fn slices(&self, call: &Call<'_>, axis: usize, mut visit: impl FnMut(usize, usize, usize)) -> Result<()> {
+        let ((outer, size, inner), indices) = (around(call.shape(0)?, axis), call.integers(1)?);
+        let wraps = self.wrap_indices.unwrap_or(axis == 0);
+        let count = if self.match_outer { indices.len() / outer.max(1) } else { indices.len() };
+        for block in (0..outer).take_while(|_| count > 0) {
+            for (position, &index) in
+                indices[if self.match_outer { block * count } else { 0 }..][..count].iter().enumerate()
+            {
+                let index = checked_index(if wraps && index < 0 { index + size as i64 } else { index }, size)?;
+                visit((block * size + index) * inner, (block * count + position) * inner, inner);
+            }
+        }
+        Ok(())
+    }
+
+    fn run(&self, call: &Call<'_>, default_axis: i64) -> Result<()> {
+        let (data, (axis, dims)) = (call.tensor(0)?, self.layout(default_axis, call.dims(0)?, call.dims(1)?)?);
+        let output = call.output_tensor(0, data.dtype(), dims)?;
+        by_size!(data.dtype(), T => {
+            let (data, output) = (data.bits::<T>()?, output.bits_mut::<T>()?);
+            self.slices(call, axis, |from, to, length| output[to..][..length].clone_from_slice(&data[from..][..length]))
+        })
+    }
+
+    fn backward<T: Number>(&self, call: &Call<'_>) -> Result<()> {
+        let (axis, dims) = self.layout(1, call.dims(0)?, call.dims(1)?)?;
+        call.expect_shape(2, dims)?;
+        let (dy, dx) = (call.input::<T>(2)?, call.output::<T>(0, call.shape(0)?)?);
+        dx.fill(T::default());
+        self.slices(call, axis, |to, from, length| accumulate(&mut dx[to..][..length], &dy[from..]))
+    }
+
+    fn onnx(&self, form: &Form<'_>, default_axis: i64) -> Result<()> {
+        let (axis, _) = self.layout(default_axis, form.dims(0)?, form.dims(1)?)?;
+        let indices = form.input(1).cast(DType::I64);
+        form.set(
+            0,
+            match self.match_outer && axis > 0 {
+                true => form
+                    .input(0)
+                    .combine("GatherND", indices.combine("Unsqueeze", form.integers([-1])))
+                    .with("batch_dims", axis),
+                false => form.input(0).combine("Gather", indices).with("axis", axis),
+            },
+        )
+    }
+}
+
+fn gradient(gradient: &mut Gradient<'_>, default_axis: i64) -> Result<()> {
+    let op = gradient.arguments::<Gather>()?;
+    match op.axis.unwrap_or(default_axis) {
+        0 if op.dense_gradient => gradient.add("SparseToDense", &[In(1), OutGrad(0), In(0)], &[InGrad(0)]).map(drop),
+        0 => {
+            let sparse = Grad::Sparse { indices: gradient.name(In(1))?, values: gradient.name(OutGrad(0))? };
+            gradient.set_input_grad(0, sparse);
+            Ok(())
+        }
+        axis => {
+            let backward = gradient.add("BatchGatherGradient", &[In(0), In(1), OutGrad(0)], &[InGrad(0)])?;
+            backward.arg.extend(op.axis.map(|_| Argument::new("axis", axis)));
+            Ok(())
+        }
+    }
+}
+
+impl SparseToDense {
+    fn dims(&self, indices: &[Dim], values: &[Dim], rows: Dim) -> Result<Dims> {
+        let matches = values.len() >= indices.len() && indices.iter().zip(values).all(|(a, &b)| a.may_equal(b));
+        ensure!(matches, "the values {values:?} must begin with the shape of the indices, {indices:?}");
+        let rows = if self.output_first_dim > 0 { self.output_first_dim.into() } else { rows };
+        Ok([rows].iter().chain(&values[indices.len()..]).copied().collect())
+    }
+
+    fn run<T: Number>(&self, call: &Call<'_>) -> Result<()> {
+        let (indices, values) = (call.integers(0)?, call.input::<T>(1)?);
+        let rows = match call.input_count() {
+            3 => call.dims(2)?[resolve_axis(0, call.dims(2)?.len())?],
+            _ => indices.iter().max().map_or(0, |&last| last.max(0) as usize + 1).into(),
+        };
+        let dense = call.output_tensor(0, T::DTYPE, self.dims(call.dims(0)?, values.shape.dims(), rows)?)?;
+        let ((_, rows, width), dense) = (around(dense.shape(), 0), dense.as_mut_slice::<T>()?);
+        dense.fill(T::default());
+        for (position, &index) in indices.iter().enumerate() {
+            accumulate(&mut dense[checked_index(index, rows)? * width..][..width], &values[position * width..]);
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn register(ops: &Registry) {
+    for (name, doc, axis) in [
+        ("Gather", "Picks the slices that `indices` names along `axis`, by default the first.", 0),
+        ("BatchGather", "`Gather` along the second axis.", 1),
+    ] {
+        ops.declare_as::<Gather>(name, doc)
+            .inputs("data, indices")
+            .shape(move |op, facts| facts.set(0, facts.dtype(0)?, op.layout(axis, facts.dims(0)?, facts.dims(1)?)?.1))
+            .run(move |op, call| op.run(call, axis))
+            .gradient(move |builder| gradient(builder, axis))
+            .onnx(move |op, form| op.onnx(form, axis))
+            .example(|example| example.floats(&[3, 4, 2]).values(&[2, 2], &[2, 0, 2, 1]))
+            .example(|example| example.floats(&[3, 3]).values(&[2], &[2i64, 2]).with("dense_gradient", true))
+            .example(|example| {
+                example.floats(&[2, 3, 2]).values(&[2, 2], &[2, 0, 1, 1]).with("axis", 1).with("match_outer", true)
+            });
+    }
+
+    ops.declare_as::<Gather>("BatchGatherGradient", "Adds each slice of `dY` to where it was gathered from.")
+        .inputs("data, indices, dY")
+        .shape_like(&[0])
+        .run(|op, call| by_dtype!(call, 2, T => op.backward::<T>(call)));
+
+    ops.declare::<SparseToDense>("Zeros, with each row of `values` added to the row that its index names.")
+        .inputs("indices, values, like?")
+        .shape(|op, facts| {
+            let rows = if facts.input_count() == 3 { facts.dims(2)?.first().copied() } else { None };
+            facts.set(0, facts.dtype(1)?, op.dims(facts.dims(0)?, facts.dims(1)?, rows.unwrap_or(Dim::UNKNOWN))?)
+        })
+        .run(|op, call| by_dtype!(call, 1, T => op.run::<T>(call)))
+        .gradient(|gradient| gradient.add("Gather", &[OutGrad(0), In(0)], &[InGrad(1)]).map(drop))
+        .onnx(|op, form| {
+            let (indices, values) = (form.input(0).cast(DType::I64), form.input(1));
+            let rows = match (op.output_first_dim, form.input_count()) {
+                (0, 3) => form.input(2).sizes(0..1),
+                (0, _) => indices.apply("ReduceMax").reshape([1]).combine("Add", form.integers([1])),
+                (rows, _) => form.integers([rows as i64]),
+            };
+            let shape = rows.combine("Concat", values.sizes(form.dims(0)?.len()..form.dims(1)?.len())).with("axis", 0);
+            let zeros = form.scalar(0)?.cast(form.dtype(1)?).combine("Expand", shape);
+            let indices = indices.combine("Unsqueeze", form.integers([-1]));
+            form.set(0, form.node("ScatterND", [zeros, indices, values]).with("reduction", "add"))
+        })
+        .example(|example| example.values(&[3], &[3, 0, 3]).floats(&[3, 2]));
+}

@@ -1,0 +1,85 @@
+//! Converting elements to another type.
+
+use demitasse_proto::Argument;
+use demitasse_runtime::Port::{InGrad, OutGrad};
+use demitasse_runtime::{Arguments, Call, Declare, Fact, Registry, Result, data_type, fail};
+use demitasse_tensor::{ByteString, DType, Extents, Number, f16};
+
+#[derive(Arguments)]
+struct Cast {
+    #[default(DType::F32)]
+    to: DType,
+    from_type: Option<DType>,
+}
+
+#[derive(Arguments)]
+struct FloatToHalf {
+    #[default(false)]
+    clip: bool,
+}
+
+fn conversion<'r, A: Arguments>(
+    ops: &'r Registry,
+    name: &str,
+    doc: &'static str,
+    target: fn(&A) -> DType,
+) -> Declare<'r, A> {
+    ops.declare_as::<A>(name, doc)
+        .shape(move |op, facts| {
+            facts.set_fact(0, Fact { dtype: Some(target(op)), dims: facts.input(0)?.dims.clone(), ..Fact::default() })
+        })
+        .run(move |op, call| cast(call, target(op)))
+        .onnx(move |op, form| form.set(0, form.input(0).cast(target(op))))
+}
+
+fn cast(call: &Call<'_>, dtype: DType) -> Result<()> {
+    let input = call.tensor(0)?;
+    let output = call.output_tensor(0, dtype, input.shape().dims())?;
+    let texts: Vec<String> = match (input.dtype(), dtype) {
+        (from, to) if from == to => return Ok(output.copy_from(input)?),
+        (from, DType::String) if from.is_float() => {
+            input.to_f64s()?.iter().map(|value| format!("{value:.6}")).collect()
+        }
+        (_, DType::String) => input.cast(DType::I64)?.as_slice::<i64>()?.iter().map(i64::to_string).collect(),
+        (DType::String, _) => fail!("{:?} holds strings, which cannot be cast to {dtype}", call.name(0)),
+        _ => return Ok(output.convert_from(input)?),
+    };
+    output.as_mut_slice::<ByteString>()?.iter_mut().zip(texts).for_each(|(slot, text)| *slot = text.into());
+    Ok(())
+}
+
+pub(super) fn register(ops: &Registry) {
+    conversion(ops, "Cast", "Converts the elements to the type `to`, as C would.", |op: &Cast| op.to)
+        .gradient(|gradient| {
+            let Cast { to, from_type: Some(from) } = gradient.arguments()? else {
+                fail!("its gradient needs the argument \"from_type\", the type of the input");
+            };
+            let arguments = [("to", from), ("from_type", to)]
+                .map(|(name, dtype)| Argument::new(name, data_type::to_caffe2(dtype).unwrap_or(0)));
+            gradient.omit_arguments().add("Cast", &[OutGrad(0)], &[InGrad(0)])?.arg.extend(arguments);
+            Ok(())
+        })
+        .example(|example| example.floats(&[4]).with("to", 2))
+        .example(|example| example.floats(&[4]).with("to", "float").with("from_type", "float"));
+
+    conversion(ops, "HalfToFloat", "Converts float16 to float32.", |_: &()| DType::F32)
+        .gradient(|gradient| gradient.add("FloatToHalf", &[OutGrad(0)], &[InGrad(0)]).map(drop))
+        .example(|example| example.floats(&[4]).cast(DType::F16));
+
+    conversion(ops, "FloatToHalf", "Converts float32 to float16; `clip` keeps it finite.", |_: &FloatToHalf| {
+        DType::F16
+    })
+    .run(|op, call| {
+        let (input, limit) = (call.input::<f32>(0)?, if op.clip { f16::MAX.to_f32() } else { f32::INFINITY });
+        let output = call.output::<f16>(0, input.shape)?;
+        output.iter_mut().zip(input.iter()).for_each(|(y, x)| *y = f16::from_f32(x.clamp(-limit, limit)));
+        Ok(())
+    })
+    .gradient(|gradient| gradient.add("HalfToFloat", &[OutGrad(0)], &[InGrad(0)]).map(drop))
+    .onnx(|op, form| {
+        let (x, limit) = (form.input(0), Number::to_f64(f16::MAX));
+        let x = if op.clip { form.node("Clip", [x, form.scalar(-limit)?, form.scalar(limit)?]) } else { x };
+        form.set(0, x.cast(DType::F16))
+    })
+    .example(|example| example.values(&[2], &[1e6f32, -0.3]).with("clip", true));
+}

@@ -1,0 +1,17 @@
+//! Products of matrices and of vectors.
+
+mod distance;
+pub(crate) mod fully_connected;
+mod interactions;
+pub(crate) mod matmul;
+mod tensor_train;
+
+use demitasse_runtime::Registry;
+
+pub(crate) fn register(ops: &Registry) {
+    distance::register(ops);
+    fully_connected::register(ops);
+    interactions::register(ops);
+    matmul::register(ops);
+    tensor_train::register(ops);
+}

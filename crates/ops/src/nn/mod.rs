@@ -1,0 +1,27 @@
+//! The layers of neural networks.
+
+pub(crate) mod conv;
+pub(crate) mod dropout;
+pub(crate) mod normalization;
+mod patches;
+pub(crate) mod pool;
+mod position;
+mod regions;
+mod resize;
+pub(crate) mod softmax;
+mod stylizer;
+
+use demitasse_runtime::Registry;
+
+pub(crate) fn register(ops: &Registry) {
+    conv::register(ops);
+    dropout::register(ops);
+    normalization::register(ops);
+    patches::register(ops);
+    pool::register(ops);
+    position::register(ops);
+    regions::register(ops);
+    resize::register(ops);
+    softmax::register(ops);
+    stylizer::register(ops);
+}

@@ -1,0 +1,198 @@
+//! The quantised twins of float operators.
+
+use demitasse_proto::OperatorDef;
+use demitasse_runtime::{Error, Example, Result, ensure, read_argument};
+use demitasse_tensor::{DType, MAX_RANK};
+
+use crate::support::axes::Order;
+
+#[derive(Clone, Copy)]
+pub(super) enum Kernel {
+    /// The float operator only moves elements, so it runs on the bytes.
+    OnBytes,
+    /// The float operator runs between a dequantisation and a quantisation.
+    OnFloats,
+    /// The same, but the zero point is taken off after the float operator, as Caffe2 does where it blends pixels.
+    OnUncentered,
+    Product,
+    Relu,
+    Sum,
+}
+
+pub(super) struct Entry {
+    /// The float operator's, and with `Int8` before it the quantised one's.
+    pub name: &'static str,
+    pub doc: &'static str,
+    pub inputs: &'static str,
+    pub outputs: &'static str,
+    /// How many of the first inputs are quantised. Of the outputs, the first is.
+    pub quantized_inputs: usize,
+    /// Whether the result must have the scale and zero point of the input.
+    pub keeps_quantization: bool,
+    /// Whether it also exists with `Relu` after its name.
+    pub has_relu: bool,
+    pub kernel: Kernel,
+    /// Makes the arguments mean to the float operator what they mean to the quantised one.
+    pub adapt: fn(OperatorDef) -> Result<OperatorDef>,
+    pub example: fn(Example) -> Example,
+}
+
+fn without(mut definition: OperatorDef, name: &str) -> OperatorDef {
+    definition.arg.retain(|argument| argument.name() != name);
+    definition
+}
+
+fn channels_last(definition: OperatorDef) -> Result<OperatorDef> {
+    let order = read_argument(&definition, "order", Some(Order::Nhwc))?;
+    ensure!(order == Order::Nhwc, "the order is NCHW, but quantised images must be NHWC");
+    Ok(without(definition, "order").with("order", "NHWC"))
+}
+
+/// PyTorch's exporter states the bounds along one axis, as `dim`, `start_idx` and `end_idx`.
+fn one_axis_as_lists(definition: OperatorDef) -> Result<OperatorDef> {
+    if ["dim", "start_idx", "end_idx"].iter().all(|name| definition.argument(name).is_none()) {
+        return Ok(definition);
+    }
+    let axis: usize = read_argument(&definition, "dim", None)?;
+    ensure!(axis < MAX_RANK, "dim is {axis}, but no tensor has more than {MAX_RANK} dimensions");
+    let (mut starts, mut ends) = (vec![0i64; axis], vec![-1i64; axis]);
+    starts.push(read_argument(&definition, "start_idx", None)?);
+    ends.push(read_argument(&definition, "end_idx", None)?);
+    Ok(without(without(definition, "starts"), "ends").with("starts", starts).with("ends", ends))
+}
+
+fn image(example: Example) -> Example {
+    example.quantized(&[2, 3, 4, 4], DType::U8, 0.02, 120).with("Y_scale", 0.02).with("Y_zero_point", 120)
+}
+
+fn weighted(example: Example, weights: &[usize], channels: usize) -> Example {
+    image(example).quantized(weights, DType::U8, 0.001, 130).quantized(&[channels], DType::I32, 2e-5, 0)
+}
+
+const ON_FLOATS: Entry = Entry {
+    name: "",
+    doc: "",
+    inputs: "X",
+    outputs: "Y",
+    quantized_inputs: 1,
+    keeps_quantization: false,
+    has_relu: false,
+    kernel: Kernel::OnFloats,
+    adapt: Ok,
+    example: image,
+};
+const ON_BYTES: Entry = Entry { keeps_quantization: true, kernel: Kernel::OnBytes, ..ON_FLOATS };
+const PRODUCT: Entry =
+    Entry { inputs: "X, W, bias", quantized_inputs: 3, kernel: Kernel::Product, adapt: channels_last, ..ON_FLOATS };
+const SUM: Entry = Entry {
+    doc: "Adds two quantised tensors of one shape.",
+    inputs: "A, B",
+    quantized_inputs: 2,
+    has_relu: true,
+    kernel: Kernel::Sum,
+    example: |example| image(example).quantized(&[2, 3, 4, 4], DType::U8, 0.01, 7),
+    ..ON_FLOATS
+};
+const POOL: Entry =
+    Entry { has_relu: true, example: |example| image(example).with("kernel", 2).with("pad", 1), ..ON_FLOATS };
+
+pub(super) static TABLE: [Entry; 19] = [
+    Entry {
+        name: "Conv",
+        doc: "`Conv` on quantised NHWC images. The bias counts in the product of the other two scales.",
+        has_relu: true,
+        example: |example| weighted(example, &[6, 3, 3, 2], 6).with("kernel", 3).with("pad", 1).with("group", 2),
+        ..PRODUCT
+    },
+    Entry {
+        name: "ConvTranspose",
+        doc: "`ConvTranspose` on quantised NHWC images.",
+        example: |example| weighted(example, &[4, 3, 3, 5], 5).with("kernel", 3).with("stride", 2),
+        ..PRODUCT
+    },
+    Entry {
+        name: "FC",
+        doc: "`FC` on quantised tensors.",
+        adapt: Ok,
+        example: |example| weighted(example, &[5, 48], 5),
+        ..PRODUCT
+    },
+    Entry { name: "Add", ..SUM },
+    Entry { name: "Sum", ..SUM },
+    Entry { name: "Relu", doc: "Raises bytes to their zero point.", kernel: Kernel::Relu, ..ON_BYTES },
+    Entry { name: "LeakyRelu", doc: "`LeakyRelu` on a quantised tensor.", ..ON_FLOATS },
+    Entry { name: "Sigmoid", doc: "`Sigmoid` on a quantised tensor.", ..ON_FLOATS },
+    Entry { name: "Softmax", doc: "`Softmax` on a quantised tensor.", ..ON_FLOATS },
+    Entry {
+        name: "MaxPool",
+        doc: "`MaxPool` on quantised NHWC images.",
+        keeps_quantization: true,
+        adapt: channels_last,
+        ..POOL
+    },
+    Entry {
+        name: "AveragePool",
+        doc: "`AveragePool` on quantised NHWC images. The padding always counts.",
+        adapt: |definition| channels_last(without(definition, "count_include_pad").with("count_include_pad", true)),
+        ..POOL
+    },
+    Entry {
+        name: "ResizeNearest",
+        doc: "`ResizeNearest` on quantised NHWC images.",
+        keeps_quantization: true,
+        adapt: |definition| match definition.argument("output_size") {
+            Some(_) => {
+                Err(Error::unsupported("output_size is not supported").help("give height_scale and width_scale"))
+            }
+            None => channels_last(definition),
+        },
+        example: |example| image(example).with("height_scale", 2.0).with("width_scale", 1.5),
+        ..ON_FLOATS
+    },
+    Entry {
+        name: "RoIAlign",
+        doc: "`RoIAlign` on quantised NHWC images. The boxes are floats.",
+        inputs: "X, rois",
+        kernel: Kernel::OnUncentered,
+        adapt: |definition| channels_last(definition.with("_weight_steps", 255)),
+        example: |example| image(example).values(&[1, 5], &[1f32, 0.5, 0.0, 3.0, 2.0]).with("pooled_h", 2),
+        ..ON_FLOATS
+    },
+    Entry {
+        name: "Concat",
+        doc: "`Concat` on tensors that are quantised alike.",
+        inputs: "X...",
+        outputs: "Y, split_info?",
+        quantized_inputs: usize::MAX,
+        adapt: |definition| {
+            Ok(if definition.argument("axis").is_some() { without(definition, "order") } else { definition })
+        },
+        example: |example| image(example).quantized(&[2, 3, 4, 1], DType::U8, 0.02, 120).with("order", "NHWC"),
+        ..ON_BYTES
+    },
+    Entry {
+        name: "ChannelShuffle",
+        doc: "`ChannelShuffle` on quantised NHWC images.",
+        adapt: channels_last,
+        example: |example| image(example).with("group", 2),
+        ..ON_BYTES
+    },
+    Entry { name: "Flatten", doc: "`Flatten` on a quantised tensor.", ..ON_BYTES },
+    Entry {
+        name: "Reshape",
+        doc: "`Reshape` on a quantised tensor.",
+        inputs: "X, shape?",
+        outputs: "Y, old_shape?",
+        example: |example| image(example).with("shape", [0, -1, 2]).outputs(2),
+        ..ON_BYTES
+    },
+    Entry {
+        name: "Slice",
+        doc: "`Slice` on a quantised tensor, or along `dim` alone from `start_idx` to `end_idx`.",
+        inputs: "X, starts?, ends?",
+        adapt: one_axis_as_lists,
+        example: |example| image(example).with("starts", [0, 1]).with("ends", [-1, 3]),
+        ..ON_BYTES
+    },
+    Entry { name: "Transpose", doc: "`Transpose` on a quantised tensor.", ..ON_BYTES },
+];

@@ -1,0 +1,170 @@
+//! A quantised operator as the twin of a float operator, which lends it arguments, shapes and an ONNX form.
+
+use demitasse_kernels::int8::{self as kernels, PackedConv};
+use demitasse_proto::OperatorDef;
+use demitasse_runtime::onnx::Form;
+use demitasse_runtime::{
+    ArgumentInfo, Arguments, Call, Error, Fact, Inference, Operator, Quantization, Registry, Result, Value, ensure,
+};
+use demitasse_tensor::{DType, Dim, Tensor};
+
+use super::table::{Entry, Kernel, TABLE};
+use super::{Output, bytes, dequantize, fixed, linear, product, quantize, quantized, rounding, write};
+use crate::support::packed::Packed;
+
+pub(super) struct Twin {
+    pub entry: &'static Entry,
+    pub float: Operator,
+    pub output: Output,
+    pub relu: bool,
+    pub packed: Packed<PackedConv>,
+}
+
+impl Entry {
+    /// The operator's name, and that of its variant with a ReLU if there is one.
+    fn names(&self) -> impl Iterator<Item = String> {
+        ["", "Relu"].into_iter().take(1 + usize::from(self.has_relu)).map(|suffix| format!("Int8{}{suffix}", self.name))
+    }
+}
+
+impl Arguments for Twin {
+    const NAME: &'static str = "";
+
+    fn parse(definition: &OperatorDef) -> Result<Self> {
+        let find = |entry: &'static Entry| Some((entry, entry.names().position(|name| name == definition.kind())? > 0));
+        let (entry, relu) = TABLE.iter().find_map(find).ok_or_else(|| Error::new("it has no float twin"))?;
+        let float = (entry.adapt)(OperatorDef { r#type: Some(entry.name.into()), ..definition.clone() })?;
+        let float = Operator::new(crate::registry(), float, None)?;
+        Ok(Self { entry, float, output: Output::parse(definition)?, relu, packed: Packed::default() })
+    }
+
+    fn describe(list: &mut Vec<ArgumentInfo>) {
+        Output::describe(list);
+    }
+}
+
+impl Twin {
+    /// The result's quantisation, given that of a quantised input.
+    fn quantization(&self, input: Quantization) -> Result<Quantization> {
+        if !self.entry.keeps_quantization {
+            return Ok(self.output.stated());
+        }
+        let wanted = self.output.or(input);
+        ensure!(wanted == input, "an input has {input}, but the output is to have {wanted}; they must be the same");
+        Ok(input)
+    }
+
+    /// What the float operator would be given.
+    fn float_facts<'a>(&self, facts: impl Iterator<Item = &'a Fact>) -> Vec<Fact> {
+        let convert = |(input, fact): (usize, &Fact)| match input < self.entry.quantized_inputs {
+            true => Fact { dtype: Some(DType::F32), dims: fact.dims.clone(), ..Fact::default() },
+            false => fact.clone(),
+        };
+        facts.enumerate().map(convert).collect()
+    }
+
+    fn infer<T>(&self, facts: &Inference<'_>, ask: fn(&Operator, &[&Fact]) -> Result<T>) -> Result<T> {
+        let inputs = self.float_facts((0..facts.input_count()).filter_map(|input| facts.input(input).ok()));
+        ask(&self.float, &inputs.iter().collect::<Vec<_>>())
+    }
+
+    fn shape(&self, facts: &mut Inference<'_>) -> Result<()> {
+        let mut outputs = self.infer(facts, Operator::infer)?;
+        let quantization = facts.input(0)?.quantization.map(|input| self.quantization(input)).transpose()?;
+        let stated = (!self.entry.keeps_quantization).then(|| self.output.stated());
+        (outputs[0].dtype, outputs[0].quantization) = (Some(DType::U8), quantization.or(stated));
+        outputs.into_iter().enumerate().try_for_each(|(output, fact)| facts.set_fact(output, fact))
+    }
+
+    fn run(&self, call: &Call<'_>) -> Result<()> {
+        let (x, input) = quantized::<u8>(call, 0)?;
+        let output = self.quantization(input)?;
+        match self.entry.kernel {
+            Kernel::Product => product::run(self, call),
+            Kernel::Relu => write(call, x.shape(), output, |y| {
+                kernels::at_least(x.as_slice()?, y, super::zero_point(input)?);
+                Ok(())
+            }),
+            Kernel::Sum => write(call, x.shape(), output, |y| {
+                let (shape, other) = (x.shape(), quantized::<u8>(call, 1)?.0.shape());
+                ensure!(shape == other, "the shapes {shape:?} and {other:?} differ");
+                kernels::add(bytes(call, 0)?, bytes(call, 1)?, y, rounding(1.0, output, self.relu)?);
+                Ok(())
+            }),
+            Kernel::OnBytes => {
+                let results = self.evaluate(call, |position| {
+                    let (integers, own) = quantized::<u8>(call, position)?;
+                    ensure!(own == input, "{:?} has {own}, but {:?} has {input}", call.name(position), call.name(0));
+                    Ok(integers.clone())
+                })?;
+                for (position, mut result) in results.into_iter().enumerate() {
+                    let tensor = std::mem::take(result.make_tensor());
+                    *call.output_value(position)? = Value::new(tensor, (position == 0).then_some(output));
+                }
+                Ok(())
+            }
+            Kernel::OnUncentered => {
+                let mut results = self.evaluate(call, |_| Ok(x.cast(DType::F32)?))?;
+                let (numbers, (_, scale, zero_point)) = (results[0].make_tensor(), bytes(call, 0)?);
+                numbers.as_mut_slice::<f32>()?.iter_mut().for_each(|y| *y = (*y - f32::from(zero_point)) * scale);
+                quantize(call, numbers, output, self.relu)
+            }
+            Kernel::OnFloats => {
+                let mut results = self.evaluate(call, |position| {
+                    let mut numbers = Tensor::default();
+                    dequantize(call, position, &mut numbers).map(|()| numbers)
+                })?;
+                quantize(call, results[0].make_tensor(), output, self.relu)
+            }
+        }
+    }
+
+    /// Runs the float operator on what `convert` makes of each quantised input.
+    fn evaluate(&self, call: &Call<'_>, convert: impl Fn(usize) -> Result<Tensor>) -> Result<Vec<Value>> {
+        let input =
+            |input| if input < self.entry.quantized_inputs { convert(input) } else { call.tensor(input).cloned() };
+        self.float.evaluate((0..call.input_count()).map(input).collect::<Result<Vec<_>>>()?)
+    }
+
+    fn onnx(&self, form: &Form<'_>) -> Result<()> {
+        let (mut inputs, output) = (form.inputs(), self.quantization(fixed(form, 0)?)?);
+        for (position, input) in inputs.iter_mut().enumerate().take(self.entry.quantized_inputs) {
+            *input = match (self.entry.kernel, position) {
+                (Kernel::Product, 2) => {
+                    let scale = fixed(form, 0)?.scale * fixed(form, 1)?.scale;
+                    input.combine("DequantizeLinear", form.constant(Tensor::scalar(scale)))
+                }
+                (Kernel::OnUncentered, _) => input.cast(DType::F32),
+                _ => linear(form, "DequantizeLinear", *input, fixed(form, position)?)?,
+            };
+        }
+        let facts = self.float_facts((0..form.input_count()).map(|input| form.fact(input)));
+        let mut results = form.lower(&self.float, &inputs, &facts.iter().collect::<Vec<_>>())?;
+        let result = match self.entry.kernel {
+            Kernel::OnUncentered => {
+                let Quantization { scale, zero_point } = fixed(form, 0)?;
+                let [scale, zero_point] = [scale, zero_point as f32].map(|value| form.constant(Tensor::scalar(value)));
+                results[0].combine("Sub", zero_point).combine("Mul", scale)
+            }
+            _ if self.relu => results[0].apply("Relu"),
+            _ => results[0],
+        };
+        results[0] = linear(form, "QuantizeLinear", result, output)?;
+        results.into_iter().enumerate().try_for_each(|(output, result)| form.set(output, result))
+    }
+}
+
+pub(super) fn register(ops: &Registry) {
+    for entry in &TABLE {
+        for name in entry.names() {
+            ops.declare_as::<Twin>(name, entry.doc)
+                .inputs(entry.inputs)
+                .outputs(entry.outputs)
+                .shape(Twin::shape)
+                .flops(|op, facts| Ok(Dim::from(op.infer(facts, Operator::cost)?.flops)))
+                .run(Twin::run)
+                .onnx(Twin::onnx)
+                .example(entry.example);
+        }
+    }
+}

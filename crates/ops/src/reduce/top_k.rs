@@ -1,0 +1,151 @@
+//! The largest values along an axis, with their positions.
+
+use demitasse_runtime::Port::{In, InGrad, Out, OutGrad};
+use demitasse_runtime::{Arguments, Call, Inference, Registry, Result, ensure, fail};
+use demitasse_tensor::{DType, Dim, Dims, Extents};
+
+use crate::support::axes::{around, resolve_axis, rows_from};
+use crate::support::indices::{Indices, checked_index};
+use crate::support::inputs::expect_count;
+use crate::support::ordering::largest;
+
+#[derive(Arguments)]
+struct TopK {
+    #[default(-1)]
+    k: i64,
+    #[default(-1)]
+    axis: i64,
+}
+
+impl TopK {
+    /// The count, from the second input's values if there is one.
+    fn count(&self, given: Option<&[i64]>) -> Result<usize> {
+        match given.unwrap_or(&[self.k]) {
+            &[count] if count >= 1 => Ok(count as usize),
+            other => fail!("k is {other:?}, but one positive number is wanted"),
+        }
+    }
+
+    fn output_dims(&self, dims: &[Dim], count: Dim) -> Result<Dims> {
+        let mut dims = Dims::from_slice(dims);
+        let axis = resolve_axis(self.axis, dims.len())?;
+        dims[axis] = count;
+        Ok(dims)
+    }
+
+    fn run(&self, call: &Call<'_>) -> Result<()> {
+        let count = self.count((call.input_count() > 1).then(|| call.integers(1)).transpose()?.as_deref())?;
+        let (x, dims) = (call.input::<f32>(0)?, self.output_dims(call.dims(0)?, count.into())?);
+        let (outer, size, inner) = around(x.shape, resolve_axis(self.axis, x.shape.len())?);
+        let (values, indices) = (call.output::<f32>(0, &dims)?, call.output::<i64>(1, &dims)?);
+        let mut flat = call.optional_output::<i64>(2, [values.len()])?;
+        for (block, offset) in (0..outer * inner).map(|line| (line / inner, line % inner)) {
+            let source = |position: usize| (block * size + position) * inner + offset;
+            let best = largest(&(0..size).map(|position| x[source(position)]).collect::<Vec<_>>(), count);
+            for (rank, position) in (0..count).map(|rank| (rank, best.get(rank).copied())) {
+                let target = (block * count + rank) * inner + offset;
+                values[target] = position.map_or(0.0, |position| x[source(position)]);
+                indices[target] = position.map_or(-1, |position| position as i64);
+                if let Some(flat) = &mut flat {
+                    flat[target] = position.map_or(-1, |position| source(position) as i64);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn run_backward(&self, call: &Call<'_>) -> Result<()> {
+        let (dy, indices, shape) = (call.input::<f32>(0)?, call.integers(1)?, call.shape(2)?);
+        let axis = resolve_axis(self.axis, shape.len())?;
+        let ((_, size, inner), count) = (around(shape, axis), dy.shape.get(axis).copied().unwrap_or(0));
+        (0..2).try_for_each(|input| call.expect_shape(input, self.output_dims(shape.dims(), count.into())?))?;
+        let dx = call.output::<f32>(0, shape)?;
+        dx.fill(0.0);
+        for (at, &index) in indices.iter().enumerate().filter(|(_, index)| **index != -1) {
+            dx[(at / (count * inner) * size + checked_index(index, size)?) * inner + at % inner] = dy[at];
+        }
+        Ok(())
+    }
+
+    fn infer(&self, facts: &mut Inference<'_>) -> Result<()> {
+        let count = match facts.input_count() {
+            1 => self.count(None)?.into(),
+            _ => facts.integers(1).map_or(Ok(Dim::UNKNOWN), |given| self.count(Some(&given)).map(Dim::from))?,
+        };
+        let dims = self.output_dims(facts.dims(0)?, count)?;
+        facts.set(0, DType::F32, &dims)?;
+        facts.set(1, DType::I64, &dims)?;
+        facts.set(2, DType::I64, [dims.volume()])
+    }
+}
+
+/// The length of the first input's rows, and how many values the second input wants from each.
+fn row_counts<'a>(call: &Call<'a>) -> Result<(usize, Indices<'a>)> {
+    let (rows, width) = rows_from(call.shape(0)?, -1)?;
+    expect_count(call, 1, rows)?;
+    Ok((width, Indices::below(call, 1, width + 1)?))
+}
+
+fn flexible_top(call: &Call<'_>) -> Result<()> {
+    let ((width, counts), x) = (row_counts(call)?, call.input::<f32>(0)?);
+    let total = [counts.iter().sum::<usize>()];
+    let places = call.output::<f32>(0, total)?.iter_mut().zip(call.output::<i64>(1, total)?);
+    let rows = x.chunks(width.max(1)).zip(counts.iter());
+    let picked =
+        rows.flat_map(|(row, count)| largest(row, count).into_iter().map(|position| (row[position], position as i64)));
+    places.zip(picked).for_each(|((value, index), pick)| (*value, *index) = pick);
+    Ok(())
+}
+
+fn flexible_top_backward(call: &Call<'_>) -> Result<()> {
+    let (width, counts) = row_counts(call)?;
+    (2..4).try_for_each(|input| expect_count(call, input, counts.iter().sum()))?;
+    let (dy, indices, dx) =
+        (call.input::<f32>(2)?, Indices::below(call, 3, width)?, call.output::<f32>(0, call.shape(0)?)?);
+    dx.fill(0.0);
+    let rows = counts.iter().enumerate().flat_map(|(row, count)| std::iter::repeat_n(row, count));
+    rows.zip(indices.iter()).zip(dy.data).for_each(|((row, index), &dy)| dx[row * width + index] = dy);
+    Ok(())
+}
+
+pub(super) fn register(ops: &Registry) {
+    ops.declare::<TopK>(
+        "The `k` largest values along `axis`, in order. Where there are fewer, the rest are 0 at position -1.",
+    )
+    .inputs("X, k?")
+    .outputs("values, positions, flat_positions?")
+    .on_host(&[1], &[])
+    .run(TopK::run)
+    .shape(TopK::infer)
+    .gradient_operator(&[OutGrad(0), Out(1), In(0)], &[InGrad(0)])
+    .onnx(|op, form| {
+        let count =
+            if form.input_count() > 1 { form.input(1).cast(DType::I64).reshape([1]) } else { form.integers([op.k]) };
+        let size = form.dims(0)?[resolve_axis(op.axis, form.dims(0)?.len())?].known();
+        ensure!(size.is_none_or(|size| op.k <= size as i64), "ONNX cannot take {} values from fewer", op.k);
+        let outputs = form.input(0).combine("TopK", count).with("axis", op.axis).outputs(2);
+        outputs.into_iter().enumerate().try_for_each(|(output, wire)| form.set(output, wire))
+    })
+    .example(|e| e.floats(&[2, 4, 2]).with("k", 2).with("axis", 1).outputs(3))
+    .example(|e| e.floats(&[2, 3]).values(&[1], &[2i64]))
+    .example(|e| e.floats(&[2, 2]).with("k", 3));
+    ops.declare_as::<TopK>("TopKGradient", "Puts each gradient where its value came from.")
+        .inputs("dvalues, positions, X")
+        .run(TopK::run_backward)
+        .shape_like(&[2]);
+
+    ops.declare_as::<()>(
+        "FlexibleTopK",
+        "The largest values of each row, as many as `k` says for it, one row after another.",
+    )
+    .inputs("X, k")
+    .outputs("values, positions")
+    .run(|(), call| flexible_top(call))
+    .shape(|(), facts| facts.set(0, DType::F32, [Dim::UNKNOWN]).and(facts.set(1, DType::I64, [Dim::UNKNOWN])))
+    .gradient_operator(&[In(0), In(1), OutGrad(0), Out(1)], &[InGrad(0)])
+    .example(|e| e.floats(&[2, 4]).values(&[2], &[3i64, 1]));
+    ops.declare_as::<()>("FlexibleTopKGradient", "Puts each gradient where its value came from.")
+        .inputs("X, k, dvalues, positions")
+        .run(|(), call| flexible_top_backward(call))
+        .shape_like(&[0]);
+}

@@ -1,0 +1,17 @@
+//! Helpers that several families share. Nothing here declares an operator.
+
+#[macro_use]
+mod dispatch;
+
+pub(crate) mod axes;
+pub(crate) mod broadcast;
+mod images;
+pub(crate) mod indices;
+pub(crate) mod inputs;
+pub(crate) mod ordering;
+pub(crate) mod packed;
+pub(crate) mod picking;
+pub(crate) mod resample;
+pub(crate) mod rows;
+pub(crate) mod unary;
+pub(crate) mod window;

@@ -1,0 +1,88 @@
+//! What padding and resizing share: each output pixel is a copy of one input pixel, or of none.
+
+use demitasse_kernels::{Scratch, parallel_chunks_mut};
+use demitasse_runtime::{Call, Result, ensure, fail};
+use demitasse_tensor::{DType, Dim, Extents, element_count};
+
+use crate::support::axes::Order;
+use crate::support::rows::accumulate;
+
+const NOWHERE: usize = usize::MAX;
+
+/// For each pixel of a new image, the pixel of the old one that it shows.
+pub(crate) struct PixelMap {
+    sources: Scratch<usize>,
+    old_pixels: usize,
+    /// The values that lie together in one pixel.
+    depth: usize,
+}
+
+/// Fails unless `dims` is an image with this many spatial axes.
+pub(crate) fn expect_image(dims: &[Dim], spatial: usize) -> Result<()> {
+    ensure!(dims.len() == spatial + 2, "the shape is {dims:?}, but an image with {} dimensions is wanted", spatial + 2);
+    Ok(())
+}
+
+impl PixelMap {
+    /// `source(axis, index)` gives the old index for a new one along the nth spatial axis.
+    pub(crate) fn new(
+        order: Order,
+        old: &[Dim],
+        new: &[Dim],
+        source: impl Fn(usize, usize) -> Option<usize>,
+    ) -> Result<Self> {
+        let (Some(old), Some(new)) = (old.sizes(), new.sizes()) else { fail!("the shape {new:?} is too large") };
+        // One of the shapes comes from arguments, and no tensor has it yet.
+        let (_, count) = (element_count(DType::F32, old)?, element_count(DType::F32, new)?);
+        let axes = order.spatial_axes(old.len());
+        let pixels = if count == 0 { 0 } else { new[axes.clone()].iter().product() };
+        let (mut sources, mut filled) = (Scratch::filled(pixels, 0usize), usize::from(pixels > 0));
+        // Each axis multiplies the table so far, which is rewritten from its end so that it can stay in place.
+        for (position, axis) in axes.clone().enumerate() {
+            for slot in (0..filled * new[axis]).rev() {
+                sources[slot] = match (sources[slot / new[axis]], source(position, slot % new[axis])) {
+                    (NOWHERE, _) | (_, None) => NOWHERE,
+                    (outer, Some(index)) => outer * old[axis] + index,
+                };
+            }
+            filled *= new[axis];
+        }
+        Ok(Self { sources, old_pixels: old[axes.clone()].iter().product(), depth: old[axes.end..].iter().product() })
+    }
+
+    /// Writes the new images, with `blank` where a pixel has no source.
+    pub(crate) fn apply(&self, old: &[f32], new: &mut [f32], blank: f32) {
+        let (sources, depth) = (&self.sources[..], self.depth);
+        let (old_length, new_length) = (self.old_pixels * depth, sources.len() * depth);
+        parallel_chunks_mut(new, new_length, new_length, |planes, new| {
+            for (plane, new) in planes.zip(new.chunks_mut(new_length)) {
+                let old = &old[plane * old_length..][..old_length];
+                if depth == 1 {
+                    new.iter_mut().zip(sources).for_each(|(y, &source)| *y = old.get(source).copied().unwrap_or(blank));
+                    continue;
+                }
+                for (pixel, &source) in new.chunks_mut(depth).zip(sources) {
+                    if source == NOWHERE {
+                        pixel.fill(blank)
+                    } else {
+                        pixel.copy_from_slice(&old[source * depth..][..depth])
+                    }
+                }
+            }
+        });
+    }
+
+    /// Writes the gradient of the old images, of the shape `old`, from that of the new ones in input `dy`.
+    pub(crate) fn backward(&self, call: &Call<'_>, dy: usize, old: &[Dim]) -> Result<()> {
+        let (dy, dx, depth) = (call.input::<f32>(dy)?, call.output::<f32>(0, old)?, self.depth.max(1));
+        dx.fill(0.0);
+        for (dx, dy) in
+            dx.chunks_mut((self.old_pixels * depth).max(1)).zip(dy.chunks((self.sources.len() * depth).max(1)))
+        {
+            for (dy, &source) in dy.chunks(depth).zip(&self.sources[..]).filter(|(_, source)| **source != NOWHERE) {
+                accumulate(&mut dx[source * depth..], dy);
+            }
+        }
+        Ok(())
+    }
+}
