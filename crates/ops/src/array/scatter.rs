@@ -3,7 +3,7 @@
 use demitasse_runtime::Port::{In, InGrad, Named, OutGrad};
 use demitasse_runtime::device::PUT_ROWS;
 use demitasse_runtime::{Arguments, Call, Registry, Result, ensure};
-use demitasse_tensor::{DType, Extents, Number, by_size, contiguous_strides};
+use demitasse_tensor::{DType, Number, by_size, contiguous_strides};
 
 use crate::optimizer::device::{Rows, scalar};
 use crate::optimizer::update::Update;

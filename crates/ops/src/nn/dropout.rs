@@ -2,7 +2,7 @@
 
 use demitasse_runtime::Port::{InGrad, Out, OutGrad};
 use demitasse_runtime::{Arguments, Error, Registry, Result, ensure};
-use demitasse_tensor::{Bool, DType, Extents, Tensor};
+use demitasse_tensor::{Bool, DType, Tensor};
 use rand::Rng;
 
 /// The arguments of `Dropout`.

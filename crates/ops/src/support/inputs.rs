@@ -1,7 +1,7 @@
 //! Checks on the types and shapes of an operator's inputs.
 
 use demitasse_runtime::{Call, Inference, Result, fail};
-use demitasse_tensor::{DType, Dim, Extents, Number};
+use demitasse_tensor::{DType, Dim, Number};
 
 /// The number of rows of an input, and the number of elements in each.
 pub(crate) fn rows_and_width(call: &Call<'_>, input: usize) -> Result<(usize, usize)> {

@@ -2,7 +2,7 @@
 
 use demitasse_runtime::Port::{In, InGrad, Out, OutGrad};
 use demitasse_runtime::{Arguments, Call, Registry, Result};
-use demitasse_tensor::{Extents, Number};
+use demitasse_tensor::Number;
 
 use crate::support::axes::{around, resolve_axis, rows_from};
 use crate::support::inputs::expect_count;
