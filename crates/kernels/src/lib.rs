@@ -42,7 +42,9 @@ pub use epilogue::{Activation, Epilogue, Residual};
 pub use images::{Images, Layout, Order};
 pub use matmul::{PackedMatrix, matmul, matmul_packed, packing_pays};
 pub use matrix::Matrix;
-pub use parallel::{Rows, parallel_chunks_mut, parallel_for, parallel_zip_mut, task_count, threads, with_threads};
+pub use parallel::{
+    Rows, parallel_chunks_mut, parallel_for, parallel_zip_mut, task_count, threads, with_smallest_tasks, with_threads,
+};
 pub use peak::peak_flops;
 pub use pooling::{Pooling, pool, pool_backward};
 pub use prefetch::prefetch;

@@ -286,6 +286,7 @@ pub fn axpy(alpha: f32, x: &[f32], y: &mut [f32]) {
     })
 }
 
+/// The largest value that is not NaN, or minus infinity.
 #[inline(always)]
 fn max_of<S: Simd>(simd: S, values: &[f32]) -> f32 {
     let vectors = values.chunks_exact(S::LANES);
@@ -297,9 +298,19 @@ fn max_of<S: Simd>(simd: S, values: &[f32]) -> f32 {
     simd.max_lanes(most)
 }
 
-/// The largest value that is not NaN, or minus infinity.
+/// The largest value, or NaN if there is one. With no values it is minus infinity.
 pub fn max(values: &[f32]) -> f32 {
-    dispatch!(|simd| max_of(simd, values))
+    dispatch!(|simd| {
+        let vectors = values.chunks_exact(lanes(simd));
+        let rest = vectors.remainder().iter();
+        let mut most =
+            simd.splat(rest.fold(f32::NEG_INFINITY, |most, &x| if x > most || x.is_nan() { x } else { most }));
+        for vector in vectors {
+            most = simd.max_or_nan(simd.read(vector), most);
+        }
+        // Magnitudes cannot cancel, so their sum is NaN only if a lane is.
+        if simd.sum_lanes(simd.abs(most)).is_nan() { f32::NAN } else { simd.max_lanes(most) }
+    })
 }
 
 /// The softmax of each row of `row_length` values.

@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::thread::LocalKey;
 
 use crate::workers;
 
@@ -16,6 +17,19 @@ const MAX_THREADS: usize = 1024;
 thread_local! {
     /// Zero stands for the default.
     static THREADS: Cell<usize> = const { Cell::new(0) };
+    static TASK_COST: Cell<usize> = const { Cell::new(MIN_TASK_COST) };
+}
+
+/// Runs `body` with a setting of this thread changed, and restores the setting even after a panic.
+pub(crate) fn with_setting<T: Copy, R>(setting: &'static LocalKey<Cell<T>>, value: T, body: impl FnOnce() -> R) -> R {
+    struct Restore<T: Copy + 'static>(&'static LocalKey<Cell<T>>, T);
+    impl<T: Copy> Drop for Restore<T> {
+        fn drop(&mut self) {
+            self.0.set(self.1);
+        }
+    }
+    let _restore = Restore(setting, setting.replace(value));
+    body()
 }
 
 /// The number of threads that parallel loops started from this thread use. Inside a task it is one.
@@ -49,26 +63,25 @@ fn parse_threads(text: &str) -> Option<usize> {
 
 /// Runs `body` with [`threads`] set to `count`, or to the default if `count` is zero.
 pub fn with_threads<R>(count: usize, body: impl FnOnce() -> R) -> R {
-    struct Restore(usize);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            THREADS.set(self.0);
-        }
-    }
-    let _restore = Restore(THREADS.replace(count.min(MAX_THREADS)));
-    body()
+    with_setting(&THREADS, count.min(MAX_THREADS), body)
+}
+
+/// Runs `body` with even the cheapest jobs shared between the threads, so that small tests reach the threaded paths.
+pub fn with_smallest_tasks<R>(body: impl FnOnce() -> R) -> R {
+    with_setting(&TASK_COST, 1, body)
 }
 
 /// How many tasks to make of a job of `cost` simple operations on one value. Small jobs get one.
 #[inline]
 pub fn task_count(cost: usize) -> usize {
-    if cost < 2 * MIN_TASK_COST {
+    let task_cost = TASK_COST.get();
+    if cost < 2 * task_cost {
         return 1;
     }
     match threads() {
         1 => 1,
         threads => {
-            let tasks = (cost / MIN_TASK_COST).min(threads * TASKS_PER_THREAD);
+            let tasks = (cost / task_cost).min(threads * TASKS_PER_THREAD);
             if tasks > threads { tasks - tasks % threads } else { tasks }
         }
     }

@@ -14,7 +14,7 @@ use crate::window::Window;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pooling {
-    /// Skips NaN, and gives `f32::MIN` for a window that holds nothing larger.
+    /// Gives NaN for a window that holds one. As in Caffe2, a window that holds only padding gives `f32::MIN`.
     Max,
     /// Divides by the size of the whole window if `count_padding`, and else by the part inside the image.
     Average { count_padding: bool },
@@ -28,7 +28,7 @@ pub fn pool(kind: Pooling, window: &Window, input: Images<&[f32]>, output: Image
         return parallel_chunks_mut(&mut output.data[..output.batch * channels], 1, pixels, |planes, results| {
             for (result, plane) in results.iter_mut().zip(input.data[planes.start * pixels..].chunks(pixels)) {
                 *result = match kind {
-                    Pooling::Max => math::max(plane).max(f32::MIN),
+                    Pooling::Max => math::max(plane),
                     Pooling::Average { .. } => math::sum(plane) / pixels as f32,
                 };
             }
@@ -161,8 +161,13 @@ mod tests {
             let order = random.pick(&[Order::ChannelsFirst, Order::ChannelsLast]);
             let dense = random.pick(&[None, Some(order)]);
             let mut images = |pixels| Batch::new(random, batch, channels, pixels, dense);
-            let (input, mut input_gradient) = (images(window.input_pixels()), images(window.input_pixels()));
+            let (mut input, mut input_gradient) = (images(window.input_pixels()), images(window.input_pixels()));
             let (mut output, output_gradient) = (images(window.output_pixels()), images(window.output_pixels()));
+            match random.size(0..=3) {
+                0 => random.spoil(&mut input.data),
+                1 => input.data.iter_mut().filter(|x| **x < 0.9).for_each(|x| *x = f32::NEG_INFINITY),
+                _ => {}
+            }
 
             let (mut expected, mut expected_gradient) = (output.clone(), input_gradient.clone());
             expected_gradient.data.fill(0.0);
@@ -171,7 +176,8 @@ mod tests {
                     let values = taps.iter().map(|&(_, source)| input[(image, source, channel)]);
                     let count = if kind == KINDS[2] { window.taps() } else { taps.len() } as f32;
                     let pooled = match kind {
-                        Pooling::Max => values.fold(f32::MIN, f32::max),
+                        Pooling::Max if values.clone().any(f32::is_nan) => f32::NAN,
+                        Pooling::Max => values.reduce(f32::max).unwrap_or(f32::MIN),
                         Pooling::Average { .. } => values.sum::<f32>() / count,
                     };
                     expected[(image, pixel, channel)] = pooled;

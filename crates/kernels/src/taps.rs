@@ -76,7 +76,7 @@ impl Taps {
                     }
                 }
                 Combine::Sum | Combine::Mean => each!(tap in count, fold!(tap, |value, sum, v| simd.add(value, sum))),
-                Combine::Max => each!(tap in count, fold!(tap, |value, most, v| simd.max(value, most))),
+                Combine::Max => each!(tap in count, fold!(tap, |value, most, v| simd.max_or_nan(value, most))),
             }
         }
     }
@@ -94,7 +94,12 @@ impl<S: Simd> Reduction<S> for Taps {
         column: usize,
         last: usize,
     ) -> [[S::Vector; VECTORS]; ROWS] {
-        let mut tile = [[simd.splat(if matches!(self.combine, Combine::Max) { f32::MIN } else { 0.0 }); VECTORS]; ROWS];
+        let start = match self.combine {
+            Combine::Max if self.counts.contains(&0) => f32::MIN,
+            Combine::Max => f32::NEG_INFINITY,
+            _ => 0.0,
+        };
+        let mut tile = [[simd.splat(start); VECTORS]; ROWS];
         for z in 0..self.counts[0] {
             for y in 0..self.counts[1] {
                 // SAFETY: this is the caller's promise. The two calls give full tiles loops without masks.

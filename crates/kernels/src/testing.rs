@@ -6,7 +6,7 @@ use crate::math::Curve;
 use crate::matrix::extent;
 use crate::{
     Activation, Axis, Epilogue, Images, InstructionSet, Layout, Order, Residual, Window, with_instruction_set,
-    with_threads,
+    with_smallest_tasks, with_threads,
 };
 
 /// A small seeded generator, so that a failing case repeats.
@@ -31,6 +31,13 @@ impl Random {
         (0..count).map(|_| self.next() as f32 / (1 << 30) as f32 - 1.0).collect()
     }
 
+    /// Puts a NaN or an infinity in a few places.
+    pub(crate) fn spoil(&mut self, values: &mut [f32]) {
+        for _ in 0..values.len().min(3) {
+            values[self.size(0..=values.len() - 1)] = self.pick(&[f32::NAN, f32::INFINITY, f32::NEG_INFINITY]);
+        }
+    }
+
     /// One to three axes, with uneven padding that may even hold whole windows.
     pub(crate) fn window(&mut self) -> Window {
         let (rank, largest) = self.pick(&[(1, 300), (2, 20), (2, 20), (3, 6)]);
@@ -45,13 +52,16 @@ impl Random {
 }
 
 /// Runs `cases` random cases on each instruction set that the CPU has, with one thread and with three.
+///
+/// Every second case is cut into the smallest tasks.
 pub(crate) fn check(cases: u64, property: impl Fn(&mut Random)) {
     for set in InstructionSet::available() {
         for threads in [1, 3] {
             for seed in 0..cases {
                 println!("{}, {threads} threads, seed {seed}", set.name());
                 let mut random = Random(seed.wrapping_mul(0x9E37_79B9_7F4A_7C15));
-                with_instruction_set(set, || with_threads(threads, || property(&mut random)));
+                let mut run = || with_instruction_set(set, || with_threads(threads, || property(&mut random)));
+                if seed % 2 == 0 { run() } else { with_smallest_tasks(run) }
             }
         }
     }
@@ -179,7 +189,7 @@ impl Finish {
             + self.bias.as_ref().map_or(0.0, |bias| bias[column])
             + self.residual.as_ref().map_or(0.0, |residual| residual[row * self.stride + column])
             + self.beta.unwrap_or(0.0) * *output;
-        let leak = |slope: f32| value.max(0.0) + slope * value.min(0.0);
+        let leak = |slope: f32| if value < 0.0 { slope * value } else { value };
         let (swish, hard) = (value / (1.0 + (-value).exp()), value * (value / 4.0 + 0.5).clamp(0.0, 1.0));
         *output = [value, value.clamp(-0.5, 40.0), leak(0.1), leak(self.slopes[column]), swish, hard][self.activation];
     }

@@ -12,6 +12,7 @@ mod tests;
 mod transforms;
 mod weight_gradient;
 mod winograd;
+mod winograd_fallback;
 mod winograd_gradient;
 
 use std::array::from_fn;

@@ -82,7 +82,11 @@ impl Case {
 #[test]
 fn convolution_and_its_transpose_match_plain_loops() {
     check(400, |random| {
-        let (case, transposed) = (Case::new(random), random.pick(&[false, true]));
+        let mut case = Case::new(random);
+        let transposed = random.pick(&[false, true]);
+        if random.size(0..=2) == 0 {
+            random.spoil(if transposed { &mut case.output.data } else { &mut case.input.data });
+        }
         let (source, before) = if transposed { (&case.output, &case.input) } else { (&case.input, &case.output) };
         let (pixels, channels) = (before.pixels, before.channels);
         let scale = random.pick(&[false, true]).then(|| random.values(channels));
@@ -116,7 +120,10 @@ fn convolution_and_its_transpose_match_plain_loops() {
 #[test]
 fn weight_gradient_matches_a_plain_loop() {
     check(200, |random| {
-        let case = Case::new(random);
+        let mut case = Case::new(random);
+        if random.size(0..=2) == 0 {
+            random.spoil(&mut case.input.data);
+        }
         let mut expected = vec![0.0; case.weights.len()];
         case.for_each_product(|input, weight, output| expected[weight] += case.input[input] * case.output[output]);
         let mut found = case.weights.clone();

@@ -14,6 +14,8 @@ pub(super) trait Transforms<const M: usize, const N: usize> {
     /// The transposes of the last two, which gradients go through.
     fn weights_adjoint<S: Simd>(simd: S, u: [S::Vector; N]) -> [S::Vector; 3];
     fn output_adjoint<S: Simd>(simd: S, y: [S::Vector; M]) -> [S::Vector; N];
+    /// Undoes [`Self::weights`], up to rounding.
+    fn weights_inverse<S: Simd>(simd: S, u: [S::Vector; N]) -> [S::Vector; 3];
 }
 
 /// Applies a transform along both axes of a square.
@@ -105,6 +107,11 @@ impl Transforms<2, 4> for Small {
     fn output_adjoint<S: Simd>(simd: S, [y0, y1]: [S::Vector; 2]) -> [S::Vector; 4] {
         [y0, simd.add(y0, y1), simd.sub(y0, y1), y1]
     }
+
+    #[inline(always)]
+    fn weights_inverse<S: Simd>(simd: S, [u0, u1, u2, u3]: [S::Vector; 4]) -> [S::Vector; 3] {
+        [u0, simd.sub(u1, u2), u3]
+    }
 }
 
 /// At 0, ±1/√2, ±√2 and infinity. With the usual ±1 and ±2, the error is several times as large.
@@ -151,5 +158,10 @@ impl Transforms<4, 6> for Large {
         let near = both_signs(simd, simd.mul_add(y2, half, y0), NEAR, simd.mul_add(y3, half, y1));
         let far = both_signs(simd, simd.mul_add(y2, two, y0), FAR, simd.mul_add(y3, two, y1));
         [y0, near[0], near[1], far[0], far[1], y3]
+    }
+
+    #[inline(always)]
+    fn weights_inverse<S: Simd>(simd: S, [u0, u1, u2, _, _, u5]: [S::Vector; 6]) -> [S::Vector; 3] {
+        [u0, simd.mul(simd.sub(u1, u2), simd.splat(-1.5 / (2.0 * NEAR))), u5]
     }
 }

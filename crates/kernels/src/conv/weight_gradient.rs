@@ -10,7 +10,7 @@ use super::{Algorithm, Filter, flatten};
 use crate::blocks::{Block, Blocks, Workload};
 use crate::epilogue::{Epilogue, Residual};
 use crate::images::Images;
-use crate::math::axpy;
+use crate::math::{axpy, sum};
 use crate::matrix::Matrix;
 use crate::parallel::{SharedSlice, parallel_chunks_mut, parallel_for, share, task_count, threads};
 use crate::product::{Packing, Runs};
@@ -59,7 +59,10 @@ pub(super) fn by_algorithm(
     if let Algorithm::Winograd(side) = algorithm {
         let mut transposed = Scratch::new(length);
         winograd_weight_gradient((filter, side), window, input, output_gradient, &mut transposed);
-        return transpose(&transposed, weight_gradient, length / filter.outputs, filter.outputs);
+        // The transforms spread a NaN or an infinity to taps that never read it, so the direct method starts again.
+        if sum(&transposed).is_finite() {
+            return transpose(&transposed, weight_gradient, length / filter.outputs, filter.outputs);
+        }
     }
 
     let window = &flatten(window, &mut input, &mut output_gradient);

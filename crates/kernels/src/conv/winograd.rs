@@ -8,6 +8,7 @@ use std::ops::Range;
 use std::sync::LazyLock;
 
 use super::transforms::{Transforms, along_both, by_side};
+use super::winograd_fallback::were_finite;
 use super::{Algorithm, PackedConv};
 use crate::epilogue::{Epilogue, Residual};
 use crate::images::{Images, Layout};
@@ -63,7 +64,7 @@ pub(super) fn choose_side(
 /// Where the patches of a batch lie.
 #[derive(Clone, Copy)]
 pub(super) struct Patches {
-    side: usize,
+    pub side: usize,
     /// For the height and the width: the sizes of the input and of the output, and the padding before.
     pub axes: [(usize, usize, isize); 2],
 }
@@ -353,7 +354,12 @@ impl PackedConv {
                     unsafe { packing.multiply(input, Runs::contiguous(sources), panels, &target) };
                 }
                 let target = Target::new(Grid::rows(output.at(band.start), step), 0..0, band, epilogue);
-                // SAFETY: the caller vouches for the output, and these channels of these patches are this item's alone.
+                if !were_finite(side, &products, product_stride, own.len(), width) {
+                    // SAFETY: the caller vouches for the output, and this item alone writes this part of it.
+                    unsafe { self.run_patches_directly(layout, pixels, own.clone(), weights, &target) };
+                    continue;
+                }
+                // SAFETY: the caller vouches for the output, and this item alone writes this part of it.
                 unsafe {
                     by_side!(
                         packing.set,

@@ -41,6 +41,7 @@ impl Simd for Avx2 {
         fn mul_add(a, b, c) = _mm256_fmadd_ps(a, b, c);
         fn min(a, b) = _mm256_min_ps(a, b);
         fn max(a, b) = _mm256_max_ps(a, b);
+        fn max_or_nan(a, b) = _mm256_or_ps(_mm256_max_ps(a, b), _mm256_cmp_ps::<_CMP_UNORD_Q>(a, a));
         fn abs(a) = _mm256_andnot_ps(_mm256_set1_ps(-0.0), a);
         fn with_sign(magnitude, sign) = _mm256_or_ps(magnitude, _mm256_and_ps(_mm256_set1_ps(-0.0), sign));
         fn select_less(a, b, then, otherwise) = _mm256_blendv_ps(otherwise, then, _mm256_cmp_ps::<_CMP_LT_OQ>(a, b));

@@ -43,6 +43,7 @@ impl Simd for Avx512 {
         fn mul_add(a, b, c) = _mm512_fmadd_ps(a, b, c);
         fn min(a, b) = _mm512_min_ps(a, b);
         fn max(a, b) = _mm512_max_ps(a, b);
+        fn max_or_nan(a, b) = _mm512_mask_max_ps(a, _mm512_cmpord_ps_mask(a, a), a, b);
         fn abs(a) = _mm512_abs_ps(a);
         fn with_sign(magnitude, sign) = _mm512_or_ps(magnitude, _mm512_and_ps(_mm512_set1_ps(-0.0), sign));
         fn select_less(a, b, then, otherwise) = _mm512_mask_blend_ps(_mm512_cmplt_ps_mask(a, b), otherwise, then);

@@ -13,6 +13,8 @@ mod portable;
 
 use std::cell::Cell;
 
+use crate::parallel::with_setting;
+
 /// Operations on vectors of `f32`. Holding a value of the type proves that the CPU has the instructions.
 pub(crate) trait Simd: Copy + Send + Sync {
     type Vector: Copy;
@@ -37,6 +39,8 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn min(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// The larger value, or `b` if either is NaN.
     fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// The larger value, or NaN if either is NaN. A running maximum should be `b`.
+    fn max_or_nan(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn abs(self, a: Self::Vector) -> Self::Vector;
     /// `magnitude`, which must not be negative, with the sign of `sign`.
     fn with_sign(self, magnitude: Self::Vector, sign: Self::Vector) -> Self::Vector;
@@ -48,6 +52,7 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// Lane `i` takes the value of lane `i ^ mask`. The mask must be less than `LANES`.
     fn swap_lanes(self, a: Self::Vector, mask: usize) -> Self::Vector;
     fn sum_lanes(self, a: Self::Vector) -> f32;
+    /// The largest lane. If there is a NaN among them, the result is unspecified.
     fn max_lanes(self, a: Self::Vector) -> f32;
 
     /// # Safety
@@ -230,14 +235,7 @@ impl InstructionSet {
 
 /// Makes the kernels that `body` calls use `set`. Packed weights keep the set that they were packed for.
 pub fn with_instruction_set<R>(set: InstructionSet, body: impl FnOnce() -> R) -> R {
-    struct Restore(Option<InstructionSet>);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            CURRENT.set(self.0);
-        }
-    }
-    let _restore = Restore(CURRENT.replace(Some(set)));
-    body()
+    with_setting(&CURRENT, Some(set), body)
 }
 
 /// Runs `body` where the compiler may vectorise its plain loops with AVX2, if the CPU has it.

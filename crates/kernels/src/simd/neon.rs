@@ -39,6 +39,7 @@ impl Simd for Neon {
         fn mul_add(a, b, c) = vfmaq_f32(c, a, b);
         fn min(a, b) = vbslq_f32(vcltq_f32(a, b), a, b);
         fn max(a, b) = vbslq_f32(vcgtq_f32(a, b), a, b);
+        fn max_or_nan(a, b) = vmaxq_f32(a, b);
         fn abs(a) = vabsq_f32(a);
         fn with_sign(magnitude, sign) = vbslq_f32(vdupq_n_u32(1 << 31), sign, magnitude);
         fn select_less(a, b, then, otherwise) = vbslq_f32(vcltq_f32(a, b), then, otherwise);

@@ -37,6 +37,7 @@ impl Simd for Portable {
         fn mul_add(a, b, c) = a * b + c;
         fn min(a, b) = if a < b { a } else { b };
         fn max(a, b) = if a > b { a } else { b };
+        fn max_or_nan(a, b) = if a > b || a.is_nan() { a } else { b };
         fn abs(a) = a.abs();
         fn with_sign(magnitude, sign) = magnitude.copysign(sign);
         fn select_less(a, b, then, otherwise) = if a < b { then } else { otherwise };
