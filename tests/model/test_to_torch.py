@@ -33,6 +33,18 @@ def test_the_module_has_the_weights_by_name_and_runs_at_other_sizes(folder):
     assert module.to("meta")(torch.empty(5, 3, 9, 9, device="meta", dtype=torch.float64)).shape == (5, 7)
 
 
+@pytest.mark.parametrize(("kernel", "stride"), [(1, 2), (1, 3), (2, 5), (3, 2)])
+@pytest.mark.parametrize("kind", ["Conv", "MaxPool"])
+def test_same_padding_follows_the_size(kind, kernel, stride, tmp_path):
+    weights = {"w": random(2, 2, kernel, kernel)} if kind == "Conv" else {}
+    operator = op(kind, ["x", *weights], "y", kernel=kernel, stride=stride, legacy_pad=2)
+    model = demitasse.load(write_model(tmp_path, [operator], weights))
+    module = model.to_torch({"x": random(1, 2, 4, 4)})
+    for size in range(3, 12):
+        x = random(1, 2, size, size + 1)
+        assert_close(module(torch.tensor(x)).detach(), model(x).numpy())
+
+
 def test_training_changes_the_module_and_not_the_model(folder):
     model = demitasse.load(folder)
     module = model.to_torch({"data": DATA}).train()

@@ -149,3 +149,23 @@ def test_the_classes_of_a_huffman_tree_share_all_probability():
 def test_samples_follow_their_weights():
     (picks,) = run("WeightedMultiSampling", np.float32([1, 0, 3]), num_samples=4000, random_seed=1)
     np.testing.assert_allclose(np.bincount(picks) / 4000, [0.25, 0, 0.75], atol=0.03)
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("FP32MomentumSGDUpdate", "f4"), ("FP16MomentumSGDUpdate", "f2")])
+def test_momentum_with_weight_decay(kind, dtype):
+    gradient, moment, weight = (random(6, seed=seed).astype(dtype) for seed in range(3))
+    found = run(kind, gradient, moment, np.float32([0.1]), weight, outputs=3, momentum=0.9, weight_decay=0.2)
+    step = 0.9 * moment + 0.1 * (gradient + 0.2 * weight)
+    np.testing.assert_allclose(found, [step, step, weight - step], atol=10 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize(("to", "dtype"), [("int32", np.int32), ("int64", np.int64)])
+def test_a_float_out_of_range_becomes_the_lowest_integer(to, dtype):
+    (found,) = run("Cast", np.float32([np.inf, -np.inf, np.nan, 1e30, -1e30, -2.9, 2e9]), to=to)
+    assert found.tolist() == [np.iinfo(dtype).min] * 5 + [-2, 2 * 10**9]
+
+
+@pytest.mark.parametrize(("kind", "search"), [("ArgMax", np.argmax), ("ArgMin", np.argmin)])
+def test_the_position_of_an_extreme_is_that_of_the_first_nan(kind, search):
+    values = np.float32([[1, np.nan, 9, np.nan, -9], [1, 2, -9, 9, -np.nan]])
+    assert run(kind, values, keepdims=0)[0].tolist() == search(values, -1).tolist()

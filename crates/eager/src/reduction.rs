@@ -1,9 +1,9 @@
 //! Reductions over any axes, with NumPy's answers for NaN and for no elements.
 
 use demitasse_runtime::{Result, ensure};
-use demitasse_tensor::{Bool, DType, Shape, Tensor};
+use demitasse_tensor::{DType, Shape};
 
-use crate::function::{Function, cached, define};
+use crate::function::{Function, define};
 use crate::promotion::working_type;
 use crate::{Binary, Index, Operand, Scalar, Variable, resolve_axis};
 
@@ -67,22 +67,11 @@ impl Reduction {
             _ if count == 0 => {
                 demitasse_runtime::fail!("{self:?} needs at least one element, but {values} has none there")
             }
-            Self::Max | Self::Min => {
-                let extremes = run(&format!("Reduce{self:?}"), input, working, axes)?.cast(dtype)?;
-                let Some(nans) = nans(&values)? else { return Ok(extremes) };
-                let select = cached!(define("Where", 3));
-                let only_nans = select.compute([nans, values.clone(), Tensor::zeros(dtype, values.shape())?])?;
-                let poison = Self::Sum.over(&Variable::new(only_nans)?, axes)?;
-                Binary::Add.apply(&Operand::Variable(extremes), &Operand::Variable(poison))
-            }
+            Self::Max | Self::Min => run(&format!("Reduce{self:?}"), input, working, axes)?.cast(dtype),
             Self::ArgMax | Self::ArgMin => {
                 ensure!(axes.len() == 1, "{self:?} takes one dimension or none, but {axes:?} are given");
                 let search = Function::new(define(&format!("{self:?}"), 1).with("axis", axes[0]))?;
-                let positions = search.compute([values.cast(working)?])?;
-                let Some(nans) = nans(&values)? else { return Variable::new(positions) };
-                let nans = Variable::new(nans)?;
-                let (has_nan, first_nan) = (Self::Any.over(&nans, axes)?, Self::ArgMax.over(&nans, axes)?);
-                Variable::new(cached!(define("Where", 3)).compute([has_nan.values(), first_nan.values(), positions])?)
+                Variable::new(search.compute([values.cast(working)?])?)
             }
         }
     }
@@ -100,14 +89,4 @@ fn run(kind: &str, input: &Variable, working: DType, axes: &[usize]) -> Result<V
     };
     let parts = (0..values.len()).step_by(MOST_WIDENED).map(part).collect::<Result<Vec<_>>>()?;
     function.apply([&Variable::concatenate(&parts, 0)?])
-}
-
-/// Where the values are NaN, if any is. Caffe2's maximum passes over those.
-fn nans(values: &Tensor) -> Result<Option<Tensor>> {
-    if !values.dtype().is_float() {
-        return Ok(None);
-    }
-    let marks = cached!(define("IsNaN", 1)).compute([values.cast(working_type(values.dtype())?)?])?;
-    // Looking would wait for a GPU.
-    Ok((marks.place().is_some() || marks.as_slice::<Bool>()?.iter().any(|mark| mark.get())).then_some(marks))
 }

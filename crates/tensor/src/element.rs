@@ -75,6 +75,19 @@ macro_rules! elements {
 elements!(f32: F32, f64: F64, f16: F16, bf16: BF16, i8: I8, i16: I16, i32: I32, i64: I64);
 elements!(u8: U8, u16: U16, u32: U32, u64: U64, Bool: Bool, ByteString: String);
 
+/// Rounds toward zero. C leaves a NaN or a value out of range undefined; here it gives the lowest integer, as it does in
+/// Caffe2, NumPy and PyTorch on x86.
+#[inline]
+fn truncate_to_i32(value: f64) -> i32 {
+    if value < -f64::from(i32::MIN) { value as i32 } else { i32::MIN }
+}
+
+/// [`truncate_to_i32`], for 64 bits.
+#[inline]
+fn truncate_to_i64(value: f64) -> i64 {
+    if value < -(i64::MIN as f64) { value as i64 } else { i64::MIN }
+}
+
 macro_rules! number {
     ($type:ty, $from_f64:expr, $from_i64:expr, $to_f64:expr, $to_i64:expr; $($name:ident: $operation:expr),*) => {
         impl Number for $type {
@@ -101,11 +114,11 @@ macro_rules! number {
         }
     };
     (float $type:ty, $from_f64:expr, $from_i64:expr, $to_f64:expr) => {
-        number!($type, $from_f64, $from_i64, $to_f64, |x| Number::to_f64(x) as i64;
+        number!($type, $from_f64, $from_i64, $to_f64, |x| truncate_to_i64(Number::to_f64(x));
             plus: |a, b| a + b, minus: |a, b| a - b, times: |a, b| a * b, over: |a, b| a / b);
     };
-    (integers $($type:ty),*) => {$(
-        number!($type, |x| x as i128 as Self, |x| x as Self, |x| x as f64, |x| x as i64;
+    (integers $truncate:expr; $($type:ty),*) => {$(
+        number!($type, |x| $truncate(x) as Self, |x| x as Self, |x| x as f64, |x| x as i64;
             plus: Self::wrapping_add, minus: Self::wrapping_sub, times: Self::wrapping_mul,
             over: |a, b| if b == 0 { 0 } else { a.wrapping_div(b) });
     )*};
@@ -115,7 +128,9 @@ number!(float f32, |x| x as f32, |x| x as f32, f64::from);
 number!(float f64, |x| x, |x| x as f64, |x| x);
 number!(float f16, f16::from_f64, |x| f16::from_f64(x as f64), f16::to_f64);
 number!(float bf16, bf16::from_f64, |x| bf16::from_f64(x as f64), bf16::to_f64);
-number!(integers i8, i16, i32, i64, u8, u16, u32, u64);
+number!(integers truncate_to_i32; i8, i16, i32, u8, u16);
+number!(integers truncate_to_i64; i64, u32);
+number!(integers |x| x as i128; u64);
 number!(Bool, |x| (x != 0.0).into(), |x| (x != 0).into(), |x| x.get().into(), |x| x.get().into();
     plus: |a, b| (a.get() | b.get()).into(), minus: |a, b| (a.get() ^ b.get()).into(),
     times: |a, b| (a.get() & b.get()).into(), over: |a, b| (a.get() & b.get()).into());

@@ -118,7 +118,7 @@ pub(super) fn register(ops: &Registry) {
             gradient.add("ConstantFill", &[In(2)], &[Named(&zeros)])?;
             gradient.add("CopyRowsToTensor", &[OutGrad(0), In(1), Named(&zeros)], &[InGrad(0)]).map(drop)
         })
-        .example(|example| example.floats(&[3, 2]).values(&[2], &[2, 0]).floats(&[2]));
+        .example(|example| example.floats(&[3, 2]).values(&[2], &[2i64, 0]).floats(&[2]));
 
     ops.declare_as::<()>("ScatterWeightedSum", "`WeightedSum` on the rows of `table` that `indices` names.")
         .inputs("table, table_weight, indices, slices, weight, more_slices_and_weights?...")

@@ -8,6 +8,7 @@ use super::boxes::{Region, indexed_regions};
 use super::roi_align::Bins;
 use crate::support::axes::Order;
 use crate::support::indices::checked_index;
+use crate::support::ordering::is_new_maximum;
 
 fn output_dims(op: &Bins, features: &[Dim], rois: &[Dim]) -> Result<Dims> {
     ensure!(op.order == Order::Nchw, "the order must be NCHW");
@@ -33,7 +34,7 @@ fn forward(op: &Bins, call: &Call<'_>) -> Result<()> {
         let values = &x[(image * channels + plane % channels) * height * width..];
         let pixels = span(op, region, 1, cell / op.pooled_w, height)
             .flat_map(|row| span(op, region, 0, cell % op.pooled_w, width).map(move |column| row * width + column));
-        let best = pixels.reduce(|best, pixel| if values[pixel] > values[best] { pixel } else { best });
+        let best = pixels.reduce(|best, pixel| if is_new_maximum(values[pixel], values[best]) { pixel } else { best });
         *y = best.map_or(0.0, |pixel| values[pixel]);
         sources.iter_mut().for_each(|sources| sources[index] = best.map_or(-1, |pixel| pixel as i32));
     }

@@ -7,6 +7,7 @@ use demitasse_tensor::{Dim, Dims, Extents};
 
 use crate::support::axes::Order;
 use crate::support::broadcast::Walk;
+use crate::support::ordering::minimum;
 
 /// The arguments of `PRelu`.
 #[derive(Arguments)]
@@ -80,7 +81,7 @@ pub(super) fn register(ops: &Registry) {
             op.walk(call, 2)?.runs(0..x.len(), |run, [within]| {
                 for (index, channel) in run.zip(within.cycle()) {
                     dx[index] = if x[index] > 0.0 { dy[index] } else { dy[index] * slopes[channel] };
-                    dslopes[channel] += dy[index] * x[index].min(0.0);
+                    dslopes[channel] += dy[index] * minimum(x[index], 0.0);
                 }
             });
             Ok(())

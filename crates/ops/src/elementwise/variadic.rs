@@ -6,6 +6,7 @@ use demitasse_runtime::{Arguments, Call, Declare, Registry, Result, ensure};
 use demitasse_tensor::{Dim, Extents, Number};
 use smallvec::SmallVec;
 
+use crate::support::ordering::{maximum, minimum};
 use crate::support::unary::source_and_target;
 
 #[derive(Arguments)]
@@ -131,9 +132,9 @@ fn register_extremes(ops: &Registry) {
         })
     };
     extreme("Max", "The largest of the tensors' elements at each position.")
-        .run(|_, call| by_dtype!(call, 0, T => combine(call, |a: T, b| if b > a { b } else { a }, |x| x)));
+        .run(|_, call| by_dtype!(call, 0, T => combine(call, maximum::<T>, |x| x)));
     extreme("Min", "The smallest of the tensors' elements at each position.")
-        .run(|_, call| by_dtype!(call, 0, T => combine(call, |a: T, b| if b < a { b } else { a }, |x| x)));
+        .run(|_, call| by_dtype!(call, 0, T => combine(call, minimum::<T>, |x| x)));
 }
 
 fn extreme_gradient<T: Number>(call: &Call<'_>) -> Result<()> {

@@ -6,6 +6,8 @@ use demitasse_runtime::onnx::{Form, Wire};
 use demitasse_runtime::{Arguments, Call, Declare, Registry, Result, ensure};
 use demitasse_tensor::{DType, Dim, Tensor};
 
+use crate::support::ordering::maximum;
+
 /// The least squared length that a row counts as having, so that zeros have a cosine.
 const LEAST_SQUARE: f32 = 1e-12;
 
@@ -61,7 +63,7 @@ const MEASURES: [Measure; 4] = [
 ];
 
 fn length(row: &[f32]) -> f32 {
-    dot(row, row).max(LEAST_SQUARE).sqrt()
+    maximum(dot(row, row), LEAST_SQUARE).sqrt()
 }
 
 fn combine(x: &[f32], y: &[f32], output: &mut [f32], operation: impl Fn(f32, f32) -> f32) {

@@ -13,6 +13,7 @@ use demitasse_tensor::{ByteString, DType, Dim, collect_vec, filled_vec};
 use crate::nn::softmax::LEAST_PROBABILITY;
 use crate::support::indices::Indices;
 use crate::support::inputs::{expect_count, rows_and_width};
+use crate::support::ordering::maximum;
 
 /// The rows of a node, and which of its branches leads on.
 type Turn = (Range<usize>, usize);
@@ -86,7 +87,7 @@ impl<'a> Layer<'a> {
 }
 
 fn surprise(probability: f32) -> f32 {
-    -probability.max(LEAST_PROBABILITY).ln()
+    -maximum(probability, LEAST_PROBABILITY).ln()
 }
 
 #[derive(Arguments)]

@@ -8,7 +8,7 @@ use demitasse_tensor::{DType, Dim, Extents};
 
 use crate::elementwise::activation::{sigmoid, softplus};
 use crate::support::inputs::expect_count;
-use crate::support::ordering::largest;
+use crate::support::ordering::{largest, maximum};
 use crate::support::picking::spans;
 
 /// Writes a function of the elements at each position of the first `N` inputs, which may have any type of number.
@@ -37,7 +37,7 @@ struct CosineEmbeddingCriterion {
 }
 
 fn entropy(p: f32) -> f32 {
-    [p, 1.0 - p].iter().filter(|&&p| p > 0.0).map(|p| -p * p.ln()).sum()
+    [p, 1.0 - p].iter().filter(|&&p| p > 0.0 || p.is_nan()).map(|p| -p * p.ln()).sum()
 }
 
 fn logit(p: f32) -> f32 {
@@ -49,7 +49,7 @@ fn register_elementwise(ops: &Registry) {
     let signs = [1, -1, -1, 1];
     ops.declare::<MarginRankingCriterion>("`max(0, margin - sign * (A - B))`, where the sign is 1 or -1.")
         .inputs("A, B, sign")
-        .run(|op, call| zip_inputs(call, 0, |[a, b, sign]| (op.margin - sign * (a - b)).max(0.0)))
+        .run(|op, call| zip_inputs(call, 0, |[a, b, sign]| maximum(op.margin - sign * (a - b), 0.0)))
         .shape_like(&[0])
         .gradient_operator(&[In(0), In(1), In(2), OutGrad(0)], &[InGrad(0), InGrad(1)])
         .onnx(|op, form| {
@@ -76,7 +76,7 @@ fn register_elementwise(ops: &Registry) {
     )
     .inputs("cosine, sign")
     .run(|op, call| {
-        zip_inputs(call, 0, |[cosine, sign]| if sign == 1.0 { 1.0 - cosine } else { (cosine - op.margin).max(0.0) })
+        zip_inputs(call, 0, |[cosine, sign]| if sign == 1.0 { 1.0 - cosine } else { maximum(cosine - op.margin, 0.0) })
     })
     .shape_like(&[0])
     .gradient_operator(&[In(0), In(1), OutGrad(0)], &[InGrad(0)])

@@ -9,6 +9,7 @@ use demitasse_tensor::{DType, Dim, Dims, Extents};
 use crate::support::axes::Order;
 use crate::support::indices::checked_index;
 use crate::support::inputs::expect_count;
+use crate::support::ordering::is_new_maximum;
 use crate::support::window::{Sizes, Slides, WindowArguments};
 
 #[derive(Arguments)]
@@ -142,7 +143,7 @@ impl Unfolding {
             let x = &x[at / count * pixels..];
             (*y, *index) = (f32::MIN, -1);
             plane.visit(at % count, |_, pixel| {
-                if *index < 0 || x[pixel] > *y {
+                if *index < 0 || is_new_maximum(x[pixel], *y) {
                     (*y, *index) = (x[pixel], pixel as i32);
                 }
             });

@@ -4,6 +4,7 @@ use demitasse_runtime::{Arguments, Call, Error, Registry, Result, ensure, fail};
 use demitasse_tensor::{DType, Dim, Dims, Tensor, filled_vec};
 
 use super::{coordinates, declare};
+use crate::support::ordering::is_new_maximum;
 
 #[derive(Arguments)]
 struct Pool {
@@ -96,8 +97,9 @@ impl Pool {
                     }
                     "LpPool" => window.map(|x| x.abs().powf(self.p as f64)).sum::<f64>().powf((self.p as f64).recip()),
                     _ => {
-                        let first_largest =
-                            window.zip(&taps).reduce(|best, next| if next.0 > best.0 { next } else { best });
+                        let first_largest = window
+                            .zip(&taps)
+                            .reduce(|best, next| if is_new_maximum(next.0, best.0) { next } else { best });
                         let (most, &tap) = first_largest.unwrap_or((f64::NEG_INFINITY, &0));
                         if let Some(indices) = &mut indices {
                             let by_columns =

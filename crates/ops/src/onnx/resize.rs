@@ -194,6 +194,6 @@ pub(super) fn register(ops: &Registry) {
         })
         .run(Resize::run)
         .onnx(Resize::onnx)
-        .example(|e| e.floats(&[1, 2, 3, 4]).values(&[4], &[1i64, 2, 5, 3]).floats(&[0]).with("mode", "linear"))
+        .example(|e| e.floats(&[1, 2, 3, 4]).values(&[4], &[1f32, 1.0, 2.0, 0.75]).floats(&[0]).with("mode", "linear"))
         .example(|e| e.floats(&[1, 1, 3, 4]).values(&[4], &[1i64, 1, 7, 9]).floats(&[0]));
 }

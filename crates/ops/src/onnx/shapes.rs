@@ -44,7 +44,9 @@ impl Reshape {
 }
 
 fn squeezed(dims: &[Dim], axes: &[i64]) -> Result<Dims> {
-    let axes = resolve_axes(axes, dims.len())?;
+    let listed = axes;
+    let axes = resolve_axes(listed, dims.len())?;
+    ensure!(axes.len() == listed.len(), "the axes {listed:?} name one twice");
     ensure!(axes.iter().all(|&axis| dims[axis].may_equal(1)), "the axes {axes:?} of {dims:?} are not all of size 1");
     Ok(crate::reduce::axes::reduced(dims, &axes, false))
 }

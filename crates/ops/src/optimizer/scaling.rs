@@ -8,6 +8,7 @@ use super::squared_norm;
 use super::update::state;
 use crate::support::indices::Indices;
 use crate::support::inputs::{expect_count, rows_and_width};
+use crate::support::ordering::{maximum, minimum};
 
 #[derive(Arguments)]
 struct Lars {
@@ -116,8 +117,8 @@ pub(super) fn register(ops: &Registry) {
             expect_count(call, 1, weights.len())?;
             let (decay, trust, most) = (call.scalar::<f32>(2)?, call.scalar::<f32>(3)?, call.scalar::<f32>(4)?);
             let size = norm(&weights);
-            let factor = if size > 0.0 { trust / (norm(&gradient) / size + decay + op.offset) } else { 1.0 };
-            call.output(0, [1usize])?.fill(factor.min(most).max(op.lr_min));
+            let factor = if size == 0.0 { 1.0 } else { trust / (norm(&gradient) / size + decay + op.offset) };
+            call.output(0, [1usize])?.fill(maximum(minimum(factor, most), op.lr_min));
             Ok(())
         })
         .example(|example| {

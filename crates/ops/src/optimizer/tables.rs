@@ -24,7 +24,8 @@ impl SparseNormalize {
         let (update, table) = (Update::of_rows(call, 0, 1)?, call.update::<T>(0, 0)?);
         for (_, row, _) in update.spans() {
             let norm = table[row.clone()].iter().map(|value| value.to_f64().powi(2)).sum::<f64>().sqrt();
-            if !self.use_max_norm || norm > self.norm.into() {
+            let is_short_enough = self.use_max_norm && norm <= self.norm.into();
+            if !is_short_enough {
                 let factor = f64::from(self.norm) / (norm + EPSILON);
                 table[row].iter_mut().for_each(|value| *value = T::from_f64(value.to_f64() * factor));
             }

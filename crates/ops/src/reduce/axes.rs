@@ -8,6 +8,7 @@ use demitasse_tensor::{DType, Dim, Dims, Extents, Number, Shape};
 
 use crate::support::axes::{SCALAR, around, resolve_axes, resolve_axis, signed};
 use crate::support::broadcast::{Walk, pairwise_sum, sum_to};
+use crate::support::ordering::{is_new_maximum, is_new_minimum, maximum, minimum};
 
 /// How many values become one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,8 +35,8 @@ impl Reducer {
         let (lowest, highest) = limits::<T>(x.is_empty());
         match self {
             Self::Sum | Self::Mean => sum_to(x, full, y, kept),
-            Self::Max => fold(y, lowest, |most, x| if x > most { x } else { most }),
-            Self::Min => fold(y, highest, |least, x| if x < least { x } else { least }),
+            Self::Max => fold(y, lowest, maximum),
+            Self::Min => fold(y, highest, minimum),
             Self::L1 => fold(y, zero, |total, x| if x < T::default() { total.minus(x) } else { total.plus(x) }),
             Self::L2 => fold(y, zero, |total, x| total.plus(x.times(x))),
         }
@@ -216,6 +217,7 @@ fn register_totals(ops: &Registry) {
     };
     total("SumElements", "The sum of all elements, or their mean.", "ReduceSum")
         .alias("SumElementsInt")
+        .example(|example| example.values(&[2, 2], &[3, -8, 1, 40]))
         .run(move |op, call| {
             by_dtype!(call, 0, T => {
                 let x = call.input::<T>(0)?;
@@ -260,7 +262,9 @@ fn register_positions(ops: &Registry) {
                     let x = call.input::<T>(0)?;
                     for (index, position) in positions.iter_mut().enumerate() {
                         let at = |step: usize| x[(index / inner * size + step) * inner + index % inner];
-                        let beats = |step, best| if largest { at(step) > at(best) } else { at(step) < at(best) };
+                        let beats = |step, best| {
+                            if largest { is_new_maximum(at(step), at(best)) } else { is_new_minimum(at(step), at(best)) }
+                        };
                         *position = (1..size).fold(0, |best, step| if beats(step, best) { step } else { best }) as i64;
                     }
                 });

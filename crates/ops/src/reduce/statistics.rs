@@ -5,6 +5,7 @@ use demitasse_runtime::{Arguments, Call, Registry, Result, ensure};
 use demitasse_tensor::{DType, Number};
 
 use crate::support::inputs::all_values;
+use crate::support::ordering::{ascending, maximum, minimum};
 
 #[derive(Arguments)]
 struct LpNorm {
@@ -58,7 +59,8 @@ impl Summarize {
         let (wide, count) = (values.iter().map(|&value| f64::from(value)), values.len() as f64);
         let mean = wide.clone().sum::<f64>() / count;
         let variance = wide.clone().map(|value| (value - mean).powi(2)).sum::<f64>() / (count - 1.0).max(1.0);
-        let summary = [wide.clone().fold(f64::NAN, f64::min), wide.fold(f64::NAN, f64::max), mean, variance.sqrt()];
+        let summary =
+            [wide.clone().fold(f64::INFINITY, minimum), wide.fold(f64::NEG_INFINITY, maximum), mean, variance.sqrt()];
         call.output(0, [4usize])?.copy_from_slice(&summary.map(|value| value as f32));
         Ok(())
     }
@@ -77,7 +79,9 @@ impl Quantile {
         let mut values = all_values::<T>(call, self.abs)?;
         ensure!(!values.is_empty(), "there are no values");
         let rank = ((values.len() as f32 * self.quantile).ceil() as usize).clamp(1, values.len()) - 1;
-        call.output(0, [1usize])?[0] = *values.select_nth_unstable_by(rank, |a, b| a.to_f64().total_cmp(&b.to_f64())).1;
+        let nan = values.iter().copied().find(|value| value.to_f64().is_nan());
+        let quantile = nan.unwrap_or_else(|| *values.select_nth_unstable_by(rank, |&a, &b| ascending(a, b)).1);
+        call.output(0, [1usize])?[0] = quantile;
         Ok(())
     }
 }

@@ -10,6 +10,7 @@ use demitasse_tensor::{DType, Dim};
 use super::{Lengths, forms, runs_of, set_rows};
 use crate::support::indices::Indices;
 use crate::support::inputs::{expect_count, expect_vector, rows_and_width, rows_of};
+use crate::support::ordering::maximum;
 use crate::support::rows::with_rows;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -25,7 +26,7 @@ impl Reducer {
     /// `rows` holds at least one row as wide as `result`.
     fn reduce(self, rows: &[f32], result: &mut [f32]) {
         let (width, count) = (result.len(), (rows.len() / result.len()) as f32);
-        let combine: fn(f32, f32) -> f32 = if matches!(self, Self::Sum | Self::Mean) { |a, b| a + b } else { f32::max };
+        let combine: fn(f32, f32) -> f32 = if matches!(self, Self::Sum | Self::Mean) { |a, b| a + b } else { maximum };
         result.copy_from_slice(&rows[..width]);
         for row in rows.chunks_exact(width).skip(1) {
             result.iter_mut().zip(row).for_each(|(result, &value)| *result = combine(*result, value));

@@ -118,6 +118,22 @@ impl Kind {
         Ok(examples)
     }
 
+    /// Fails unless a source's keys and items are as many as its lengths say.
+    fn check_columns(self, call: &Call<'_>, source: usize, examples: &[Vec<Entry>]) -> Result<()> {
+        let start = source * self.stride();
+        let entries = examples.iter().flatten().filter(|entry| entry.source == source);
+        let items = match self {
+            Self(Sources::Single, Values::Scalar) => examples.len(),
+            // The lists of absent features may or may not be there.
+            Self(Sources::Single, _) => return Ok(()),
+            Self(Sources::Multi, _) => {
+                expect_count(call, start + 1, entries.clone().count())?;
+                entries.map(|entry| entry.items.len()).sum()
+            }
+        };
+        (0..self.columns()).try_for_each(|column| expect_count(call, start + self.first_column() + column, items))
+    }
+
     fn forward(self, op: &Features, call: &Call<'_>) -> Result<()> {
         let (stride, count) = (self.stride(), call.input_count() / self.stride());
         ensure!(
@@ -127,9 +143,8 @@ impl Kind {
         );
         let layouts: Vec<_> = (0..count).map(|source| self.layout(source)).collect();
         let examples = self.entries(call, &layouts, |source| Ok(call.tensor(source * stride + 1)?.len()))?;
-        for source in (0..count).filter(|_| self.0 == Sources::Multi) {
-            let items = examples.iter().flatten().filter(|entry| entry.source == source).map(|entry| entry.items.len());
-            expect_count(call, source * stride + self.first_column(), items.sum())?;
+        for source in 0..count {
+            self.check_columns(call, source, &examples)?;
         }
         output_counts(call, 0, examples.len(), examples.iter().map(Vec::len))?;
         let entries = || examples.iter().flatten();

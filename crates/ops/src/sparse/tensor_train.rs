@@ -11,8 +11,12 @@ use crate::support::inputs::{expect_count, expect_vector, rows_of};
 
 #[derive(Arguments)]
 struct TTSparseLengthsSum {
-    /// The number of slices in each core. All other sizes are read from the cores' shapes.
+    /// The number of slices in each core.
     factor_i: Vec<usize>,
+    /// The rest follow from the cores' shapes, and are only checked.
+    factor_j: Vec<usize>,
+    ranks: Vec<usize>,
+    emb_size: Option<usize>,
 }
 
 #[derive(Clone, Copy)]
@@ -76,11 +80,25 @@ impl<'a> Core<'a> {
 }
 
 impl TTSparseLengthsSum {
+    fn check_sizes(&self, cores: &[Core<'_>; 3]) -> Result<()> {
+        let factors = cores.map(|core| core.width / core.product[1]);
+        let ranks = [cores[0].rank, cores[1].rank, cores[2].rank, 1];
+        for (name, given, found) in [
+            ("factor_j", &self.factor_j[..], &factors[..]),
+            ("ranks", &self.ranks, &ranks),
+            ("emb_size", self.emb_size.as_slice(), &cores[2].product[..1]),
+        ] {
+            ensure!(given.is_empty() || given == found, "{name} is {given:?}, but the cores have {found:?}");
+        }
+        Ok(())
+    }
+
     fn run(&self, call: &Call<'_>) -> Result<()> {
         expect_vector(call, 3)?;
         let (cores, lengths) = (Core::all(call)?, Lengths::covering(call, 4, 3)?);
         let counts = cores.map(|core| core.slices);
         ensure!(self.factor_i == counts, "factor_i is {:?}, but the cores have {counts:?} slices", self.factor_i);
+        self.check_sizes(&cores)?;
         let ids = Indices::below(call, 3, counts.into_iter().fold(1, usize::saturating_mul))?;
         let partial =
             |core: usize| call.output::<f32>(core + 1, [ids.len(), cores[core].product[0], cores[core].product[1]]);

@@ -177,6 +177,17 @@ impl Slide {
         Ok(self.pads.map_or([axis.pad as i64, total - axis.pad as i64], |pads| pads.map(|pad| pad as i64)))
     }
 
+    /// Cuts off what [`LegacyPad::Same`] skips at both ends of an axis of any size. ONNX's own SAME never crops.
+    fn crop_for_same<'f, 'a>(&self, form: &'f Form<'a>, x: Wire<'f, 'a>, axis: usize) -> Wire<'f, 'a> {
+        let number = |value: usize| form.integers([value as i64]);
+        let size = x.sizes(axis..axis + 1);
+        let past_last_start = size.combine("Sub", number(1)).combine("Mod", number(self.stride));
+        let excess = past_last_start.combine("Sub", number(self.kernel - 1)).combine("Max", number(0));
+        let start = excess.combine("Div", number(2));
+        let end = size.combine("Sub", excess).combine("Add", start);
+        form.node("Slice", [x, start, end, number(axis)])
+    }
+
     fn output(&self, input: Dim) -> Result<Dim> {
         let keeps_size = self.stride == 1 && self.pads.is_none_or(|[before, after]| before + after + 1 == self.reach());
         Ok(match input.known() {
@@ -229,7 +240,10 @@ impl Slides {
         };
         let needs_size =
             |(slide, size): (&Slide, &Dim)| slide.pads.is_none() && slide.stride > 1 && size.known().is_none();
-        if self.0.iter().zip(sizes).any(needs_size) && self.0.iter().all(|slide| slide.kernel >= slide.stride) {
+        if self.0.iter().zip(sizes).any(needs_size) {
+            for (index, slide) in self.0.iter().enumerate().filter(|(_, slide)| slide.stride > slide.kernel) {
+                inputs[0] = slide.crop_for_same(form, inputs[0], index + 2);
+            }
             return Ok(finish(form.node(kind, inputs)).with("auto_pad", "SAME_UPPER"));
         }
 
@@ -252,7 +266,8 @@ impl Slides {
                             [-axis.pad as i64, i64::MAX, index as i64 + 2].map(|v| form.integers([v]));
                         inputs[0] = form.node("Slice", [inputs[0], start, end, axes]);
                     }
-                    (axis.pad.max(0) as usize, after)
+                    // The widest pad that ONNX allows gives the same windows at this size, and is right at others too.
+                    (axis.pad.max(0) as usize, if may_miss_image { slide.kernel - 1 } else { after })
                 }
             };
         }

@@ -8,6 +8,7 @@ use demitasse_tensor::{Dim, Extents};
 
 use super::{computed, per_channel, scale_and_shift};
 use crate::support::axes::Order;
+use crate::support::ordering::maximum;
 use crate::support::unary::source_and_target;
 
 /// The arguments of `SpatialBN`.
@@ -88,7 +89,7 @@ impl SpatialBN {
             None => channels.moments(x, mean, spread),
             Some((sums, squares)) => (0..count).for_each(|c| {
                 mean[c] = sums[c] / values;
-                spread[c] = (squares[c] / values - mean[c] * mean[c]).max(0.0);
+                spread[c] = maximum(squares[c] / values - mean[c] * mean[c], 0.0);
             }),
         }
         let unbiased = values / (values - 1.0).max(1.0);

@@ -6,6 +6,7 @@ use demitasse_tensor::Number;
 
 use crate::support::axes::{around, resolve_axis, rows_from};
 use crate::support::inputs::expect_count;
+use crate::support::ordering::maximum;
 
 /// The least length that a vector counts as having, so that zeros stay zeros.
 const LEAST_LENGTH: f32 = 1e-12;
@@ -30,7 +31,7 @@ impl Normalize {
     fn run(&self, call: &Call<'_>) -> Result<()> {
         let (vectors, y) = (self.vectors(call.shape(0)?)?, call.update::<f32>(0, 0)?);
         for vector in vectors {
-            let length = vector.clone().map(|at| y[at] * y[at]).sum::<f32>().sqrt().max(LEAST_LENGTH);
+            let length = maximum(vector.clone().map(|at| y[at] * y[at]).sum::<f32>().sqrt(), LEAST_LENGTH);
             vector.for_each(|at| y[at] /= length);
         }
         Ok(())
@@ -41,7 +42,7 @@ impl Normalize {
         call.expect_shape(1, x.shape)?;
         let dx = call.update::<f32>(1, 0)?;
         for vector in self.vectors(x.shape)? {
-            let length = vector.clone().map(|at| x[at] * x[at]).sum::<f32>().sqrt().max(LEAST_LENGTH);
+            let length = maximum(vector.clone().map(|at| x[at] * x[at]).sum::<f32>().sqrt(), LEAST_LENGTH);
             let along = vector.clone().map(|at| x[at] * dx[at]).sum::<f32>() / (length * length);
             vector.for_each(|at| dx[at] = (dx[at] - along * x[at]) / length);
         }

@@ -69,7 +69,7 @@ fn decode(call: &Call<'_>) -> Result<()> {
         let [low, high] = [0, 1].map(|bound| f32::from_le_bytes(row[2..HEADER].as_chunks().0[bound]));
         for (column, value) in values.iter_mut().enumerate() {
             let code = row[HEADER + column % bytes] >> (column / bytes * usize::from(bits)) & top;
-            *value = low + f32::from(code) * ((high - low) / f32::from(top));
+            *value = low + f32::from(code) * ((high - low) / f32::from(top) + EPSILON);
         }
     }
     Ok(())
