@@ -36,8 +36,9 @@ from caffe2.python import core, utils, workspace
 EXPLANATIONS = Path(__file__).resolve().parents[1] / "docs" / "conformance.md"
 CASTS = [("float32", "float64"), ("float32", "float16"), ("float32", "int32"), ("int32", "int64"), ("int64", "int32")]
 WRONG_TYPE = re.compile(r"but ((float|int|uint)\d+( or )?)+ is wanted")
-# The interpreters differ in their versions of NumPy, so an array crosses as its type, its shape and a list.
-Packed = tuple[str, tuple[int, ...], list[Any]]
+# The interpreters differ in their versions of NumPy, so an array crosses as its type, its shape and its bytes, or a
+# list of its strings.
+Packed = tuple[str, tuple[int, ...], Any]
 # The blobs by name, or else why there are none.
 Outcome = Any
 
@@ -51,11 +52,13 @@ class Case(NamedTuple):
 
 
 def pack(array: Any) -> Packed:
-    return array.dtype.name, array.shape, array.ravel().tolist()
+    return array.dtype.name, array.shape, array.ravel().tolist() if array.dtype.hasobject else array.tobytes()
 
 
 def unpack(packed: Packed) -> Any:
-    return np.array(packed[2], packed[0]).reshape(packed[1])
+    dtype, shape, values = packed
+    array = np.array(values, dtype) if isinstance(values, list) else np.frombuffer(values, dtype)
+    return array.reshape(shape)
 
 
 # Running a case, on either side
@@ -220,6 +223,13 @@ def difference(ours: Outcome, theirs: dict[str, Packed]) -> str | None:
     return None
 
 
+def known_differences() -> set[str]:
+    """The operators that the manual says differ from the original's."""
+    section = EXPLANATIONS.read_text().partition("## Known differences")[2]
+    first_column = re.findall(r"^\|([^|]*)", section, re.MULTILINE)
+    return set(re.findall(r"`(\w+)`", " ".join(first_column)))
+
+
 def describe(case: Case) -> str:
     arguments = utils.ArgsToDict(caffe2_pb2.OperatorDef.FromString(case.operator).arg)
     return f"{', '.join(f'{dtype} {list(shape)}' for dtype, shape, _ in case.inputs)} with {arguments}"
@@ -279,8 +289,7 @@ def main() -> int:
         if name not in compared and "Cannot create operator" not in refusal:
             reports[name] = f"the original accepts no case: {refusal}"
 
-    section = EXPLANATIONS.read_text().partition("## Known differences")[2]
-    explained = set(re.findall(r"`(\w+)`", " ".join(re.findall(r"^\|([^|]*)", section, re.MULTILINE))))
+    explained = known_differences()
     for name, report in reports.items():
         if options.verbose or name not in explained:
             print(f"{name}: {report}")

@@ -38,12 +38,12 @@ def run(operator, arrays, device):
 
 
 def cases(name):
-    """Each operator that the examples lead to, with its inputs and what the CPU makes of them."""
-    for definition, arrays in _native.operator_examples(name)[1]:
+    """Each operator that the examples lead to, with the example's number, its inputs, and the CPU's results."""
+    for number, (definition, arrays) in enumerate(_native.operator_examples(name)[1]):
         operator = caffe2_pb2.OperatorDef.FromString(definition)
         arrays = dict(zip(operator.input, arrays, strict=True))
         outputs, _ = run(operator, arrays, caffe2_pb2.DeviceOption())
-        yield operator, arrays, outputs
+        yield number, operator, arrays, outputs
         backward, seeds = with_gradient(operator, outputs)
         known = arrays | outputs | seeds
         for step in backward:
@@ -52,5 +52,5 @@ def cases(name):
             except RuntimeError:
                 # As in Caffe2, some uses have no gradient, such as a batched product with a vector.
                 break
-            yield step, dict(known), outputs
+            yield number, step, dict(known), outputs
             known |= outputs

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 from sweep import cases, run
@@ -10,13 +12,37 @@ NAMES = [name for name in _native.operator_names(with_private=True) if _native.o
 NAMES = [name for name in NAMES if "Int8" not in name]
 GPU = core.DeviceOption(workspace.GpuDeviceType, workspace.NumCudaDevices() - 1)
 
+# The examples, by number, in which an operator that has a lowering runs on the CPU all the same. docs/operators.md
+# lists the operators that have no lowering, and another test keeps that page current.
+FALLBACKS = {
+    # The gradient operator is not given every input of the forward one, so PyTorch cannot differentiate that.
+    "AffineChannel": {(0, "AffineChannelGradient")},
+    "C10LayerNorm_DontUseThisOpYet": {(1, "LayerNormGradient")},
+    "LayerNorm": {(1, "LayerNormGradient")},
+    # Soft suppression of a batch, and rotated boxes.
+    "BoxWithNMSLimit": {(2, "BoxWithNMSLimit")},
+    "GenerateProposals": {(1, "GenerateProposals")},
+    "GenerateProposalsCPP": {(1, "GenerateProposalsCPP")},
+    # A length for each result.
+    **{
+        name: {(1, name), (1, f"{name}Gradient")}
+        for name in NAMES
+        if re.fullmatch("Reduce(Front|Back)(Max|Mean|Sum)", name)
+    },
+    # Positions that only a gradient reads, a count that is an input, and more values than the axis has.
+    "RoIPool": {(0, "RoIPool")},
+    "RoIPoolF": {(0, "RoIPoolF")},
+    "TopK": {(0, "TopK"), (1, "TopKGradient"), (2, "TopK"), (2, "TopKGradient")},
+}
+
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_gpu_gives_what_the_cpu_does(name):
-    lowered = False
-    for operator, arrays, wanted in cases(name):
+    fallbacks = set()
+    for number, operator, arrays, wanted in cases(name):
         found, is_lowered = run(operator, arrays, GPU)
-        lowered |= is_lowered and operator.type == name
+        if _native.has_lowering(operator.type) and not is_lowered:
+            fallbacks.add((number, operator.type))
         for blob, values in wanted.items():
             if operator.type == "Dropout" or not isinstance(values, np.ndarray):
                 continue
@@ -26,4 +52,4 @@ def test_the_gpu_gives_what_the_cpu_does(name):
                 np.testing.assert_allclose(found[blob], values, rtol=tolerance, atol=tolerance, err_msg=str(operator))
             else:
                 np.testing.assert_array_equal(found[blob], values, err_msg=str(operator))
-    assert lowered or not _native.has_lowering(name)
+    assert fallbacks == FALLBACKS.get(name, set())

@@ -1,6 +1,7 @@
 """Holds each operator's ONNX form against its kernel, on the operator's examples."""
 
 import numpy as np
+import pytest
 from nets import assert_close, fill, write_model
 
 import demitasse
@@ -12,11 +13,33 @@ from demitasse import _native
 WITH_FORMS = [name for name in _native.operator_names(with_private=True) if _native.operator_examples(name)[0]]
 WITH_FORMS = [name for name in WITH_FORMS if not name.startswith("Int8")]
 
+# The examples, by number, with the outputs that cannot be exported. docs/operators.md lists the operators that have no
+# form, and another test keeps that page current.
+NOT_EXPORTED = {
+    # Soft suppression, and a batch of images.
+    "BoxWithNMSLimit": {2: "y0 y1 y2 y3"},
+    # Training mode.
+    "Dropout": {1: "y0 y1"},
+    "SpatialBN": {2: "y0 y1 y2 y3 y4", 3: "y0 y1 y2 y3 y4"},
+    # Rotated boxes.
+    "GenerateProposals": {1: "y0 y1"},
+    "GenerateProposalsCPP": {1: "y0 y1"},
+    # A length for each result.
+    **{f"Reduce{end}{kind}": {1: "y0"} for end in ("Front", "Back") for kind in ("Max", "Mean", "Sum")},
+    # Positions that only a gradient reads, and more values than the axis has.
+    "RoIPool": {0: "y1"},
+    "RoIPoolF": {0: "y1"},
+    "TopK": {0: "y2", 2: "y0 y1"},
+}
+
 
 def check_forms(name, folder, run):
     """`run` converts a model of one output, and runs that on the inputs."""
-    exported = 0
-    for number, (definition, arrays) in enumerate(_native.operator_examples(name)[1]):
+    examples = _native.operator_examples(name)[1]
+    if name.startswith("onnx::"):
+        # The original has no such operator, so nothing else checks large results.
+        examples += _native.enlarged_examples(name)
+    for number, (definition, arrays) in enumerate(examples):
         operator, blobs = caffe2_pb2.OperatorDef.FromString(definition), workspace.C.Workspace()
         arrays = dict(zip(operator.input, arrays, strict=True))
         for blob, array in arrays.items():
@@ -28,12 +51,9 @@ def check_forms(name, folder, run):
         model = write_model(folder / str(number), [operator], init=fills)
         # An operator without inputs is folded, so its form is never used.
         for output in operator.output if inputs else ():
-            try:
-                found = run(demitasse.load(model, outputs=output), inputs)
-            except RuntimeError as error:
-                assert "ONNX" in str(error) or "training" in str(error), error
-                assert "PyTorch" not in str(error), error
+            if output in NOT_EXPORTED.get(name, {}).get(number, "").split():
+                with pytest.raises(RuntimeError, match=r"ONNX|training"):
+                    run(demitasse.load(model, outputs=output), inputs)
                 continue
+            found = run(demitasse.load(model, outputs=output), inputs)
             assert_close(found, blobs.fetch_blob(output), 1e-3 if found.dtype == np.float16 else 2e-5)
-            exported += 1
-    assert exported or not any(arrays for _, arrays in _native.operator_examples(name)[1])

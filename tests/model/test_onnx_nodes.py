@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -59,9 +60,9 @@ def as_tensor(array):
     return demitasse.tensor(array.astype(np.float32)).to(demitasse.bfloat16) if is_bfloat else array
 
 
-def check(case, path):
+def check(case, path, threads):
     onnx.save(case.model, path)
-    model = demitasse.load(path)
+    model = demitasse.load(path, threads=threads)
     for inputs, outputs in case.data_sets:
         results = model.run({port.name: as_tensor(as_array(x)) for port, x in zip(model.inputs, inputs, strict=True)})
         for found, wanted in zip(results.values(), map(as_array, outputs), strict=True):
@@ -74,12 +75,13 @@ def check(case, path):
                 np.testing.assert_allclose(found.double().numpy(), wanted.astype(float), rtol=rtol, atol=case.atol)
 
 
+@pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize("operator", sorted(CASES))
-def test_onnx_s_own_cases_pass(operator, tmp_path):
+def test_onnx_s_own_cases_pass(operator, threads, tmp_path):
     failures = []
     for case in CASES[operator]:
         try:
-            check(case, tmp_path / "model.onnx")
+            _native.call_on_smallest_tasks(threads, partial(check, case, tmp_path / "model.onnx", threads))
         except (AssertionError, RuntimeError) as error:
             failures.append(f"{case.name}: {' '.join(str(error).split())[:400]}")
     assert not failures, "\n".join(failures)

@@ -1,5 +1,6 @@
 //! The operators' declared examples and traits, for the reference and for holding them against other frameworks.
 
+use demitasse_kernels::{with_smallest_tasks, with_threads};
 use demitasse_proto::Message;
 use demitasse_runtime::Grad;
 use numpy::PyUntypedArray;
@@ -14,11 +15,27 @@ type Example<'py> = (Vec<u8>, Vec<Bound<'py, PyUntypedArray>>);
 #[pyfunction]
 pub fn operator_examples<'py>(py: Python<'py>, name: &str) -> PyResult<(bool, Vec<Example<'py>>)> {
     let declaration = crate::registry().get(name).or_raise()?;
-    let examples = declaration.examples().map(|example| {
-        let inputs = example.inputs.iter().map(|input| array_from_tensor(py, input)).collect::<PyResult<_>>()?;
-        Ok((example.definition.encode(), inputs))
-    });
+    let examples = declaration.examples().map(|example| to_python(py, &example));
     Ok((declaration.has_onnx(), examples.collect::<PyResult<_>>()?))
+}
+
+/// The operator's examples, grown past the kernels' tiles and thresholds. Those that cannot grow are left out.
+#[pyfunction]
+pub fn enlarged_examples<'py>(py: Python<'py>, name: &str) -> PyResult<Vec<Example<'py>>> {
+    let declaration = crate::registry().get(name).or_raise()?;
+    let examples = declaration.examples().filter_map(|example| example.enlarged(crate::registry()));
+    examples.map(|example| to_python(py, &example)).collect()
+}
+
+fn to_python<'py>(py: Python<'py>, example: &demitasse_runtime::Example) -> PyResult<Example<'py>> {
+    let inputs = example.inputs.iter().map(|input| array_from_tensor(py, input)).collect::<PyResult<_>>()?;
+    Ok((example.definition.encode(), inputs))
+}
+
+/// Calls `function` with even the cheapest kernels shared between this many threads.
+#[pyfunction]
+pub fn call_on_smallest_tasks<'py>(threads: usize, function: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    with_threads(threads, || with_smallest_tasks(|| function.call0()))
 }
 
 /// Whether the operator's outputs follow from its inputs alone, and whether a gradient flows through an example of it.

@@ -52,7 +52,7 @@ mod _native {
         dlpack::from_capsule,
         dtype::{Device, ElementType},
         error::set_operator_error_hook,
-        examples::{operator_examples, operator_traits, operators_left_out},
+        examples::{call_on_smallest_tasks, enlarged_examples, operator_examples, operator_traits, operators_left_out},
         exchange::{from_numpy, inspect_memory, open_shared, peek, shared_location, strings},
         functions::{call_operator, concatenate, is_elementwise, set_recording, zeros},
         graph::{

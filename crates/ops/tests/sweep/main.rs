@@ -1,21 +1,65 @@
 //! Holds each declaration against its own kernel, on its examples. The Python tests do the same for the ONNX forms.
 
+mod gradients;
+mod non_finite;
+mod robustness;
+mod threads;
+
 use demitasse_ops::registry;
 use demitasse_proto::OperatorDef;
-use demitasse_runtime::{Declaration, Example, Fact, Grad, Operator, Result, Value, Workspace, ensure};
+use demitasse_runtime::{Declaration, Example, Fact, Grad, Operator, Result, Workspace, ensure};
 use demitasse_tensor::{DType, Dim, Extents, Tensor};
+
+/// A reason, and the names of the operators that fail a check for that reason, with spaces between them.
+type Exceptions = [(&'static str, &'static str)];
 
 /// Runs `check` on every example, and reports all that fail.
 fn sweep(check: impl Fn(&Declaration, &Example) -> Result<()>) {
+    sweep_except(&[], check);
+}
+
+/// [`sweep`], in which each of the listed operators must fail on some example, and no other may.
+fn sweep_except(exceptions: &Exceptions, check: impl Fn(&Declaration, &Example) -> Result<()>) {
     let mut failures = Vec::new();
-    for declaration in registry().names().iter().map(|name| registry().get(name).unwrap()) {
+    for_each_example(|declaration, index, example| {
+        if let Err(error) = check(declaration, example) {
+            failures.push((declaration.name.clone(), format!("example {index}: {error}")));
+        }
+    });
+    assert_listed(exceptions, &failures);
+}
+
+fn for_each_example(mut visit: impl FnMut(&Declaration, usize, &Example)) {
+    for name in registry().names() {
+        let declaration = registry().get(&name).unwrap();
         for (index, example) in declaration.examples().enumerate() {
-            if let Err(error) = check(&declaration, &example) {
-                failures.push(format!("{}, example {index}: {error}", declaration.name));
-            }
+            visit(&declaration, index, &example);
         }
     }
-    assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+/// Asserts that the failures, each a name and a message, are exactly those that are listed.
+fn assert_listed(exceptions: &Exceptions, failures: &[(String, String)]) {
+    let listed: Vec<_> = exceptions.iter().flat_map(|(_, names)| names.split_whitespace()).collect();
+    let mut report = Vec::new();
+    for (name, message) in failures {
+        if !listed.contains(&name.as_str()) {
+            report.push(format!("{name}, {message}"));
+        }
+    }
+    for name in listed {
+        if !failures.iter().any(|(failed, _)| failed == name) {
+            report.push(format!("{name} is listed as an exception, but passes"));
+        }
+    }
+    assert!(
+        report.is_empty(),
+        "{}",
+        report.join(
+            "
+"
+        )
+    );
 }
 
 /// Random operators then give the same values on each run.
@@ -27,7 +71,9 @@ fn seeded(example: &Example) -> OperatorDef {
 
 /// Runs a variation on an example.
 fn run(example: &Example, definition: &OperatorDef, inputs: &[Tensor]) -> Result<Workspace> {
-    let workspace = workspace_with(example, inputs)?;
+    let mut example = example.clone();
+    example.inputs = inputs.to_vec();
+    let workspace = example.workspace(registry())?;
     workspace.run_operator_once(definition.clone())?;
     Ok(workspace)
 }
@@ -63,14 +109,6 @@ fn run_and_check_shapes(workspace: &Workspace, definition: &OperatorDef) -> Resu
     Ok(())
 }
 
-fn workspace_with(example: &Example, inputs: &[Tensor]) -> Result<Workspace> {
-    let workspace = Workspace::new(registry());
-    for ((name, input), &quantization) in example.definition.input.iter().zip(inputs).zip(&example.quantizations) {
-        workspace.create_blob(name).set(Value::new(input.deep_copy()?, quantization));
-    }
-    Ok(workspace)
-}
-
 /// The gradient from `dy` at one output. The others get zeros if the operator needs theirs too.
 fn differentiate(
     declaration: &Declaration,
@@ -86,18 +124,40 @@ fn differentiate(
     with_others(|_| Grad::None).or_else(|_| with_others(|name| Grad::Dense(format!("{name}_zeros"))))
 }
 
+/// Feeds what [`differentiate`] reads to a workspace in which the example has run, and returns `dy`.
+fn feed_output_gradients(workspace: &Workspace, example: &Example) -> Result<Vec<f32>> {
+    let outputs = &example.definition.output;
+    let result = workspace.fetch(&outputs[example.gradient_output])?;
+    // The mean is not zero, so that long sums do not cancel down to their rounding errors.
+    let dy: Vec<f32> = (0..result.len()).map(|index| (index as f32 * 1.7 + 0.6).sin() + 0.25).collect();
+    workspace.feed("dy", Tensor::from_slice(result.shape(), &dy)?)?;
+    for (name, result) in outputs.iter().zip(tensors(workspace, outputs)) {
+        workspace.feed(&format!("{name}_zeros"), Tensor::zeros(DType::F32, result.unwrap_or_default().shape())?)?;
+    }
+    Ok(dy)
+}
+
+/// Whether the output that the example's gradient flows back from is of float32, in a workspace where it has run.
+fn has_float_result(workspace: &Workspace, example: &Example) -> bool {
+    let name = example.definition.output.get(example.gradient_output);
+    name.and_then(|name| workspace.fetch(name).ok()).is_some_and(|result| result.dtype() == DType::F32)
+}
+
+/// The positions of the example's float32 inputs.
+fn float_inputs(example: &Example) -> impl Iterator<Item = usize> {
+    (0..example.inputs.len()).filter(|&position| example.inputs[position].dtype() == DType::F32)
+}
+
 #[test]
 fn every_pure_operator_is_swept() {
     let mut reached = Vec::new();
-    for declaration in registry().names().iter().map(|name| registry().get(name).unwrap()) {
-        for example in declaration.examples() {
-            let backward = differentiate(&declaration, &example.definition, example.gradient_output);
-            reached.extend(
-                backward.into_iter().flat_map(|(operators, _)| operators).map(|operator| operator.kind().to_owned()),
-            );
-            reached.push(declaration.name.clone());
-        }
-    }
+    for_each_example(|declaration, _, example| {
+        let backward = differentiate(declaration, &example.definition, example.gradient_output);
+        reached.extend(
+            backward.into_iter().flat_map(|(operators, _)| operators).map(|operator| operator.kind().to_owned()),
+        );
+        reached.push(declaration.name.clone());
+    });
     let mut missed = registry().names();
     missed.retain(|name| registry().get(name).unwrap().is_pure && !reached.contains(name));
     assert!(missed.is_empty(), "no example reaches {missed:?}");
@@ -105,149 +165,5 @@ fn every_pure_operator_is_swept() {
 
 #[test]
 fn shape_functions_agree_with_kernels() {
-    sweep(|_, example| run_and_check_shapes(&workspace_with(example, &example.inputs)?, &example.definition));
-}
-
-#[test]
-fn running_in_place_or_again_changes_nothing() {
-    sweep(|declaration, example| {
-        if !declaration.is_pure {
-            return Ok(());
-        }
-        let definition = &example.definition;
-        let workspace = run(example, definition, &example.inputs)?;
-        let wanted = tensors(&workspace, &definition.output);
-        for (name, mut dirty) in
-            definition.output.iter().zip(&wanted).filter_map(|(name, output)| Some((name, output.clone()?)))
-        {
-            dirty.as_mut_bytes().into_iter().for_each(|bytes| bytes.fill(0x55));
-            workspace.feed(name, dirty)?;
-        }
-        workspace.run_operator_once(definition.clone())?;
-        ensure!(tensors(&workspace, &definition.output) == wanted, "the result depends on what the outputs held");
-        for (output, name) in
-            (0..wanted.len()).flat_map(|output| definition.input.iter().map(move |name| (output, name)))
-        {
-            let mut in_place = definition.clone();
-            in_place.output[output] = name.clone();
-            let found = tensors(&run(example, &in_place, &example.inputs)?, &in_place.output);
-            ensure!(
-                wanted[output].is_none() || found == wanted,
-                "writing output {output} over {name} changes the result"
-            );
-        }
-        Ok(())
-    });
-}
-
-#[test]
-fn wrong_inputs_are_errors_and_not_panics() {
-    sweep(|_, example| {
-        for (position, input) in example.inputs.iter().enumerate() {
-            let mut shapes = vec![vec![], vec![0], vec![1], [input.shape(), &[2]].concat()];
-            for (axis, size) in (0..input.rank()).flat_map(|axis| [(axis, 0), (axis, input.shape()[axis] + 1)]) {
-                shapes.push(input.shape().to_vec());
-                shapes.last_mut().unwrap()[axis] = size;
-            }
-            let mut changes: Vec<_> = shapes.iter().map(|shape| Tensor::zeros(input.dtype(), shape).unwrap()).collect();
-            changes.extend([DType::U8, DType::String].map(|dtype| Tensor::zeros(dtype, input.shape()).unwrap()));
-            if input.dtype().is_integer() {
-                // The large one is beyond any index here, and still cheap as the size of every axis.
-                changes.extend([-7, 40].map(|value| {
-                    Tensor::from_slice(input.shape(), &vec![value; input.len()]).unwrap().cast(input.dtype()).unwrap()
-                }));
-            }
-            for change in changes {
-                let mut inputs = example.inputs.clone();
-                inputs[position] = change;
-                let error =
-                    run(example, &example.definition, &inputs).err().map(|error| error.to_string()).unwrap_or_default();
-                ensure!(!error.contains("internal error"), "{error}");
-            }
-        }
-        Ok(())
-    });
-}
-
-#[test]
-fn wrong_arguments_are_errors_and_not_panics() {
-    sweep(|declaration, example| {
-        for name in declaration.arguments().iter().map(|argument| argument.name) {
-            let given = example.definition.argument(name).map_or(0, |argument| argument.ints.len());
-            for value in [i64::MIN, -7, 0, 40] {
-                let list = vec![value; given.max(1)];
-                for definition in [seeded(example).with(name, value), seeded(example).with(name, list)] {
-                    let error = run(example, &definition, &example.inputs).err().map(|error| error.to_string());
-                    let fault = error.filter(|error| error.contains("internal error"));
-                    ensure!(fault.is_none(), "with {name}={value}: {}", fault.unwrap_or_default());
-                }
-            }
-        }
-        Ok(())
-    });
-}
-
-#[test]
-fn gradients_agree_with_finite_differences() {
-    sweep(|declaration, example| {
-        if declaration.has_gradient() && example.is_differentiable {
-            check_gradient(declaration, example)
-        } else {
-            Ok(())
-        }
-    });
-}
-
-fn check_gradient(declaration: &Declaration, example: &Example) -> Result<()> {
-    const STEP: f64 = 2e-3;
-    let (definition, output) = (seeded(example), example.gradient_output);
-    let workspace = run(example, &definition, &example.inputs)?;
-    let result = workspace.fetch(&definition.output[output])?;
-    if result.dtype() != DType::F32 {
-        return Ok(());
-    }
-    // The loss is the output weighted by these, so they are its gradient.
-    let weights: Vec<f32> = (0..result.len()).map(|index| (index as f32 * 1.7 + 0.6).sin()).collect();
-    workspace.feed("dy", Tensor::from_slice(result.shape(), &weights)?)?;
-    for (name, result) in definition.output.iter().zip(tensors(&workspace, &definition.output)) {
-        workspace.feed(&format!("{name}_zeros"), Tensor::zeros(DType::F32, result.unwrap_or_default().shape())?)?;
-    }
-    let (operators, grads) = differentiate(declaration, &definition, output)?;
-    operators.iter().try_for_each(|operator| run_and_check_shapes(&workspace, operator))?;
-
-    for (position, input) in example.inputs.iter().enumerate().filter(|(_, input)| input.dtype() == DType::F32) {
-        let Some(found) = dense_gradient(&workspace, &grads[position], input)? else { continue };
-        for (index, found) in found.into_iter().enumerate() {
-            let loss = |step: f64| -> Result<f64> {
-                let mut inputs = example.inputs.clone();
-                inputs[position].as_mut_slice::<f32>()?[index] += step as f32;
-                let values = run(example, &definition, &inputs)?.fetch(&definition.output[output])?.to_f64s()?;
-                Ok(values.iter().zip(&weights).map(|(value, &weight)| value * f64::from(weight)).sum())
-            };
-            let wanted = (loss(STEP)? - loss(-STEP)?) / (2.0 * STEP);
-            let close = (found - wanted).abs() <= 3e-3 + 1e-2 * wanted.abs();
-            ensure!(close, "element {index} of input {position} has the gradient {found}, not {wanted}");
-        }
-    }
-    Ok(())
-}
-
-fn dense_gradient(workspace: &Workspace, grad: &Grad, input: &Tensor) -> Result<Option<Vec<f64>>> {
-    Ok(Some(match grad {
-        Grad::None => return Ok(None),
-        Grad::Dense(name) => {
-            let gradient = workspace.fetch(name)?;
-            ensure!(gradient.shape() == input.shape(), "{name} is {gradient}, but its input is {input}");
-            gradient.to_f64s()?
-        }
-        Grad::Sparse { indices, values } => {
-            let (mut dense, width) = (vec![0.0; input.len()], input.len() / input.shape()[0]);
-            for (row, values) in
-                workspace.fetch(indices)?.to_f64s()?.iter().zip(workspace.fetch(values)?.to_f64s()?.chunks(width))
-            {
-                dense[*row as usize * width..].iter_mut().zip(values).for_each(|(total, value)| *total += value);
-            }
-            dense
-        }
-    }))
+    sweep(|_, example| run_and_check_shapes(&example.workspace(registry())?, &example.definition));
 }

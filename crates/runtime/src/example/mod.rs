@@ -1,3 +1,7 @@
+//! The examples that operators declare, which the sweeps run.
+
+mod enlarge;
+
 use demitasse_proto::{Argument, ArgumentValue, OperatorDef};
 use demitasse_tensor::{DType, Element, Tensor};
 use rand::SeedableRng;
@@ -19,13 +23,21 @@ pub struct Example {
     pub is_differentiable: bool,
     /// The output that the gradient flows back from.
     pub gradient_output: usize,
+    /// For each input, the range that its values were spread over, unless they were listed.
+    ranges: Vec<Option<[f32; 2]>>,
 }
 
 impl Example {
     pub(crate) fn new(kind: &str, outputs: usize) -> Self {
-        let definition = OperatorDef::new(kind, [""; 0], [""; 0]);
-        Self { definition, inputs: Vec::new(), quantizations: Vec::new(), is_differentiable: true, gradient_output: 0 }
-            .outputs(outputs)
+        let example = Self {
+            definition: OperatorDef::new(kind, [""; 0], [""; 0]),
+            inputs: Vec::new(),
+            quantizations: Vec::new(),
+            is_differentiable: true,
+            gradient_output: 0,
+            ranges: Vec::new(),
+        };
+        example.outputs(outputs)
     }
 
     /// Sets the number of outputs. The default is the fewest allowed.
@@ -48,6 +60,7 @@ impl Example {
         self.definition.input.push(format!("x{}", self.inputs.len()));
         self.inputs.push(tensor);
         self.quantizations.push(None);
+        self.ranges.push(None);
         self
     }
 
@@ -68,11 +81,10 @@ impl Example {
     /// They are shuffled, evenly spaced and off the round numbers, so that finite differences meet no tie and no kink.
     #[must_use]
     pub fn between(self, shape: &[usize], low: f32, high: f32) -> Self {
-        let (count, position) = (shape.iter().product::<usize>(), self.inputs.len());
-        let phase = 0.23 + 0.14 * (position % 5) as f32;
-        let mut values: Vec<_> = (0..count).map(|i| low + (high - low) * (i as f32 + phase) / count as f32).collect();
-        values.shuffle(&mut Xoshiro256PlusPlus::seed_from_u64(position as u64));
-        self.values(shape, &values)
+        let position = self.inputs.len();
+        let mut example = self.values(shape, &spread(shape.iter().product(), [low, high], position));
+        example.ranges[position] = Some([low, high]);
+        example
     }
 
     /// Converts the last input to another type.
@@ -105,4 +117,12 @@ impl Example {
         self.is_differentiable = false;
         self
     }
+}
+
+/// Evenly spaced values in a shuffled order. Inputs at different positions get different ones.
+fn spread(count: usize, [low, high]: [f32; 2], position: usize) -> Vec<f32> {
+    let phase = 0.23 + 0.14 * (position % 5) as f32;
+    let mut values: Vec<_> = (0..count).map(|i| low + (high - low) * (i as f32 + phase) / count as f32).collect();
+    values.shuffle(&mut Xoshiro256PlusPlus::seed_from_u64(position as u64));
+    values
 }
