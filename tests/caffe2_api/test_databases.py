@@ -125,18 +125,48 @@ def test_damaged_files_are_errors(tmp_path):
 
     write("lmdb", tmp_path / "db", random_records(40).items())
     file = tmp_path / "db" / "data.mdb"
+    file.write_bytes(file.read_bytes()[:-10_000])
+    with pytest.raises(RuntimeError, match="not a whole database"):
+        list(read(tmp_path / "db"))
+
+
+def test_a_strangers_damaged_lmdb_is_an_error_and_no_crash(tmp_path):
+    names = [f"w{number}" for number in range(30)]
+    for name in names:
+        workspace.FeedBlob(name, np.ones(100, np.float32))
+    run("Save", names, db=str(tmp_path / "db"), db_type="lmdb")
+    (tmp_path / "net").write_text('op { input: ["x", "w0"] output: "y" type: "Add" }')
+    file = tmp_path / "db" / "data.mdb"
     whole, rng, failures = file.read_bytes(), np.random.default_rng(0), 0
     for _ in range(200):
         damaged = bytearray(whole)
-        page = len(whole) - 4096 * rng.integers(1, 4)
-        damaged[page + rng.integers(32)] = rng.integers(256)
+        damaged[4096 * rng.integers(len(whole) // 4096) + rng.integers(32)] = rng.integers(256)
         file.write_bytes(damaged)
         try:
-            list(read(file))
+            demitasse.load(file, tmp_path / "net")
         except RuntimeError as error:
-            assert "not a whole database" in str(error)
-            failures += 1
+            failures += "not a whole database" in str(error)
     assert failures > 10
+
+
+@pytest.mark.parametrize(
+    ("header_size", "version", "cause"), [(16, 2, "version 2 of"), (24, 3, "version 3 of"), (12, 1, "32-bit")]
+)
+def test_another_version_of_lmdb_is_named(tmp_path, header_size, version, cause):
+    (tmp_path / "data.mdb").write_bytes((bytes(header_size) + struct.pack("<II", 0xBEEFC0DE, version)).ljust(8192))
+    for attempt in (
+        lambda: list(read(tmp_path)),
+        lambda: write("lmdb", tmp_path, []),
+        lambda: demitasse.load(tmp_path),
+    ):
+        with pytest.raises(RuntimeError, match=cause):
+            attempt()
+
+
+@KINDS
+def test_an_empty_checkpoint_is_an_error(tmp_path, kind):
+    with pytest.raises(RuntimeError, match="the database is empty"):
+        run("Load", db=write(kind, tmp_path / "db", []), load_all=True)
 
 
 def test_leveldb_is_refused_with_advice(tmp_path):
@@ -152,27 +182,56 @@ def test_a_shard_goes_round_its_records(tmp_path):
 
 
 @KINDS
-def test_a_resumed_run_ends_with_the_same_weights(tmp_path, kind):
+@pytest.mark.parametrize("creates_net_first", [False, True])
+def test_a_resumed_run_with_dropout_ends_with_the_same_weights(tmp_path, kind, creates_net_first):
     rng = np.random.default_rng(0)
     rows = [(rng.standard_normal(4, np.float32), np.array(rng.integers(3), np.int32)) for _ in range(23)]
     model = model_helper.ModelHelper("resumed")
     data, label = brew.db_input(model, ["data", "label"], 5, write(kind, tmp_path / "db", examples(rows)), kind)
-    _, loss = model.SoftmaxWithLoss([brew.fc(model, data, "fc", 4, 3), label], ["softmax", "loss"])
+    thinned = brew.dropout(model, data, "thinned", is_test=False)
+    _, loss = model.SoftmaxWithLoss([brew.fc(model, thinned, "fc", 4, 3), label], ["softmax", "loss"])
     model.AddGradientOperators([loss])
     optimizer.build_adam(model, 0.1)
     state = ["optimizer_iteration"]
     state += [name for op in model.param_init_net.Proto().op for name in op.output if name not in state]
     model.Checkpoint(state, [], db=str(tmp_path / "step_%03d"), db_type=kind, every=4)
+    model.net.set_rand_seed(1)
 
-    workspace.RunNetOnce(model.param_init_net)
-    workspace.CreateNet(model.net)
+    def start():
+        workspace.ResetWorkspace()
+        workspace.RunNetOnce(model.param_init_net)
+        workspace.CreateNet(model.net)
+
+    def resume(**options):
+        start() if creates_net_first else workspace.ResetWorkspace()
+        run("Load", db=str(tmp_path / "step_008"), db_type=kind, load_all=True, **options)
+        if not creates_net_first:
+            workspace.CreateNet(model.net)
+        workspace.RunNet(model.net, 3)
+        return workspace.FetchBlob("fc_w")
+
+    start()
     workspace.RunNet(model.net, 11)
-    uninterrupted = workspace.FetchBlob("fc_w")
-    workspace.ResetWorkspace()
-    run("Load", db=str(tmp_path / "step_004"), db_type=kind, load_all=True)
-    workspace.CreateNet(model.net)
-    workspace.RunNet(model.net, 7)
-    np.testing.assert_array_equal(workspace.FetchBlob("fc_w"), uninterrupted)
+    uninterrupted, blobs = workspace.FetchBlob("fc_w"), workspace.Blobs()
+    np.testing.assert_array_equal(resume(), uninterrupted)
+    assert workspace.Blobs() == blobs
+    assert not np.array_equal(resume(random_state=False), uninterrupted)
+
+
+def test_save_holds_the_generators_only_if_it_is_asked_to(tmp_path):
+    net = core.Net("drawing")
+    net.UniformFill([], "x", shape=[3])
+    net.set_rand_seed(1)
+    workspace.CreateNet(net)
+    workspace.RunNet(net)
+    run("Save", ["x"], db=str(tmp_path / "plain"), db_type="minidb")
+    run("Save", ["x"], db=str(tmp_path / "full"), db_type="minidb", random_state=True)
+    assert [key for key, _ in read(tmp_path / "plain")] == [b"x#%0"]
+    workspace.RunNet(net)
+    second = workspace.FetchBlob("x")
+    run("Load", [], ["x"], db=str(tmp_path / "full"), random_state=True)
+    workspace.RunNet(net)
+    np.testing.assert_array_equal(workspace.FetchBlob("x"), second)
 
 
 def test_images_are_cropped_and_normalised_with_blue_first(tmp_path):

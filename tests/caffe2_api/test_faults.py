@@ -32,9 +32,10 @@ def test_a_save_that_stops_halfway_leaves_the_old_checkpoint(tmp_path, kind, act
     workspace.RunOperatorOnce(core.CreateOperator("Save", ["x"], [], **place))
     files = set(tmp_path.rglob("*"))
     done = subprocess.run([sys.executable, "-c", SAVE_WITH_LITTLE_ROOM, *place.values(), action], capture_output=True)
-    assert done.returncode == code, done.stderr
-    if action == "SIG_IGN":
-        assert b"File too large" in done.stderr
+    # LMDB gives up after a short write, before the system would kill it.
+    assert done.returncode == (1 if kind == "lmdb" else code), done.stderr
+    if done.returncode == 1:
+        assert b"File too large" in done.stderr or b"the disk may be full" in done.stderr
         assert set(tmp_path.rglob("*")) == files
     workspace.ResetWorkspace()
     workspace.RunOperatorOnce(core.CreateOperator("Load", [], ["x"], **place))

@@ -73,8 +73,10 @@ def test_data_workers_lose_no_example_and_a_failure_reaches_the_net():
     assert coordinator.stop()
 
 
-def test_a_text_file_is_read_in_batches(tmp_path):
-    (tmp_path / "rows").write_text("a\t1.5\nb\t-2\n")
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("text", ["a\t1.5\nb\t-2", "a\t1.5\nb\t-2\n\n", "a\t1.5\r\nb\t-2\r\n\r\n"])
+def test_a_text_file_is_read_in_batches(tmp_path, text, encoding):
+    (tmp_path / "rows").write_bytes(text.encode(encoding))
     types = [core.DataType.STRING, core.DataType.FLOAT]
     net = core.Net("text")
     reader = net.CreateTextFileReader([], filename=str(tmp_path / "rows"), field_types=types, num_passes=2)
@@ -82,3 +84,12 @@ def test_a_text_file_is_read_in_batches(tmp_path):
     workspace.RunNetOnce(net)
     found = [[column.tolist() for column in workspace.FetchBlobs(batch)] for batch in batches]
     assert found == [[[b"a", b"b", b"a"], [1.5, -2, 1.5]], [[b"b"], [-2]], [[], []]]
+
+
+def test_lines_of_strings_keep_their_bytes_and_their_places(tmp_path):
+    (tmp_path / "rows").write_bytes(b"a\r\n\r\n\xe9\r\n\r\n")
+    net = core.Net("text")
+    reader = net.CreateTextFileReader([], filename=str(tmp_path / "rows"), field_types=[core.DataType.STRING])
+    net.TextFileReaderRead(reader, "lines", batch_size=9)
+    workspace.RunNetOnce(net)
+    assert workspace.FetchBlob("lines").tolist() == [b"a", b"", b"\xe9"]

@@ -6,6 +6,8 @@ import lzma
 import os
 import shutil
 import struct
+import subprocess
+import sys
 import tarfile
 import zipfile
 from pathlib import Path
@@ -130,6 +132,31 @@ def test_too_many_or_too_few_nets_are_named(folder, tmp_path):
     (folder / "init_net.pb").unlink()
     with pytest.raises(RuntimeError, match="there is no init net"):
         demitasse.load(folder)
+
+
+def test_a_draft_that_a_kill_has_left_behind_is_passed_over(folder):
+    shutil.copy(folder / "init_net.pb", folder / ".demitasse-a1B2c3.partial")
+    assert_classifies(folder)
+    assert_classifies(pack(folder, "zip"))
+
+
+def test_a_conversion_that_fails_on_its_second_file_changes_neither(tmp_path):
+    def model(name, value):
+        return write_model(tmp_path / name, [op("Mul", ["x", "w"], "y"), *[op("Relu", "y", "y")] * 400], {"w": value})
+
+    command("convert", model("old", np.float32([2])), "-o", out := tmp_path / "out")
+    before = {path: path.read_bytes() for path in out.iterdir()}
+    limited = ["sh", "-c", 'ulimit -f 2 && exec "$@"', "sh", sys.executable, "-m", "demitasse"]
+    done = subprocess.run([*limited, "convert", model("new", np.float32([3])), "-o", out], capture_output=True)
+    assert b"predict_net.pb: File too large" in done.stderr
+    assert {path: path.read_bytes() for path in out.iterdir()} == before
+
+
+def test_a_text_net_in_another_encoding_says_how_to_save_it(tmp_path):
+    for encoding in ("latin-1", "utf-16-le", "utf-32"):
+        (tmp_path / "net").write_bytes('op { input: "x" output: "café" type: "Relu" }'.encode(encoding))
+        with pytest.raises(RuntimeError, match="as UTF-8"):
+            demitasse.load(tmp_path / "net")
 
 
 def test_a_pipe_is_refused_and_not_waited_for(tmp_path):

@@ -1,12 +1,14 @@
 import collections
+import datetime
 import os
 import pickle
 import struct
+from functools import partial
 
 import numpy as np
 import pytest
 import safetensors.numpy
-from nets import WEIGHTS, assert_close, classifier, classify_in_torch, random, write_model
+from nets import WEIGHTS, assert_close, classifier, classify_in_torch, op, random, write_model
 
 import demitasse
 from caffe2.python import core
@@ -49,6 +51,38 @@ def test_a_pickle_of_any_protocol_stands_in_for_the_init_net(folder, protocol):
     assert_close(demitasse.load(folder)(DATA), classify_in_torch(DATA))
 
 
+@pytest.mark.parametrize("protocol", range(6))
+@pytest.mark.parametrize("container", [dict, collections.OrderedDict, partial(collections.defaultdict, list)])
+def test_any_dictionary_of_arrays_opens(tmp_path, protocol, container):
+    cube = random(2, 3, 4)
+    frozen = cube.copy()
+    frozen.flags.writeable = False
+    arrays = {
+        "rotated": cube.transpose(1, 2, 0),
+        "reversed": cube.T,
+        "strided": cube[:, ::-1, ::2],
+        "frozen": frozen,
+        "shared": frozen,
+        "swapped": cube.astype(">f4").transpose(2, 0, 1),
+        "no axes": np.array(2.5, "f"),
+        "scalar": np.float32(1.5),
+        "blobs": np.arange(256, dtype="u1"),
+        "matrix": cube[0].view(np.matrix),
+        np.str_("näme"): cube > 0,
+    }
+    others = [np.array(["cat"]), np.array([None, {}]), np.zeros(2, "f,i").view(np.recarray), np.ones(2, "F")]
+    others += [np.datetime64("2020"), np.array(["cat"], "T"), np.dtype("f"), datetime.datetime(2020, 1, 1)]
+    others += [{1}, frozenset("a"), 1j, 1 << 3000, bytearray(b"a"), b"", range(3), list(range(100))]
+    (tmp_path / "weights").write_bytes(pickle.dumps(container(arrays | dict(enumerate(others))), protocol))
+    operators = [op("Copy", str(name), f"{name} copy") for name in arrays]
+    net = write_model(tmp_path, [*operators, op("Copy", "x", "y")]) / "predict_net.pb"
+    found = demitasse.load(tmp_path / "weights", net).run({"x": cube})
+    for name, array in arrays.items():
+        copy = found[f"{name} copy"].numpy()
+        assert copy.shape == array.shape
+        np.testing.assert_array_equal(copy, array)
+
+
 def test_python_2_weights_fit_a_net_with_a_name_scope(tmp_path):
     with core.NameScope("gpu_0"):
         write_model(tmp_path, classifier())
@@ -58,7 +92,7 @@ def test_python_2_weights_fit_a_net_with_a_name_scope(tmp_path):
 
 
 def test_npz_and_safetensors_stand_in_too(folder):
-    np.savez(folder / "weights.npz", **ODD)
+    np.savez(folder / "weights.npz", classes=np.array(["cat"]), **ODD)
     safetensors.numpy.save_file(WEIGHTS, folder / "weights.safetensors")
     for name in ("weights.npz", "weights.safetensors"):
         assert_close(demitasse.load(folder / name, folder / "predict_net.pb")(DATA), classify_in_torch(DATA))

@@ -119,7 +119,7 @@ impl Loader {
 
 pub(crate) fn read_weights(file: &ModelFile) -> Result<Vec<(String, Tensor)>> {
     match file.content().map_err(file_error)? {
-        Content::Database => demitasse_ops::read_saved_tensors(Cursor::of(file).map_err(file_error)?),
+        Content::Database => demitasse_ops::read_saved_tensors(Cursor::untrusted(file).map_err(file_error)?),
         _ => demitasse_formats::read_weights(file).map_err(file_error),
     }
 }

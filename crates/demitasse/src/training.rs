@@ -26,7 +26,6 @@ use demitasse_proto::{NetDef, OperatorDef};
 use demitasse_runtime::{Grad, Result};
 use demitasse_tensor::Tensor;
 
-use crate::loader::file_error;
 use crate::writing;
 
 /// A list of operators, which name the blobs that they read and write.
@@ -171,10 +170,7 @@ impl Workspace {
             init.op.extend(fill_operators(name, &self.0.blob(name)?.fetch_value()?)?);
         }
 
-        let folder = folder.as_ref();
-        std::fs::create_dir_all(folder).map_err(demitasse_formats::Error::io(folder)).map_err(file_error)?;
-        writing::net(&init, &folder.join("init_net.pb"), false)?;
-        writing::net(&predictor, &folder.join("predict_net.pb"), false)
+        writing::nets(&init, &predictor, folder.as_ref(), false)
     }
 }
 

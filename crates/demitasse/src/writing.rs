@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use demitasse_formats::{write_atomically, write_safetensors};
+use demitasse_formats::{Draft, draft_safetensors};
 use demitasse_graph::Lowered;
 use demitasse_proto::{Message, NetDef};
 use demitasse_runtime::{Error, Result, Value};
@@ -10,23 +10,35 @@ use demitasse_runtime::{Error, Result, Value};
 use crate::loader::file_error;
 
 /// A protobuf message holds 2 GB. This leaves room for the nodes.
-const MOST_WEIGHT_BYTES: usize = i32::MAX as usize - (64 << 20);
+const MAX_WEIGHT_BYTES: usize = i32::MAX as usize - (64 << 20);
 
-fn write(path: &Path, parts: &[&[u8]]) -> Result<()> {
-    write_atomically(path, |file| parts.iter().try_for_each(|part| file.write_all(part))).map_err(file_error)
+fn draft(path: &Path, parts: &[&[u8]]) -> Result<Draft> {
+    Draft::with_content(path, parts).map_err(file_error)
 }
 
 /// Writes an ONNX file. If the weights do not fit, they go to a second one, with `.data` after its name.
 pub(crate) fn onnx(lowered: &Lowered, path: &Path) -> Result<Vec<PathBuf>> {
     let size: usize = lowered.constants.iter().map(|(_, tensor)| tensor.len() * tensor.dtype().size()).sum();
     let name = format!("{}.data", path.file_name().unwrap_or_default().display());
-    let (model, outside) = lowered.to_onnx((size > MOST_WEIGHT_BYTES).then_some(&name))?;
-    let mut written = vec![path.to_owned()];
-    if !outside.is_empty() {
-        written.push(path.with_file_name(name));
-        write(&written[1], &outside.iter().map(|tensor| Ok(tensor.as_bytes()?)).collect::<Result<Vec<_>>>()?)?;
+    let (model, outside) = lowered.to_onnx((size > MAX_WEIGHT_BYTES).then_some(&name))?;
+    let graph = draft(path, &[&model.encode()])?;
+    if outside.is_empty() {
+        graph.publish().map_err(file_error)?;
+        return Ok(vec![path.into()]);
     }
-    write(path, &[&model.encode()]).map(|()| written)
+    let data_path = path.with_file_name(name);
+    let data = outside.iter().map(|tensor| Ok(tensor.as_bytes()?)).collect::<Result<Vec<_>>>()?;
+    graph.publish_with(draft(&data_path, &data)?).map_err(file_error)?;
+    Ok(vec![path.into(), data_path])
+}
+
+/// Writes Python source, and its weights beside it.
+#[cfg(feature = "cli")]
+pub(crate) fn torch(source: &str, weights: &[(String, demitasse_tensor::Tensor)], path: &Path) -> Result<Vec<PathBuf>> {
+    let weights_path = path.with_extension("safetensors");
+    let weights = draft_safetensors(&weights_path, weights).map_err(file_error)?;
+    draft(path, &[source.as_bytes()])?.publish_with(weights).map_err(file_error)?;
+    Ok(vec![path.into(), weights_path])
 }
 
 pub(crate) fn safetensors(weights: Vec<(String, Value)>, path: &Path) -> Result<()> {
@@ -35,9 +47,20 @@ pub(crate) fn safetensors(weights: Vec<(String, Value)>, path: &Path) -> Result<
         return Err(Error::unsupported(format!("safetensors holds only plain tensors, and these are not: {names:?}")));
     }
     let tensors = weights.into_iter().filter_map(|(name, value)| Some((name, value.as_tensor()?.clone())));
-    write_safetensors(path, &tensors.collect::<Vec<_>>()).map_err(file_error)
+    draft_safetensors(path, &tensors.collect::<Vec<_>>()).and_then(Draft::publish).map_err(file_error)
 }
 
-pub(crate) fn net(net: &NetDef, path: &Path, as_text: bool) -> Result<()> {
-    write(path, &[&if as_text { net.to_text().into() } else { net.encode() }])
+/// The paths of the init net and the predict net in a folder.
+pub(crate) fn net_paths(folder: &Path, as_text: bool) -> [PathBuf; 2] {
+    let extension = if as_text { "pbtxt" } else { "pb" };
+    ["init_net", "predict_net"].map(|name| folder.join(name).with_extension(extension))
+}
+
+/// Writes a model's two nets into a folder, which is made if there is none.
+pub(crate) fn nets(init: &NetDef, predict: &NetDef, folder: &Path, as_text: bool) -> Result<()> {
+    std::fs::create_dir_all(folder).map_err(demitasse_formats::Error::io(folder)).map_err(file_error)?;
+    let encode = |net: &NetDef| if as_text { net.to_text().into() } else { net.encode() };
+    let [init_path, predict_path] = net_paths(folder, as_text);
+    let init = draft(&init_path, &[&encode(init)])?;
+    draft(&predict_path, &[&encode(predict)])?.publish_with(init).map_err(file_error)
 }

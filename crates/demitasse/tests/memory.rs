@@ -53,10 +53,10 @@ fn running_out_of_memory_while_reading_is_an_error() {
 }
 
 #[test]
-fn an_image_that_would_not_fit_is_an_error() {
-    let size = [0, 0, 54, 40, 9000, 9000, 1 | 24 << 16, 0, 0, 0, 0, 0, 0].map(u32::to_le_bytes);
+fn an_image_past_the_limit_is_refused_before_it_is_decoded() {
+    let size = [0, 0, 54, 40, 20_000, 20_000, 1 | 24 << 16, 0, 0, 0, 0, 0, 0].map(u32::to_le_bytes);
     let message = refusal("wide.bmp", &[b"BM", size.as_flattened()].concat(), 40);
-    assert!(message.contains("there is no memory to read it"), "{message}");
+    assert!(message.contains("more than the limit of 512 MB"), "{message}");
 }
 
 #[test]

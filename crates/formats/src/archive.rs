@@ -9,8 +9,9 @@ use zip::ZipArchive;
 
 use crate::{Content, Error, ModelFile, Result};
 
-/// Trained weights hardly compress, so only a bomb unpacks to more than this many times its size, and this much more.
-const MOST_GROWTH: u64 = 100;
+/// An archive may unpack to `MAX_GROWTH` times its size, plus `FREE_BYTES`. Trained weights hardly compress, so only
+/// a decompression bomb needs more.
+const MAX_GROWTH: u64 = 100;
 const FREE_BYTES: u64 = 256 << 20;
 const TAR_HEADER: u64 = 512;
 
@@ -25,16 +26,16 @@ pub(crate) struct Allowance(u64);
 
 impl Allowance {
     pub fn new(archive_size: u64) -> Self {
-        Self(archive_size.saturating_mul(MOST_GROWTH).saturating_add(FREE_BYTES))
+        Self(archive_size.saturating_mul(MAX_GROWTH).saturating_add(FREE_BYTES))
     }
 
     fn spend(&mut self, size: u64) -> io::Result<()> {
-        let excessive = || io::Error::other(format!("it would unpack to over {MOST_GROWTH} times its size"));
+        let excessive = || io::Error::other(format!("it would unpack to over {MAX_GROWTH} times its size"));
         self.0 = self.0.checked_sub(size).ok_or_else(excessive)?;
         Ok(())
     }
 
-    /// Reads an entry. Memory grows with the bytes that arrive, and not with the size that it declares.
+    /// Reads an entry. Memory grows with the bytes that arrive, and not with the size that the entry declares.
     pub fn read(&mut self, entry: impl Read, size: u64) -> io::Result<Vec<u8>> {
         self.spend(size)?;
         let mut bytes = Vec::new();
@@ -55,7 +56,8 @@ pub(crate) fn is_npz(file: impl Read + Seek) -> bool {
 pub(crate) fn unpack(path: &Path, content: Content) -> Result<Unpacked> {
     let file = File::open(path).map_err(Error::io(path))?;
     let allowance = Allowance::new(file.metadata().map_err(Error::io(path))?.len());
-    let (archive, file) = (Archive { path, allowance, files: Vec::new() }, BufReader::new(file));
+    let archive = Archive { path, allowance, files: Vec::new() };
+    let file = BufReader::new(file);
     let unpacked = match content {
         Content::Zip => archive.zip(file),
         Content::Tar => archive.tar(file),
@@ -108,7 +110,8 @@ impl Archive<'_> {
     }
 
     fn gzip(mut self, file: BufReader<File>) -> io::Result<Unpacked> {
-        let (mut stream, mut bytes) = (MultiGzDecoder::new(file).take(self.allowance.0.saturating_add(1)), Vec::new());
+        let mut stream = MultiGzDecoder::new(file).take(self.allowance.0.saturating_add(1));
+        let mut bytes = Vec::new();
         stream.by_ref().take(TAR_HEADER).read_to_end(&mut bytes)?;
         if Content::of(&bytes) == Content::Tar {
             return self.tar(bytes.chain(stream));

@@ -1,10 +1,11 @@
 //! Telling what a file is from its first bytes.
 
+use std::borrow::Cow;
 use std::io::{BufReader, Cursor, Read};
 use std::path::Path;
 
 use crate::listing::open_ordinary;
-use crate::{Error, Result, archive, database, text};
+use crate::{Error, Result, archive, database, pickle};
 
 /// Enough to get past any comment that opens a text file.
 const HEAD: usize = 4096;
@@ -20,7 +21,7 @@ pub enum Content {
     Zip,
     Tar,
     Gzip,
-    /// By bzip2, xz, Zstandard or 7-Zip.
+    /// Compressed by bzip2, xz, Zstandard or 7-Zip.
     Compressed,
     LfsPointer,
     WebPage,
@@ -34,9 +35,10 @@ pub enum Content {
 }
 
 impl Content {
-    /// Reads the start of a file.
+    /// Tells the format of a file from its first bytes.
     pub fn of_file(path: &Path) -> Result<Self> {
-        let (file, mut head) = (open_ordinary(path)?, Vec::with_capacity(HEAD));
+        let file = open_ordinary(path)?;
+        let mut head = Vec::with_capacity(HEAD);
         (&file).take(HEAD as u64).read_to_end(&mut head).map_err(Error::io(path))?;
         Ok(match Self::of(&head) {
             Self::Zip if archive::is_npz(BufReader::new(file)) => Self::Npz,
@@ -46,7 +48,7 @@ impl Content {
 
     pub(crate) fn of(bytes: &[u8]) -> Self {
         let head = &bytes[..bytes.len().min(HEAD)];
-        let decoded = text::decode(head).unwrap_or_default();
+        let (text, ..) = encoding_rs::UTF_8.decode(head);
         match head {
             [] => Self::Empty,
             [0x93, b'N', b'U', b'M', b'P', b'Y', ..] => Self::Npy,
@@ -61,13 +63,15 @@ impl Content {
             [_, _, _, _, 0, 0, 0, 0, b'{', ..] => Self::Safetensors,
             // A small bitmap's header would pass for a minidb's.
             [b'B', b'M', _, _, _, _, 0, 0, 0, 0, ..] => Self::Picture,
+            // So would the byte order mark of UTF-32, for which the decoder has a clear error.
+            [0xFF, 0xFE, 0, 0, ..] => Self::Text,
             _ if database::is_database(head) => Self::Database,
-            [0x80, 2..=5, ..] | [b'(', b'd', b'p', ..] | [b'}', b'q', 0 | 1, ..] => Self::Pickle,
+            _ if pickle::is_pickle(head) => Self::Pickle,
             // A net has no integer in field 1, where ONNX has its version.
             [0x08, 1..32, ..] => Self::Onnx,
-            _ if !text::is_printable(&decoded) => image::guess_format(head).map_or(Self::Binary, |_| Self::Picture),
-            _ if decoded.starts_with("version https://git-lfs") => Self::LfsPointer,
-            _ if decoded.trim_start().starts_with('<') => Self::WebPage,
+            _ if text.contains(is_unprintable) => image::guess_format(head).map_or(Self::Binary, |_| Self::Picture),
+            _ if text.starts_with("version https://git-lfs") => Self::LfsPointer,
+            _ if is_html(&text) => Self::WebPage,
             _ => Self::Text,
         }
     }
@@ -101,4 +105,22 @@ impl Content {
             _ => error,
         }
     }
+}
+
+/// Decodes a text file: UTF-8, or UTF-16 that starts with a byte order mark.
+pub(crate) fn decode_text<'a>(bytes: &'a [u8], path: &Path) -> Result<Cow<'a, str>> {
+    let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    let is_bad = |letter: char| letter == '\0' || (is_malformed && letter == char::REPLACEMENT_CHARACTER);
+    let Some(position) = text.find(is_bad) else { return Ok(text) };
+    let line = text[..position].matches('\n').count() + 1;
+    Err(Error::new(path, format!("line {line} is not {} text", encoding.name())).help("save the file as UTF-8"))
+}
+
+fn is_unprintable(letter: char) -> bool {
+    letter.is_ascii_control() && !letter.is_whitespace()
+}
+
+fn is_html(text: &str) -> bool {
+    let start = text.trim_start().to_ascii_lowercase();
+    start.starts_with("<!doctype html") || start.starts_with("<html")
 }

@@ -5,15 +5,18 @@ use std::path::Path;
 /// The result of reading or writing a file.
 pub type Result<T> = std::result::Result<T, Error>;
 
+/// The result of a decoder or an encoder, whose caller knows the file's name.
+pub(crate) type Outcome<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+
 /// What is wrong with a file.
 #[derive(Debug, thiserror::Error)]
-#[error("{place}: {problem}")]
+#[error("{file}: {problem}")]
 pub struct Error {
     /// The file's name.
-    pub place: String,
-    /// What was found.
+    pub file: String,
+    /// What is wrong.
     pub problem: String,
-    /// What to do about it.
+    /// How the user can mend the problem.
     pub help: Option<String>,
     /// Whether the system refused, as opposed to the content being wrong.
     pub is_io: bool,
@@ -21,7 +24,7 @@ pub struct Error {
 
 impl Error {
     pub(crate) fn new(path: &Path, problem: impl Display) -> Self {
-        Self { place: path.display().to_string(), problem: problem.to_string(), help: None, is_io: false }
+        Self { file: path.display().to_string(), problem: problem.to_string(), help: None, is_io: false }
     }
 
     /// Turns the system's error on `path` into ours.
@@ -37,7 +40,7 @@ impl Error {
     pub(crate) fn undecodable(path: &Path, wanted: &str, error: demitasse_proto::Error) -> Self {
         match error {
             demitasse_proto::Error::Binary { .. } => Self::new(path, format!("it is not a whole {wanted}: {error}"))
-                .help("if it was downloaded, it may be cut off"),
+                .help("if it was downloaded, it may be cut off; if it is text, save it as UTF-8"),
             _ => Self::new(path, error),
         }
     }

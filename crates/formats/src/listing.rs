@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::archive::{Unpacked, unpack};
-use crate::{Content, Error, Result};
+use crate::{Content, Error, Result, database, draft};
 
 /// A file's whole content, which is cheap to clone.
 #[derive(Clone)]
@@ -44,7 +44,7 @@ impl ModelFile {
         Self { path, unpacked: Some(bytes.into()) }
     }
 
-    /// What it seems to hold.
+    /// The format of the file, as its first bytes tell it.
     pub fn content(&self) -> Result<Content> {
         self.unpacked.as_ref().map_or_else(|| Content::of_file(&self.path), |bytes| Ok(Content::of(bytes)))
     }
@@ -76,8 +76,8 @@ pub(crate) struct Candidate {
 
 /// The files that some paths lead to, smallest first.
 pub struct Listing {
-    /// The first path, which errors about the whole name.
-    pub(crate) place: PathBuf,
+    /// The path that an error names if it is about the model as a whole.
+    pub(crate) first_path: PathBuf,
     pub(crate) candidates: Vec<Candidate>,
 }
 
@@ -90,18 +90,26 @@ impl Listing {
             match expand(path.as_ref())? {
                 Unpacked::File(file) => candidates.push(Candidate { file, is_named: true }),
                 Unpacked::Folder(files) => {
-                    candidates.extend(files.into_iter().map(|file| Candidate { file, is_named: false }));
+                    let files = files.into_iter().filter(|file| !is_scratch(&file.path));
+                    candidates.extend(files.map(|file| Candidate { file, is_named: false }));
                 }
             }
         }
         candidates.sort_by_cached_key(|each| (each.file.size(), each.file.path.clone(), !each.is_named));
         candidates.dedup_by(|a, b| a.file.path == b.file.path);
-        Ok(Self { place: first.as_ref().into(), candidates })
+        Ok(Self { first_path: first.as_ref().into(), candidates })
     }
 
     pub(crate) fn files(&self) -> impl Iterator<Item = &ModelFile> {
         self.candidates.iter().map(|candidate| &candidate.file)
     }
+}
+
+/// Whether a file is a draft that a killed writer has left behind, or an LMDB's lock file.
+///
+/// A lock file must not even be looked at: closing it would release the locks that this process holds on it.
+fn is_scratch(path: &Path) -> bool {
+    draft::is_draft(path) || path.ends_with(database::LMDB_LOCK_FILE)
 }
 
 fn expand(path: &Path) -> Result<Unpacked> {

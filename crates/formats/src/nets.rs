@@ -6,17 +6,18 @@ use std::path::{Path, PathBuf};
 
 use demitasse_proto::{Message, NetDef, OperatorDef};
 
+use crate::content::decode_text;
 use crate::listing::Candidate;
-use crate::{Bytes, Content, Error, Listing, ModelFile, Result, predictor, text};
+use crate::{Bytes, Content, Error, Listing, ModelFile, Result, predictor};
 
 /// The operators of a net, each decoded only when it is asked for.
 pub type Operators<'a> = Box<dyn ExactSizeIterator<Item = Result<OperatorDef>> + 'a>;
 
 /// A net in the binary or the text format.
 pub struct NetFile<B = Bytes> {
-    /// What to call it in an error.
+    /// The file's name, for errors.
     pub path: PathBuf,
-    /// Its content.
+    /// The file's content.
     pub bytes: B,
 }
 
@@ -31,7 +32,7 @@ impl NetFile {
 }
 
 impl<B: Deref<Target = [u8]>> NetFile<B> {
-    /// The net without its operators, and those.
+    /// Returns the net without its operators, and an iterator over the operators.
     pub fn open(&self) -> Result<(NetDef, Operators<'_>)> {
         let bytes = &*self.bytes;
         // The caller may keep operators until no memory is left to word an error in, so this one is made beforehand.
@@ -42,7 +43,7 @@ impl<B: Deref<Target = [u8]>> NetFile<B> {
         };
         // A binary net with nothing but a name is printable too, so text that fails gets a second reading.
         let as_text = match Content::of(bytes) {
-            Content::Text => Some(NetDef::from_text(&text::decode(bytes).map_err(Error::no_memory(&self.path))?)),
+            Content::Text => Some(self.parse_text()),
             Content::Binary | Content::Empty => None,
             other => return Err(other.instead_of("a Caffe2 net", &self.path)),
         };
@@ -52,13 +53,18 @@ impl<B: Deref<Target = [u8]>> NetFile<B> {
                 Ok((net, Box::new(operators.into_iter().map(Ok))))
             }
             (Some(Err(error)), binary) if binary.as_ref().ok().is_none_or(|(header, _)| header.encode() != bytes) => {
-                Err(Error::new(&self.path, error))
+                Err(error)
             }
             (_, binary) => {
                 let (header, operators) = binary.map_err(&mut damaged)?;
                 Ok((header, Box::new(operators.map(move |operator| operator.map_err(&mut damaged)))))
             }
         }
+    }
+
+    fn parse_text(&self) -> Result<NetDef> {
+        let text = decode_text(&self.bytes, &self.path)?;
+        NetDef::from_text(&text).map_err(|error| Error::new(&self.path, error))
     }
 
     /// The whole net.
@@ -71,13 +77,14 @@ impl<B: Deref<Target = [u8]>> NetFile<B> {
         Ok(net)
     }
 
-    /// Whether one of its first operators reads a blob that it has not written, as a predict net does.
-    fn takes_input(&self, most_operators: usize) -> Result<bool> {
-        let ((header, operators), mut written) = (self.open()?, HashSet::new());
+    /// Whether one of the first operators reads a blob that the net has not written, as a predict net does.
+    fn takes_input(&self, max_operators: usize) -> Result<bool> {
+        let (header, operators) = self.open()?;
+        let mut written = HashSet::new();
         if operators.len() == 0 && header.name.is_none() {
             return Err(Error::new(&self.path, "it holds no net"));
         }
-        for operator in operators.take(most_operators) {
+        for operator in operators.take(max_operators) {
             let operator = operator?;
             if operator.r#type.is_none() {
                 return Err(Error::new(&self.path, "it is a protobuf message, but not a Caffe2 net"));
@@ -101,13 +108,20 @@ pub struct NetFiles {
 }
 
 impl NetFiles {
-    /// Finds them by their content. A predict net alone must be named as a file.
-    pub fn find(Listing { place, candidates }: &Listing) -> Result<Self> {
-        let (mut inits, mut predicts, mut refusals) = (Vec::new(), Vec::new(), Vec::new());
-        let (mut named_weights, mut nearby_weights) = (Vec::new(), Vec::new());
+    /// Finds the nets by their content. A predict net alone must be named as a file.
+    pub fn find(Listing { first_path, candidates }: &Listing) -> Result<Self> {
+        let mut inits = Vec::new();
+        let mut predicts = Vec::new();
+        let mut refusals = Vec::new();
+        let mut named_weights = Vec::new();
+        let mut nearby_weights = Vec::new();
         for Candidate { file, is_named } in candidates {
             if let Ok(Content::Pickle | Content::Safetensors | Content::Npz | Content::Database) = file.content() {
-                (if *is_named { &mut named_weights } else { &mut nearby_weights }).push(file);
+                if *is_named {
+                    named_weights.push(file);
+                } else {
+                    nearby_weights.push(file);
+                }
                 continue;
             }
             // Once the predict net is found, a larger one that starts with a fill is not decoded whole just to be sure.
@@ -138,7 +152,7 @@ impl NetFiles {
             [("predict nets", &predict_paths), ("init nets", &init_paths), ("files of weights", &weight_paths)]
         {
             if names.len() > 1 {
-                return Err(Error::new(place, format!("there are {} {role}: {names:?}", names.len()))
+                return Err(Error::new(first_path, format!("there are {} {role}: {names:?}", names.len()))
                     .help("name the files to use"));
             }
         }
@@ -146,19 +160,19 @@ impl NetFiles {
         let in_folder = candidates.iter().any(|candidate| !candidate.is_named);
         match (inits.pop(), predicts.pop()) {
             (None, Some(_)) if in_folder && weights.is_none() => {
-                Err(missing(place, "init net, which holds the weights", refusals))
+                Err(missing(first_path, "init net, which holds the weights", refusals))
             }
             (init, Some(predict)) => Ok(Self { init, predict, weights }),
-            (_, None) => Err(missing(place, "predict net, which computes outputs from inputs", refusals)),
+            (_, None) => Err(missing(first_path, "predict net, which computes outputs from inputs", refusals)),
         }
     }
 }
 
 /// The error for a net that was not found. It tells why the files whose names suggest a net were passed over.
-fn missing(place: &Path, net: &str, refusals: Vec<Error>) -> Error {
-    let mut error = Error::new(place, format!("there is no {net}"));
+fn missing(first_path: &Path, net: &str, refusals: Vec<Error>) -> Error {
+    let mut error = Error::new(first_path, format!("there is no {net}"));
     for refusal in refusals {
-        let name = Path::new(&refusal.place).file_name().unwrap_or_default().to_string_lossy();
+        let name = Path::new(&refusal.file).file_name().unwrap_or_default().to_string_lossy();
         if [".pb", ".prototxt", ".model", ".zip", ".tar", "gz", "init", "predict"]
             .iter()
             .any(|part| name.contains(part))

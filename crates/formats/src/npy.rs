@@ -4,18 +4,18 @@ use std::io::{Cursor, Write};
 use std::path::Path;
 
 use demitasse_tensor::{DType, Tensor, element_count};
+use npyz::{NpyHeader, Order, WriteOptions, WriterBuilder};
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
 use crate::archive::Allowance;
-use crate::draft::Draft;
-use crate::{Error, Result};
-
-pub(crate) type Outcome<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+use crate::error::Outcome;
+use crate::{Draft, Error, Result};
 
 const MAGIC: &[u8] = b"\x93NUMPY";
-/// What the first version of the format allows. Only arrays of records need more.
-const LONGEST_HEADER: u32 = u16::MAX as u32;
+/// The longest header that is read. NumPy has the same limit.
+const MAX_HEADER: usize = 10_000;
+
 /// NumPy's name for a type, without the byte order.
 const TYPES: [(&str, DType); 12] = {
     use DType::*;
@@ -42,7 +42,8 @@ pub fn read_npy(path: &Path) -> Result<Tensor> {
 
 /// Reads the named arrays of an archive, in their order.
 pub fn read_npz(path: &Path) -> Result<Vec<(String, Tensor)>> {
-    decode_npz(&std::fs::read(path).map_err(Error::io(path))?).map_err(|problem| Error::new(path, problem))
+    let bytes = std::fs::read(path).map_err(Error::io(path))?;
+    decode_npz(&bytes, false).map_err(|problem| Error::new(path, problem))
 }
 
 /// Writes one array.
@@ -63,68 +64,104 @@ pub fn write_npz(path: &Path, arrays: &[(String, Tensor)]) -> Result<()> {
     })
 }
 
-pub(crate) fn decode_npz(bytes: &[u8]) -> Outcome<Vec<(String, Tensor)>> {
-    let (mut archive, mut allowance) = (ZipArchive::new(Cursor::new(bytes))?, Allowance::new(bytes.len() as u64));
-    let count = archive.len();
-    let read = |index| {
-        let entry = archive.by_index(index)?;
-        let (name, size) = (entry.name().strip_suffix(".npy").unwrap_or(entry.name()).to_owned(), entry.size());
-        let tensor = decode(&allowance.read(entry, size)?).map_err(|problem| format!("{name:?}: {problem}"))?;
-        Ok((name, tensor))
-    };
-    (0..count).map(read).collect()
+/// The arrays of numbers in an archive. Others, such as a list of class names, are passed over.
+pub(crate) fn numbers_of_npz(bytes: &[u8]) -> Outcome<Vec<(String, Tensor)>> {
+    decode_npz(bytes, true)
 }
+
+fn decode_npz(bytes: &[u8], skips_other_types: bool) -> Outcome<Vec<(String, Tensor)>> {
+    let mut archive = ZipArchive::new(Cursor::new(bytes))?;
+    let mut allowance = Allowance::new(bytes.len() as u64);
+    let mut arrays = Vec::new();
+    for index in 0..archive.len() {
+        let entry = archive.by_index(index)?;
+        let name = entry.name().strip_suffix(".npy").unwrap_or(entry.name()).to_owned();
+        let size = entry.size();
+        match decode(&allowance.read(entry, size)?) {
+            Ok(tensor) => arrays.push((name, tensor)),
+            Err(problem) if skips_other_types && problem.is::<NotNumbers>() => {}
+            Err(problem) => return Err(format!("{name:?}: {problem}").into()),
+        }
+    }
+    Ok(arrays)
+}
+
+/// An array holds something that no tensor can.
+#[derive(Debug, thiserror::Error)]
+#[error("the array holds {0}, but real numbers are wanted")]
+struct NotNumbers(String);
 
 fn decode(bytes: &[u8]) -> Outcome<Tensor> {
+    let (header, data) = split_header(bytes)?;
+    let npyz::DType::Plain(name) = header.dtype() else { return Err(NotNumbers("records".into()).into()) };
+    let dtype = ElementType::parse(&name.to_string()).ok_or_else(|| NotNumbers(format!("\"{name}\"")))?;
+    let shape: Vec<_> = header.shape().iter().map(|&size| size as usize).collect();
+    dtype.array(&shape, header.order(), data)
+}
+
+/// Returns the parsed header, and the bytes after it.
+fn split_header(bytes: &[u8]) -> Outcome<(NpyHeader, &[u8])> {
+    // npyz allocates the length that a header declares, and recurses into its brackets. So both are checked first.
     let (length, rest) = match bytes.strip_prefix(MAGIC) {
-        Some([1, _, a, b, rest @ ..]) => (u32::from_le_bytes([*a, *b, 0, 0]), rest),
-        Some([2 | 3, _, a, b, c, d, rest @ ..]) => (u32::from_le_bytes([*a, *b, *c, *d]), rest),
+        Some([1, _, a, b, rest @ ..]) => (u32::from_le_bytes([*a, *b, 0, 0]) as usize, rest),
+        Some([_, _, a, b, c, d, rest @ ..]) => (u32::from_le_bytes([*a, *b, *c, *d]) as usize, rest),
         _ => return Err("it is not a NumPy array".into()),
     };
-    if length > LONGEST_HEADER {
-        return Err(format!("the array's header has {length} bytes, but at most {LONGEST_HEADER} are read").into());
+    if length > MAX_HEADER {
+        return Err(format!("the array's header has {length} bytes, but at most {MAX_HEADER} are read").into());
     }
-    let (header, data) = rest.split_at_checked(length as usize).ok_or("the array's header is cut off")?;
-    let header = String::from_utf8_lossy(header).replace([' ', '\'', '"'], "");
-    let field = |start: &str, end: &[char]| {
-        header
-            .split_once(start)
-            .and_then(|(_, rest)| rest.split(end).next())
-            .ok_or(format!("the header has no {start}"))
+    let (text, data) = rest.split_at_checked(length).ok_or("the array's header is cut off")?;
+    if text.iter().filter(|byte| b"{([".contains(byte)).count() > 2 {
+        return Err(NotNumbers("records".into()).into());
+    }
+    // Python 2 wrote some sizes as `3L`, which npyz does not know. No name of a type has that letter.
+    let mut header = bytes[..bytes.len() - rest.len()].to_vec();
+    header.extend(text.iter().map(|&byte| if byte == b'L' { b' ' } else { byte }));
+    Ok((NpyHeader::from_reader(&header[..])?, data))
+}
+
+/// How NumPy stores the elements of an array of numbers.
+#[derive(Clone, Copy)]
+pub(crate) struct ElementType {
+    dtype: DType,
+    is_big_endian: bool,
+}
+
+impl ElementType {
+    /// Reads a name such as `<f4`. Returns `None` for a type that no tensor has.
+    pub fn parse(name: &str) -> Option<Self> {
+        let bare_name = name.trim_start_matches(['<', '>', '|', '=']);
+        let &(_, dtype) = TYPES.iter().find(|(known, _)| *known == bare_name)?;
+        Some(Self { dtype, is_big_endian: name.starts_with('>') })
+    }
+
+    /// Copies the memory of an array into a tensor.
+    pub fn array(self, shape: &[usize], order: Order, data: &[u8]) -> Outcome<Tensor> {
+        let dtype = self.dtype;
+        let wanted = element_count(dtype, shape)? * dtype.size();
+        let Some(data) = data.get(..wanted) else {
+            return Err(format!("{dtype} {shape:?} needs {wanted} bytes, but there are {}", data.len()).into());
+        };
+        let mut tensor = Tensor::zeros(dtype, shape)?;
+        tensor.as_mut_bytes()?.copy_from_slice(data);
+        if self.is_big_endian {
+            tensor.as_mut_bytes()?.chunks_mut(dtype.size()).for_each(<[u8]>::reverse);
+        }
+        if order == Order::C {
+            return Ok(tensor);
+        }
+        let reversed_shape: Vec<_> = shape.iter().copied().rev().collect();
+        let reversed_axes: Vec<_> = (0..shape.len()).rev().collect();
+        Ok(tensor.reshaped(&reversed_shape)?.permute(&reversed_axes)?.contiguous()?)
+    }
+}
+
+fn encode(tensor: &Tensor, file: &mut dyn Write) -> Outcome<()> {
+    let Some((name, _)) = TYPES.iter().find(|(_, dtype)| *dtype == tensor.dtype()) else {
+        return Err(format!("{} cannot be saved in NumPy's format", tensor.dtype()).into());
     };
-
-    let sizes = field("shape:(", &[')'])?.split(',').filter(|size| !size.is_empty());
-    let shape = sizes.map(|size| size.trim_end_matches('L').parse()).collect::<std::result::Result<_, _>>()?;
-    array(field("descr:", &[',', '}'])?, shape, field("fortran_order:", &[',', '}'])? == "True", data)
-}
-
-/// The tensor for an array's memory. `description` is NumPy's name for its type, such as `<f4`.
-pub(crate) fn array(description: &str, mut shape: Vec<usize>, is_fortran: bool, data: &[u8]) -> Outcome<Tensor> {
-    let known = TYPES.iter().find(|(name, _)| *name == description.trim_start_matches(['<', '>', '|', '=']));
-    let &(_, dtype) = known.ok_or(format!("the array's type is {description:?}, but numbers are wanted"))?;
-    let wanted = element_count(dtype, &shape)? * dtype.size();
-    let data =
-        data.get(..wanted).ok_or(format!("{dtype} {shape:?} needs {wanted} bytes, but there are {}", data.len()))?;
-
-    if is_fortran {
-        shape.reverse();
-    }
-    let mut tensor = Tensor::zeros(dtype, &shape)?;
-    tensor.as_mut_bytes()?.copy_from_slice(data);
-    if description.starts_with('>') {
-        tensor.as_mut_bytes()?.chunks_mut(dtype.size()).for_each(<[u8]>::reverse);
-    }
-    Ok(if is_fortran { tensor.permute(&(0..shape.len()).rev().collect::<Vec<_>>())?.contiguous()? } else { tensor })
-}
-
-fn encode(tensor: &Tensor, out: &mut dyn Write) -> Outcome<()> {
-    const PREFIX: usize = MAGIC.len() + 4;
-    let known = TYPES.iter().find(|(_, dtype)| *dtype == tensor.dtype());
-    let (name, _) = known.ok_or(format!("{} cannot be saved in NumPy's format", tensor.dtype()))?;
-    let shape: String = tensor.shape().iter().map(|size| format!("{size},")).collect();
-    let header = format!("{{'descr': '<{name}', 'fortran_order': False, 'shape': ({shape})}}");
-    let length = (PREFIX + header.len() + 1).next_multiple_of(64) - PREFIX;
-    let padded = format!("{header:width$}\n", width = length - 1);
-    out.write_all(&[MAGIC, &[1, 0], &(length as u16).to_le_bytes(), padded.as_bytes()].concat())?;
-    Ok(out.write_all(tensor.contiguous()?.as_bytes()?)?)
+    let dtype = npyz::DType::Plain(format!("<{name}").parse()?);
+    let shape: Vec<_> = tensor.shape().iter().map(|&size| size as u64).collect();
+    let file = WriteOptions::new_header_only().dtype(dtype).shape(&shape).writer(file).write_header_only()?;
+    Ok(file.write_all(tensor.contiguous()?.as_bytes()?)?)
 }

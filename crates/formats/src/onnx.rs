@@ -11,7 +11,7 @@ use demitasse_tensor::{DType, Tensor, element_count};
 use crate::archive::stays_inside;
 use crate::{Content, Error, Listing, ModelFile, Result};
 
-/// The ONNX files among others.
+/// The ONNX files of a listing.
 pub fn onnx_files(listing: &Listing) -> Vec<&ModelFile> {
     listing.files().filter(|file| file.content().is_ok_and(|content| content == Content::Onnx)).collect()
 }
@@ -30,9 +30,10 @@ pub fn read_external_data(
     dtype: DType,
     shape: &[usize],
 ) -> Result<Tensor> {
-    let (is_unpacked, model) = (model.unpacked.is_some(), model.path.as_path());
-    let (folder, outside) =
-        (model.parent().unwrap_or(model), || Error::new(model, format!("{location:?} is outside its folder")));
+    let is_unpacked = model.unpacked.is_some();
+    let model = model.path.as_path();
+    let folder = model.parent().unwrap_or(model);
+    let outside = || Error::new(model, format!("{location:?} is outside its folder"));
     if !stays_inside(location.as_ref()) {
         return Err(outside());
     }
@@ -44,10 +45,10 @@ pub fn read_external_data(
         return read_tensor(Cursor::new(bytes), &path, offset, dtype, shape);
     }
     // Caches keep both files as links into one store, so the folder that the model really lies in counts too.
-    let (real, real_model) =
-        (path.canonicalize().map_err(Error::io(&path))?, model.canonicalize().map_err(Error::io(model))?);
-    let homes = [folder.join(".").canonicalize().ok(), real_model.parent().map(Path::to_owned)];
-    if !homes.iter().flatten().any(|home| real.starts_with(home)) || !real.is_file() {
+    let real = path.canonicalize().map_err(Error::io(&path))?;
+    let real_model = model.canonicalize().map_err(Error::io(model))?;
+    let folders = [folder.join(".").canonicalize().ok(), real_model.parent().map(Path::to_owned)];
+    if !folders.iter().flatten().any(|folder| real.starts_with(folder)) || !real.is_file() {
         return Err(outside());
     }
     read_tensor(File::open(real).map_err(Error::io(&path))?, &path, offset, dtype, shape)

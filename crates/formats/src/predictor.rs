@@ -10,10 +10,13 @@ const READER_BLOB: &str = "!!PREDICTOR_DBREADER";
 
 /// The model in a database, or `None` if it holds other things.
 pub(crate) fn read(database: &ModelFile) -> Result<Option<NetFiles>> {
-    let (path, mut cursor) = (&database.path, Cursor::of(database)?);
+    let path = &database.path;
+    let mut cursor = Cursor::untrusted(database)?;
     // The nets are saved first, and their key sorts first.
-    let Some(entry) = cursor.advance()?.filter(|entry| entry.key == NETS_KEY) else { return Ok(None) };
-    let meta = BlobProto::decode(&cursor.value(&entry)?)
+    if cursor.advance()?.as_deref() != Some(NETS_KEY) {
+        return Ok(None);
+    }
+    let meta = BlobProto::decode(&cursor.value()?)
         .and_then(|blob| MetaNetDef::decode(&blob.content.unwrap_or_default()))
         .map_err(|problem| Error::new(path, problem))?;
     // A model that was exported with a name has it after each key.

@@ -6,8 +6,9 @@ use demitasse_tensor::{DType, Tensor};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 
-use crate::npy::{Outcome, decode_npz};
-use crate::{Content, Error, ModelFile, Result, pickle, write_atomically};
+use crate::error::Outcome;
+use crate::npy::numbers_of_npz;
+use crate::{Content, Draft, Error, ModelFile, Result, pickle};
 
 const TYPES: [(DType, Dtype); 13] = [
     (DType::F32, Dtype::F32),
@@ -32,7 +33,7 @@ pub fn read_weights(file: &ModelFile) -> Result<Vec<(String, Tensor)>> {
     let path = &file.path;
     let decode = |decode: fn(&[u8]) -> Outcome<_>| decode(&file.bytes()?).map_err(|problem| Error::new(path, problem));
     let mut weights: Vec<(String, Tensor)> = match file.content()? {
-        Content::Npz => decode(decode_npz)?,
+        Content::Npz => decode(numbers_of_npz)?,
         Content::Pickle => decode(pickle::arrays)?,
         Content::Safetensors => decode(safetensors)?,
         other => return Err(other.instead_of("a file of weights", path)),
@@ -46,19 +47,18 @@ pub fn read_weights(file: &ModelFile) -> Result<Vec<(String, Tensor)>> {
 fn safetensors(bytes: &[u8]) -> Outcome<Vec<(String, Tensor)>> {
     let file = SafeTensors::deserialize(bytes)?;
     let read = |(name, view): (String, TensorView<'_>)| {
-        let dtype = TYPES.iter().find(|row| row.1 == view.dtype()).map(|row| &row.0);
-        let mut tensor = Tensor::zeros(
-            *dtype.ok_or(format!("{name:?} holds {:?}, which no tensor can", view.dtype()))?,
-            view.shape(),
-        )?;
+        let Some(&(dtype, _)) = TYPES.iter().find(|(_, stored)| *stored == view.dtype()) else {
+            return Err(format!("{name:?} holds {:?}, which no tensor can", view.dtype()).into());
+        };
+        let mut tensor = Tensor::zeros(dtype, view.shape())?;
         tensor.as_mut_bytes()?.copy_from_slice(view.data());
         Ok((name, tensor))
     };
     file.tensors().into_iter().map(read).collect()
 }
 
-/// Writes tensors of numbers as a safetensors file.
-pub fn write_safetensors(path: &Path, tensors: &[(String, Tensor)]) -> Result<()> {
+/// Writes tensors of numbers as the draft of a safetensors file.
+pub fn draft_safetensors(path: &Path, tensors: &[(String, Tensor)]) -> Result<Draft> {
     let encode = || -> Outcome<_> {
         let packed =
             tensors.iter().map(|(_, tensor)| tensor.contiguous()).collect::<std::result::Result<Vec<_>, _>>()?;
@@ -70,5 +70,5 @@ pub fn write_safetensors(path: &Path, tensors: &[(String, Tensor)]) -> Result<()
         Ok(safetensors::serialize(views, None)?)
     };
     let bytes = encode().map_err(|problem| Error::new(path, problem))?;
-    write_atomically(path, |file| file.write_all(&bytes))
+    Draft::with_content(path, &[&bytes])
 }

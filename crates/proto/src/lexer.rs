@@ -32,7 +32,7 @@ impl<'a> Lexer<'a> {
     fn advance(&mut self, length: usize) {
         let mut rest = self.rest()[length..].trim_start();
         while rest.starts_with('#') {
-            rest = rest.split_once('\n').map_or("", |(_, after)| after).trim_start();
+            rest = rest.split_once(['\n', '\r']).map_or("", |(_, after)| after).trim_start();
         }
         self.position = self.text.len() - rest.len();
     }

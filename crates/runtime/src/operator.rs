@@ -5,13 +5,13 @@ use std::sync::Arc;
 use demitasse_proto::OperatorDef;
 use demitasse_tensor::{Shape, Tensor, device, sharing};
 use parking_lot::Mutex;
-use rand::SeedableRng;
 use rand_xoshiro::Xoshiro256PlusPlus;
 use smallvec::SmallVec;
 
 use crate::call::Input;
 use crate::declaration::{Parsed, lacks};
 use crate::device::Recipes;
+use crate::random::OperatorRandomness;
 use crate::{Arguments, Call, Declaration, Error, Registry, Result, Value, ensure};
 
 /// Where an operator finds one of its inputs.
@@ -29,7 +29,7 @@ pub struct Operator {
     index: Option<usize>,
     pub(crate) declaration: Arc<Declaration>,
     pub(crate) arguments: Box<Parsed>,
-    generator: Mutex<Option<Xoshiro256PlusPlus>>,
+    pub(crate) randomness: OperatorRandomness,
     /// The second buffers of outputs that are written in place by a kernel that cannot do so.
     spares: Mutex<Vec<Value>>,
     pub(crate) recipes: Recipes,
@@ -47,8 +47,8 @@ impl Operator {
             Ok(((declaration.parse)(&definition)?, declaration))
         };
         let (arguments, declaration) = parse().map_err(|error| error.in_operator(index, &definition))?;
-        let (generator, spares, recipes) = Default::default();
-        Ok(Self { definition, index, declaration, arguments, generator, spares, recipes })
+        let (randomness, spares, recipes) = Default::default();
+        Ok(Self { definition, index, declaration, arguments, randomness, spares, recipes })
     }
 
     /// The operator as the net states it.
@@ -175,11 +175,7 @@ impl Operator {
     }
 
     pub(crate) fn next_generator(&self) -> Xoshiro256PlusPlus {
-        let seed = self.definition.device_option.as_ref().and_then(|device| device.random_seed);
-        // Without a seed, each run draws afresh, so that forked processes do not repeat each other.
-        let Some(seed) = seed else { return Xoshiro256PlusPlus::from_os_rng() };
-        let mut generator = self.generator.lock();
-        Xoshiro256PlusPlus::from_rng(generator.get_or_insert_with(|| Xoshiro256PlusPlus::seed_from_u64(seed.into())))
+        self.randomness.next(&self.definition, self.index)
     }
 }
 

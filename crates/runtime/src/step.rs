@@ -3,6 +3,7 @@ use std::sync::Arc;
 
 use demitasse_proto::OperatorDef;
 use demitasse_tensor::device::{Place, is_used};
+use rand_xoshiro::Xoshiro256PlusPlus;
 use smallvec::SmallVec;
 
 use crate::operator::guarded;
@@ -16,9 +17,15 @@ pub struct WorkspaceCall<'a> {
     pub definition: &'a OperatorDef,
     pub inputs: &'a [Blob],
     pub outputs: &'a [Blob],
+    operator: &'a Operator,
 }
 
 impl WorkspaceCall<'_> {
+    /// A generator for this run, as from [`Call::random`](crate::Call::random).
+    pub fn random(&self) -> Xoshiro256PlusPlus {
+        self.operator.next_generator()
+    }
+
     /// An input that holds a `T`.
     pub fn object<T: Object>(&self, input: usize) -> Result<Arc<T>> {
         self.inputs[input].fetch_value()?.object(&self.definition.input[input])
@@ -61,6 +68,7 @@ impl Step {
             definition.output.iter().map(|name| workspace.create_blob(name)).collect();
 
         create_inner_outputs(workspace, operator.declaration(), definition);
+        operator.randomness.use_generators(workspace.generators());
 
         let mut locks = SmallVec::<[(Blob, Access); 4]>::new();
         locks.extend(outputs.iter().enumerate().rev().map(|(output, blob)| (blob.clone(), Access::Write(output))));
@@ -117,7 +125,13 @@ impl Step {
                 let workspace =
                     &self.workspace.upgrade().ok_or_else(|| Error::new("its workspace no longer exists"))?;
                 let definition = self.operator.definition();
-                let call = WorkspaceCall { workspace, definition, inputs: &self.inputs, outputs: &self.outputs };
+                let call = WorkspaceCall {
+                    workspace,
+                    definition,
+                    inputs: &self.inputs,
+                    outputs: &self.outputs,
+                    operator: &self.operator,
+                };
                 kernel(&*self.operator.arguments, &call).and_then(|()| self.upload_outputs())
             };
             return guarded(run).map(|()| true).map_err(|error| self.operator.blame(error));

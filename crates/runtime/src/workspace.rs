@@ -6,7 +6,7 @@ use demitasse_proto::{NetDef, OperatorDef};
 use demitasse_tensor::Tensor;
 use parking_lot::RwLock;
 
-use crate::{Blob, Error, Net, Operator, Registry, Result, Step, ensure, interrupt, net};
+use crate::{Blob, Error, Generators, Net, Operator, Registry, Result, Step, ensure, interrupt, net};
 
 /// Named blobs and nets. Clones are the same workspace, and any number of threads may use it at once.
 ///
@@ -21,6 +21,7 @@ struct Contents {
     registry: &'static Registry,
     parent: Option<Workspace>,
     root_folder: RwLock<PathBuf>,
+    generators: Arc<Generators>,
     blobs: RwLock<HashMap<String, Blob>>,
     nets: RwLock<HashMap<String, Arc<Net>>>,
 }
@@ -38,7 +39,15 @@ impl Workspace {
 
     fn with_parent(registry: &'static Registry, parent: Option<Self>) -> Self {
         let root_folder = parent.as_ref().map(Self::root_folder).unwrap_or_default().into();
-        Self(Arc::new(Contents { registry, parent, root_folder, blobs: RwLock::default(), nets: RwLock::default() }))
+        let generators = parent.as_ref().map(Self::generators).cloned().unwrap_or_default();
+        Self(Arc::new(Contents {
+            registry,
+            parent,
+            root_folder,
+            generators,
+            blobs: RwLock::default(),
+            nets: RwLock::default(),
+        }))
     }
 
     /// The operators that it knows.
@@ -54,6 +63,11 @@ impl Workspace {
     /// Changes [`Self::root_folder`].
     pub fn set_root_folder(&self, folder: PathBuf) {
         *self.0.root_folder.write() = folder;
+    }
+
+    /// The random generators of the seeded operators that run here. A child shares its parent's.
+    pub fn generators(&self) -> &Arc<Generators> {
+        &self.0.generators
     }
 
     fn lineage(&self) -> impl Iterator<Item = &Self> {

@@ -16,7 +16,7 @@ class Mode(enum.Enum):
 
 
 class Transaction:
-    """Adds records. Those of a minidb can be read after `commit`, and those of an LMDB once the database is closed."""
+    """Adds records. They are on the disk, and readers see them, once `commit` returns. Dropping it commits too."""
 
     def __init__(self, database: "DB", writer: _native.DatabaseWriter) -> None:
         self._database, self._writer = database, writer
@@ -25,7 +25,7 @@ class Transaction:
         self._writer.put(*(part.encode() if isinstance(part, str) else bytes(part) for part in (key, value)))
 
     def commit(self) -> None:
-        self._writer.flush()
+        self._writer.commit()
 
     __del__ = commit
 
@@ -40,7 +40,7 @@ class DB:
             self.new_cursor()
         else:
             self._writer = _native.DatabaseWriter(db_type, self._path, mode is Mode.write)
-            weakref.finalize(self, self._writer.finish)
+            weakref.finalize(self, self._writer.close)
 
     def new_cursor(self) -> _native.DatabaseCursor:
         if self._writer is not None:
@@ -54,7 +54,7 @@ class DB:
 
     def close(self) -> None:
         if self._writer is not None:
-            self._writer.finish()
+            self._writer.close()
 
 
 def create_db(db_type: str, source: str | os.PathLike[str], mode: Mode) -> DB:

@@ -82,11 +82,8 @@ impl Job<'_> {
         if self.format == Format::Onnx {
             return writing::onnx(lowered, path);
         }
-        let weights = path.with_extension("safetensors");
-        let (source, tensors) = self.python()?.torch_source(lowered)?;
-        writing::safetensors(tensors.into_iter().map(|(name, tensor)| (name, tensor.into())).collect(), &weights)?;
-        demitasse_formats::write_atomically(path, |file| file.write_all(source.as_bytes())).map_err(file_error)?;
-        Ok(vec![path.into(), weights])
+        let (source, weights) = self.python()?.torch_source(lowered)?;
+        writing::torch(&source, &weights, path)
     }
 
     fn write(&self, path: &Path) -> Result<Vec<PathBuf>> {
@@ -96,11 +93,8 @@ impl Job<'_> {
             Format::Safetensors => writing::safetensors(model.weights(), path).map(|()| vec![path.into()]),
             Format::Caffe2 | Format::Caffe2Text => {
                 model.require_caffe2()?;
-                let (nets, as_text) = ([model.init_net()?, model.predict_net()], self.format == Format::Caffe2Text);
-                std::fs::create_dir_all(path).map_err(demitasse_formats::Error::io(path)).map_err(file_error)?;
-                let paths = self.format.files(path);
-                nets.iter().zip(&paths).try_for_each(|(net, path)| writing::net(net, path, as_text))?;
-                Ok(paths)
+                writing::nets(&model.init_net()?, &model.predict_net(), path, self.format == Format::Caffe2Text)?;
+                Ok(self.format.files(path))
             }
         }
     }
@@ -155,8 +149,7 @@ impl Format {
     /// The files that are the model, if it is written to this path.
     fn files(self, path: &Path) -> Vec<PathBuf> {
         match self {
-            Self::Caffe2 => vec![path.join("init_net.pb"), path.join("predict_net.pb")],
-            Self::Caffe2Text => vec![path.join("init_net.pbtxt"), path.join("predict_net.pbtxt")],
+            Self::Caffe2 | Self::Caffe2Text => writing::net_paths(path, self == Self::Caffe2Text).into(),
             Self::Torch => vec![path.into(), path.with_extension("safetensors")],
             Self::Onnx | Self::Safetensors => vec![path.into()],
         }

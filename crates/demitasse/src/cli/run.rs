@@ -119,9 +119,8 @@ impl Run {
         match *tensor.shape() {
             _ if values.is_empty() => {}
             [rows, classes, ..] if classes > 1 && tensor.dtype().is_float() && rows * classes == values.len() => {
-                let mismatch = !labels.is_empty() && labels.len() != classes;
-                if mismatch {
-                    eprintln!("warning: there are {} labels, but {name:?} has {classes} classes", labels.len());
+                if let Some((last, _)) = labels.last_key_value().filter(|&(&last, _)| last != classes - 1) {
+                    eprintln!("warning: the last label is that of class {last}, but {name:?} has {classes} classes");
                 }
                 let tops = values.chunks(classes).map(|scores| top_classes(scores, self.top, labels));
                 let (texts, tops): (Vec<_>, Vec<_>) = tops.map(|top| (top.text, top.json)).unzip();

@@ -45,7 +45,7 @@ fn binary_nets() {
 
 #[test]
 fn text_nets() {
-    let utf16: Vec<_> = NET.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let utf16: Vec<_> = format!("\u{FEFF}{NET}").encode_utf16().flat_map(u16::to_le_bytes).collect();
     fuzz_file("text_nets", &[NET.as_bytes(), NET.as_bytes(), &utf16], read_net);
 }
 
@@ -90,14 +90,14 @@ fn checkpoint(kind: &str, lengths: &[usize]) -> Vec<u8> {
         let text = format!("dims: {length} segment {{ begin: 0 end: {length} }}");
         let tensor = TensorProto { float_data: vec![0.0; length], ..TensorProto::from_text(&text).unwrap() };
         let blob = BlobProto { r#type: Some("Tensor".into()), tensor: Some(tensor), ..BlobProto::default() };
-        writer.put(format!("blob{index}#%0").as_bytes(), &blob.encode()).unwrap();
+        writer.put(format!("blob{index}#%0").as_bytes(), blob.encode()).unwrap();
     }
     writer.finish().unwrap();
     std::fs::read(Cursor::open(&path).unwrap().path()).unwrap()
 }
 
 fn read_checkpoint(path: &Path) -> Outcome {
-    Ok(demitasse_ops::read_saved_tensors(Cursor::open(path)?).map(drop)?)
+    Ok(demitasse_ops::read_saved_tensors(Cursor::untrusted(&ModelFile::on_disk(path))?).map(drop)?)
 }
 
 #[test]

@@ -1,154 +1,50 @@
 //! Databases of keys and values: minidb files and LMDB folders.
 
-mod files;
+mod bounded_file;
+mod cursor;
 mod lmdb;
-mod lmdb_writer;
 mod minidb;
+mod writer;
 
-use std::ops::Range;
 use std::path::Path;
 
-use self::files::Source;
-use crate::draft::Draft;
-use crate::{Error, ModelFile, Result};
+pub use cursor::Cursor;
+pub(crate) use lmdb::LOCK_FILE as LMDB_LOCK_FILE;
+pub use writer::{Editor, Writer};
 
-pub(crate) const LMDB_FILE: &str = "data.mdb";
+use crate::{Error, Result};
 
-/// A record whose value has not been read yet.
-pub struct Entry {
-    /// Its key.
-    pub key: Vec<u8>,
-    value: Range<u64>,
+/// A key and its value.
+type Record = (Vec<u8>, Vec<u8>);
+
+#[derive(Clone, Copy)]
+enum Kind {
+    Minidb,
+    Lmdb,
 }
 
-enum Walk {
-    Minidb { offset: u64 },
-    Lmdb(lmdb::Tree),
-}
-
-/// Reads a database in order: that of writing for minidb, and that of the keys for LMDB.
-pub struct Cursor {
-    source: Source,
-    walk: Walk,
-}
-
-impl Cursor {
-    /// Opens a database of either kind.
-    pub fn open(path: &Path) -> Result<Self> {
-        if path.join("CURRENT").is_file() {
-            return Err(unsupported(path, "LevelDB"));
+impl Kind {
+    /// Reads a `db_type`. `path` is for the error.
+    fn parse(name: &str, path: &Path) -> Result<Self> {
+        match name.to_lowercase().as_str() {
+            "minidb" => Ok(Self::Minidb),
+            "lmdb" => Ok(Self::Lmdb),
+            _ => Err(unsupported(path, name)),
         }
-        let is_folder = path.is_dir();
-        Self::start(&ModelFile::on_disk(if is_folder { path.join(LMDB_FILE) } else { path.into() }), is_folder)
     }
 
-    /// Opens a minidb, or the `data.mdb` of an LMDB.
-    pub fn of(file: &ModelFile) -> Result<Self> {
-        Self::start(file, false)
-    }
-
-    fn start(file: &ModelFile, must_be_lmdb: bool) -> Result<Self> {
-        let source = Source::open(file)?;
-        let walk = match must_be_lmdb || lmdb::is_lmdb(&source.read(0..source.length.min(32))?) {
-            true => Walk::Lmdb(lmdb::Tree::open(&source)?),
-            false => Walk::Minidb { offset: 0 },
+    /// Refuses a record that this kind of database cannot hold. `path` is for the error.
+    fn check_record(self, key: &[u8], value: &[u8], path: &Path) -> Result<()> {
+        let (name, max_key, max_value) = match self {
+            Self::Minidb => ("minidb", minidb::MAX_LENGTH, minidb::MAX_LENGTH),
+            Self::Lmdb => ("LMDB", lmdb::MAX_KEY, lmdb::MAX_VALUE),
         };
-        Ok(Self { source, walk })
-    }
-
-    /// The file that it reads.
-    pub fn path(&self) -> &Path {
-        &self.source.path
-    }
-
-    /// Whether the keys ascend.
-    pub fn is_sorted(&self) -> bool {
-        matches!(self.walk, Walk::Lmdb(_))
-    }
-
-    /// Goes back to before the first record.
-    pub fn rewind(&mut self) {
-        match &mut self.walk {
-            Walk::Minidb { offset } => *offset = 0,
-            Walk::Lmdb(tree) => tree.rewind(),
+        if (1..=max_key).contains(&key.len()) && value.len() <= max_value {
+            return Ok(());
         }
-    }
-
-    /// The next record, or `None` at the end.
-    pub fn advance(&mut self) -> Result<Option<Entry>> {
-        match &mut self.walk {
-            Walk::Minidb { offset } => minidb::advance(&self.source, offset),
-            Walk::Lmdb(tree) => tree.advance(&self.source),
-        }
-    }
-
-    /// Reads the value of one of its records.
-    pub fn value(&self, entry: &Entry) -> Result<Vec<u8>> {
-        self.source.read(entry.value.clone())
-    }
-}
-
-enum Sink {
-    Minidb(Draft),
-    /// The file itself, so that readers see each record once it is flushed.
-    GrowingMinidb(minidb::Appender),
-    Lmdb(lmdb_writer::Builder),
-}
-
-/// Writes a database.
-pub struct Writer(Sink);
-
-impl Writer {
-    /// Starts a `"minidb"` or an `"lmdb"`, which replaces what is at `path` only when it is finished.
-    pub fn create(kind: &str, path: &Path) -> Result<Self> {
-        Ok(Self(match kind.to_lowercase().as_str() {
-            "minidb" => Sink::Minidb(Draft::create(path)?),
-            "lmdb" => Sink::Lmdb(lmdb_writer::Builder::create(path)?),
-            _ => return Err(unsupported(path, kind)),
-        }))
-    }
-
-    /// Adds to a database, which is made if there is none, or emptied if `keeps_records` is false.
-    ///
-    /// A minidb grows in place. An LMDB is replaced when it is finished.
-    pub fn edit(kind: &str, path: &Path, keeps_records: bool) -> Result<Self> {
-        if kind.eq_ignore_ascii_case("minidb") {
-            return Ok(Self(Sink::GrowingMinidb(minidb::Appender::open(path, keeps_records)?)));
-        }
-        let mut writer = Self::create(kind, path)?;
-        if keeps_records && path.join(LMDB_FILE).exists() {
-            let mut cursor = Cursor::open(path)?;
-            while let Some(entry) = cursor.advance()? {
-                writer.put(&entry.key, &cursor.value(&entry)?)?;
-            }
-        }
-        Ok(writer)
-    }
-
-    /// Adds a record. In an LMDB it replaces one with the same key.
-    pub fn put(&mut self, key: &[u8], value: &[u8]) -> Result<()> {
-        match &mut self.0 {
-            Sink::Minidb(draft) => minidb::put(&mut draft.file, key, value).map_err(Error::io(&draft.destination)),
-            Sink::GrowingMinidb(appender) => appender.put(key, value),
-            Sink::Lmdb(builder) => builder.put(key, value),
-        }
-    }
-
-    /// Shows readers the records so far, if the database grows in place.
-    pub fn flush(&mut self) -> Result<()> {
-        match &mut self.0 {
-            Sink::GrowingMinidb(appender) => appender.flush(),
-            _ => Ok(()),
-        }
-    }
-
-    /// Completes the database.
-    pub fn finish(self) -> Result<()> {
-        match self.0 {
-            Sink::Minidb(draft) => draft.publish(),
-            Sink::GrowingMinidb(mut appender) => appender.flush(),
-            Sink::Lmdb(builder) => builder.finish(),
-        }
+        let found = format!("a record has a key of {} bytes and a value of {}", key.len(), value.len());
+        let wanted = format!("{name} takes keys of 1 to {max_key} bytes and values of up to {max_value}");
+        Err(Error::new(path, format!("{found}, but {wanted}")))
     }
 }
 

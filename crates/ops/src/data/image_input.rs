@@ -10,7 +10,7 @@ use rand::{Rng, SeedableRng};
 
 use super::augment::Augmentation;
 use super::reader::{Record, Records};
-use super::{Generators, feed_all, file_error};
+use super::{feed_all, file_error};
 use crate::support::rows::stack;
 
 /// The values of `label_type`.
@@ -47,8 +47,6 @@ struct ImageInput {
     bounding_height: i64,
     #[default(-1)]
     bounding_width: i64,
-    #[state]
-    generators: Generators,
 }
 
 /// A picture from uint8 `[height, width, channels]`, with blue first.
@@ -147,7 +145,7 @@ impl ImageInput {
         const DECODING_COST: usize = 1 << 20;
         ensure!(self.batch_size > 0, "batch_size is 0, but must be positive");
         let (records, outputs) = (self.records.take(call, self.batch_size)?, call.outputs.len());
-        let first_seed: u64 = self.generators.next(call).random();
+        let first_seed: u64 = call.random().random();
         let mut examples: Vec<_> = records.iter().map(|_| Ok(Vec::new())).collect();
         parallel_chunks_mut(&mut examples, 1, DECODING_COST, |range, examples| {
             for (position, example) in range.zip(examples) {

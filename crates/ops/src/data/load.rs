@@ -9,7 +9,7 @@ use demitasse_runtime::{Arguments, Error, Registry, Result, Value, WorkspaceCall
 use demitasse_tensor::{Bool, Tensor};
 
 use super::reader::Reader;
-use super::{CHUNK_SEPARATOR, Location, file_error, strip};
+use super::{CHUNK_SEPARATOR, Location, RANDOM_STATE, file_error, strip};
 
 type Blobs = BTreeMap<String, Value>;
 
@@ -23,12 +23,14 @@ fn collect(
     let (path, interrupt) = (cursor.path().to_owned(), interrupt::current());
     let mut unfinished = BTreeMap::<String, Chunks>::new();
     let place = |name: &str| format!("{}: the blob {name:?}", path.display());
-    while let Some(entry) = cursor.advance().map_err(file_error)? {
+    let mut is_empty = true;
+    while let Some(key) = cursor.advance().map_err(file_error)? {
         interrupt.check()?;
-        let key = string_from_bytes(&entry.key);
+        is_empty = false;
+        let key = string_from_bytes(&key);
         let Some(name) = rename(key.split_once(CHUNK_SEPARATOR).map_or(&key, |(name, _)| name)) else { continue };
         ensure!(!blobs.contains_key(&name), "{} was read before, from this database or another", place(&name));
-        let bytes = cursor.value(&entry).map_err(file_error)?;
+        let bytes = cursor.value().map_err(file_error)?;
         let mut decode = || -> Result<Option<Value>> {
             let mut proto = BlobProto::decode(&bytes)?;
             let is_tensor = saved::is_tensor(&proto);
@@ -42,6 +44,10 @@ fn collect(
             blobs.insert(name, value);
         }
     }
+    if is_empty {
+        return Err(Error::new(format!("{}: the database is empty, but saved blobs are wanted", path.display()))
+            .help("the program that wrote it may have been stopped; use an earlier checkpoint"));
+    }
     match unfinished.first_key_value().map(|(name, chunks)| (name, chunks.progress())) {
         Some((name, (found, total))) => fail!("{} declares {total} elements, but its chunks hold {found}", place(name)),
         None => Ok(()),
@@ -51,7 +57,7 @@ fn collect(
 /// The tensors in a database that `Save` wrote. Its other blobs are passed over, so no other file is opened.
 pub fn read_saved_tensors(database: Cursor) -> Result<Vec<(String, Tensor)>> {
     let mut blobs = Blobs::new();
-    collect(&mut blobs, database, |name| Some(name.into()), |proto| proto.r#type.is_none())?;
+    collect(&mut blobs, database, |name| (name != RANDOM_STATE).then(|| name.into()), |proto| proto.r#type.is_none())?;
     Ok(blobs.into_iter().filter_map(|(name, value)| Some((name, value.as_tensor()?.clone()))).collect())
 }
 
@@ -70,6 +76,8 @@ struct Load {
     #[default(false)]
     allow_incomplete: bool,
     source_blob_names: Vec<String>,
+    /// Whether to restore the random generators, if a database holds them. By default `load_all` decides.
+    random_state: Option<bool>,
 }
 
 impl Load {
@@ -92,7 +100,13 @@ impl Load {
         // No blob changes until all have been read, so a damaged file leaves the workspace as it was.
         let (mut blobs, mut stored) = (Blobs::new(), HashSet::new());
         for path in &paths {
+            // Of several checkpoints, the first that has generators gives them.
+            let is_random_state_wanted =
+                self.random_state.unwrap_or(self.load_all) && !blobs.contains_key(RANDOM_STATE);
             let rename = |name: &str| {
+                if name == RANDOM_STATE {
+                    return is_random_state_wanted.then(|| name.into());
+                }
                 let name = format!("{}{}", self.add_prefix, strip(name, &self.strip_prefix));
                 stored.insert(name.clone());
                 (self.load_all || wanted.contains(&name)).then_some(name)
@@ -101,6 +115,9 @@ impl Load {
         }
         if let Some(name) = names.iter().find(|&name| !self.allow_incomplete && !blobs.contains_key(name)) {
             return Err(Error::new(format!("there is no blob {name:?} in {paths:?}")).suggest(name, stored));
+        }
+        if let Some(state) = blobs.remove(RANDOM_STATE) {
+            call.workspace.generators().restore(state.tensor(RANDOM_STATE)?)?;
         }
         for (name, output) in names.iter().zip(call.outputs) {
             blobs.remove(name).map_or(Ok(()), |value| output.feed_value(value))?;

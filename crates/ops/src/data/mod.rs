@@ -10,16 +10,15 @@ mod save;
 mod text_file;
 
 use std::path::PathBuf;
-use std::sync::OnceLock;
 
 use demitasse_runtime::{Arguments, Blob, Error, Registry, Result, Value, WorkspaceCall};
 pub use load::read_saved_tensors;
-use parking_lot::Mutex;
-use rand::SeedableRng;
-use rand::rngs::SmallRng;
 
 /// What ends a blob's name in the key of one of its chunks.
 const CHUNK_SEPARATOR: &str = "#%";
+
+/// The name under which a checkpoint holds the state of the random generators. To Caffe2 it is one more tensor.
+const RANDOM_STATE: &str = "!!RANDOM_STATE";
 
 #[derive(Arguments)]
 struct Location {
@@ -31,19 +30,6 @@ struct Location {
 impl Location {
     fn path(&self, call: &WorkspaceCall<'_>, name: &str) -> PathBuf {
         if self.absolute_path { name.into() } else { call.workspace.root_folder().join(name) }
-    }
-}
-
-/// The random numbers of an operator that runs in a workspace.
-#[derive(Default)]
-struct Generators(OnceLock<Mutex<SmallRng>>);
-
-impl Generators {
-    /// One for this run. With `random_seed` in the device option, the runs of a net repeat exactly.
-    fn next(&self, call: &WorkspaceCall<'_>) -> SmallRng {
-        let seed = call.definition.device_option.as_ref().and_then(|device| device.random_seed);
-        let Some(seed) = seed else { return SmallRng::from_os_rng() };
-        SmallRng::from_rng(&mut *self.0.get_or_init(|| SmallRng::seed_from_u64(seed.into()).into()).lock())
     }
 }
 

@@ -10,7 +10,7 @@ use demitasse_tensor::{Bool, Tensor};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use rand::Rng;
 
-use super::{Generators, feed_all};
+use super::feed_all;
 use crate::array::sampling::distribution;
 use crate::support::rows::join;
 
@@ -157,8 +157,6 @@ struct WeightedSampleDequeueBlobs {
     /// The output that is replaced by the number of the chosen queue.
     #[default(-1)]
     table_idx_blob: i64,
-    #[state]
-    generators: Generators,
 }
 
 impl WeightedSampleDequeueBlobs {
@@ -166,7 +164,7 @@ impl WeightedSampleDequeueBlobs {
         let count = call.inputs.len();
         let weights = if self.weights.is_empty() { &vec![1.0; count] } else { &self.weights };
         ensure!(weights.len() == count, "weights is {weights:?}, but there are {count} queues");
-        let chosen = self.generators.next(call).sample(distribution(weights, "weights")?);
+        let chosen = call.random().sample(distribution(weights, "weights")?);
         let is_open = dequeue(&*call.object(chosen)?, FOR_EVER, outputs)?;
         if let Ok(position) = usize::try_from(self.table_idx_blob) {
             ensure!(position < outputs.len(), "table_idx_blob is {position}, but there are {} blobs", outputs.len());

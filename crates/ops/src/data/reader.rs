@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
-use demitasse_formats::database::{Cursor, Entry};
+use demitasse_formats::database::Cursor;
 use demitasse_proto::{BlobProto, DBReaderProto, Message, TensorProtos, string_from_bytes, string_to_bytes};
 use demitasse_runtime::saved::{self, PlainString};
 use demitasse_runtime::{Arguments, Error, Object, Registry, Result, Value, WorkspaceCall, ensure, fail};
@@ -33,8 +33,8 @@ pub(super) struct CreateDB {
 pub(super) struct Shard {
     source: CreateDB,
     cursor: Cursor,
-    /// The record to be read next, and its number.
-    next: Option<Entry>,
+    /// The key of the record to be read next, and its number.
+    next: Option<Vec<u8>>,
     position: usize,
 }
 
@@ -66,11 +66,11 @@ impl Shard {
     }
 
     fn read(&mut self) -> Result<Record> {
-        let Some(entry) = &self.next else {
+        let Some(key) = &self.next else {
             fail!("{}: there is no record for the shard {}", self.source.db, self.source.shard_id);
         };
-        let place = format!("{}: the record {:?}", self.source.db, string_from_bytes(&entry.key));
-        let value = self.cursor.value(entry).map_err(file_error)?;
+        let place = format!("{}: the record {:?}", self.source.db, string_from_bytes(key));
+        let value = self.cursor.value().map_err(file_error)?;
         self.skip(self.source.num_shards)?;
         if self.next.is_none() {
             self.restart()?;
@@ -89,7 +89,7 @@ impl Shard {
         })?;
         match saved.key.as_deref().map(string_to_bytes) {
             Some(key) => {
-                while shard.next.as_ref().is_some_and(|entry| *entry.key < *key) {
+                while shard.next.as_ref().is_some_and(|next| **next < *key) {
                     shard.skip(1)?;
                 }
             }
@@ -133,7 +133,7 @@ impl Object for Reader {
         let saved = DBReaderProto {
             source: Some(source.db.clone()),
             db_type: Some(source.db_type.clone()),
-            key: next.as_ref().filter(|_| cursor.is_sorted()).map(|entry| string_from_bytes(&entry.key)),
+            key: next.as_ref().filter(|_| cursor.is_sorted()).map(|key| string_from_bytes(key)),
             position: Some(*position as i64),
             num_shards: Some(source.num_shards as i64),
             shard_id: Some(source.shard_id as i64),

@@ -12,7 +12,7 @@ use demitasse_runtime::{
 use demitasse_tensor::{ByteString, DType, Tensor};
 use regex_lite::Regex;
 
-use super::{CHUNK_SEPARATOR, Location, feed_all, file_error, strip};
+use super::{CHUNK_SEPARATOR, Location, RANDOM_STATE, feed_all, file_error, strip};
 
 const DEFAULT_CHUNK: usize = 1_000_000;
 
@@ -89,6 +89,8 @@ struct Save {
     #[default("")]
     strip_prefix: String,
     blob_name_overrides: Vec<String>,
+    /// Whether to save the generators of the operators that have a `random_seed`. By default only `Checkpoint` does.
+    random_state: Option<bool>,
     #[flatten]
     formats: Formats,
 }
@@ -105,18 +107,19 @@ impl Save {
         };
         let mut seen = HashSet::new();
         for name in &names {
+            ensure!(*name != RANDOM_STATE, "the name {name:?} is kept for the state of the random generators");
             ensure!(seen.insert(name), "two blobs would be saved as {name:?}");
             ensure!(!name.contains(CHUNK_SEPARATOR), "{name:?} could not be loaded: {CHUNK_SEPARATOR:?} ends a name");
         }
         Ok(names)
     }
 
-    fn write(&self, call: &WorkspaceCall<'_>, db: &str) -> Result<()> {
+    fn write(&self, call: &WorkspaceCall<'_>, db: &str, random_state_by_default: bool) -> Result<()> {
         let (names, interrupt) = (self.names(&call.definition.input)?, interrupt::current());
         let mut writer = Writer::create(&self.db_type, &self.location.path(call, db)).map_err(file_error)?;
         let mut put = |key: &str, value: Vec<u8>| {
             interrupt.check()?;
-            writer.put(&string_to_bytes(key), &value).map_err(file_error)
+            writer.put(&string_to_bytes(key), value).map_err(file_error)
         };
         for (name, blob) in names.into_iter().zip(call.inputs) {
             match blob.fetch_value()? {
@@ -130,6 +133,12 @@ impl Save {
                 }
                 other => put(name, saved::value_to_proto(name, &other)?.encode())?,
             }
+        }
+        if self.random_state.unwrap_or(random_state_by_default)
+            && let Some(state) = call.workspace.generators().save()
+        {
+            let proto = saved::value_to_proto(RANDOM_STATE, &state.into())?;
+            put(&format!("{RANDOM_STATE}{CHUNK_SEPARATOR}0"), proto.encode())?;
         }
         writer.finish().map_err(file_error)
     }
@@ -151,7 +160,11 @@ impl Checkpoint {
         let Ok(&[iteration]) = counter.as_slice::<i64>() else {
             fail!("{name:?} is {counter}, but one int64 is wanted")
         };
-        if iteration % self.every == 0 { self.save.write(call, &numbered(&self.save.db, iteration)?) } else { Ok(()) }
+        if iteration % self.every == 0 {
+            self.save.write(call, &numbered(&self.save.db, iteration)?, true)
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -225,7 +238,7 @@ pub(super) fn register(ops: &Registry) {
         .outputs("")
         .needs_trust()
         .no_gradient()
-        .run_in_workspace(|op, call| op.write(call, &op.db));
+        .run_in_workspace(|op, call| op.write(call, &op.db, false));
 
     ops.declare::<Checkpoint>("`Save` in each iteration that `every` divides. A `%d` in `db` stands for its number.")
         .alias("Snapshot")

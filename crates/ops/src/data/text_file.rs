@@ -1,10 +1,11 @@
 //! Reading columns from a text file, with a line for each row and tabs between the fields.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader, Seek};
+use std::io::{self, BufRead, BufReader, Seek};
 
 use demitasse_runtime::{Arguments, Call, Error, Object, Registry, Result, data_type, ensure, fail};
 use demitasse_tensor::{ByteString, DType};
+use encoding_rs_io::{DecodeReaderBytes, DecodeReaderBytesBuilder};
 use parking_lot::Mutex;
 
 #[derive(Arguments, Clone)]
@@ -15,11 +16,19 @@ struct CreateTextFileReader {
     field_types: Vec<i64>,
 }
 
+type Decoded = BufReader<DecodeReaderBytes<File, Vec<u8>>>;
+
 struct Lines {
     source: CreateTextFileReader,
-    file: BufReader<File>,
-    passes: usize,
+    /// The file itself, from which each pass starts anew.
+    file: File,
+    pass: Decoded,
+    passes_done: usize,
+    /// The number of the line that was returned last.
     line: usize,
+    /// Blank lines are rows only if a full one follows. These have been read, as has that line, but not yet returned.
+    blank_lines_ahead: usize,
+    line_ahead: Option<Vec<u8>>,
 }
 
 struct TextFileReader(Mutex<Lines>);
@@ -35,20 +44,55 @@ impl Lines {
         Error::new(format!("{}, line {}: {problem}", self.source.filename, self.line))
     }
 
-    fn next_row(&mut self) -> Result<Option<Vec<ByteString>>> {
-        let mut line = Vec::new();
-        while self.passes < self.source.num_passes {
-            if self.file.read_until(b'\n', &mut line).map_err(|problem| self.error(problem))? > 0 {
+    fn open(source: CreateTextFileReader) -> io::Result<Self> {
+        let file = File::open(&source.filename)?;
+        let pass = decoded(&file)?;
+        Ok(Self { source, file, pass, passes_done: 0, line: 0, blank_lines_ahead: 0, line_ahead: None })
+    }
+
+    fn next_row(&mut self) -> io::Result<Option<Vec<ByteString>>> {
+        while self.passes_done < self.source.num_passes {
+            if let Some(line) = self.next_line()? {
                 self.line += 1;
-                line.pop_if(|last| *last == b'\n');
                 return Ok(Some(line.split(|&byte| byte == b'\t').map(Vec::from).collect()));
             }
-            self.passes = if self.line == 0 { usize::MAX } else { self.passes + 1 };
+            // If one pass finds no rows, neither will the others.
+            self.passes_done = if self.line == 0 { usize::MAX } else { self.passes_done + 1 };
             self.line = 0;
-            self.file.rewind().map_err(|problem| self.error(problem))?;
+            self.file.rewind()?;
+            self.pass = decoded(&self.file)?;
         }
         Ok(None)
     }
+
+    /// The next line of this pass, without its LF or CRLF.
+    fn next_line(&mut self) -> io::Result<Option<Vec<u8>>> {
+        while self.line_ahead.is_none() {
+            let mut line = Vec::new();
+            if self.pass.read_until(b'\n', &mut line)? == 0 {
+                self.blank_lines_ahead = 0;
+                return Ok(None);
+            }
+            line.pop_if(|last| *last == b'\n');
+            line.pop_if(|last| *last == b'\r');
+            if line.is_empty() {
+                self.blank_lines_ahead += 1;
+            } else {
+                self.line_ahead = Some(line);
+            }
+        }
+        if self.blank_lines_ahead > 0 {
+            self.blank_lines_ahead -= 1;
+            return Ok(Some(Vec::new()));
+        }
+        Ok(self.line_ahead.take())
+    }
+}
+
+/// Honours a byte order mark. Without one the bytes pass as they are, since Caffe2's strings can hold any.
+fn decoded(file: &File) -> io::Result<Decoded> {
+    let decoder = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(file.try_clone()?);
+    Ok(BufReader::new(decoder))
 }
 
 #[derive(Arguments)]
@@ -70,9 +114,11 @@ impl TextFileReaderRead {
         ensure!(call.output_count() == count, "there are {} outputs for {count} fields", call.output_count());
         let mut columns = vec![(Vec::<f32>::new(), Vec::new()); count];
         for _ in 0..self.batch_size {
-            let Some(row) = lines.next_row()? else { break };
+            let Some(row) = lines.next_row().map_err(|problem| lines.error(problem))? else { break };
             if row.len() != count {
-                return Err(lines.error(format_args!("there are {} fields, but {count} are wanted", row.len())));
+                return Err(
+                    lines.error(format_args!("there are {} fields between tabs, but {count} are wanted", row.len()))
+                );
             }
             for ((field, (numbers, strings)), &dtype) in row.into_iter().zip(&mut columns).zip(&types) {
                 if dtype == DType::String {
@@ -100,8 +146,7 @@ pub(super) fn register(ops: &Registry) {
     .needs_trust()
     .no_gradient()
     .run(|op, call| {
-        let file = File::open(&op.filename).map_err(|problem| Error::new(format!("{}: {problem}", op.filename)))?;
-        let lines = Lines { source: op.clone(), file: BufReader::new(file), passes: 0, line: 0 };
+        let lines = Lines::open(op.clone()).map_err(|problem| Error::new(format!("{}: {problem}", op.filename)))?;
         call.output_object(0, TextFileReader(lines.into()))
     });
 

@@ -15,14 +15,14 @@ enum Medium {
     Memory(Bytes),
 }
 
-/// A file that is read by position, so that forked processes do not move each other.
-pub(super) struct Source {
+/// A file that is read by position, so that forked processes do not move each other's offset.
+pub(super) struct BoundedFile {
     pub path: PathBuf,
     pub length: u64,
     medium: Medium,
 }
 
-impl Source {
+impl BoundedFile {
     pub fn open(ModelFile { path, unpacked }: &ModelFile) -> Result<Self> {
         let (length, medium) = match unpacked {
             Some(bytes) => (bytes.len() as u64, Medium::Memory(bytes.clone())),
@@ -42,6 +42,7 @@ impl Source {
         }
     }
 
+    /// Reads a range that [`Self::span`] has returned.
     pub fn read(&self, span: Range<u64>) -> Result<Vec<u8>> {
         let mut bytes =
             filled_vec((span.end - span.start) as usize, 0).map_err(|error| Error::new(&self.path, error))?;
