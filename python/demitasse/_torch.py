@@ -220,6 +220,8 @@ class Loan:
 _loans: dict[int, Loan] = {}
 _lock = threading.RLock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
+# A running net may need that lock to reach a point where it can pause, so runs must be paused before it is taken.
+_native.pause_runs_at_fork()
 
 
 def lend(tensor: torch.Tensor) -> Loan:

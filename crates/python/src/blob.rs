@@ -72,7 +72,7 @@ impl Blob {
 
     /// Drops the value.
     fn reset(&self, py: Python<'_>) {
-        py.detach(|| self.blob.set(Value::Empty));
+        py.detach(|| demitasse_runtime::fork::busy(|| self.blob.set(Value::Empty)));
         crate::release::run_pending(py);
     }
 

@@ -4,8 +4,8 @@ use std::cell::Cell;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use demitasse_runtime::interrupt::Interrupt;
-use demitasse_runtime::{Error, ErrorKind, Result, guarded};
+use demitasse_runtime::interrupt::{self, Interrupt};
+use demitasse_runtime::{Error, ErrorKind, Result, fork, guarded};
 use pyo3::prelude::*;
 use rustix::time::{ClockId, clock_gettime};
 
@@ -42,7 +42,7 @@ fn check_signals() -> Result<()> {
 ///
 /// Anything that may wait for a blob belongs in here: the operator that holds the blob may be waiting for the GIL.
 pub fn released<T: Send>(py: Python<'_>, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
-    let result = py.detach(|| guarded(|| SIGNALS.clone().govern(work)));
+    let result = py.detach(|| fork::busy(|| guarded(|| SIGNALS.clone().govern(work))));
     crate::release::run_pending(py);
     result
 }

@@ -12,6 +12,7 @@ mod dtype;
 mod error;
 mod examples;
 mod exchange;
+mod fork;
 mod functions;
 mod gil;
 mod graph;
@@ -54,6 +55,7 @@ mod _native {
         error::set_operator_error_hook,
         examples::{call_on_smallest_tasks, enlarged_examples, operator_examples, operator_traits, operators_left_out},
         exchange::{from_numpy, inspect_memory, open_shared, peek, shared_location, strings},
+        fork::pause_runs_at_fork,
         functions::{call_operator, concatenate, is_elementwise, set_recording, zeros},
         graph::{
             backward_pass, clone_net, extract_predictor, inject_copies, operator_devices, operator_gradient,
@@ -98,6 +100,7 @@ mod _native {
         crate::collectives::register(crate::registry());
         crate::cuda::install();
         crate::dtype::add_all(module)?;
+        crate::fork::pause_runs_at_fork(module.py())?;
         crate::release::stop_at_exit(module)?;
         module.add("__version__", env!("CARGO_PKG_VERSION"))
     }

@@ -95,7 +95,9 @@ impl Model {
 
     fn run(&self, py: Python<'_>, feeds: Feeds<'_>) -> PyResult<Vec<Tensor>> {
         let inputs = converted(&feeds)?;
-        let outputs = released(py, || self.0.run(inputs.views.iter().cloned())).or_raise()?;
+        // A model holds its locks from one operator to the next, so a fork has to wait for the whole run.
+        let run = || demitasse_runtime::fork::busy(|| self.0.run(inputs.views.iter().cloned()));
+        let outputs = released(py, run).or_raise()?;
         outputs.into_iter().map(|(_, values)| Tensor::holding(values)).collect()
     }
 

@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 use std::thread;
 
 use demitasse_proto::PlanDef;
-use demitasse_runtime::{Workspace, guarded};
+use demitasse_runtime::{Workspace, fork, guarded};
 use pyo3::prelude::*;
 
 /// A plan that has been started. It runs to its end even if this object is dropped.
@@ -18,7 +18,7 @@ impl BackgroundPlan {
         let succeeded = Arc::new(OnceLock::new());
         let outcome = succeeded.clone();
         thread::Builder::new().name("demitasse-plan".into()).spawn(move || {
-            let result = guarded(|| workspace.run_plan(&plan));
+            let result = fork::busy(|| guarded(|| workspace.run_plan(&plan)));
             // Nobody is there to catch it, and Python prints the exceptions of its own threads too.
             if let Err(error) = &result {
                 eprintln!("the background plan {:?} failed: {error}", plan.name.unwrap_or_default());

@@ -3,7 +3,7 @@
 use std::sync::OnceLock;
 
 use demitasse_proto::Message;
-use demitasse_runtime::{Arguments, Blob, Error, Gradient, Port, Registry, Result, WorkspaceCall};
+use demitasse_runtime::{Arguments, Blob, Error, Gradient, Port, Registry, Result, WorkspaceCall, fork};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
@@ -48,7 +48,7 @@ fn run(operator: &PythonCall, call: &WorkspaceCall<'_>) -> Result<()> {
         names.iter().zip(blobs).map(|(name, blob)| TensorView::new(name, blob)).collect()
     };
     let (inputs, outputs) = (views(&call.definition.input, call.inputs), views(&call.definition.output, call.outputs));
-    let attached = Python::try_attach(|py| {
+    let call_function = |py: Python<'_>| {
         let factory = FACTORY.get(py).ok_or_else(|| Error::new("import caffe2.python.core to run Python operators"))?;
         let function = match operator.function.get() {
             Some(function) => function,
@@ -58,8 +58,8 @@ fn run(operator: &PythonCall, call: &WorkspaceCall<'_>) -> Result<()> {
             }
         };
         function.call1(py, (inputs, outputs, Workspace(call.workspace.clone()))).map(drop).map_err(from_exception)
-    });
-    attached.unwrap_or_else(|| Err(Error::new("Python is shutting down")))
+    };
+    fork::idle(|| Python::try_attach(call_function)).unwrap_or_else(|| Err(Error::new("Python is shutting down")))
 }
 
 fn gradient(gradient: &mut Gradient<'_>) -> Result<()> {

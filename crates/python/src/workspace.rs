@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use demitasse_proto::{Message, NetDef, OperatorDef, PlanDef};
-use demitasse_runtime::{self as runtime, Error, Fact, Operator, Step, data_type, interrupt};
+use demitasse_runtime::{self as runtime, Error, Fact, Operator, Step, data_type, fork, interrupt};
 use demitasse_tensor::Extents;
 use pyo3::prelude::*;
 
@@ -118,6 +118,7 @@ impl Workspace {
             let step = Step::new(&self.0, Operator::new(self.0.registry(), OperatorDef::decode(definition)?, None)?)?;
             for run in 0..runs {
                 if run > 0 {
+                    fork::safe_point();
                     interrupt::current().check()?;
                 }
                 step.run_checked()?;

@@ -13,6 +13,7 @@ mod declaration;
 pub mod device;
 mod error;
 mod example;
+pub mod fork;
 mod gradient;
 mod guest;
 mod inference;

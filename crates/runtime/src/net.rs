@@ -5,7 +5,7 @@ use demitasse_proto::{NetDef, OperatorDef};
 use parking_lot::RwLock;
 
 use crate::interrupt::Interrupt;
-use crate::{Error, ErrorKind, Observer, Operator, Result, Step, Workspace, guest, interrupt};
+use crate::{Error, ErrorKind, Observer, Operator, Result, Step, Workspace, fork, guest, interrupt};
 
 /// A net that is ready to run: names are resolved and arguments parsed.
 ///
@@ -46,6 +46,7 @@ impl Net {
         let interrupt = interrupt::current();
         self.visit(|| {
             self.steps.iter().enumerate().try_for_each(|(index, step)| {
+                fork::safe_point();
                 interrupt.check()?;
                 run(index, step)
             })

@@ -11,7 +11,7 @@ use parking_lot::{Condvar, Mutex};
 
 use crate::interrupt::{self, Interrupt};
 use crate::operator::guarded;
-use crate::{Blob, Error, ErrorKind, Net, Result, Value, Workspace, ensure, fail};
+use crate::{Blob, Error, ErrorKind, Net, Result, Value, Workspace, ensure, fail, fork};
 
 /// How often a thread that only waits for others asks whether it was interrupted.
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
@@ -233,9 +233,11 @@ impl Crew {
 
     /// Waits for a condition, and says whether it came before the timeout.
     fn wait_until(&self, timeout: Duration, condition: impl Fn(&CrewState) -> bool) -> bool {
-        let mut state = self.0.0.lock();
-        self.0.1.wait_while_for(&mut state, |state| !condition(state), timeout);
-        condition(&state)
+        fork::idle(|| {
+            let mut state = self.0.0.lock();
+            self.0.1.wait_while_for(&mut state, |state| !condition(state), timeout);
+            condition(&state)
+        })
     }
 
     fn report(&self, result: Result<()>) {
@@ -267,7 +269,9 @@ impl Crew {
             self.change(|state| state.working -= 1);
         };
         let thread = thread::Builder::new().name("demitasse-plan".into());
-        if let Err(error) = thread.spawn_scoped(scope, move || end(guarded(|| self.interrupt().govern(work)))) {
+        if let Err(error) =
+            thread.spawn_scoped(scope, move || end(fork::busy(|| guarded(|| self.interrupt().govern(work)))))
+        {
             end(Err(Error::new(format!("no thread could be started for a step of the plan: {error}"))));
         }
     }

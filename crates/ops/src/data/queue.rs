@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use demitasse_runtime::{
-    Arguments, Blob, Error, ErrorKind, Object, Registry, Result, Value, WorkspaceCall, ensure, fail, interrupt,
+    Arguments, Blob, Error, ErrorKind, Object, Registry, Result, Value, WorkspaceCall, ensure, fail, fork, interrupt,
 };
 use demitasse_tensor::{Bool, Tensor};
 use parking_lot::{Condvar, Mutex, MutexGuard};
@@ -63,6 +63,7 @@ impl BlobsQueue {
             }
             // The check may wait for Python's GIL, so no lock is held over it.
             drop(state);
+            fork::safe_point();
             interrupt.check()?;
             if seconds > 0.0 && start.elapsed().as_secs_f32() >= seconds {
                 return Err(Error::of_kind(ErrorKind::Failed, format!("the queue stayed empty for {seconds} seconds")));

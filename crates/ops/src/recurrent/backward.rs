@@ -136,6 +136,11 @@ impl RecurrentNetworkGradient {
     }
 
     fn run(&self, call: &WorkspaceCall<'_>) -> Result<()> {
+        // The step net runs under this operator's locks, so a fork must not happen between its operators.
+        demitasse_runtime::fork::busy(|| self.run_steps(call))
+    }
+
+    fn run_steps(&self, call: &WorkspaceCall<'_>) -> Result<()> {
         let (layout, names, first) = (&self.layout, &call.definition.input, self.layout.outputs_with_grads.len());
         let tape = Tape::of(call, names.len() - 1)?;
         let record = tape.0.lock();

@@ -238,6 +238,11 @@ impl RecurrentNetwork {
     }
 
     fn run(&self, call: &WorkspaceCall<'_>) -> Result<()> {
+        // The step net runs under this operator's locks, so a fork must not happen between its operators.
+        demitasse_runtime::fork::busy(|| self.run_steps(call))
+    }
+
+    fn run_steps(&self, call: &WorkspaceCall<'_>) -> Result<()> {
         let mut bound = self.bound.lock();
         let Bound { workspace, net, links, kept } = match &mut *bound {
             Some(bound) => bound,
