@@ -1,9 +1,12 @@
 """Collectives on our tensors, where they lie, through `torch.distributed`."""
 
+import ctypes
 import hashlib
+import itertools
 import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 from functools import cache
@@ -16,22 +19,13 @@ except ImportError as error:
     raise ImportError("work between processes needs PyTorch, which is not installed") from error
 
 from demitasse import _ranks
-from demitasse._native import Tensor
+from demitasse._native import Tensor, check_interrupt
 from demitasse._torch import view_of
+from demitasse._waiting import TURN_SECONDS, call_on_thread, explained, meet, wait_for
 
 __all__ = ["Group", "distributed", "world"]
 
-
-@contextmanager
-def _explained(work: str, seconds: float) -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        raise RuntimeError(
-            f"{work} failed: another rank has died, or has not come within {seconds:g} seconds\n"
-            f"cause: {str(error).partition(chr(10))[0]}\n"
-            "help: start all ranks again from the last checkpoint; DEMITASSE_TIMEOUT sets the seconds to wait"
-        ) from error
+_TURN = timedelta(seconds=TURN_SECONDS)
 
 
 @contextmanager
@@ -79,6 +73,49 @@ def _bytes(tensor: Tensor) -> torch.Tensor:
     return flat.view(torch.uint8) if flat.numel() else flat.new_empty(0, dtype=torch.uint8)
 
 
+def _has_ended_within_a_turn(pending: Any) -> bool:
+    """Whether a collective of Gloo's has succeeded or failed. Running out of time here does not disturb it."""
+    with suppress(RuntimeError):
+        pending.wait(_TURN)
+    return bool(pending.is_completed())
+
+
+class _Helper(threading.Thread):
+    """A thread that does a collective for another one.
+
+    It is no daemon, since one of those would abort the process if it came back from PyTorch while Python shuts down.
+    """
+
+    def __init__(self, work: Callable[[], None]) -> None:
+        super().__init__(target=work, name="demitasse-collective", daemon=False)
+        self.serves_main_thread = threading.current_thread() is threading.main_thread()
+
+
+def _check_starter_is_running() -> None:
+    """Ends a helper's wait when the program has ended, as after Ctrl-C. Python's exit would wait for the helper."""
+    thread = threading.current_thread()
+    if isinstance(thread, _Helper) and thread.serves_main_thread and not threading.main_thread().is_alive():
+        raise RuntimeError("the program has ended")
+
+
+def _start_default_group(rank: int, size: int, seconds: float, interface: str | None) -> None:
+    if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
+        raise RuntimeError(
+            f"there are {size} ranks, but {missing[0]} does not say where they meet\n"
+            "help: start them with torchrun, or call torch.distributed.init_process_group first"
+        )
+    limit = timedelta(seconds=seconds)
+    with explained(f"connecting rank {rank} of {size}", seconds), _on_interface(interface):
+        store, _, _ = call_on_thread(lambda: next(distributed.rendezvous("env://", rank, size, timeout=limit)), seconds)
+        # torchrun keeps its store when it restarts the ranks.
+        meeting = meet(distributed.PrefixStore("demitasse", store), rank, size, seconds)
+        keys = distributed.PrefixStore(meeting, store)
+        call_on_thread(
+            lambda: distributed.init_process_group("gloo", store=keys, rank=rank, world_size=size, timeout=limit),
+            seconds,
+        )
+
+
 class Group:
     """Connected ranks. All call the same methods in the same order, on contiguous tensors.
 
@@ -87,20 +124,26 @@ class Group:
 
     def __init__(self, connect: Callable[[bool], Any], rank: int, size: int, seconds: float) -> None:
         """`connect` makes a new backend: for GPUs if it is given true, and otherwise for the host."""
-        self.rank, self.size, self.seconds = rank, size, seconds
-        self._connect, self._backend = connect, cache(connect)
-        self._starter = ThreadPoolExecutor(1, "demitasse-collectives")
-        self._started: list[Future[Any]] = []
-        with _explained(f"connecting rank {rank} of {size}", seconds), _starting_patient_threads():
-            self._backend(False)
+        self.rank = rank
+        self.size = size
+        self.seconds = seconds
+        self._connect = connect
+        self._backend = cache(connect)
+        # The last `start_allreduce`. Collectives must be issued in order, so the next one waits until it has been.
+        self._last_start: Future[Any] | None = None
+        self._is_abandoned = False
+        with explained(f"connecting rank {rank} of {size}", seconds), _starting_patient_threads():
+            call_on_thread(lambda: self._backend(False), seconds)
 
     @classmethod
     def on_store(cls, store: Any, rank: int, size: int, seconds: float, interface: str | None = None) -> "Group":
         """The ranks that meet in a store."""
+        with explained(f"connecting rank {rank} of {size}", seconds):
+            meeting = meet(store, rank, size, seconds)
+        connections = itertools.count()
 
         def connect(on_gpus: bool) -> Any:
-            # A store outlives a job, so each connection keeps its addresses apart from those of earlier ones.
-            keys = distributed.PrefixStore(f"attempt {store.add(f'attempts of {rank}', 1)}", store)
+            keys = distributed.PrefixStore(f"{meeting}/connection {next(connections)}", store)
             if on_gpus:
                 options = distributed.ProcessGroupNCCL.Options()
                 options._timeout = timedelta(seconds=seconds)
@@ -113,22 +156,15 @@ class Group:
     @classmethod
     def launched(cls, rank: int, size: int, seconds: float, interface: str | None = None) -> "Group":
         """The ranks of the default process group, which is started from `torchrun`'s environment if there is none."""
-        limit = timedelta(seconds=seconds)
         if not _ranks.started():
-            if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
-                raise RuntimeError(
-                    f"there are {size} ranks, but {missing[0]} does not say where they meet\n"
-                    "help: start them with torchrun, or call torch.distributed.init_process_group first"
-                )
-            with _explained(f"connecting rank {rank} of {size}", seconds), _on_interface(interface):
-                distributed.init_process_group("gloo", rank=rank, world_size=size, timeout=limit)
+            _start_default_group(rank, size, seconds, interface)
         if (rank, size) != (found := (distributed.get_rank(), distributed.get_world_size())):
             raise RuntimeError(f"rank {rank} of {size} is asked for, but this process is rank {found[0]} of {found[1]}")
 
         def connect(on_gpus: bool) -> Any:
             # In a group of their own, our collectives cannot be confused with the program's.
             with _on_interface(interface):
-                return distributed.new_group(backend="nccl" if on_gpus else "gloo", timeout=limit)
+                return distributed.new_group(backend="nccl" if on_gpus else "gloo", timeout=timedelta(seconds=seconds))
 
         return cls(connect, rank, size, seconds)
 
@@ -136,8 +172,46 @@ class Group:
         return Group(self._connect, self.rank, self.size, self.seconds)
 
     def _run(self, work: str, method: str, *arguments: Any, on_gpus: bool = False) -> None:
-        with _explained(f"{work} on rank {self.rank}", self.seconds):
-            getattr(self._backend(on_gpus), method)(*arguments).wait()
+        self._wait(work, self._issue(work, method, *arguments, on_gpus=on_gpus), on_gpus)
+
+    def _issue(self, work: str, method: str, *arguments: Any, on_gpus: bool) -> Any:
+        self._check_not_abandoned()
+        with explained(f"{work} on rank {self.rank}", self.seconds):
+            return getattr(self._backend(on_gpus), method)(*arguments)
+
+    def _wait(self, work: str, pending: Any, on_gpus: bool) -> None:
+        # For NCCL, `wait` only orders the streams, and a time limit would end the communicator.
+        if not on_gpus:
+            with self._abandoned_if_interrupted():
+                while not _has_ended_within_a_turn(pending):
+                    check_interrupt()
+                    self._check_not_abandoned()
+                    _check_starter_is_running()
+        with explained(f"{work} on rank {self.rank}", self.seconds):
+            pending.wait()
+
+    def _wait_until_issued(self, start: "Future[Any] | None") -> None:
+        if start is not None:
+            with self._abandoned_if_interrupted():
+                wait_for(start)
+
+    @contextmanager
+    def _abandoned_if_interrupted(self) -> Iterator[None]:
+        """Gloo cannot withdraw a collective, so after an interrupted one the ranks are out of step for good."""
+        try:
+            yield
+        except BaseException:
+            self._is_abandoned = True
+            # The backend's destructor would wait for the collective, and so would the process at its exit.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._backend(False)))
+            raise
+
+    def _check_not_abandoned(self) -> None:
+        if self._is_abandoned:
+            raise RuntimeError(
+                "an earlier collective was interrupted, so the ranks are out of step\n"
+                "help: make a new common world, or start all ranks again"
+            )
 
     def _gather_texts(self, work: str, text: str) -> list[str]:
         encoded = list(text.encode())
@@ -165,8 +239,8 @@ class Group:
 
     def agree(self, work: str) -> None:
         """Waits for all ranks, and fails on all unless they give the same description."""
-        wait(self._started)
-        self._started.clear()
+        self._wait_until_issued(self._last_start)
+        self._last_start = None
         self._compare(work)
 
     def gather_texts(self, work: str, text: str) -> list[str]:
@@ -184,18 +258,29 @@ class Group:
         flat = _flat(tensor)
         stream = torch.cuda.current_stream(flat.device) if flat.is_cuda else None
 
-        def start() -> Any:
-            self._compare(work)
-            with _explained(work, self.seconds), torch.cuda.stream(stream) if stream else nullcontext():
-                return self._backend(flat.is_cuda).allreduce([flat])
+        previous = self._last_start
+        issued: Future[Any] = Future()
+
+        def start() -> None:
+            try:
+                self._wait_until_issued(previous)
+                self._compare(work)
+                with torch.cuda.stream(stream) if stream else nullcontext():
+                    issued.set_result(self._issue(work, "allreduce", [flat], on_gpus=flat.is_cuda))
+            except Exception as error:
+                issued.set_exception(error)
+                return
+            # `finish` reports any error. This wait only abandons the group if the program ends before that.
+            if not flat.is_cuda:
+                with suppress(RuntimeError):
+                    self._wait(work, issued.result(), on_gpus=False)
 
         def finish() -> None:
-            pending = started.result()
-            with _explained(f"{work} on rank {self.rank}", self.seconds):
-                pending.wait()
+            self._wait_until_issued(issued)
+            self._wait(work, issued.result(), flat.is_cuda)
 
-        started = self._starter.submit(start)
-        self._started = [started]
+        self._last_start = issued
+        _Helper(start).start()
         return finish
 
     def broadcast(self, work: str, tensor: Tensor, root: int) -> None:

@@ -54,16 +54,19 @@ def test_a_killed_rank_is_an_error_and_training_resumes(group):
         assert held == [["resumed"]] * 2, errors
 
 
-def test_the_example_under_torchrun(tmp_path):
+def torchrun(*arguments):
     # torchrun's store listens on every interface, so it gets a network that has only loopback.
     isolated = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     if subprocess.run(["env", *isolated, "true"], capture_output=True, check=False).returncode:
         pytest.skip("no network namespace can be made here")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    example = [HERE.parents[1] / "examples" / "train_on_ranks.py", tmp_path / "checkpoint"]
-    done = subprocess.run(
-        [*isolated, *torchrun, *example], env=ENVIRONMENT, capture_output=True, text=True, timeout=240
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    return subprocess.run(
+        [*isolated, *launcher, *arguments], env=ENVIRONMENT, capture_output=True, text=True, timeout=240
     )
+
+
+def test_the_example_under_torchrun(tmp_path):
+    done = torchrun(HERE.parents[1] / "examples" / "train_on_ranks.py", tmp_path / "checkpoint")
     assert done.returncode == 0, done.stderr
     losses = [float(line.split()[-1]) for line in done.stdout.splitlines() if "loss" in line]
     assert losses[-1] < losses[0] / 2

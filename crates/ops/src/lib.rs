@@ -4,6 +4,7 @@
 mod support;
 
 mod array;
+mod collective;
 mod control;
 mod data;
 mod dataset;
@@ -25,6 +26,7 @@ use std::sync::LazyLock;
 
 pub use array::concat::{Concat, Split};
 pub use array::transpose::{ChannelShuffle, Transpose};
+pub use collective::{Collective, Transport, install_transport};
 pub use data::read_saved_tensors;
 use demitasse_runtime::Registry;
 pub use elementwise::activation::{Clip, Gelu, HardSigmoid, LeakyRelu, ReluN, clamp};
@@ -46,6 +48,7 @@ pub fn registry() -> &'static Registry {
     static REGISTRY: LazyLock<Registry> = LazyLock::new(|| {
         let ops = Registry::default();
         array::register(&ops);
+        collective::register(&ops);
         control::register(&ops);
         data::register(&ops);
         dataset::register(&ops);

@@ -9,6 +9,8 @@ use demitasse_runtime::{Error, ErrorKind, Result, fork, guarded};
 use pyo3::prelude::*;
 use rustix::time::{ClockId, clock_gettime};
 
+use crate::error::OrRaise;
+
 /// Taking the GIL can cost a whole switch interval of 5 ms, so signals are looked at only this often.
 const SIGNAL_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -45,4 +47,10 @@ pub fn released<T: Send>(py: Python<'_>, work: impl FnOnce() -> Result<T> + Send
     let result = py.detach(|| fork::busy(|| guarded(|| SIGNALS.clone().govern(work))));
     crate::release::run_pending(py);
     result
+}
+
+/// Raises if the run that has called back into Python should stop: on Ctrl-C, `net.cancel()`, or a plan's failure.
+#[pyfunction]
+pub fn check_interrupt() -> PyResult<()> {
+    interrupt::current().check().or_raise()
 }

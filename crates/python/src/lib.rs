@@ -57,6 +57,7 @@ mod _native {
         exchange::{from_numpy, inspect_memory, open_shared, peek, shared_location, strings},
         fork::pause_runs_at_fork,
         functions::{call_operator, concatenate, is_elementwise, set_recording, zeros},
+        gil::check_interrupt,
         graph::{
             backward_pass, clone_net, extract_predictor, inject_copies, operator_devices, operator_gradient,
             operators_between, plan_partial_clone, single_assignment,
@@ -97,7 +98,7 @@ mod _native {
     #[pymodule_init]
     fn initialize(module: &Bound<'_, PyModule>) -> PyResult<()> {
         crate::python_operator::register(crate::registry());
-        crate::collectives::register(crate::registry());
+        crate::collectives::install();
         crate::cuda::install();
         crate::dtype::add_all(module)?;
         crate::fork::pause_runs_at_fork(module.py())?;

@@ -1,4 +1,4 @@
-"""The kernels of the operators between processes and between GPUs. Each gets the operator's inputs and outputs."""
+"""The kernels of the operators between processes and between GPUs."""
 
 import os
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import demitasse
 from demitasse import Tensor, _ranks
 from demitasse._native import Endpoint
+from demitasse._waiting import missing_keys
 
 if TYPE_CHECKING:
     from demitasse._group import Group
@@ -35,15 +36,12 @@ def _store(blob: Endpoint) -> Any:
 
 
 def _await_keys(store: Any, keys: list[str]) -> None:
-    try:
-        store.wait(keys)
-    except RuntimeError as error:
-        raise RuntimeError(
-            f"not all of the keys {keys} came within {store.timeout.total_seconds():g} seconds"
-        ) from error
+    seconds = store.timeout.total_seconds()
+    if missing := missing_keys(store, keys, seconds):
+        raise RuntimeError(f"the keys {missing} did not come within {seconds:g} seconds")
 
 
-def store_set(inputs: _Blobs, _: _Blobs, key: str | None) -> None:
+def store_set(inputs: _Blobs, key: str | None) -> None:
     _store(inputs[0]).set(key or inputs[1].name, inputs[1].blob.serialize(inputs[1].name))
 
 
@@ -101,11 +99,11 @@ def clone_world(inputs: _Blobs, outputs: _Blobs) -> None:
     outputs[0].hold(_world(inputs[0]).clone())
 
 
-def destroy_world(inputs: _Blobs, _: _Blobs) -> None:
+def destroy_world(inputs: _Blobs) -> None:
     inputs[0].hold(None)
 
 
-def barrier(inputs: _Blobs, _: _Blobs) -> None:
+def barrier(inputs: _Blobs) -> None:
     _world(inputs[0]).agree("Barrier")
 
 
