@@ -74,7 +74,7 @@ def test_data_workers_lose_no_example_and_a_failure_reaches_the_net():
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("text", ["a\t1.5\nb\t-2", "a\t1.5\nb\t-2\n\n", "a\t1.5\r\nb\t-2\r\n\r\n"])
+@pytest.mark.parametrize("text", ["a\t1.5\nb\t-2", "a\t1.5\n\n \nb\t-2\n\n", "a\t1.5\r\nb\t-2\r\n\r\n"])
 def test_a_text_file_is_read_in_batches(tmp_path, text, encoding):
     (tmp_path / "rows").write_bytes(text.encode(encoding))
     types = [core.DataType.STRING, core.DataType.FLOAT]

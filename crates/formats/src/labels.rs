@@ -23,7 +23,12 @@ pub fn read_labels(path: &Path) -> Result<Labels> {
 }
 
 fn parse(text: &str, path: &Path) -> Result<Labels> {
-    let labels = if is_json(text) { parse_json(text, path)? } else { parse_lines(text, path)? };
+    let mut start = text.trim_start();
+    while start.starts_with("```") || start.starts_with("//") {
+        start = start.split_once('\n').unwrap_or_default().1.trim_start();
+    }
+    // JSON under a fence or a comment is thus refused by the JSON parser, and not taken for a label on each line.
+    let labels = if is_json(start) { parse_json(text, path)? } else { parse_lines(text, path)? };
     if labels.is_empty() { Err(Error::new(path, "it holds no labels")) } else { Ok(labels) }
 }
 
@@ -64,7 +69,7 @@ fn parse_lines(text: &str, path: &Path) -> Result<Labels> {
         let bare = line.trim_start_matches('{').trim_end_matches('}').trim();
         match Entry::parse(bare, number) {
             Some(entry) => entries.push(entry),
-            None if bare.is_empty() => {}
+            None if bare.trim_matches(Entry::SEPARATORS).is_empty() => {}
             None => unnumbered.push((number, line)),
         }
     }
@@ -97,7 +102,10 @@ impl<'a> Entry<'a> {
     const SEPARATORS: [char; 4] = [':', ',', ';', '\t'];
 
     fn parse(text: &'a str, line: usize) -> Option<Self> {
-        let (digits, rest) = text.split_at(text.find(|letter: char| !letter.is_ascii_digit())?);
+        let (digits, rest) = match text.strip_prefix('"') {
+            Some(quoted) => quoted.split_once('"')?,
+            None => text.split_at(text.find(|letter: char| !letter.is_ascii_digit())?),
+        };
         let (label, is_set_apart) = match rest.trim_start_matches(' ').strip_prefix(Self::SEPARATORS) {
             Some(label) => (label, !label.starts_with(|letter: char| letter.is_ascii_digit())),
             None => (rest.strip_prefix(char::is_whitespace)?, false),
@@ -158,6 +166,7 @@ mod tests {
             "n01440764\u{A0}tench, Tinca\nn01443537\tcafé",
             "1 café\n0 tench, Tinca",
             "0,\"tench, Tinca\"\n1,café",
+            "\"0\";\"tench, Tinca\"\n;\n\"1\";\"café\"",
             "{0: 'tench, Tinca',\n 1: \"café\"}",
             "{\n 0: 'tench, Tinca',\n 1: 'café',\n}",
             r#"["tench, Tinca", "café"]"#,
@@ -201,12 +210,13 @@ mod tests {
 
     #[test]
     fn what_is_ambiguous_is_an_error_that_names_the_cause() {
-        let cases: [(&[u8], &str); 7] = [
+        let cases: [(&[u8], &str); 8] = [
             (b"tea\ncaf\xE9\n", "line 2 is not UTF-8 text; save the file as UTF-8"),
             (&utf16("tea\ncoffee"), "save the file as UTF-8"),
             (b"1 cent\n2 cent\n5 cent\n10 cent", "may be indices or labels"),
             (b"id,name\n0,cat\n1,dog", "line 1, \"id,name\", has no index"),
             (b"0: cat\n1: dog\n1: eel", "line 3 repeats the index 1"),
+            (b"```json\n[\"tench\"]\n```", "not valid JSON"),
             (b"[\"tench\", ", "not valid JSON"),
             (b"\n<!DOCTYPE html>\n<html>", "a web page"),
         ];

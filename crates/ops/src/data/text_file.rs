@@ -24,6 +24,7 @@ struct Lines {
     file: File,
     pass: Decoded,
     passes_done: usize,
+    has_rows: bool,
     /// The number of the line that was returned last.
     line: usize,
     /// Blank lines are rows only if a full one follows. These have been read, as has that line, but not yet returned.
@@ -47,17 +48,31 @@ impl Lines {
     fn open(source: CreateTextFileReader) -> io::Result<Self> {
         let file = File::open(&source.filename)?;
         let pass = decoded(&file)?;
-        Ok(Self { source, file, pass, passes_done: 0, line: 0, blank_lines_ahead: 0, line_ahead: None })
+        Ok(Self {
+            source,
+            file,
+            pass,
+            passes_done: 0,
+            has_rows: false,
+            line: 0,
+            blank_lines_ahead: 0,
+            line_ahead: None,
+        })
     }
 
     fn next_row(&mut self) -> io::Result<Option<Vec<ByteString>>> {
         while self.passes_done < self.source.num_passes {
             if let Some(line) = self.next_line()? {
                 self.line += 1;
+                // Where a row has several fields, a line without a tab or any text cannot be one.
+                if self.source.field_types.len() > 1 && line.iter().all(|&byte| byte == b' ') {
+                    continue;
+                }
+                self.has_rows = true;
                 return Ok(Some(line.split(|&byte| byte == b'\t').map(Vec::from).collect()));
             }
             // If one pass finds no rows, neither will the others.
-            self.passes_done = if self.line == 0 { usize::MAX } else { self.passes_done + 1 };
+            self.passes_done = if self.has_rows { self.passes_done + 1 } else { usize::MAX };
             self.line = 0;
             self.file.rewind()?;
             self.pass = decoded(&self.file)?;
