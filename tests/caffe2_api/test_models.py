@@ -1,3 +1,4 @@
+import copy
 import json
 
 import hypothesis
@@ -102,3 +103,31 @@ def test_classic_nets_have_their_published_sizes(name, millions):
     shapes, _ = workspace.InferShapesAndTypes([model.param_init_net, model.net], given)
     assert shapes["pred"] == [2, 1000]
     assert round(sum(np.prod(shapes[str(param)]) for param in model.params) / 1e6) == millions
+
+
+def test_models_share_parameters_but_not_later_assignments():
+    first = ModelHelper("first")
+    second = ModelHelper("second", param_model=first)
+    brew.fc(second, "x", "y", 2, 2)
+    assert (first.params, first.weights, second.weights) == (["y_w", "y_b"], [], ["y_w"])
+    for other in (second, copy.copy(first)):
+        other.params = []
+        assert (other.GetParams(), first.GetParams()) == ([], ["y_w", "y_b"])
+
+
+def test_weight_decay_reaches_the_weights_that_have_gradients():
+    model = ModelHelper("decaying")
+    brew.fc(model, "x", "unused", 2, 2)
+    loss = brew.fc(model, "x", "y", 2, 2).SumElements([], "loss")
+    with pytest.raises(RuntimeError, match="AddGradientOperators"):
+        brew.add_weight_decay(model, 0.5)
+    model.AddGradientOperators([loss])
+    brew.add_weight_decay(model, 0.5)
+    parted = ModelHelper("parted")
+    parted.ConstructInitTrainNetfromNet(model.GetCompleteNet())
+    workspace.FeedBlob("x", np.ones((1, 2), np.float32))
+    workspace.RunNetOnce(parted.param_init_net)
+    workspace.FeedBlob("y_w", np.full((2, 2), 4, np.float32))
+    workspace.RunNetOnce(parted.net)
+    assert workspace.FetchBlob("y_w_grad").tolist() == [[3, 3], [3, 3]]
+    assert workspace.FetchBlob("y_b_grad").tolist() == [1, 1]

@@ -1,21 +1,23 @@
 """`ModelHelper`: a net, the net that initializes it, and its parameters."""
 
 import logging
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from caffe2.proto import caffe2_pb2
-from caffe2.python import core, scope
+from caffe2.python import core
 from caffe2.python._core.registry import REGISTERED_OPERATORS, require_operator
+from caffe2.python._parameters import ParameterTable, TableField, in_scope, tag_list
 from caffe2.python.helpers.db_input import db_input
-from caffe2.python.modeling.parameter_info import ParameterInfo, ParameterTags
-from caffe2.python.modeling.parameter_sharing import _normalize_namescope, parameter_sharing_context
+from caffe2.python.modeling.parameter_info import ParameterInfo
+from caffe2.python.modeling.parameter_sharing import parameter_sharing_context
 from caffe2.python.optimizer_context import OptimizerContext
 from demitasse import _native
 
 # Called directly on a model, these get no parameters made for them, which is easily overlooked.
 _OPERATORS_WITH_PARAMETERS = {"Conv", "ConvTranspose", "FC", "GroupNorm", "InstanceNorm", "SpatialBN"}
+_DEFAULT_ARG_SCOPE = {"order": "NCHW", "use_cudnn": True, "cudnn_exhaustive_search": False}
+# In a complete net, this ends the `debug_info` of each operator that came from the init net.
 _INIT_MARK = "/param_init_net"
 
 
@@ -24,6 +26,13 @@ class ModelHelper:
 
     With `param_model`, it shares that model's parameters and init net. Operators called on it go to `net`.
     """
+
+    params = TableField("trained")
+    weights = TableField("weights")
+    biases = TableField("biases")
+    param_to_grad = TableField("gradients")
+    _computed_params = TableField("computed")
+    _parameters_info = TableField("infos")
 
     def __init__(
         self,
@@ -35,20 +44,18 @@ class ModelHelper:
         arg_scope: Mapping[str, Any] | None = None,
     ) -> None:
         self.name = name or "model"
-        self.net = core.Net(self.name)
-        self.param_init_net: core.Net = param_model.param_init_net if param_model else core.Net(f"{self.name}_init")
-        self.params: list[Any] = param_model.params if param_model else []
-        self.param_to_grad: dict[Any, Any] = param_model.param_to_grad if param_model else {}
-        self._computed_params: list[Any] = param_model._computed_params if param_model else []
-        self._parameters_info: dict[Any, ParameterInfo] = param_model._parameters_info if param_model else {}
-        self.weights: list[Any] = []
-        self.biases: list[Any] = []
-        self._devices: list[int] = []
-        self.gradient_ops_added = False
         self.init_params = init_params
         self.allow_not_known_ops = allow_not_known_ops
         self.skip_sparse_optim = skip_sparse_optim
-        self._arg_scope = {"order": "NCHW", "use_cudnn": True, "cudnn_exhaustive_search": False, **(arg_scope or {})}
+        self._arg_scope = {**_DEFAULT_ARG_SCOPE, **(arg_scope or {})}
+
+        self.net = core.Net(self.name)
+        self.param_init_net: core.Net = param_model.param_init_net if param_model else core.Net(f"{self.name}_init")
+        self._table: ParameterTable = param_model._table.shared() if param_model else ParameterTable()
+
+        self.gradient_ops_added = False
+        # `data_parallel_model` fills this in.
+        self._devices: list[int] = []
 
     @property
     def arg_scope(self) -> dict[str, Any]:
@@ -90,49 +97,40 @@ class ModelHelper:
 
     def create_param(self, param_name: Any, shape: Sequence[int], initializer: Any, tags: Any = None) -> Any:
         """Creates a parameter, or returns the one of that name. A string is subject to scopes and to sharing."""
-        is_full_name = isinstance(param_name, core.BlobReference)
-        name = str(param_name) if is_full_name else parameter_sharing_context.get_parameter_name(param_name)
-        if (existing := self._parameters_info.get(name)) is not None:
-            fits = existing.shape is None or list(existing.shape) == list(shape)
-            assert fits, f'the parameter "{name}" has the shape {existing.shape}, but is wanted with {shape}'
-            return existing.blob
-        info = self._parameters_info[name] = initializer.create_param(
-            core.BlobReference(name), self.param_init_net, shape
-        )
-        info.optimizer = OptimizerContext.current()._choose([tags] if isinstance(tags, str) else tags or [])
-        self.AddParameter(info.blob, tags)
+        if isinstance(param_name, core.BlobReference):
+            name = str(param_name)
+        else:
+            name = parameter_sharing_context.get_parameter_name(param_name)
+        info = self._table.reuse(name, shape) or self._initialize(name, shape, initializer, tag_list(tags))
         return info.blob
+
+    def _initialize(self, name: str, shape: Sequence[int], initializer: Any, tags: list[str]) -> ParameterInfo:
+        info: ParameterInfo = initializer.create_param(core.BlobReference(name), self.param_init_net, shape)
+        info.optimizer = OptimizerContext.current()._choose(tags)
+        self._table.infos[name] = info
+        self.AddParameter(info.blob, tags)
+        return info
 
     def AddParameter(self, param: core.BlobReference, tags: Any = None) -> None:
         """Registers a blob that exists. `tags` is one or several of `ParameterTags`."""
-        assert isinstance(param, core.BlobReference), f"a parameter is a BlobReference, not {type(param).__name__}"
-        given = {tags} if isinstance(tags, str) else set(tags or [])
-        (self._computed_params if ParameterTags.COMPUTED_PARAM in given else self.params).append(param)
-        for tag, group in (ParameterTags.WEIGHT, self.weights), (ParameterTags.BIAS, self.biases):
-            if tag in given:
-                group.append(param)
+        self._table.add(param, tag_list(tags))
 
     def get_param_info(self, param: Any) -> ParameterInfo | None:
-        return self._parameters_info.get(param)
-
-    @staticmethod
-    def _within(params: Iterable[Any], namescope: str | None) -> list[Any]:
-        prefix = scope.CurrentNameScope() if namescope is None else _normalize_namescope(namescope)
-        return [param for param in params if str(param).startswith(prefix)]
+        return self._table.infos.get(param)
 
     def GetParams(self, namescope: str | None = None, top_scope: bool = False) -> list[Any]:
         """The trained parameters within a name scope, by default the current one."""
-        return self._within(self.params, namescope)
+        return in_scope(self._table.trained, namescope)
 
     def GetComputedParams(self, namescope: str | None = None) -> list[Any]:
         """The parameters that operators update themselves, such as running means."""
-        return self._within(self._computed_params, namescope)
+        return in_scope(self._table.computed, namescope)
 
     def GetAllParams(self, namescope: str | None = None) -> list[Any]:
-        return self.GetParams(namescope) + self.GetComputedParams(namescope)
+        return [*self.GetParams(namescope), *self.GetComputedParams(namescope)]
 
     def _Validate(self) -> list[str]:
-        return sorted(name for name, count in Counter(map(str, self.params)).items() if count > 1)
+        return self._table.repeated()
 
     def Validate(self) -> None:
         assert not self._Validate(), f"these parameters were added more than once: {self._Validate()}"
@@ -141,31 +139,32 @@ class ModelHelper:
 
     def AddGradientOperators(self, *args: Any, **kwargs: Any) -> dict[Any, Any]:
         """As for `Net`. It also fills `param_to_grad`."""
-        if self.gradient_ops_added:
-            raise RuntimeError(f'the model "{self.name}" has its gradient operators already')
+        self._expect_gradients(added=False)
         self.Validate()
         self.grad_map = self.net.AddGradientOperators(*args, **kwargs)
         self.gradient_ops_added = True
         self.param_to_grad = self.get_param_to_grad(self.params)
-        for param, gradient in self.param_to_grad.items():
-            self._parameters_info.setdefault(param, ParameterInfo(None, core.BlobReference(param))).grad = gradient
+        self._table.copy_gradients_to_infos()
         return self.grad_map
 
-    def _require_gradients(self) -> None:
-        if not self.gradient_ops_added:
+    def _expect_gradients(self, *, added: bool) -> None:
+        if self.gradient_ops_added and not added:
+            raise RuntimeError(f'the model "{self.name}" has its gradient operators already')
+        if added and not self.gradient_ops_added:
             raise RuntimeError(f'call AddGradientOperators on the model "{self.name}" first')
 
     def get_param_to_grad(self, params: Iterable[Any]) -> dict[Any, Any]:
         """The gradients of those parameters that have one."""
-        self._require_gradients()
+        self._expect_gradients(added=True)
         return {param: self.grad_map[param] for param in params if param in self.grad_map}
 
     def GetOptimizationParamInfo(self, params: Iterable[Any] | None = None) -> list[ParameterInfo]:
         """The parameters that an optimizer should update."""
-        self._require_gradients()
+        self._expect_gradients(added=True)
         gradients = self.get_param_to_grad(params) if params else self.param_to_grad
-        skipped = core.GradientSlice if self.skip_sparse_optim else ()
-        return [self._parameters_info[param] for param, grad in gradients.items() if not isinstance(grad, skipped)]
+        if self.skip_sparse_optim:
+            gradients = {param: grad for param, grad in gradients.items() if not isinstance(grad, core.GradientSlice)}
+        return [self._table.infos[param] for param in gradients]
 
     # Input
 
@@ -182,20 +181,29 @@ class ModelHelper:
 
     def GetCompleteNet(self) -> core.Net:
         """The init net followed by the main net, marked so that `ConstructInitTrainNetfromNet` can part them."""
-        complete = self.param_init_net.Clone(f"{self.name}_complete_net")
-        for operator in complete.Proto().op:
-            operator.debug_info += _INIT_MARK
-        if self.Proto().HasField("type"):
-            complete.Proto().type = self.Proto().type
-        return complete.AppendNet(self.net)
+        return _join(self.param_init_net, self.net, f"{self.name}_complete_net")
 
     def ConstructInitTrainNetfromNet(self, net: core.Net) -> None:
-        is_init = [operator.debug_info.endswith(_INIT_MARK) for operator in net.Proto().op]
-        parts = ([index for index, marked in enumerate(is_init) if marked == wanted] for wanted in (True, False))
-        self.param_init_net, self.net = (
-            net.Clone(f"{net}/generated_{kind}", op_id_mask=positions, update_external_list=True)
-            for kind, positions in zip(["param_init_net", "net"], parts, strict=True)
-        )
+        """Replaces both nets by the parts of a complete net."""
+        self.param_init_net = _part(net, "generated_param_init_net", is_init=True)
+        self.net = _part(net, "generated_net", is_init=False)
+
+
+def _join(init_net: core.Net, main_net: core.Net, name: str) -> core.Net:
+    whole = init_net.Clone(name).AppendNet(main_net)
+    definition = whole.Proto()
+    for position in range(len(init_net.Proto().op)):
+        definition.op[position].debug_info += _INIT_MARK
+    # The main net is the one that runs again and again, so the whole gets its executor.
+    if main_net.Proto().HasField("type"):
+        definition.type = main_net.Proto().type
+    return whole
+
+
+def _part(whole: core.Net, name: str, *, is_init: bool) -> core.Net:
+    operators = enumerate(whole.Proto().op)
+    positions = [position for position, operator in operators if operator.debug_info.endswith(_INIT_MARK) == is_init]
+    return whole.Clone(f"{whole}/{name}", op_id_mask=positions, update_external_list=True)
 
 
 def ExtractPredictorNet(
@@ -210,7 +218,8 @@ def ExtractPredictorNet(
 
     Operators that read one of `disabled_inputs` are left out, and `device` replaces every operator's device.
     """
-    inputs, outputs = list(map(str, input_blobs)), list(map(str, output_blobs))
+    inputs = list(map(str, input_blobs))
+    outputs = list(map(str, output_blobs))
     names = {str(old): str(new) for old, new in (renames or {}).items()}
     disabled = list(map(str, disabled_inputs or []))
     predictor = caffe2_pb2.NetDef.FromString(

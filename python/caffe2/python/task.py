@@ -1,10 +1,29 @@
-"""Tasks: steps with their setup, their outputs and the node that they run on."""
+"""Tasks: steps with their setup, their outputs and the node that they run on.
+
+These classes only describe the work. `_tasks.lowering` turns it into execution steps.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, Self
 
-from caffe2.python import context, core, schema
+from caffe2.python import context, core
 from caffe2.python._core.names import UniqueNames
+from caffe2.python._tasks import hooks, lowering
+from caffe2.python._tasks.outputs import TaskOutput, TaskOutputList
+
+__all__ = [
+    "Cluster",
+    "Node",
+    "SetupNets",
+    "Task",
+    "TaskGroup",
+    "TaskOutput",
+    "TaskOutputList",
+    "WorkspaceType",
+    "add_setup_steps",
+    "final_output",
+    "get_setup_nets",
+]
 
 
 class Cluster(context.DefaultManaged):
@@ -27,10 +46,11 @@ class Cluster(context.DefaultManaged):
 
 
 class Node(context.DefaultManaged):
-    """The place where the tasks made inside its `with` block run. A session decides what the name means."""
+    """The machine or process on which the tasks made in its `with` block run. A session decides what it means."""
 
     def __init__(self, node: Any = "local", **kwargs: Any) -> None:
-        self._name, self._kwargs = str(node), kwargs
+        self._name = str(node)
+        self._kwargs = kwargs
         Cluster.current().add_node(self)
 
     def kwargs(self) -> dict[str, Any]:
@@ -50,15 +70,16 @@ def _node_name(node: Any) -> str:
 class WorkspaceType:
     """Whether a task's new blobs go when it ends, or stay in the session's workspace."""
 
-    PRIVATE = "private"
-    GLOBAL = "global"
+    PRIVATE = lowering.PRIVATE
+    GLOBAL = lowering.GLOBAL
 
 
 class SetupNets:
     """Nets to run before and after a task. Attach it with `net.add_attribute(Task.TASK_SETUP, ...)`."""
 
     def __init__(self, init_nets: Any = None, exit_nets: Any = None) -> None:
-        self.init_nets, self.exit_nets = init_nets, exit_nets
+        self.init_nets = init_nets
+        self.exit_nets = exit_nets
 
     def setup(self, init_net: core.Net) -> Any:
         return self.init_nets
@@ -70,68 +91,16 @@ class SetupNets:
         return f"SetupNets(init_nets={self.init_nets}, exit_nets={self.exit_nets})"
 
 
-def _attributes(key: str, steps_or_nets: Iterable[Any]) -> list[Any]:
-    return [found for part in steps_or_nets for found in core.to_execution_step(part).get_all_attributes(key)]
-
-
 def get_setup_nets(key: str, steps_or_nets: Iterable[Any], target: Any) -> tuple[list[Any], list[Any]]:
-    """What to run before and after, by the `setup` and `exit` methods of the objects attached under `key`.
-
-    Each method either adds to the net that it gets, or returns nets or steps. An object is asked only once, and
-    only for its `_setup_target` if it names one.
-    """
-    shared = {"setup": core.Net(f"{key}/init"), "exit": core.Net(f"{key}/exit")}
-    returned: dict[str, list[Any]] = {"setup": [], "exit": []}
-    for attached in _attributes(key, steps_or_nets):
-        if getattr(attached, "_setup_used", False) or getattr(attached, "_setup_target", target) not in (None, target):
-            continue
-        attached._setup_used = True
-        for method, net in shared.items():
-            parts = getattr(attached, method)(net) if hasattr(attached, method) else None
-            returned[method] += parts if isinstance(parts, list | tuple) else [] if parts is None else [parts]
-    before, after = ([net] * bool(net.Proto().op) + returned[method] for method, net in shared.items())
-    return before, after
+    """What to run before and after, by the `setup` and `exit` methods of the objects attached under `key`."""
+    return hooks.claim(key, steps_or_nets, target)
 
 
 def add_setup_steps(
     step: core.ExecutionStep, init_nets: Sequence[Any], exit_nets: Sequence[Any], name: str
 ) -> core.ExecutionStep:
-    if not (init_nets or exit_nets):
-        return step
-    before, after = core.execution_step(f"{name}:init", [*init_nets]), core.execution_step(f"{name}:exit", [*exit_nets])
-    return core.execution_step(name, [before, step, after])
-
-
-class TaskOutput:
-    """A blob, a list of blobs or a record, whose values can be fetched once the task has run."""
-
-    def __init__(self, names: Any) -> None:
-        self._schema = names if isinstance(names, schema.Field) else None
-        self._is_single = not isinstance(names, schema.Field | list | tuple)
-        self.names = names.field_blobs() if self._schema is not None else [names] if self._is_single else names
-        self._values: Sequence[Any] | None = None
-        self._fetch: Callable[[Any], Any] | None = None
-
-    def set(self, values: Sequence[Any], _fetch_func: Callable[[Any], Any] | None = None) -> None:
-        assert len(values) == len(self.names), f"the output has {len(self.names)} blobs, but got {len(values)}"
-        self._values, self._fetch = values, _fetch_func
-
-    def _shaped(self, values: Sequence[Any]) -> Any:
-        if self._schema is not None:
-            return schema.from_blob_list(self._schema, values)
-        return values[0] if self._is_single else values
-
-    def get(self) -> Any:
-        """The session's handles to the values."""
-        assert self._values is not None, "the task has not run yet"
-        return self._shaped(self._values)
-
-    def fetch(self) -> Any:
-        assert self._values is not None and self._fetch is not None, "the task has not run yet"
-        return self._shaped(list(map(self._fetch, self._values)))
-
-    def __repr__(self) -> str:
-        return f"TaskOutput(names={self.names}, values={self._values})"
+    """A step that runs `step` between the given nets."""
+    return hooks.Bracket(list(init_nets), list(exit_nets)).around(step, name)
 
 
 def final_output(blob_or_record: Any) -> TaskOutput | None:
@@ -140,31 +109,21 @@ def final_output(blob_or_record: Any) -> TaskOutput | None:
     return task.add_output(blob_or_record) if task else None
 
 
-class TaskOutputList:
-    """Several outputs, as one flat list of blobs."""
-
-    def __init__(self, outputs: list[TaskOutput] | None = None) -> None:
-        self.outputs = outputs or []
-
-    def names(self) -> list[Any]:
-        return [name for output in self.outputs for name in output.names]
-
-    def set_values(self, values: Sequence[Any], _fetch_func: Callable[[Any], Any] | None = None) -> None:
-        assert len(values) == len(self.names()), f"the outputs have {len(self.names())} blobs, but got {len(values)}"
-        remaining = iter(values)
-        for output in self.outputs:
-            output.set([next(remaining) for _ in output.names], _fetch_func)
-
-    def __repr__(self) -> str:
-        return f"TaskOutputList(outputs={self.outputs})"
+def _common_workspace_type(first: str | None, second: str | None, subject: str) -> str | None:
+    """The type that satisfies two wishes, of which either may be absent."""
+    assert not (first and second) or first == second, f"{subject} cannot have a {first} workspace and a {second} one"
+    return first or second
 
 
 class Task(context.Managed):
-    """A step to run on one node, in `num_instances` threads. Give the step, or write it in a `with` block."""
+    """A step to run on one node, in `num_instances` threads. Give the step, or write it in a `with` block.
 
-    TASK_SETUP = "task_setup"
-    TASK_INSTANCE_SETUP = "task_instance_setup"
-    REPORT_STEP = "report_step"
+    A task can be edited until its step is asked for.
+    """
+
+    TASK_SETUP = hooks.TASK
+    TASK_INSTANCE_SETUP = hooks.INSTANCE
+    REPORT_STEP = lowering.REPORTER
 
     _global_names_used: ClassVar[UniqueNames] = UniqueNames()
 
@@ -180,23 +139,25 @@ class Task(context.Managed):
     ) -> None:
         self.node = _node_name(node)
         self.group = TaskGroup.current(group, required=False)
-        wanted = name or (step.Name() if isinstance(step, core.ExecutionStep) else "") or "task"
-        self.name = (self.group._task_names if self.group else Task._global_names_used).claim(f"{self.node}/{wanted}")
-        self._workspace_type, self._num_instances = workspace_type, num_instances
-        self._step = None if step is None else core.to_execution_step(step)
-        self._whole_step: core.ExecutionStep | None = None
+        if not name and isinstance(step, core.ExecutionStep):
+            name = step.Name()
+        names = self.group._task_names if self.group else Task._global_names_used
+        self.name = names.claim(f"{self.node}/{name or 'task'}")
+
+        self._workspace_type = workspace_type
+        self._instances = num_instances or 1
+        self._body = None if step is None else core.to_execution_step(step)
         self._outputs: list[TaskOutput] = []
-        self._already_used = False
-        if outputs is not None:
-            self.add_outputs(outputs)
+        self._lowered: core.ExecutionStep | None = None
+        self.add_outputs([] if outputs is None else outputs)
         if self.group:
             self.group.add(self)
 
     def __enter__(self) -> Self:
         from caffe2.python.net_builder import NetBuilder
 
-        assert self._step is None, f'the task "{self.name}" has its step already'
-        self._require_unused()
+        self._check_editable()
+        assert self._body is None, f'the task "{self.name}" has its step already'
         self._builder = NetBuilder(_fullname=self.name).__enter__()
         return super().__enter__()
 
@@ -206,23 +167,30 @@ class Task(context.Managed):
         if exception[0] is None:
             self.set_step(self._builder)
 
-    def _require_unused(self) -> None:
-        assert not self._already_used, f'the task "{self.name}" cannot be changed, since its step has been built'
+    def _check_editable(self) -> None:
+        assert self._lowered is None, f'the task "{self.name}" cannot be changed, since its step has been built'
+
+    def _want_workspace_type(self, wanted: str | None) -> None:
+        self._workspace_type = _common_workspace_type(self._workspace_type, wanted, f'the task "{self.name}"')
 
     def workspace_type(self) -> str | None:
         return self._workspace_type
 
     def set_step(self, step: Any) -> None:
-        self._require_unused()
-        self._step = core.to_execution_step(step)
+        self._check_editable()
+        self._body = core.to_execution_step(step)
 
     def add_output(self, output: Any) -> TaskOutput:
-        self._require_unused()
-        self._outputs.append(output if isinstance(output, TaskOutput) else TaskOutput(output))
-        return self._outputs[-1]
+        self._check_editable()
+        added = output if isinstance(output, TaskOutput) else TaskOutput(output)
+        self._outputs.append(added)
+        return added
 
     def add_outputs(self, outputs: Any) -> Any:
-        return list(map(self.add_output, outputs)) if isinstance(outputs, list | tuple) else self.add_output(outputs)
+        """Adds each of a list as an output of its own."""
+        if isinstance(outputs, list | tuple):
+            return [self.add_output(output) for output in outputs]
+        return self.add_output(outputs)
 
     def outputs(self) -> list[TaskOutput]:
         return self._outputs
@@ -231,73 +199,58 @@ class Task(context.Managed):
         return TaskOutputList(self._outputs)
 
     def get_step(self) -> core.ExecutionStep:
-        """The step with all its setup and reporting. The task cannot be changed afterwards."""
-        if self._whole_step is None:
-            self._whole_step = core.execution_step(self.name, []) if self._step is None else self._build(self._step)
-            self._already_used = True
-        return self._whole_step
-
-    def _build(self, body: core.ExecutionStep) -> core.ExecutionStep:
-        reporters = [step for step in body.get_all_attributes(Task.REPORT_STEP) if not step._is_used]
-        for reporter in reporters:
-            reporter.RunEveryMillis(reporter.Proto().run_every_ms or 1000)
-        task_init, task_exit = get_setup_nets(Task.TASK_SETUP, [body, *reporters], self)
-        instance_init, instance_exit = get_setup_nets(Task.TASK_INSTANCE_SETUP, [body, *reporters], self)
-        if not self._outputs:
-            # A remote session learns that a task has ended by waiting for its outputs.
-            marker = core.Net(f"{self.name}:output")
-            self.add_output(marker.ConstantFill([], 1, dtype=core.DataType.INT32, value=0))
-            task_exit.append(marker)
-
-        step = core.execution_step(f"{self.name}:body", [*reporters, body]) if reporters else body
-        step = add_setup_steps(step, instance_init, instance_exit, f"{self.name}:instance")
-        if (self._num_instances or 1) > 1:
-            instance = core.execution_step(f"{self.name}:isolated", step, create_workspace=True)
-            step = core.execution_step(f"{self.name}:parallel", instance, num_concurrent_instances=self._num_instances)
-        return add_setup_steps(step, task_init, task_exit, self.name)
+        """The step with all its setup and reporting."""
+        if self._lowered is not None:
+            return self._lowered
+        if self._body is None:
+            self._lowered = core.execution_step(self.name, [])
+        else:
+            self._lowered = lowering.lower_task(self, self._body, self._instances)
+        return self._lowered
 
     def __repr__(self) -> str:
         return f"Task(name={self.name}, node={self.node}, outputs={self._outputs})"
 
 
-def _in_its_workspace(task: Task) -> core.ExecutionStep:
-    is_private = task.workspace_type() != WorkspaceType.GLOBAL
-    return core.execution_step(f"{task.name}:workspace", task.get_step(), create_workspace=is_private)
-
-
 class TaskGroup(context.Managed):
-    """Tasks that run at the same time. Those made inside its `with` block join it."""
+    """Tasks that run at the same time. Those made inside its `with` block join it, until its tasks are asked for."""
 
-    LOCAL_SETUP = "local_setup"
+    LOCAL_SETUP = hooks.NODE
 
     def __init__(self, workspace_type: str | None = None) -> None:
         self._workspace_type = workspace_type
-        self._tasks: list[Task] = []
+        # An ordered set.
+        self._members: dict[Task, None] = {}
         self._task_names = UniqueNames()
+        self._already_used = False
         self._reporters: list[tuple[str, core.ExecutionStep]] = []
         self._report_nets: dict[str, core.Net] = {}
         self._remote_nets: list[core.Net] = []
-        self._merged: tuple[dict[str, str], TaskGroup] | None = None
-        self._already_used = False
+        # Lowering claims the hooks, so it can be done for only one assignment of nodes.
+        self._assignment: dict[str, str] = {}
+        self._lowered: TaskGroup | None = None
 
     def add(self, task: Task) -> None:
         assert not self._already_used, "no task can join a group whose tasks have been asked for"
-        types = {self._workspace_type, task._workspace_type} - {None}
-        assert len(types) <= 1, f'the task "{task.name}" wants another workspace type than its group'
-        task._workspace_type = task._workspace_type or self._workspace_type
-        self._workspace_type = task._workspace_type
-        if all(task is not member for member in self._tasks):
-            self._tasks.append(task)
+        task._want_workspace_type(self._workspace_type)
+        self._workspace_type = task.workspace_type()
+        self._members[task] = None
+
+    def _offer_workspace_type(self, offered: str | None) -> None:
+        """Gives a session's choice to the tasks that have made none."""
+        _common_workspace_type(self._workspace_type, offered, "the group")
+        for task in self.tasks():
+            task._want_workspace_type(offered)
 
     def tasks(self) -> list[Task]:
         self._already_used = True
-        return self._tasks
+        return list(self._members)
 
     def num_registered_tasks(self) -> int:
-        return len(self._tasks)
+        return len(self._members)
 
     def used_nodes(self) -> list[str]:
-        return list(dict.fromkeys(task.node for task in self._tasks))
+        return list(dict.fromkeys(task.node for task in self._members))
 
     def workspace_type(self) -> str | None:
         return self._workspace_type
@@ -310,43 +263,51 @@ class TaskGroup(context.Managed):
 
     def report_step(self, step: Any = None, node: Any = None, interval_ms: int = 1000) -> None:
         """Runs a step periodically while the node's tasks run, and once at their end."""
-        step = core.to_execution_step(step)
-        step.RunEveryMillis(interval_ms)
-        self._reporters.append((_node_name(node), step))
+        reporter = core.to_execution_step(step)
+        reporter.RunEveryMillis(interval_ms)
+        self._reporters.append((_node_name(node), reporter))
 
     def report_net(self, net: core.Net | None = None, node: Any = None, report_interval: int = 5) -> core.Net:
         """The node's one report net, which runs every `report_interval` seconds."""
         name = _node_name(node)
-        assert net is None or name not in self._report_nets, f'the node "{name}" has a report net already'
-        if name not in self._report_nets:
+        if name in self._report_nets:
+            assert net is None, f'the node "{name}" has a report net already'
+        else:
             self._report_nets[name] = net or core.Net(f"{name}/reporter")
             self.report_step(self._report_nets[name], name, report_interval * 1000)
         return self._report_nets[name]
 
+    def _workloads(self, assignment: dict[str, str]) -> list[lowering.Workload]:
+        """Deals the tasks and reporters out to the nodes. A reporter on a node without tasks does not run."""
+        workloads = {node: lowering.Workload(node) for node in assignment.values()}
+        for task in self._members:
+            workloads[assignment[task.node]].tasks.append(task)
+        for node, reporter in self._reporters:
+            if node in assignment:
+                workloads[assignment[node]].reporters.append(reporter)
+        return list(workloads.values())
+
     def tasks_by_node(self, node_remap: Callable[[str], str] | None = None) -> "TaskGroup":
         """A group with one task for each node, after renaming the nodes with `node_remap`."""
-        nodes = {node: node_remap(node) if node_remap else node for node in self.used_nodes()}
-        if self._merged is None:
-            merged = TaskGroup()
-            for node in dict.fromkeys(nodes.values()):
-                tasks = [task for task in self.tasks() if nodes[task.node] == node]
-                reporters = [step for place, step in self._reporters if nodes.get(place) == node]
-                steps = [*reporters, *map(_in_its_workspace, tasks)]
-                before, after = get_setup_nets(TaskGroup.LOCAL_SETUP, steps, self)
-                body = core.execution_step(f"{node}:body", steps, concurrent_substeps=True)
-                outputs = [output for task in tasks for output in task.outputs()]
-                is_global = any(task.workspace_type() == WorkspaceType.GLOBAL for task in tasks)
-                kind = WorkspaceType.GLOBAL if is_global else WorkspaceType.PRIVATE
-                Task(add_setup_steps(body, before, after, node), outputs, kind, merged, node, "grouped_by_node")
-            self._merged = nodes, merged
-        assert self._merged[0] == nodes, "the group was merged already, with other names for its nodes"
-        return self._merged[1]
+        assignment = {node: node_remap(node) if node_remap else node for node in self.used_nodes()}
+        if self._lowered is not None:
+            assert assignment == self._assignment, "the group was merged already, with other names for its nodes"
+            return self._lowered
+        self._already_used = True
+        merged = TaskGroup()
+        for workload in self._workloads(assignment):
+            step = workload.lower(self)
+            Task(step, workload.outputs(), workload.workspace_type(), merged, workload.node, "grouped_by_node")
+        self._assignment = assignment
+        self._lowered = merged
+        return merged
 
     def to_task(self, node: Any = None) -> Task:
         """All tasks as one, on one node."""
         name = _node_name(node)
-        tasks = self.tasks_by_node(lambda _: name).tasks()
-        return tasks[0] if tasks else Task(group=TaskGroup())
+        merged = self.tasks_by_node(lambda _: name).tasks()
+        return merged[0] if merged else Task(group=TaskGroup())
 
     def __repr__(self) -> str:
-        return f"TaskGroup(tasks={self._tasks}, workspace_type={self._workspace_type}, remote_nets={self._remote_nets})"
+        tasks = list(self._members)
+        return f"TaskGroup(tasks={tasks}, workspace_type={self._workspace_type}, remote_nets={self._remote_nets})"

@@ -1,7 +1,7 @@
 """Plans, which run nets in loops, in sequence and side by side."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 from caffe2.proto import caffe2_pb2
 from caffe2.python._core.blob import BlobReference, ScopedName
@@ -9,12 +9,21 @@ from caffe2.python._core.names import UniqueNames
 from caffe2.python._core.net import Net, get_net_name
 
 
-def _remember(nets: dict[str, Net], net: Net) -> bool:
-    """Adds a net under its name, and says whether it is new."""
-    known = nets.get(net.Name())
-    assert known is None or known is net, f'two different nets are both named "{net}"'
-    nets[net.Name()] = net
-    return known is None
+class _NetsByName(dict[str, Net]):
+    """The nets of a step or a plan. Protos refer to a net by its name, so no two may share one."""
+
+    def add_all(self, nets: Iterable[Net]) -> list[Net]:
+        """Returns those that were not here yet."""
+        added = []
+        for net in nets:
+            if net.Name() not in self:
+                self[net.Name()] = net
+                added.append(net)
+            assert self[net.Name()] is net, f'two different nets are both named "{net}"'
+        return added
+
+    def attributes(self, name: str) -> list[Any]:
+        return [attribute for net in self.values() for attribute in net.get_attributes(name)]
 
 
 class ExecutionStep:
@@ -24,12 +33,11 @@ class ExecutionStep:
 
     def __init__(self, name: str, nets: Any = None, num_iter: int | None = None) -> None:
         self._step = caffe2_pb2.ExecutionStep(name=name or ExecutionStep._step_names_used.claim("step"))
-        self._nets: dict[str, Net] = {}
+        self._nets = _NetsByName()
         self._substeps: list[Any] = []
         self._is_used = False
-        for net in [nets] if isinstance(nets, Net) else nets or []:
-            if _remember(self._nets, net):
-                self._step.network.append(net.Name())
+        for net in self._nets.add_all([nets] if isinstance(nets, Net) else nets or []):
+            self._step.network.append(net.Name())
         if num_iter is not None:
             self.SetIter(num_iter)
 
@@ -59,7 +67,7 @@ class ExecutionStep:
         return self._nets[name]
 
     def get_all_attributes(self, name: str) -> list[Any]:
-        return [attribute for net in self._nets.values() for attribute in net.get_attributes(name)]
+        return self._nets.attributes(name)
 
     def _editable(self) -> caffe2_pb2.ExecutionStep:
         assert not self._is_used, f'step "{self}" cannot be changed, since a step or a plan holds a copy of it'
@@ -92,33 +100,45 @@ class ExecutionStep:
         self._editable().MergeFrom(
             caffe2_pb2.ExecutionStep(report_net=get_net_name(report_net), report_interval=report_interval)
         )
-        _remember(self._nets, report_net)
+        self._nets.add_all([report_net])
 
     def SetConcurrentSubsteps(self, concurrent_substeps: bool) -> None:
         assert not self.HasNets(), f'step "{self}" has nets, and only substeps can run concurrently'
         self._editable().concurrent_substeps = concurrent_substeps
 
-    def AddSubstep(self, substep: Any) -> Self:
+    def _children(self, field: Literal["network", "substep"]) -> Any:
+        """The proto's list of nets or of substeps, to add to. A step can fill only one of the two."""
         step = self._editable()
-        assert not self.HasNets(), f'step "{self}" has nets, so it cannot have substeps too'
-        proto = substep
-        if isinstance(substep, ExecutionStep):
-            substep._is_used = True
-            if not (substep.HasNets() or substep.HasSubsteps()):
-                return self
-            for net in substep.Nets():
-                _remember(self._nets, net)
+        other = step.substep if field == "network" else step.network
+        assert not other, f'step "{self}" cannot have both nets and substeps'
+        return getattr(step, field)
+
+    def _copy_into(self, steps: Any) -> bool:
+        """Appends the proto to a parent's or a plan's steps, unless there is nothing to run. Returns whether it did.
+
+        Later changes would not reach the copy, so none is allowed from now on.
+        """
+        self._is_used = True
+        has_work = self.HasNets() or self.HasSubsteps()
+        if has_work:
+            steps.append(self._step)
+        return has_work
+
+    def AddSubstep(self, substep: Any) -> Self:
+        """Adds an `ExecutionStep`, or a bare proto whose nets the plan or the workspace has already."""
+        children = self._children("substep")
+        if not isinstance(substep, ExecutionStep):
+            children.append(substep)
+        elif substep._copy_into(children):
             self._substeps.append(substep)
-            proto = substep.Proto()
-        step.substep.append(proto)
+            self._nets.add_all(substep.Nets())
         return self
 
     def AddNet(self, net: Net) -> Self:
-        step = self._editable()
-        assert not self.HasSubsteps(), f'step "{self}" has substeps, so it cannot have nets too'
         assert isinstance(net, Net), f"wanted a Net, but got {type(net).__name__}"
-        _remember(self._nets, net)
-        step.network.append(net.Name())
+        children = self._children("network")
+        self._nets.add_all([net])
+        children.append(net.Name())
         return self
 
     @classmethod
@@ -168,7 +188,7 @@ class Plan:
         if not isinstance(name_or_step, str | ExecutionStep):
             raise ValueError(f"a Plan is made from a name or an ExecutionStep, not {type(name_or_step).__name__}")
         self._plan = caffe2_pb2.PlanDef(name=str(name_or_step))
-        self._nets: dict[str, Net] = {}
+        self._nets = _NetsByName()
         self._steps: list[ExecutionStep] = []
         if isinstance(name_or_step, ExecutionStep):
             self.AddStep(name_or_step)
@@ -186,16 +206,14 @@ class Plan:
         return self._steps
 
     def get_all_attributes(self, name: str) -> list[Any]:
-        return [attribute for net in self._nets.values() for attribute in net.get_attributes(name)]
+        return self._nets.attributes(name)
 
     def AddNets(self, nets: Iterable[Net]) -> None:
-        self._plan.network.extend([net.Proto() for net in nets if _remember(self._nets, net)])
+        self._plan.network.extend([net.Proto() for net in self._nets.add_all(nets)])
 
     def AddStep(self, step: ExecutionStep) -> None:
         assert isinstance(step, ExecutionStep), f"wanted an ExecutionStep, but got {type(step).__name__}"
-        step._is_used = True
-        if step.HasNets() or step.HasSubsteps():
-            self._plan.execution_step.append(step.Proto())
+        if step._copy_into(self._plan.execution_step):
             self._steps.append(step)
             self.AddNets(step._nets[name] for name in _nets_in_order(step.Proto()) if name in step._nets)
 
