@@ -7,8 +7,8 @@ use demitasse_runtime::{Error, Grad, Operator, OperatorDef, Result, Source, Valu
 use demitasse_tensor::{Tensor, device, sharing};
 use smallvec::SmallVec;
 
-use crate::Variable;
 use crate::tape::{Edge, Node, Saved};
+use crate::{Variable, aliasing};
 
 /// An operator with its arguments parsed.
 #[derive(Clone)]
@@ -77,7 +77,7 @@ impl Function {
         if edges.iter().all(Option::is_none) {
             return Variable::new(output);
         }
-        let output = sharing::adopt(output)?;
+        let output = aliasing::adopt(output)?;
         let values = inputs.iter().map(|input| input.values()).chain([output.clone()]);
         let saved = values.map(|tensor| Saved::new(tensor.into())).collect::<Result<_>>()?;
         Variable::computed(output, Some(Node::new(self, edges.into_vec(), saved).output(0)))
@@ -149,7 +149,7 @@ pub fn call(mut definition: OperatorDef, inputs: &[Argument], output_count: Opti
 
     let function = Function::new(definition)?;
     let adopt = |value| match value {
-        Value::Tensor(tensor) => Ok(sharing::adopt(tensor)?.into()),
+        Value::Tensor(tensor) => Ok(aliasing::adopt(tensor)?.into()),
         other => Ok::<_, Error>(other),
     };
     let outputs = function.evaluate(&values)?.into_iter().map(adopt).collect::<Result<Vec<_>>>()?;

@@ -3,6 +3,7 @@
 //! There are no kernels and no derivatives here. Arithmetic runs the operators that nets run, and the tape asks their
 //! declarations for gradients. Even a view is recorded as the operator that would have copied the same elements.
 
+mod aliasing;
 mod arithmetic;
 mod function;
 mod promotion;

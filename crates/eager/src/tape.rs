@@ -9,9 +9,9 @@ use demitasse_runtime::{Error, Grad, OperatorDef, Result, Value, ensure, interru
 use demitasse_tensor::{Tensor, sharing};
 use parking_lot::Mutex;
 
-use crate::Variable;
 use crate::function::{Function, cached, define};
 use crate::promotion::working_type;
+use crate::{Variable, aliasing};
 
 thread_local! {
     static RECORDING: Cell<bool> = const { Cell::new(true) };
@@ -274,7 +274,7 @@ impl Variable {
         let (values, _turn) = (self.values(), self.turn_to_accumulate());
         grad.reshape(values.shape())?;
         match self.grad().map(|sum| sum.values()) {
-            Some(sum) => Ok(sharing::assign(&sum, &add(&sum, &grad)?.cast(sum.dtype())?)?),
+            Some(sum) => aliasing::assign(&sum, &add(&sum, &grad)?.cast(sum.dtype())?),
             None if grad.dtype() == values.dtype() => self.set_grad(Some(Self::new(grad)?)),
             None => self.set_grad(Some(Self::new(grad.cast(values.dtype())?)?)),
         }

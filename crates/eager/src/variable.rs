@@ -8,6 +8,7 @@ use demitasse_tensor::device::Place;
 use demitasse_tensor::{DType, Tensor, sharing};
 use parking_lot::{Mutex, MutexGuard};
 
+use crate::aliasing;
 use crate::tape::{self, Edge, Output};
 
 /// A tensor with an identity and a history. Clones are the same variable, and its views see each other's writes.
@@ -42,7 +43,7 @@ impl Variable {
     /// A constant. It shares the tensor's memory if that is foreign or an alias, and otherwise owns its values.
     #[inline]
     pub fn new(values: Tensor) -> Result<Self> {
-        Ok(Self::assemble(sharing::adopt(values)?, None, None))
+        Ok(Self::assemble(aliasing::adopt(values)?, None, None))
     }
 
     #[inline]
@@ -57,7 +58,7 @@ impl Variable {
     }
 
     pub(crate) fn computed(values: Tensor, origin: Option<Output>) -> Result<Self> {
-        Ok(Self::assemble(sharing::adopt(values)?, origin, None))
+        Ok(Self::assemble(aliasing::adopt(values)?, origin, None))
     }
 
     pub(crate) fn view_with(&self, values: Tensor, origin: Option<Output>) -> Self {
@@ -65,7 +66,7 @@ impl Variable {
         Self::assemble(values, origin, Some(base))
     }
 
-    /// A view of the values.
+    /// A view of the values. It is an alias, so a slice of it must not be held across a write to the variable.
     #[inline]
     pub fn values(&self) -> Tensor {
         let values = self.0.state.lock().values.clone();
@@ -198,7 +199,7 @@ impl Variable {
     /// Moves the memory to where other processes can map it. All views follow; other frameworks keep the old memory.
     #[cfg(unix)]
     pub fn share_memory(&self) -> Result<()> {
-        demitasse_tensor::shared_memory::relocate(&self.values())?;
+        aliasing::move_to_shared_memory(&self.values())?;
         drop(self.values());
         Ok(())
     }

@@ -8,7 +8,7 @@ use demitasse_tensor::{DType, Tensor, by_size, sharing};
 
 use crate::promotion::kind;
 use crate::tape::is_recording;
-use crate::{Binary, Index, Operand, Variable};
+use crate::{Binary, Index, Operand, Variable, aliasing};
 
 impl Variable {
     /// Whether a write of `source` must go on the tape. Fails if it cannot be made at all.
@@ -41,7 +41,7 @@ impl Variable {
     }
 
     fn overwrite(&self, result: &Self) -> Result<()> {
-        sharing::assign(&self.values(), &result.values())?;
+        aliasing::assign(&self.values(), &result.values())?;
         if result.requires_grad() && is_recording() {
             self.continue_from(result);
         }
@@ -67,7 +67,7 @@ impl Variable {
     pub fn assign(&self, indices: &[Index], source: &Operand) -> Result<()> {
         let target = self.detach().index(indices)?.values();
         match (self.records_write(source)?, indices) {
-            (false, _) => Ok(sharing::assign(&target, &self.fitted(source, target.shape())?.values())?),
+            (false, _) => aliasing::assign(&target, &self.fitted(source, target.shape())?.values()),
             (true, _) => self.put(&self.positions_of(indices)?, source),
         }
     }
@@ -94,7 +94,7 @@ impl Variable {
             positions.iter().zip(source.bits::<T>()?).for_each(|(&position, new)| slots[position as usize].clone_from(new));
         });
         if !values.is_contiguous() {
-            sharing::assign(&values, &target)?;
+            aliasing::assign(&values, &target)?;
         }
         Ok(())
     }

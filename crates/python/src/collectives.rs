@@ -1,4 +1,5 @@
 //! The collectives' transport, which hands each operator to `caffe2.python._collectives` and so to `torch.distributed`.
+#![allow(unsafe_code)]
 
 use std::sync::Arc;
 
@@ -44,7 +45,9 @@ impl Endpoint {
         let alias = || {
             let mut value = self.0.blob.write();
             value.tensor(&self.0.name)?;
-            Variable::new(sharing::alias(value.make_tensor())?)
+            // SAFETY: only Python programs hold this alias, and they share memory by NumPy's rules. Each kernel keeps
+            // its inputs and outputs apart.
+            Variable::new(unsafe { sharing::alias(value.make_tensor()) }?)
         };
         released(py, alias).map(Tensor::from).or_raise()
     }

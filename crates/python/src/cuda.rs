@@ -1,4 +1,5 @@
 //! GPUs, by way of PyTorch. What needs its API is in `demitasse._cuda`.
+#![allow(unsafe_code)]
 
 use demitasse_graph::{Lowered, Terminal};
 use demitasse_runtime::device::{Engine, Function, Outcome};
@@ -51,7 +52,8 @@ fn describe<'py>(py: Python<'py>, values: &Values) -> PyResult<Bound<'py, PyAny>
             (storage, values.dtype().name(), values.storage_offset(), values.shape(), values.strides().to_vec())
                 .into_bound_py_any(py)
         }
-        None => crate::dlpack::export(py, sharing::lend(values), false, None),
+        // SAFETY: the alias goes to PyTorch for one call, during which Rust takes no slice of the tensor.
+        None => crate::dlpack::export(py, unsafe { sharing::lend(values) }, false, None),
     }
 }
 
@@ -103,7 +105,8 @@ impl Accelerator for Torch {
         // PyTorch has no negative strides.
         let source = if source.place().is_none() { source.contiguous()? } else { source.clone() };
         if target.place().is_none() && !target.is_contiguous() {
-            return sharing::assign(target, &source.to(None)?.cast(target.dtype())?);
+            // SAFETY: whoever asks for a copy into `target` has it to itself, and holds no slice of it.
+            return unsafe { sharing::assign(target, &source.to(None)?.cast(target.dtype())?) };
         }
         on_device(|adapter| {
             adapter.call_method1("copy", (describe(adapter.py(), target)?, describe(adapter.py(), &source)?)).map(drop)

@@ -104,6 +104,7 @@ pub fn open_shared(
     let ((descriptor, start, bytes), (shape, strides, offset)) = (location, layout);
     // SAFETY: the caller keeps the descriptor open during this call.
     let file = File::from(unsafe { BorrowedFd::borrow_raw(descriptor) }.try_clone_to_owned()?);
-    let storage = shared_memory::open(file, start, bytes, dtype.0).or_raise()?;
+    // SAFETY: the tensor becomes a variable, and processes that share it take turns, as the manual says.
+    let storage = unsafe { shared_memory::open(file, start, bytes, dtype.0) }.or_raise()?;
     Tensor::holding(storage.as_strided(&shape, &strides, offset).or_raise()?)
 }

@@ -1,4 +1,5 @@
 //! `TensorCPU`: the tensor in a blob, to be read and written where it lies.
+#![allow(unsafe_code)]
 
 use demitasse_runtime::{Blob, Error, Result, data_type};
 use demitasse_tensor::{DType, Tensor, element_count, sharing};
@@ -40,9 +41,11 @@ impl TensorView {
     #[getter]
     fn data<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyUntypedArray>> {
         let export = |tensor: &mut Tensor| {
-            Ok((has_numpy_type(tensor.dtype()) && tensor.place().is_none())
-                .then(|| sharing::export(tensor))
-                .transpose()?)
+            if !has_numpy_type(tensor.dtype()) || tensor.place().is_some() {
+                return Ok(None);
+            }
+            // SAFETY: the alias goes to a NumPy array, and Rust takes no slice of it.
+            Ok(Some(unsafe { sharing::export(tensor) }?))
         };
         match self.change(py, export)? {
             Some(exported) => array_on_tensor(py, exported),

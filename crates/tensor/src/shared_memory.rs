@@ -141,7 +141,10 @@ pub fn location(tensor: &Tensor) -> Option<Location> {
 }
 
 /// Moves the tensor's whole storage to shared memory, where [`sharing::moved`] then finds it for each view.
-pub fn relocate(tensor: &Tensor) -> Result<()> {
+///
+/// # Safety
+/// The tensors on shared memory are aliases, so the caller keeps [the aliasing rule](sharing#the-aliasing-rule).
+pub unsafe fn relocate(tensor: &Tensor) -> Result<()> {
     tensor.require_host()?;
     if tensor.dtype == DType::String {
         return Err(TensorError::View("strings cannot lie in shared memory".into()));
@@ -163,7 +166,10 @@ pub fn relocate(tensor: &Tensor) -> Result<()> {
 }
 
 /// All of the storage that another process found at a [`Location`] in `file`, as a vector.
-pub fn open(file: File, start: usize, bytes: usize, dtype: DType) -> Result<Tensor> {
+///
+/// # Safety
+/// The tensors on shared memory are aliases, so the caller keeps [the aliasing rule](sharing#the-aliasing-rule).
+pub unsafe fn open(file: File, start: usize, bytes: usize, dtype: DType) -> Result<Tensor> {
     if dtype == DType::String {
         return Err(TensorError::View("strings cannot lie in shared memory".into()));
     }

@@ -1,8 +1,17 @@
 //! Memory that more than one tensor or framework writes.
 //!
-//! These are functions, not methods, because they are for the runtime alone: an alias suspends copy-on-write, and
-//! whoever holds one must not borrow overlapping views for writing and reading at once. The executor checks
-//! [`overlap`] before each operator. Between threads, aliases race as NumPy's views do.
+//! These are functions, not methods, because they are for the runtime alone.
+//!
+//! # The aliasing rule
+//!
+//! An ordinary tensor is copied before a write if any other tensor views its memory, so Rust's borrows hold. An *alias*
+//! is written where it lies, and so are its clones and views. The borrow checker cannot see that two of them overlap.
+//! Each function that makes an alias, or writes through a shared reference, is therefore `unsafe`, and its caller
+//! promises this of every tensor on that memory: **while one is being written, or lends a mutable slice, no other is
+//! read or written in the same bytes.**
+//!
+//! The executor keeps the rule within an operator, by checking [`overlap`] and copying inputs. It cannot keep it between
+//! threads that use different aliases of one memory at once. There the program must take turns, as with NumPy's views.
 #![allow(unsafe_code)]
 
 use std::any::Any;
@@ -37,7 +46,10 @@ pub fn version(tensor: &Tensor) -> Option<Version> {
 /// A second tensor on the same memory: from now on a write to either, or to their views, shows in both.
 ///
 /// Clones made earlier keep their values. Strings and read-only memory are never aliased, only cloned.
-pub fn alias(tensor: &mut Tensor) -> Result<Tensor> {
+///
+/// # Safety
+/// The caller keeps [the aliasing rule](self#the-aliasing-rule) for this memory.
+pub unsafe fn alias(tensor: &mut Tensor) -> Result<Tensor> {
     share_writes(tensor).map(|()| tensor.clone())
 }
 
@@ -57,7 +69,10 @@ pub fn for_writing(tensor: &mut Tensor) -> Result<Tensor> {
 }
 
 /// A view of the host's memory that can be exported for one call, without the tensor itself counting as exposed.
-pub fn lend(tensor: &Tensor) -> Tensor {
+///
+/// # Safety
+/// The caller keeps [the aliasing rule](self#the-aliasing-rule) for this memory.
+pub unsafe fn lend(tensor: &Tensor) -> Tensor {
     let mut storage = Storage::foreign(tensor.storage.data, tensor.storage.bytes, true, Box::new(tensor.clone()));
     storage.gpu = tensor.place();
     Tensor { storage: Arc::new(storage), ..tensor.clone() }
@@ -82,14 +97,18 @@ pub fn snapshot(tensor: &Tensor) -> Result<Tensor> {
 /// Hands the memory to other code, which may write it for as long as the returned tensor lives.
 ///
 /// Read-only memory is copied first.
-pub fn export(tensor: &mut Tensor) -> Result<Tensor> {
+///
+/// # Safety
+/// The caller keeps [the aliasing rule](self#the-aliasing-rule) for this memory.
+pub unsafe fn export(tensor: &mut Tensor) -> Result<Tensor> {
     if tensor.dtype == DType::String {
         return Err(TensorError::View("strings cannot be shared with other frameworks".into()));
     }
     if tensor.storage.read_only {
         *tensor = tensor.deep_copy()?;
     }
-    let held = alias(tensor)?;
+    share_writes(tensor)?;
+    let held = tensor.clone();
     expose(&held);
     Ok(held)
 }
@@ -107,8 +126,11 @@ pub fn address(tensor: &Tensor) -> *mut u8 {
 }
 
 /// Makes the tensor one whose views all see each other's writes. Memory that clones rely on is copied first.
+///
+/// # Safety
+/// The caller keeps [the aliasing rule](self#the-aliasing-rule) for this memory.
 #[inline]
-pub fn adopt(mut tensor: Tensor) -> Result<Tensor> {
+pub unsafe fn adopt(mut tensor: Tensor) -> Result<Tensor> {
     share_writes(&mut tensor).map(|()| tensor)
 }
 
@@ -167,13 +189,17 @@ fn may_repeat_elements(tensor: &Tensor) -> bool {
 }
 
 /// Writes `source` through a view of any strides. Both have one type and one shape, and they may overlap.
-pub fn assign(target: &Tensor, source: &Tensor) -> Result<()> {
+///
+/// # Safety
+/// No slice of the bytes that `target` spans may be in use, and no other thread may read or write them meanwhile.
+pub unsafe fn assign(target: &Tensor, source: &Tensor) -> Result<()> {
     check_writable(target)?;
     if (target.dtype, &target.shape) != (source.dtype, &source.shape) {
         return Err(TensorError::View(format!("{source} cannot be written to {target}")));
     }
     if overlap(target, source) {
-        return assign(target, &source.deep_copy()?);
+        // SAFETY: this is the caller's promise.
+        return unsafe { assign(target, &source.deep_copy()?) };
     }
     target.storage.writes.fetch_add(1, Relaxed);
     if target.place().or(source.place()).is_some() {
@@ -184,7 +210,7 @@ pub fn assign(target: &Tensor, source: &Tensor) -> Result<()> {
     let start = target.storage.data.as_ptr().with_addr(span.start);
     by_number!(target.dtype, T => {
         let (values, from) = if source.is_contiguous() { (source.bits::<T>()?, 0) } else { source.whole_storage()? };
-        // SAFETY: the span lies inside writable, aligned storage, whose holders expect writes through aliases, and
+        // SAFETY: the span lies inside writable, aligned storage. The caller vouches that nothing else uses it, and
         // `values` has no byte in it.
         let slots = unsafe { std::slice::from_raw_parts_mut(start.cast::<T>(), span.len() / size_of::<T>()) };
         let to = (target.first().addr() - span.start) / size_of::<T>();
@@ -236,7 +262,7 @@ pub struct Foreign<'a> {
 ///
 /// # Safety
 /// Every byte from the lowest to the highest element must stay readable, and writable if so declared, until the
-/// owner is dropped.
+/// owner is dropped. The caller keeps [the aliasing rule](self#the-aliasing-rule) for writable memory.
 #[inline]
 pub unsafe fn import(memory: Foreign<'_>) -> Result<Tensor> {
     let Foreign { first, dtype, shape, strides, writable, owner } = memory;

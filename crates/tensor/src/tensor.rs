@@ -159,7 +159,8 @@ impl Tensor {
         self.check_dtype::<T>(self.dtype.size() == size_of::<T>())?;
         self.require_host()?;
         self.prepare_write()?;
-        // SAFETY: as in `bits`. Either no other tensor views the storage, or whoever aliased it keeps borrows apart.
+        // SAFETY: as in `bits`. Either no other tensor views the storage, or whoever made the alias promised
+        // to keep the aliasing rule of `sharing`.
         Ok(unsafe { std::slice::from_raw_parts_mut(self.first().cast(), self.len) })
     }
 

@@ -32,7 +32,8 @@ fn impossible_shapes_are_errors() {
 fn clones_are_values_and_aliases_are_not() {
     let mut original = counting(&[3]);
     let clone = original.clone();
-    let mut alias = sharing::alias(&mut original).unwrap();
+    // SAFETY: the test holds one slice at a time.
+    let mut alias = unsafe { sharing::alias(&mut original) }.unwrap();
     let before = sharing::version(&original);
     alias.as_mut_slice::<i32>().unwrap()[0] = 9;
     assert_eq!(original.as_slice::<i32>().unwrap(), [9, 1, 2]);
@@ -43,7 +44,8 @@ fn clones_are_values_and_aliases_are_not() {
 #[test]
 fn an_alias_that_grows_leaves_its_neighbour_alone() {
     let mut whole = counting(&[4]);
-    let mut left = sharing::alias(&mut whole).unwrap().narrow(0, 0, 2).unwrap();
+    // SAFETY: the test holds one slice at a time.
+    let mut left = unsafe { sharing::alias(&mut whole) }.unwrap().narrow(0, 0, 2).unwrap();
     left.copy_from(&Tensor::vector(&[7, 7])).unwrap();
     left.copy_from(&Tensor::vector(&[8, 8, 8])).unwrap();
     assert_eq!(whole.as_slice::<i32>().unwrap(), [7, 7, 2, 3]);
@@ -52,7 +54,8 @@ fn an_alias_that_grows_leaves_its_neighbour_alone() {
 #[test]
 fn exported_memory_has_no_version() {
     let mut tensor = counting(&[2]);
-    sharing::export(&mut tensor).unwrap();
+    // SAFETY: the test holds one slice at a time.
+    unsafe { sharing::export(&mut tensor) }.unwrap();
     assert_eq!(sharing::version(&tensor), None);
 }
 

@@ -5,10 +5,10 @@ use std::collections::HashSet;
 use demitasse_kernels::{Channels, Epilogue, Matrix, Order, PackedMatrix, math, matmul, matmul_packed};
 use demitasse_proto::NetDef;
 use demitasse_runtime::{Arguments, Error, Net, Registry, Result, Step, Value, Workspace, WorkspaceCall, ensure, fail};
-use demitasse_tensor::{DType, Extents, Tensor, sharing};
+use demitasse_tensor::{DType, Extents, Tensor};
 use parking_lot::Mutex;
 
-use super::network::{Layout, Link, Record, Tape, tail, with_links};
+use super::network::{Layout, Link, Record, Tape, share_between_steps, tail, with_links};
 use crate::FullyConnected;
 use crate::control::subnet::{enclosure, tensor, writes};
 
@@ -103,7 +103,7 @@ fn zeros_like(tensor: &Tensor) -> Result<Tensor> {
 
 /// Zeros in the shape of each state, whose views write them.
 fn blank_states(record: &Record) -> Result<Vec<Tensor>> {
-    record.states.iter().map(|state| Ok(sharing::alias(&mut zeros_like(state)?)?)).collect()
+    record.states.iter().map(|state| share_between_steps(&mut zeros_like(state)?)).collect()
 }
 
 impl RecurrentNetworkGradient {
@@ -174,9 +174,11 @@ impl RecurrentNetworkGradient {
         let mut linked = Vec::new();
         for link in &*links {
             let is_of = |state: &String| link.sequence.strip_suffix("_grad") == Some(state);
-            let state = layout.recurrent_states.iter().position(is_of);
-            linked
-                .push((link, state.map_or_else(|| sharing::alias(&mut sequence), |state| Ok(states[state].clone()))?));
+            let gradient = match layout.recurrent_states.iter().position(is_of) {
+                Some(state) => states[state].clone(),
+                None => share_between_steps(&mut sequence)?,
+            };
+            linked.push((link, gradient));
         }
 
         // For each parameter, the blob that holds a step's share of its gradient, and the total.

@@ -82,7 +82,14 @@ fn start_state(sequence: &Tensor, initial: &Tensor) -> Result<Tensor> {
     let (bytes, copies) = (initial.as_bytes()?, if initial.rank() == 1 { sequence.shape()[1] } else { 1 });
     let places = state.as_mut_bytes()?.chunks_mut(bytes.len().max(1)).take(copies);
     places.filter(|_| !bytes.is_empty()).for_each(|place| place.copy_from_slice(bytes));
-    Ok(sharing::alias(&mut state)?)
+    share_between_steps(&mut state)
+}
+
+/// Makes a sequence one that the steps write through views of single positions.
+#[allow(unsafe_code)]
+pub(super) fn share_between_steps(sequence: &mut Tensor) -> Result<Tensor> {
+    // SAFETY: the steps run one after another, and the executor keeps each operator's inputs and outputs apart.
+    Ok(unsafe { sharing::alias(sequence) }?)
 }
 
 /// A blob of the step net that is a window of a sequence.

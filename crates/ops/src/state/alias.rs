@@ -1,12 +1,15 @@
 //! Operators that make blobs share memory.
+#![allow(unsafe_code)]
 
 use demitasse_runtime::{Blob, Registry, Result, WorkspaceCall, ensure};
+
 use demitasse_tensor::{DType, Dim, Extents, Tensor, sharing};
 
 fn alias_of(blob: &Blob, name: &str) -> Result<Tensor> {
     let mut value = blob.write();
     value.tensor(name)?;
-    Ok(sharing::alias(value.make_tensor())?)
+    // SAFETY: the aliases live in blobs, where the executor keeps an operator's inputs and outputs apart.
+    Ok(unsafe { sharing::alias(value.make_tensor()) }?)
 }
 
 fn coalesce(call: &WorkspaceCall<'_>) -> Result<()> {
@@ -47,7 +50,8 @@ fn coalesce(call: &WorkspaceCall<'_>) -> Result<()> {
     };
     let kept = call.outputs[count].read().as_tensor().filter(|buffer| holds_parts(buffer)).cloned();
     let mut buffer = kept.clone().map_or_else(|| Tensor::empty(parts[0].place(), dtype, &[length]), Ok)?;
-    let shared = sharing::alias(&mut buffer)?;
+    // SAFETY: the aliases live in blobs, where the executor keeps an operator's inputs and outputs apart.
+    let shared = unsafe { sharing::alias(&mut buffer) }?;
     for ((part, start), output) in parts.iter().zip(starts()).zip(call.outputs) {
         let mut view = shared.narrow(0, start, part.len())?.reshaped(part.shape())?;
         if kept.is_none() {
