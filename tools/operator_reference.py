@@ -18,6 +18,7 @@ INTRODUCTION = """\
 
 A port that ends in `?` is optional, and one that ends in `...` may repeat. Arguments in bold are required. Those that
 an operator does not list are accepted and ignored, because real files carry many that only tuned Caffe2's engines.
+`demitasse.ops` and the Rust training API warn of them.
 "Gradient" says that `AddGradientOperators` can pass through the operator, and "ONNX" that it can be exported.
 "GPU" says that it has a lowering for [the CUDA device](devices.md), which may not cover every argument.
 """

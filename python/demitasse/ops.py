@@ -1,7 +1,8 @@
 """Every registered operator as a function: `ops.Conv(x, w, b, kernel=3)`.
 
 Inputs are given by position, and the operator's arguments by keyword. The result is a tensor, or a tuple if there are
-several outputs; `num_outputs` asks for optional ones. No input is overwritten.
+several outputs; `num_outputs` asks for optional ones. No input is overwritten. An argument that the operator does not
+have is ignored with a warning.
 """
 
 from collections.abc import Callable as _Callable
@@ -22,7 +23,7 @@ def __getattr__(name: str) -> _Callable[..., _Any]:
         if any(isinstance(value, _global.GlobalTensor) for value in inputs):
             if not _native.is_elementwise(name) or "axis" in arguments:
                 raise TypeError(f"{name} is not elementwise, so it takes no global tensor\nhelp: give it to_local()")
-            return _global.apply(lambda *pieces: call(*pieces, **arguments), *inputs)
+            return _global.apply(lambda *pieces: call(*pieces, num_outputs=num_outputs, **arguments), *inputs)
         given = [_utils.MakeArgument(key, value) for key, value in arguments.items() if value is not None]
         definition = _caffe2_pb2.OperatorDef(type=name, arg=given)
         if random_seed is not None:

@@ -205,3 +205,24 @@ def test_packing(batch_first, lengths):
 def test_bad_lengths(lengths):
     with pytest.raises(ValueError, match="lengths"):
         rnn.pack_padded_sequence(flow.ones(2, 2), lengths)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "advice"),
+    [
+        ("LeakyRelu", {"alhpa": 0.5}, 'did you mean "alpha"'),
+        ("MaxPool", {"kernel": 2, "padding": 1}, 'did you mean "pad"'),
+        ("Softmax", {"dim": 0}, "its arguments are axis"),
+        ("Relu", {"inplace": True}, "it takes no arguments"),
+    ],
+)
+def test_an_unknown_argument_is_reported_at_the_caller(name, arguments, advice):
+    with pytest.warns(UserWarning, match=f'{name} has no argument "{list(arguments)[-1]}".*\n.*{advice}') as caught:
+        getattr(flow.ops, name)(flow.ones(1, 1, 4, 4), **arguments)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_the_arguments_of_a_learning_rate_depend_on_its_policy():
+    with pytest.warns(UserWarning) as caught:
+        flow.ops.LearningRate(flow.tensor([3]), base_lr=1.0, policy="exp", gamma=0.5, stepsize=2)
+    assert ['"stepsize"' in str(warning.message) for warning in caught] == [True]

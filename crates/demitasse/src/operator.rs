@@ -37,7 +37,7 @@
 
 use demitasse_ops::registry;
 use demitasse_runtime::{ArgumentInfo, Call, Error, FromArgument, OperatorDef, Port, Result, ensure, read_argument};
-use demitasse_tensor::Tensor;
+use demitasse_tensor::{Tensor, sharing};
 
 /// A type of operator. One value is made for each place where a net uses it.
 pub trait Operator: Sized + Send + Sync + 'static {
@@ -97,7 +97,10 @@ impl<O: Operator> demitasse_runtime::Arguments for Parsed<O> {
 }
 
 fn run(call: &Call<'_>, kernel: impl FnOnce(&[&Tensor]) -> Result<Vec<Tensor>>) -> Result<()> {
-    let results = kernel(&(0..call.input_count()).map(|input| call.tensor(input)).collect::<Result<Vec<_>>>()?)?;
+    // The kernel may keep an input or write a clone of it, so it must not get an alias.
+    let snapshots = (0..call.input_count()).map(|input| Ok(sharing::snapshot(call.tensor(input)?)?));
+    let inputs = snapshots.collect::<Result<Vec<_>>>()?;
+    let results = kernel(&inputs.iter().collect::<Vec<_>>())?;
     ensure!(
         results.len() == call.output_count(),
         "it gave {} tensors for {} outputs",
@@ -121,7 +124,7 @@ pub fn register<O: Operator>(name: &str) -> Result<()> {
     // Nothing is known of its effects, so it is never folded or dropped.
     let declare = |name: &str| {
         let declaration = registry().declare_as::<Parsed<O>>(name, "An operator that the program has registered.");
-        declaration.inputs("inputs?...").outputs("outputs?...").impure()
+        declaration.inputs("inputs?...").outputs("outputs?...").any_arguments().impure()
     };
     declare(&backward).run(|operator, call| {
         run(call, |tensors| match tensors.split_at_checked(call.output_count()) {

@@ -114,6 +114,19 @@ impl Net {
         });
         Ok(located.collect())
     }
+
+    fn argument_warnings(&self) -> Vec<String> {
+        // A gradient operator is given all arguments of its forward operator, whether it reads them or not.
+        let written_by_hand = self.0.op.iter().filter(|operator| operator.is_gradient_op != Some(true));
+        let warnings = |operator: &OperatorDef| Some(registry().find(operator.kind())?.argument_warnings(operator));
+        written_by_hand.filter_map(warnings).flatten().collect()
+    }
+
+    fn warn_of_unknown_arguments(&self) {
+        for warning in self.argument_warnings() {
+            eprintln!("warning: in the net {:?}, {warning}", self.0.name());
+        }
+    }
 }
 
 /// Named blobs, which nets read and write. Threads can share one.
@@ -152,7 +165,10 @@ impl Workspace {
     }
 
     /// Checks a net and prepares it. Every blob that it reads before writing must exist already.
+    ///
+    /// An argument that its operator does not have is ignored, with a warning on standard error.
     pub fn bind(&self, net: &Net) -> Result<BoundNet<'_>> {
+        net.warn_of_unknown_arguments();
         Ok(BoundNet(demitasse_runtime::Net::new(&self.0, net.0.clone())?, std::marker::PhantomData))
     }
 
@@ -161,6 +177,7 @@ impl Workspace {
     /// They hold the operators of `net` that lead from `inputs` to `outputs`, as they stand, and the present values of
     /// the other blobs that those read. So pass a net built with `is_test` if it has dropout or batch normalisation.
     pub fn save(&self, folder: impl AsRef<Path>, net: &Net, inputs: &[&str], outputs: &[&str]) -> Result<()> {
+        net.warn_of_unknown_arguments();
         let owned = |names: &[&str]| names.iter().map(|&name| name.to_owned()).collect::<Vec<_>>();
         let mut predictor = extract_predictor(&net.0, &owned(inputs), &owned(outputs), &[])?;
         predictor.name.clone_from(&net.0.name);
@@ -177,6 +194,17 @@ impl Workspace {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_unknown_argument_is_reported_once() -> Result<()> {
+        let mut net = Net::new("misspelt");
+        net.add("LeakyRelu", &["x"], &["y"]).with("alhpa", 0.5);
+        net.add("Scale", &["y"], &["z"]).with("scale", 2.0);
+        net.differentiate(&["z"])?;
+        let wanted = "LeakyRelu has no argument \"alhpa\", so it is ignored\nhelp: did you mean \"alpha\"?";
+        assert_eq!(net.argument_warnings(), [wanted]);
+        Ok(())
+    }
 
     #[test]
     fn weights_of_any_type_are_saved() -> Result<()> {

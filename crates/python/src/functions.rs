@@ -1,10 +1,13 @@
 //! Eager functions that are not methods. The `demitasse` package gives them their public form.
 
+use std::ffi::CString;
+
 use demitasse_eager::{self as eager, Argument, Variable};
 use demitasse_proto::{Message, OperatorDef};
 use demitasse_runtime as runtime;
 use demitasse_tensor::Tensor as Values;
 use pyo3::IntoPyObjectExt;
+use pyo3::exceptions::PyUserWarning;
 use pyo3::prelude::*;
 
 use crate::blob::{Blob, current_value};
@@ -56,7 +59,14 @@ pub fn call_operator(
         Err(_) => Ok(Argument::Variable(input.cast::<Tensor>()?.get().variable().clone())),
     };
     let inputs = inputs.iter().map(argument).collect::<PyResult<Vec<_>>>()?;
-    let outputs = released(py, || eager::call(OperatorDef::decode(definition)?, &inputs, output_count)).or_raise()?;
+    let definition = OperatorDef::decode(definition).map_err(runtime::Error::from).or_raise()?;
+    if !definition.arg.is_empty() {
+        for warning in crate::registry().get(definition.kind()).or_raise()?.argument_warnings(&definition) {
+            // Level 1 is the function in `demitasse.ops`, and level 2 its caller.
+            PyErr::warn(py, &py.get_type::<PyUserWarning>(), &CString::new(warning)?, 2)?;
+        }
+    }
+    let outputs = released(py, || eager::call(definition, &inputs, output_count)).or_raise()?;
     let object = |(position, output)| match output {
         Argument::Variable(variable) => Tensor::from(variable).into_py_any(py),
         Argument::Other(value) => {

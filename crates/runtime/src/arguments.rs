@@ -1,7 +1,9 @@
+use std::cell::RefCell;
+
 use demitasse_proto::{Argument, NetDef, OperatorDef};
 use demitasse_tensor::DType;
 
-use crate::{Error, Result, data_type};
+use crate::{Declaration, Error, Result, data_type, nearest};
 
 /// An operator's arguments, parsed once when its net is created. Derive it:
 ///
@@ -13,7 +15,8 @@ use crate::{Error, Result, data_type};
 /// | `#[flatten]` | The field is itself `Arguments` |
 /// | `#[state]` | No argument: a cache or the like, made by `Default` |
 ///
-/// Arguments that no field names are ignored, because real files carry many that mean nothing here.
+/// Arguments that no field names are ignored, because real files carry many that mean nothing here. Where a person
+/// typed them, [`Declaration::argument_warnings`] reports them.
 pub trait Arguments: Sized + Send + Sync + 'static {
     /// The struct's name, which is the operator's name unless the declaration gives another.
     const NAME: &'static str;
@@ -66,8 +69,56 @@ pub trait FromArgument: Sized {
     }
 }
 
+thread_local! {
+    /// The names that [`read_argument`] has been asked for, while [`Declaration::argument_warnings`] listens.
+    static REQUESTED: RefCell<Option<Vec<String>>> = const { RefCell::new(None) };
+}
+
+impl Declaration {
+    /// A warning for each argument of `definition` that the operator ignores, with the name that was likely meant.
+    pub fn argument_warnings(&self, definition: &OperatorDef) -> Vec<String> {
+        let mut known: Vec<_> = self.arguments().iter().map(|argument| argument.name.to_owned()).collect();
+        let is_known = |known: &[String], argument: &Argument| known.iter().any(|name| name == argument.name());
+        if self.takes_any_arguments || definition.arg.iter().all(|argument| is_known(&known, argument)) {
+            return Vec::new();
+        }
+        // Which arguments exist can depend on others, as with the policies of `LearningRate`, so the parser is asked.
+        REQUESTED.set(Some(Vec::new()));
+        let is_valid = (self.parse)(definition).is_ok();
+        let requested = REQUESTED.take().unwrap_or_default();
+        if !is_valid {
+            // The parser stopped early, and running the operator reports why.
+            return Vec::new();
+        }
+        known.extend(requested);
+        known.sort();
+        known.dedup();
+
+        let unknown = definition.arg.iter().filter(|argument| !is_known(&known, argument));
+        let warning = |name: &str| format!("{} has no argument {name:?}, so it is ignored", self.name);
+        unknown
+            .map(|argument| format!("{}\nhelp: {}", warning(argument.name()), advice(argument.name(), &known)))
+            .collect()
+    }
+}
+
+/// The name that `wrong` is a slip or a longer form of, such as `pad` for `padding`, or else all names.
+fn advice(wrong: &str, names: &[String]) -> String {
+    let stems = names.iter().filter(|name| name.len() > 1 && wrong.starts_with(name.as_str()));
+    match nearest(wrong, names).or_else(|| stems.max_by_key(|name| name.len()).cloned()) {
+        Some(name) => format!("did you mean {name:?}?"),
+        None if names.is_empty() => "it takes no arguments".into(),
+        None => format!("its arguments are {}", names.join(", ")),
+    }
+}
+
 /// The argument `name` of `definition`, or else `default`, or else an error.
 pub fn read_argument<T: FromArgument>(definition: &OperatorDef, name: &str, default: Option<T>) -> Result<T> {
+    REQUESTED.with_borrow_mut(|requested| {
+        if let Some(requested) = requested {
+            requested.push(name.into());
+        }
+    });
     match definition.argument(name) {
         Some(argument) => T::read(argument).ok_or_else(|| mismatch(argument, T::KIND)),
         None => default.ok_or_else(|| Error::new(format!("the argument {name:?} is missing; it must be {}", T::KIND))),

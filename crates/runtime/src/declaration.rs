@@ -75,6 +75,7 @@ pub struct Declaration {
     pub needs_trust: bool,
     /// Whether the nets in its arguments read and write the blobs of its own workspace.
     pub has_inline_nets: bool,
+    pub(crate) takes_any_arguments: bool,
     pub(crate) parse: fn(&OperatorDef) -> Result<Box<Parsed>>,
     describe: fn(&mut Vec<ArgumentInfo>),
     pub(crate) updates: Option<Arc<UpdateRule>>,
@@ -167,6 +168,7 @@ impl<'r, A: Arguments> Declare<'r, A> {
             is_elementwise: false,
             host_inputs: &[],
             host_outputs: &[],
+            takes_any_arguments: false,
             parse: |definition| Ok(Box::new(A::parse(definition)?)),
             describe: A::describe,
             updates: None,
@@ -245,6 +247,12 @@ impl<'r, A: Arguments> Declare<'r, A> {
     /// Says that it runs the nets in its arguments in its own workspace, so later operators may read what they write.
     pub fn inline_nets(mut self) -> Self {
         self.declaration.has_inline_nets = true;
+        self
+    }
+
+    /// Says that its arguments belong to code that a user wrote, so none is reported as unknown.
+    pub fn any_arguments(mut self) -> Self {
+        self.declaration.takes_any_arguments = true;
         self
     }
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from caffe2.python import brew, rnn_cell
-from caffe2.python._rnn.cells import Extras, GatedCell, dense
+from caffe2.python._ignored import warn_ignored
+from caffe2.python._rnn.cells import EXTRA_INPUTS_ADVICE, Extras, GatedCell, dense
 
 
 class GRUCell(GatedCell):
@@ -29,6 +30,9 @@ class GRUCell(GatedCell):
     def apply_override(
         self, model: Any, input_t: Any, seq_lengths: Any, states: Any, timestep: Any, extra_inputs: Extras = None
     ) -> Sequence[Any]:
+        if extra_inputs:
+            warn_ignored("GRUCell", ["extra_inputs"], EXTRA_INPUTS_ADVICE)
+
         def project(blob: Any, gate: str) -> Any:
             return dense(model, blob, f"{gate}_gate_t", self.hidden_size, self.hidden_size)
 

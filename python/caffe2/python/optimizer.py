@@ -12,6 +12,7 @@ import numpy as np
 
 from caffe2.proto import caffe2_pb2
 from caffe2.python import core, workspace
+from caffe2.python._ignored import warn_ignored
 from caffe2.python._optimizer.adaptive import FP16_ENGINES as FP16_ENGINES
 from caffe2.python._optimizer.adaptive import AdadeltaOptimizer as AdadeltaOptimizer
 from caffe2.python._optimizer.adaptive import AdagradOptimizer as AdagradOptimizer
@@ -34,6 +35,7 @@ from caffe2.python.model_helper import ModelHelper
 from caffe2.python.modeling.parameter_info import ParameterInfo
 
 _LEARNING_RATE_INJECTION = "lr_injection"
+_PARAMETERS_ADVICE = "as in Caffe2, all are updated; give a parameter an optimizer of its own to treat it differently"
 _Optimizer = TypeVar("_Optimizer", bound=Optimizer)
 
 
@@ -140,6 +142,8 @@ def build_adagrad(
     allow_lr_injection: bool = False,
     **kwargs: Any,
 ) -> AdagradOptimizer:
+    if parameters is not None:
+        warn_ignored("build_adagrad", ["parameters"], _PARAMETERS_ADVICE)
     return _build(model, AdagradOptimizer(base_learning_rate, **kwargs), max_gradient_norm, allow_lr_injection)
 
 
@@ -151,6 +155,8 @@ def build_wngrad(
     allow_lr_injection: bool = False,
     **kwargs: Any,
 ) -> WngradOptimizer:
+    if parameters is not None:
+        warn_ignored("build_wngrad", ["parameters"], _PARAMETERS_ADVICE)
     return _build(model, WngradOptimizer(base_learning_rate, **kwargs), max_gradient_norm, allow_lr_injection)
 
 
@@ -162,6 +168,8 @@ def build_storm(
     allow_lr_injection: bool = False,
     **kwargs: Any,
 ) -> StormOptimizer:
+    if parameters is not None:
+        warn_ignored("build_storm", ["parameters"], _PARAMETERS_ADVICE)
     return _build(model, StormOptimizer(base_learning_rate, **kwargs), max_gradient_norm, allow_lr_injection)
 
 
@@ -173,6 +181,8 @@ def build_adadelta(
     allow_lr_injection: bool = False,
     **kwargs: Any,
 ) -> AdadeltaOptimizer:
+    if parameters is not None:
+        warn_ignored("build_adadelta", ["parameters"], _PARAMETERS_ADVICE)
     return _build(model, AdadeltaOptimizer(base_learning_rate, **kwargs), max_gradient_norm, allow_lr_injection)
 
 

@@ -36,6 +36,21 @@ impl FromArgument for SizeList {
     }
 }
 
+/// An argument that the kernel reads from the operator itself, since it may hold all of a model's weights.
+struct ReadByKernel;
+
+impl FromArgument for ReadByKernel {
+    const KIND: &'static str = "a list";
+
+    fn read(_: &Argument) -> Option<Self> {
+        Some(Self)
+    }
+
+    fn absent() -> Option<Self> {
+        Some(Self)
+    }
+}
+
 impl FillShape {
     fn resolve(&self, from_input: Option<Dims>) -> Result<Dims> {
         let Some(mut dims) = from_input else {
@@ -165,6 +180,8 @@ impl Constant {
 /// The values stay in the definition, because a parsed copy would double the memory that loading takes.
 #[derive(Arguments)]
 struct Given {
+    #[name("values")]
+    _values: ReadByKernel,
     #[flatten]
     shape: FillShape,
     dtype: Option<DType>,

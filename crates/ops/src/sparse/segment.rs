@@ -6,7 +6,7 @@
 use demitasse_kernels::{parallel_chunks_mut, prefetch, vectorized};
 use demitasse_runtime::Port::{In, InGrad, Named, OutGrad};
 use demitasse_runtime::onnx::Form;
-use demitasse_runtime::{Arguments, Call, Example, Grad, Gradient, Registry, Result, ensure, read_argument};
+use demitasse_runtime::{Arguments, Call, Example, Grad, Gradient, Registry, Result, ensure};
 use demitasse_tensor::{DType, Dim, Extents, Number, f16, filled_vec};
 
 use super::{Lengths, forms};
@@ -42,6 +42,8 @@ struct Kind {
 #[derive(Arguments)]
 struct Segments {
     num_segments: Option<i64>,
+    #[default(false)]
+    grad_on_weights: bool,
 }
 
 impl Segments {
@@ -256,7 +258,7 @@ impl Kind {
     }
 
     fn gradient(self, gradient: &mut Gradient<'_>) -> Result<()> {
-        let with_weights = self.is_weighted() && read_argument(gradient.definition(), "grad_on_weights", Some(false))?;
+        let with_weights = self.is_weighted() && gradient.arguments::<Segments>()?.grad_on_weights;
         ensure!(!with_weights || self.grouping == Grouping::Lengths, "grad_on_weights needs segments given by lengths");
         let indices = self.indices_input().map(In);
         let inputs = [

@@ -164,6 +164,16 @@ fn every_pure_operator_is_swept() {
 }
 
 #[test]
+fn every_argument_of_an_example_is_read() {
+    const UNREAD: &Exceptions = &[("Real nets carry it, and it changes no result.", "AliasWithName RoIPool RoIPoolF")];
+    sweep_except(UNREAD, |declaration, example| {
+        let warnings = declaration.argument_warnings(&example.definition);
+        ensure!(warnings.is_empty(), "{}", warnings.join("\n"));
+        Ok(())
+    });
+}
+
+#[test]
 fn shape_functions_agree_with_kernels() {
     sweep(|_, example| run_and_check_shapes(&example.workspace(registry())?, &example.definition));
 }

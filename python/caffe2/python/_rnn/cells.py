@@ -6,11 +6,13 @@ from typing import Any, ClassVar, TypeAlias
 
 from caffe2.python import brew, core, recurrent
 from caffe2.python._core.blob import references
+from caffe2.python._ignored import warn_ignored
 from caffe2.python.model_helper import ModelHelper
 from caffe2.python.modeling.initializers import Initializer
 
 # Further inputs of a step, each with its size.
 Extras: TypeAlias = Sequence[tuple[Any, int]] | None
+EXTRA_INPUTS_ADVICE = "as in Caffe2, only the LSTM cells read them; concatenate them to the input instead"
 
 
 def pinned(blob: Any) -> Any:
@@ -194,6 +196,8 @@ class BasicRNNCell(GatedCell):
     def apply_override(
         self, model: Any, input_t: Any, seq_lengths: Any, states: Any, timestep: Any, extra_inputs: Extras = None
     ) -> Sequence[Any]:
+        if extra_inputs:
+            warn_ignored("BasicRNNCell", ["extra_inputs"], EXTRA_INPUTS_ADVICE)
         net, (old,) = model.net, states
         sums = net.Sum([dense(model, old, "gates_t", self.hidden_size, self.hidden_size), input_t], "gates_t")
         activate = getattr(net, self.activation.capitalize())

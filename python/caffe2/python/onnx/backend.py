@@ -10,6 +10,7 @@ from onnx import helper
 from onnx.backend.base import Backend, BackendRep, namedtupledict
 
 from caffe2.proto import caffe2_pb2
+from caffe2.python._ignored import warn_ignored
 from demitasse import Model, _native
 
 
@@ -34,6 +35,7 @@ class Caffe2Rep(BackendRep):
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Takes a dict, a list or one array. The outputs can be had by position and by name."""
+        warn_ignored("Caffe2Rep.run", kwargs, "it takes only the inputs, and returns every output")
         if not isinstance(inputs, Mapping):
             arrays = inputs if isinstance(inputs, list | tuple) else [inputs]
             if len(arrays) != len(self.uninitialized):
@@ -54,6 +56,9 @@ class Caffe2Backend(Backend):
         **kwargs: Any,
     ) -> Caffe2Rep:
         """`raw_values_dict` gives the bytes of weights, by the names of the graph's inputs."""
+        # Models are always checked as they are imported.
+        kwargs.pop("no_check_UNSAFE", None)
+        warn_ignored("prepare", kwargs, "demitasse.load has options such as threads and outputs")
         if raw_values_dict:
             model = onnx.ModelProto.FromString(model.SerializeToString())
             for value in (value for value in model.graph.input if value.name in raw_values_dict):
@@ -108,7 +113,7 @@ class Caffe2Backend(Backend):
     @classmethod
     def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
         try:
-            cls.prepare(model, device)
+            cls.prepare(model, device, **kwargs)
         except RuntimeError:
             return False
         return True

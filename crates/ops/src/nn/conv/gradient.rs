@@ -4,10 +4,10 @@ use demitasse_kernels::conv_weight_gradient;
 use demitasse_proto::Argument;
 use demitasse_runtime::Port::{In, InGrad, OutGrad};
 use demitasse_runtime::onnx::Form;
-use demitasse_runtime::{Arguments, Call, Gradient, Inference, Registry, Result, read_argument};
+use demitasse_runtime::{Arguments, Call, Gradient, Inference, Registry, Result};
 use demitasse_tensor::Dim;
 
-use super::{ConvGeometry, Convolution, flops};
+use super::{Conv, ConvGeometry, Convolution, flops};
 
 #[derive(Arguments)]
 struct Backward<C: Convolution> {
@@ -19,7 +19,7 @@ struct Backward<C: Convolution> {
 
 pub(super) fn define(gradient: &mut Gradient<'_>) -> Result<()> {
     let (definition, has_bias) = (gradient.definition(), gradient.input_count() == 3);
-    let to_input = !read_argument(definition, "no_gradient_to_input", Some(false))?;
+    let to_input = !gradient.arguments::<Conv>()?.no_gradient_to_input;
     let outputs: Vec<_> =
         [Some(1), has_bias.then_some(2), to_input.then_some(0)].into_iter().flatten().map(InGrad).collect();
     let operator = gradient.add(&format!("{}Gradient", definition.kind()), &[In(0), In(1), OutGrad(0)], &outputs)?;

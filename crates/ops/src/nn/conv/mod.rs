@@ -22,6 +22,8 @@ pub struct Conv {
     pub window: WindowArguments,
     #[default(1)]
     pub group: usize,
+    #[default(false)]
+    no_gradient_to_input: bool,
     #[state]
     packed: Packed<PackedConv>,
 }
