@@ -16,9 +16,9 @@ pub enum Operand {
 }
 
 impl Operand {
-    /// Its type, and how much say that has: a number has the least, and a tensor with dimensions the most.
+    /// The operand's type, and its priority in promotion: lowest for a number, highest for a tensor with dimensions.
     #[inline]
-    fn standing(&self) -> (DType, u8) {
+    fn type_and_priority(&self) -> (DType, u8) {
         match self {
             Self::Scalar(scalar) => (scalar.dtype(), 0),
             Self::Variable(variable) => {
@@ -27,7 +27,7 @@ impl Operand {
         }
     }
 
-    /// A tensor of that type.
+    /// The operand as a variable of that type.
     #[inline]
     pub fn to(&self, dtype: DType) -> Result<Variable> {
         match self {
@@ -84,10 +84,11 @@ impl Binary {
         matches!(self, Equal | NotEqual | Less | LessOrEqual | Greater | GreaterOrEqual)
     }
 
-    /// The result, as a new tensor.
+    /// Applies the operation, and returns a new variable.
     pub fn apply(self, a: &Operand, b: &Operand) -> Result<Variable> {
-        let ((left, left_say), (right, right_say)) = (a.standing(), b.standing());
-        let dtype = match left_say.cmp(&right_say) {
+        let (left, left_priority) = a.type_and_priority();
+        let (right, right_priority) = b.type_and_priority();
+        let dtype = match left_priority.cmp(&right_priority) {
             std::cmp::Ordering::Greater if kind(left) >= kind(right) => left,
             std::cmp::Ordering::Less if kind(right) >= kind(left) => right,
             _ => promote(left, right)?,
@@ -154,7 +155,8 @@ impl Variable {
 
     /// The matrix product, with NumPy's rules for vectors and batches.
     pub fn matmul(&self, other: &Self) -> Result<Self> {
-        let (left, right) = (self.values(), other.values());
+        let left = self.values();
+        let right = other.values();
         let dtype = promote(left.dtype(), right.dtype())?;
         let (batch_a, rows, depth) = match left.shape() {
             [batch @ .., rows, depth] => (batch, Some(*rows), Some(*depth)),
@@ -164,14 +166,16 @@ impl Variable {
             [batch @ .., depth, columns] => (batch, Some(*depth), Some(*columns)),
             vector => (&[][..], vector.first().copied(), None),
         };
-        let (Some(depth), true, Some(batch)) = (depth, depth == wanted, broadcast(batch_a, batch_b)) else {
-            demitasse_runtime::fail!("{left} and {right} have no matrix product");
+        let (depth, batch) = match (depth, wanted, broadcast(batch_a, batch_b)) {
+            (Some(depth), Some(wanted), Some(batch)) if depth == wanted => (depth, batch),
+            _ => demitasse_runtime::fail!("{left} and {right} have no matrix product"),
         };
         let working = working_type(dtype)?;
         let factor = |variable: &Self, own: &[usize], matrix: [usize; 2], batch: &[usize]| {
             variable.cast(working)?.reshape(&[own, &matrix].concat())?.expand(&[batch, &matrix].concat())
         };
-        let (height, width) = (rows.unwrap_or(1), columns.unwrap_or(1));
+        let height = rows.unwrap_or(1);
+        let width = columns.unwrap_or(1);
         let (a, b) = if batch_b.is_empty() {
             let height = height * batch.iter().product::<usize>();
             (factor(self, &[], [height, depth], &[])?, factor(other, &[], [depth, width], &[])?)

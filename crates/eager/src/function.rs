@@ -7,14 +7,14 @@ use demitasse_runtime::{Error, Grad, Operator, OperatorDef, Result, Source, Valu
 use demitasse_tensor::{Tensor, device, sharing};
 use smallvec::SmallVec;
 
-use crate::tape::{Edge, Node, Saved};
+use crate::tape::{Edge, Saved, TapeNode};
 use crate::{Variable, aliasing};
 
 /// An operator with its arguments parsed.
 #[derive(Clone)]
 pub(crate) struct Function(pub Arc<Operator>);
 
-/// A [`Function`] that is made once.
+/// Returns the [`Function`] of a fixed definition, which is parsed only on the first use.
 macro_rules! cached {
     ($definition:expr) => {{
         static FUNCTION: std::sync::LazyLock<$crate::function::Function> = std::sync::LazyLock::new(|| {
@@ -29,22 +29,18 @@ fn numbered(prefix: &str, count: usize) -> Vec<String> {
     (0..count).map(|index| format!("{prefix} {index}")).collect()
 }
 
-/// An operator with so many inputs, and one output.
+/// The definition of an operator with this many inputs and one output.
 pub(crate) fn define(kind: &str, inputs: usize) -> OperatorDef {
     OperatorDef::new(kind, numbered("input", inputs), numbered("output", 1))
 }
 
-/// As in PyTorch, a scalar on the CPU goes with any.
-fn require_one_place<'a>(inputs: impl Iterator<Item = &'a Variable>) -> Result<()> {
-    let mut places = inputs.filter(|input| input.place().is_some() || input.values().rank() > 0).map(Variable::place);
-    let first = places.next();
-    match first.zip(places.find(|&place| Some(place) != first)) {
-        Some((a, b)) => {
-            let error = Error::new(format!("the tensors lie on {} and on {}", device::name(a), device::name(b)));
-            Err(error.help("move one with to()"))
-        }
-        None => Ok(()),
-    }
+/// Fails unless the inputs are on one device. As in PyTorch, a scalar on the CPU goes with any device.
+fn require_one_device<'a>(inputs: impl Iterator<Item = &'a Variable>) -> Result<()> {
+    let mut devices = inputs.filter(|input| input.place().is_some() || input.values().rank() > 0).map(Variable::place);
+    let Some(first) = devices.next() else { return Ok(()) };
+    let Some(other) = devices.find(|&other| other != first) else { return Ok(()) };
+    Err(Error::new(format!("the tensors lie on {} and on {}", device::name(first), device::name(other)))
+        .help("move one with to()"))
 }
 
 impl Function {
@@ -52,10 +48,11 @@ impl Function {
         Ok(Self(Arc::new(Operator::new(registry(), definition, None)?)))
     }
 
-    /// The only output, with nothing recorded.
+    /// Runs the operator and returns its only output. Nothing goes on the tape.
     #[inline]
     pub fn compute<const N: usize>(&self, inputs: [Tensor; N]) -> Result<Tensor> {
-        let (inputs, mut output) = (inputs.map(Value::from), Value::Empty);
+        let inputs = inputs.map(Value::from);
+        let mut output = Value::Empty;
         self.0.run(&inputs.each_ref().map(Source::Value), &mut [&mut output])?;
         match output {
             Value::Tensor(tensor) => Ok(tensor),
@@ -63,16 +60,18 @@ impl Function {
         }
     }
 
-    /// The only output, recorded if a gradient is to flow through it.
+    /// Runs the operator and returns its only output. The run goes on the tape if a gradient is to flow through it.
     #[inline]
     pub fn apply<const N: usize>(&self, inputs: [&Variable; N]) -> Result<Variable> {
         if device::is_used() {
-            require_one_place(inputs.iter().copied())?;
+            require_one_device(inputs.iter().copied())?;
         }
         let output = self.compute(inputs.map(Variable::values))?;
         let mut edges = SmallVec::<[Option<Edge>; 2]>::new();
-        for input in inputs.iter().filter(|_| output.dtype().is_float()) {
-            edges.push(input.edge()?);
+        if output.dtype().is_float() {
+            for input in inputs {
+                edges.push(input.edge()?);
+            }
         }
         if edges.iter().all(Option::is_none) {
             return Variable::new(output);
@@ -80,7 +79,7 @@ impl Function {
         let output = aliasing::adopt(output)?;
         let values = inputs.iter().map(|input| input.values()).chain([output.clone()]);
         let saved = values.map(|tensor| Saved::new(tensor.into())).collect::<Result<_>>()?;
-        Variable::computed(output, Some(Node::new(self, edges.into_vec(), saved).output(0)))
+        Variable::computed(output, Some(TapeNode::new(self, edges.into_vec(), saved).output(0)))
     }
 
     /// Runs any operator, even one that needs a workspace.
@@ -88,11 +87,9 @@ impl Function {
         let definition = self.0.definition();
         if self.0.declaration().needs_workspace() {
             let workspace = Workspace::new(registry());
-            definition
-                .input
-                .iter()
-                .zip(inputs)
-                .for_each(|(name, value)| workspace.create_blob(name).set(value.clone()));
+            for (name, value) in definition.input.iter().zip(inputs) {
+                workspace.create_blob(name).set(value.clone());
+            }
             workspace.run_operator_once(definition.clone())?;
             return definition.output.iter().map(|name| Ok(workspace.blob(name)?.read().clone())).collect();
         }
@@ -119,8 +116,9 @@ pub enum Argument {
 
 /// Runs the operator that `definition` gives the type and arguments of. By default it has the fewest outputs allowed.
 pub fn call(mut definition: OperatorDef, inputs: &[Argument], output_count: Option<usize>) -> Result<Vec<Argument>> {
-    const MOST_OUTPUTS: usize = 1 << 20;
-    let (mut values, mut edges) = (Vec::new(), Vec::new());
+    const MAX_OUTPUTS: usize = 1 << 20;
+    let mut values = Vec::new();
+    let mut edges = Vec::new();
     for input in inputs {
         let (value, edge) = match input {
             Argument::Variable(variable) => (variable.values().into(), variable.edge()?),
@@ -131,12 +129,13 @@ pub fn call(mut definition: OperatorDef, inputs: &[Argument], output_count: Opti
     }
     let declaration = registry().get(definition.kind())?;
     let placed = inputs.iter().enumerate().filter(|(position, _)| !declaration.host_inputs.contains(position));
-    require_one_place(
+    require_one_device(
         placed.filter_map(|(_, input)| if let Argument::Variable(input) = input { Some(input) } else { None }),
     )?;
     let wanted = output_count.unwrap_or(declaration.outputs.least.max(1).min(declaration.outputs.most));
-    ensure!(wanted <= MOST_OUTPUTS, "{wanted} outputs are asked for, but at most {MOST_OUTPUTS} can be");
-    (definition.input, definition.output) = (numbered("input", inputs.len()), numbered("output", wanted));
+    ensure!(wanted <= MAX_OUTPUTS, "{wanted} outputs are asked for, but at most {MAX_OUTPUTS} can be");
+    definition.input = numbered("input", inputs.len());
+    definition.output = numbered("output", wanted);
     let records = edges.iter().any(Option::is_some);
     if records && declaration.outputs.most != usize::MAX {
         // A gradient can need an optional output, such as the mask of `Dropout`.
@@ -153,11 +152,17 @@ pub fn call(mut definition: OperatorDef, inputs: &[Argument], output_count: Opti
         other => Ok::<_, Error>(other),
     };
     let outputs = function.evaluate(&values)?.into_iter().map(adopt).collect::<Result<Vec<_>>>()?;
-    let saved = || values.into_iter().chain(outputs.clone()).map(Saved::new).collect::<Result<_>>();
-    let node = records.then(saved).transpose()?.map(|saved| Node::new(&function, edges, saved));
+    let mut node = None;
+    if records {
+        let saved = values.into_iter().chain(outputs.clone()).map(Saved::new).collect::<Result<_>>()?;
+        node = Some(TapeNode::new(&function, edges, saved));
+    }
     let result = |(position, value)| match value {
         Value::Tensor(tensor) => {
-            let origin = node.as_ref().filter(|_| tensor.dtype().is_float()).map(|node| node.output(position));
+            let origin = match &node {
+                Some(node) if tensor.dtype().is_float() => Some(node.output(position)),
+                _ => None,
+            };
             Variable::computed(tensor, origin).map(Argument::Variable)
         }
         other => Ok(Argument::Other(other)),

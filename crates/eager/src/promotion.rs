@@ -13,7 +13,7 @@ pub enum Scalar {
 }
 
 impl Scalar {
-    /// The type that it has when nothing else decides.
+    /// The number's type when no tensor decides it.
     pub fn dtype(self) -> DType {
         match self {
             Self::Bool(_) => DType::Bool,
@@ -22,9 +22,10 @@ impl Scalar {
         }
     }
 
-    /// Whether an integer type holds it without wrapping. Other types take any number.
+    /// Whether an integer type holds the number without wrapping. Other types take any number.
     pub(crate) fn fits(self, dtype: DType) -> bool {
-        let (bits, signed) = (8 * dtype.size() as u32, is_signed(dtype));
+        let bits = 8 * dtype.size() as u32;
+        let signed = is_signed(dtype);
         let range = || if signed { -(1i128 << (bits - 1))..1 << (bits - 1) } else { 0..1 << bits };
         match self {
             Self::Integer(value) if dtype.is_integer() => range().contains(&value.into()),
@@ -33,7 +34,7 @@ impl Scalar {
         }
     }
 
-    /// A tensor with no dimensions.
+    /// The number as a tensor with no dimensions.
     pub fn to_tensor(self, dtype: DType) -> Result<Tensor> {
         ensure!(self.fits(dtype), "{self} is outside the range of {dtype}");
         Ok(match (self, dtype) {
@@ -60,12 +61,12 @@ fn is_signed(dtype: DType) -> bool {
     matches!(dtype, DType::I8 | DType::I16 | DType::I32 | DType::I64)
 }
 
-/// Truth values rank below integers, and those below floating-point numbers.
+/// The rank of a type in promotion. Booleans rank below integers, and those below floating-point numbers.
 pub(crate) fn kind(dtype: DType) -> u8 {
-    u8::from(dtype.is_integer()) + 2 * u8::from(dtype.is_float())
+    if dtype.is_float() { 2 } else { u8::from(dtype.is_integer()) }
 }
 
-/// The smallest type that stands for both.
+/// The smallest type that holds the values of both types.
 pub(crate) fn promote(a: DType, b: DType) -> Result<DType> {
     let wider = if (kind(a), a.size()) >= (kind(b), b.size()) { a } else { b };
     Ok(match (a, b) {

@@ -8,9 +8,9 @@ use crate::promotion::working_type;
 use crate::{Binary, Index, Operand, Scalar, Variable, resolve_axis};
 
 /// Narrow types are widened this many elements at a time, so that the sum of a huge tensor of bytes fits in memory.
-const MOST_WIDENED: usize = 1 << 24;
+const MAX_WIDENED: usize = 1 << 24;
 
-/// How many elements become one.
+/// The way in which many elements are reduced to one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub enum Reduction {
@@ -25,29 +25,32 @@ pub enum Reduction {
 }
 
 impl Reduction {
-    /// Reduces `axes`, or all if there are none. With `keeps` they stay, with the size one.
-    pub fn apply(self, input: &Variable, axes: &[isize], keeps: bool) -> Result<Variable> {
-        let (values, mut chosen) = (input.values(), Shape::new());
+    /// Reduces `axes`, or all if there are none. With `keeps_axes` they stay, with the size one.
+    pub fn apply(self, input: &Variable, axes: &[isize], keeps_axes: bool) -> Result<Variable> {
+        let values = input.values();
+        let mut chosen = Shape::new();
         for &axis in axes {
             let axis = resolve_axis(axis, values.rank().max(1))?;
             ensure!(!chosen.contains(&axis), "the dimensions {axes:?} name one twice");
             chosen.push(axis);
         }
         let is_reduced = |axis: &usize| chosen.is_empty() || chosen.contains(axis);
-        let size = |axis: usize| if is_reduced(&axis) { keeps.then_some(1) } else { Some(values.shape()[axis]) };
+        let size = |axis: usize| if is_reduced(&axis) { keeps_axes.then_some(1) } else { Some(values.shape()[axis]) };
         let shape: Shape = (0..values.rank()).filter_map(size).collect();
         let reduced: Shape = (0..values.rank()).filter(is_reduced).collect();
-        let result = match reduced.len() == values.rank() {
-            true => self.over(&input.reshape(&[values.len()])?, &[0]),
-            false => self.over(input, &reduced),
+        let result = if reduced.len() == values.rank() {
+            self.over(&input.reshape(&[values.len()])?, &[0])
+        } else {
+            self.over(input, &reduced)
         };
         result?.into_shape(&shape)
     }
 
-    /// Reduces at least one axis, and keeps them all.
+    /// Reduces at least one axis, and keeps the reduced axes with the size one.
     fn over(self, input: &Variable, axes: &[usize]) -> Result<Variable> {
         let values = input.values();
-        let (dtype, count) = (values.dtype(), axes.iter().map(|&axis| values.shape()[axis]).product::<usize>());
+        let dtype = values.dtype();
+        let count = axes.iter().map(|&axis| values.shape()[axis]).product::<usize>();
         let working = working_type(dtype)?;
         let compare = |comparison: Binary, a: &Variable, b| {
             comparison.apply(&Operand::Variable(a.clone()), &Operand::Scalar(Scalar::Integer(b)))
@@ -79,14 +82,15 @@ impl Reduction {
 
 /// Runs an operator that gives the same result when it is applied to its own partial results.
 fn run(kind: &str, input: &Variable, working: DType, axes: &[usize]) -> Result<Variable> {
-    let (function, values) = (Function::new(define(kind, 1).with("axes", axes.to_vec()))?, input.values());
-    if values.rank() > 1 || values.len() <= MOST_WIDENED || values.dtype() == working {
+    let function = Function::new(define(kind, 1).with("axes", axes.to_vec()))?;
+    let values = input.values();
+    if values.rank() > 1 || values.len() <= MAX_WIDENED || values.dtype() == working {
         return function.apply([&input.cast(working)?]);
     }
     let part = |start: usize| {
-        let index = Index::Slice { start: start as isize, length: MOST_WIDENED.min(values.len() - start), step: 1 };
+        let index = Index::Slice { start: start as isize, length: MAX_WIDENED.min(values.len() - start), step: 1 };
         function.apply([&input.index(&[index])?.cast(working)?])
     };
-    let parts = (0..values.len()).step_by(MOST_WIDENED).map(part).collect::<Result<Vec<_>>>()?;
+    let parts = (0..values.len()).step_by(MAX_WIDENED).map(part).collect::<Result<Vec<_>>>()?;
     function.apply([&Variable::concatenate(&parts, 0)?])
 }

@@ -23,14 +23,14 @@ pub(crate) fn is_recording() -> bool {
     RECORDING.get()
 }
 
-/// Starts or stops recording on this thread, and returns how it was.
+/// Starts or stops recording on this thread, and returns the old setting.
 pub fn set_recording(recording: bool) -> bool {
     RECORDING.replace(recording)
 }
 
 /// An output of a recorded operator.
 #[derive(Clone)]
-pub(crate) struct Output(Arc<Node>, usize);
+pub(crate) struct Output(Arc<TapeNode>, usize);
 
 /// Where the gradient of an input goes.
 #[derive(Clone)]
@@ -42,34 +42,34 @@ pub(crate) enum Edge {
 /// A value that a gradient may need.
 pub(crate) struct Saved {
     value: Value,
-    /// The memory that it came from, and how often that had been written.
-    witness: Option<(Tensor, u64)>,
+    /// The tensor that the value came from, and its count of writes then. A higher count means a change in place.
+    origin: Option<(Tensor, u64)>,
 }
 
 impl Saved {
-    /// Writes by other frameworks cannot be noticed, so memory that they can reach is copied.
+    /// Saves a value. Writes by other frameworks cannot be noticed, so memory that they can reach is copied.
     pub fn new(value: Value) -> Result<Self> {
         let Value::Tensor(tensor) = value else { return Ok(Self::private(value)) };
         let is_at_risk = sharing::is_exposed(&tensor) && !sharing::is_read_only(&tensor);
         let value = if is_at_risk { tensor.deep_copy()? } else { tensor.clone() }.into();
         let writes = sharing::write_count(&tensor);
-        Ok(Self { value, witness: Some((tensor, writes)) })
+        Ok(Self { value, origin: Some((tensor, writes)) })
     }
 
-    /// A value that nothing else holds.
+    /// Saves a value that nothing else holds, and so needs no watching.
     pub fn private(value: impl Into<Value>) -> Self {
-        Self { value: value.into(), witness: None }
+        Self { value: value.into(), origin: None }
     }
 
     fn is_intact(&self) -> bool {
-        self.witness.as_ref().is_none_or(|(tensor, writes)| sharing::write_count(tensor) == *writes)
+        self.origin.as_ref().is_none_or(|(tensor, writes)| sharing::write_count(tensor) == *writes)
     }
 }
 
 /// How a node turns the gradients of its outputs into those of its inputs.
 enum Rule {
     Declared(Run),
-    /// The caller's own, for one input and one output.
+    /// A function that the caller gave, for one input and one output.
     Given(Box<dyn Fn(Tensor) -> Result<Tensor> + Send + Sync>),
 }
 
@@ -81,14 +81,14 @@ struct Run {
 }
 
 /// One step of the tape.
-pub(crate) struct Node {
+pub(crate) struct TapeNode {
     /// Later nodes have higher numbers, so counting down visits each node after all that read it.
     number: u64,
     rule: Rule,
     edges: Vec<Option<Edge>>,
 }
 
-impl Node {
+impl TapeNode {
     pub fn new(function: &Function, edges: Vec<Option<Edge>>, saved: Arc<[Saved]>) -> Arc<Self> {
         Self::numbered(Rule::Declared(Run { function: function.clone(), saved: Mutex::new(Some(saved)) }), edges)
     }
@@ -119,24 +119,26 @@ impl Node {
 }
 
 impl Run {
-    /// Runs the operator's declared gradient, and gives that of each input that has an edge.
+    /// Runs the operator's declared gradient, and returns the gradient of each input that has an edge.
     fn backward(
         &self,
         edges: &[Option<Edge>],
         output_grads: Vec<Option<Tensor>>,
         retain: bool,
     ) -> Result<Vec<Option<Tensor>>> {
-        let (definition, saved) = (self.function.0.definition(), self.saved.lock().clone());
+        let definition = self.function.0.definition();
+        let saved = self.saved.lock().clone();
         let saved = saved.ok_or_else(|| {
             Error::new(format!("an earlier backward pass has freed what {} saved", definition.kind()))
                 .help("pass retain_graph=True to the earlier one")
         })?;
         // A node of a view holds no values, so it can serve any number of passes.
-        if !retain && saved.iter().any(|saved| saved.witness.is_some()) {
+        if !retain && saved.iter().any(|saved| saved.origin.is_some()) {
             *self.saved.lock() = None;
         }
         let forward: HashMap<_, _> = definition.input.iter().chain(&definition.output).zip(&*saved).collect();
-        let (mut blobs, mut grads) = (HashMap::new(), Vec::new());
+        let mut blobs = HashMap::new();
+        let mut grads = Vec::new();
         for (name, grad) in definition.output.iter().zip(output_grads) {
             let grad_name = format!("{name}_grad");
             grads.push(if grad.is_some() { Grad::Dense(grad_name.clone()) } else { Grad::None });
@@ -182,8 +184,8 @@ impl Run {
     }
 }
 
-impl Drop for Node {
-    /// Recursion would overflow the stack on a long tape.
+impl Drop for TapeNode {
+    /// Drops the earlier nodes in a loop, since recursion would overflow the stack on a long tape.
     fn drop(&mut self) {
         let mut edges = std::mem::take(&mut self.edges);
         while let Some(edge) = edges.pop() {
@@ -203,7 +205,9 @@ fn needed(mut operators: Vec<OperatorDef>, grads: &[Grad]) -> Vec<OperatorDef> {
     operators.reverse();
     operators.retain(|operator| {
         let is_needed = operator.output.iter().any(|name| wanted.contains(name));
-        wanted.extend(operator.input.iter().filter(|_| is_needed).cloned());
+        if is_needed {
+            wanted.extend(operator.input.iter().cloned());
+        }
         is_needed
     });
     operators.reverse();
@@ -217,17 +221,19 @@ fn add(a: &Tensor, b: &Tensor) -> Result<Tensor> {
 }
 
 impl Variable {
-    /// `result`, recorded as computed from this variable. `backward` turns its gradient into this variable's.
+    /// Records `result` as computed from this variable. `backward` turns the result's gradient into this variable's.
     pub fn derive_with(
         &self,
         result: Tensor,
         backward: impl Fn(Tensor) -> Result<Tensor> + Send + Sync + 'static,
     ) -> Result<Self> {
-        let node = self.edge()?.map(|edge| Node::numbered(Rule::Given(Box::new(backward)), vec![Some(edge)]));
+        let node = self.edge()?.map(|edge| TapeNode::numbered(Rule::Given(Box::new(backward)), vec![Some(edge)]));
         Self::computed(result, node.map(|node| node.output(0)))
     }
 
-    /// Adds to the `grad` of each leaf that it was computed from. `gradient` is its own, and one for a scalar.
+    /// Adds to the `grad` of each leaf that this variable was computed from.
+    ///
+    /// `gradient` is the gradient of this variable, which for a single element is one by default.
     pub fn backward(&self, gradient: Option<&Self>, retain: bool) -> Result<()> {
         let values = self.values();
         let seed = match gradient {
@@ -247,7 +253,9 @@ impl Variable {
         set_recording(was_recording);
         let root = root?.ok_or_else(|| Error::new("the tensor was not computed from any that requires grad"))?;
 
-        let (mut waiting, mut arrived, interrupt) = (BTreeMap::new(), vec![(root, seed)], interrupt::current());
+        let mut waiting = BTreeMap::new();
+        let mut arrived = vec![(root, seed)];
+        let interrupt = interrupt::current();
         loop {
             for (edge, grad) in arrived.drain(..) {
                 match edge {
@@ -255,8 +263,10 @@ impl Variable {
                     Edge::Computed(Output(node, position)) => {
                         let count = node.output_count();
                         let (_, grads) = waiting.entry(node.number).or_insert_with(|| (node, vec![None; count]));
-                        grads[position] =
-                            Some(grads[position].as_ref().map_or(Ok(grad.clone()), |sum| add(sum, &grad))?);
+                        grads[position] = Some(match &grads[position] {
+                            Some(sum) => add(sum, &grad)?,
+                            None => grad,
+                        });
                     }
                 }
             }
@@ -271,7 +281,8 @@ impl Variable {
         if !self.requires_grad() {
             return Ok(());
         }
-        let (values, _turn) = (self.values(), self.turn_to_accumulate());
+        let values = self.values();
+        let _lock = self.lock_accumulation();
         grad.reshape(values.shape())?;
         match self.grad().map(|sum| sum.values()) {
             Some(sum) => aliasing::assign(&sum, &add(&sum, &grad)?.cast(sum.dtype())?),

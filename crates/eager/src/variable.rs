@@ -18,9 +18,9 @@ pub struct Variable(Arc<Inner>);
 struct Inner {
     /// Nothing is dropped under this lock, since that can release foreign memory.
     state: Mutex<State>,
-    /// Threads may run backward passes that end in one parameter.
+    /// Held while a gradient is added, since several threads may run backward passes that end in one parameter.
     accumulating: Mutex<()>,
-    /// How often a recorded write has replaced its history.
+    /// How often a recorded write has replaced the variable's history.
     rewrites: AtomicU64,
     /// The variable that this is a view of, and its `rewrites` when the view was taken.
     base: Option<(Variable, u64)>,
@@ -40,7 +40,7 @@ enum History {
 }
 
 impl Variable {
-    /// A constant. It shares the tensor's memory if that is foreign or an alias, and otherwise owns its values.
+    /// Makes a constant. It shares the tensor's memory if that is foreign or an alias, and otherwise owns its values.
     #[inline]
     pub fn new(values: Tensor) -> Result<Self> {
         Ok(Self::assemble(aliasing::adopt(values)?, None, None))
@@ -86,7 +86,7 @@ impl Variable {
         self.inspect(Tensor::dtype)
     }
 
-    /// Where the memory lies.
+    /// The device that holds the values.
     pub fn place(&self) -> Place {
         self.inspect(Tensor::place)
     }
@@ -97,7 +97,7 @@ impl Variable {
         self.inspect(Tensor::len)
     }
 
-    /// Whether the two are one variable.
+    /// Whether this and `other` are the same variable.
     pub fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }
@@ -107,7 +107,7 @@ impl Variable {
         Self::assemble(self.values(), None, None)
     }
 
-    /// Takes on the memory, type and shape of `other`, and records nothing.
+    /// Gives this variable the memory, type and shape of `other`, and records nothing.
     pub fn set_values(&self, other: &Self) -> Result<()> {
         let values = other.values();
         let fits = self.is_leaf() || values.shape() == self.values().shape();
@@ -120,13 +120,13 @@ impl Variable {
         Ok(())
     }
 
-    /// Whether gradients flow to it.
+    /// Whether gradients flow to this variable.
     #[inline]
     pub fn requires_grad(&self) -> bool {
         !matches!(self.0.state.lock().history, History::Constant)
     }
 
-    /// Whether no recorded operator has computed it.
+    /// Whether no recorded operator has computed this variable.
     pub fn is_leaf(&self) -> bool {
         !matches!(self.0.state.lock().history, History::Computed(_))
     }
@@ -155,14 +155,15 @@ impl Variable {
         self.0.state.lock().grad.clone()
     }
 
-    pub(crate) fn turn_to_accumulate(&self) -> MutexGuard<'_, ()> {
+    pub(crate) fn lock_accumulation(&self) -> MutexGuard<'_, ()> {
         self.0.accumulating.lock()
     }
 
     /// Replaces or clears [`Self::grad`].
     pub fn set_grad(&self, grad: Option<Self>) -> Result<()> {
         if let Some(grad) = &grad {
-            let (found, wanted) = (grad.values(), self.values());
+            let found = grad.values();
+            let wanted = self.values();
             ensure!(!grad.is(self), "a tensor cannot be its own gradient");
             let fits =
                 (found.place(), found.dtype(), found.shape()) == (wanted.place(), wanted.dtype(), wanted.shape());
@@ -172,7 +173,7 @@ impl Variable {
         Ok(())
     }
 
-    /// Where its gradient goes, if one is to be recorded.
+    /// Where this variable's gradient goes, if one is to be recorded.
     #[inline]
     pub(crate) fn edge(&self) -> Result<Option<Edge>> {
         if !tape::is_recording() {
@@ -189,8 +190,8 @@ impl Variable {
         }
     }
 
-    /// Takes on the history of `result`, whose values have just been written to it.
-    pub(crate) fn continue_from(&self, result: &Self) {
+    /// Gives this variable the history of `result`, whose values have just been written into it.
+    pub(crate) fn take_history_of(&self, result: &Self) {
         let history = result.0.state.lock().history.clone();
         let _old = std::mem::replace(&mut self.0.state.lock().history, history);
         self.0.rewrites.fetch_add(1, Relaxed);

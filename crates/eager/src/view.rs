@@ -6,35 +6,35 @@ use demitasse_tensor::{DType, Shape, Strides, Tensor, contiguous_strides, elemen
 
 use crate::function::{cached, define};
 use crate::promotion::{promote, working_type};
-use crate::tape::{Edge, Node, Output, Saved};
+use crate::tape::{Edge, Output, Saved, TapeNode};
 use crate::{Argument, Variable, call};
 
 /// What to take from the next axis.
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs)]
 pub enum Index {
-    /// One position; the axis goes.
+    /// One position, which removes the axis.
     At(usize),
     Slice {
         start: isize,
         length: usize,
         step: isize,
     },
-    /// Nothing: an axis of size one is put before it.
+    /// A new axis of size one, which takes nothing from the next.
     NewAxis,
 }
 
-/// An axis, which counts from the end if it is negative.
+/// Checks an axis, which counts from the end if it is negative.
 pub fn resolve_axis(axis: isize, rank: usize) -> Result<usize> {
     let resolved = if axis < 0 { rank.checked_add_signed(axis) } else { Some(axis.unsigned_abs()) };
     resolved.filter(|&axis| axis < rank).ok_or_else(|| Error::new(format!("there is no dimension {axis} among {rank}")))
 }
 
 /// Which elements a view takes: its strides, and its first element relative to that of its source.
-type Placement = (Strides, isize);
+type ViewOffsets = (Strides, isize);
 
-/// A tensor that tells a gradient a place, a type and a shape, and takes no memory.
-fn blank(place: Place, dtype: DType, shape: &[usize]) -> Result<Saved> {
+/// A saved tensor of which a gradient needs only the device, type and shape. It takes no memory.
+fn placeholder(place: Place, dtype: DType, shape: &[usize]) -> Result<Saved> {
     let strides = Strides::from_elem(0, shape.len());
     Ok(Saved::private(Tensor::empty(place, working_type(dtype)?, &[])?.as_strided(shape, &strides, 0)?))
 }
@@ -42,40 +42,46 @@ fn blank(place: Place, dtype: DType, shape: &[usize]) -> Result<Saved> {
 /// Records that the elements of `source` have taken another type or shape.
 fn record_resize(edge: Edge, source: &Tensor, dtype: DType, shape: &[usize]) -> Result<Output> {
     let saved = [
-        blank(source.place(), source.dtype(), source.shape())?,
-        blank(None, dtype, shape)?,
-        blank(None, dtype, shape)?,
+        placeholder(source.place(), source.dtype(), source.shape())?,
+        placeholder(None, dtype, shape)?,
+        placeholder(None, dtype, shape)?,
     ];
-    Ok(Node::new(cached!(define("ResizeLike", 2)), vec![Some(edge), None], saved.into()).output(0))
+    Ok(TapeNode::new(cached!(define("ResizeLike", 2)), vec![Some(edge), None], saved.into()).output(0))
 }
 
 /// Records that the elements of `source` at these row-major positions were taken.
 fn record_gather(edge: Edge, source: &Tensor, positions: Tensor) -> Result<Output> {
-    let (dtype, flat) = (source.dtype(), [source.len()]);
+    let dtype = source.dtype();
+    let flat = [source.len()];
     let flattened = Edge::Computed(record_resize(edge, source, dtype, &flat)?);
-    let output = blank(None, dtype, positions.shape())?;
-    let saved = [blank(source.place(), dtype, &flat)?, Saved::private(positions), output];
-    Ok(Node::new(cached!(define("Gather", 2)), vec![Some(flattened), None], saved.into()).output(0))
+    let output = placeholder(None, dtype, positions.shape())?;
+    let saved = [placeholder(source.place(), dtype, &flat)?, Saved::private(positions), output];
+    Ok(TapeNode::new(cached!(define("Gather", 2)), vec![Some(flattened), None], saved.into()).output(0))
 }
 
 /// The position of each element of a view.
-fn positions(shape: &[usize], (strides, first): &Placement) -> Result<Tensor> {
+fn positions(shape: &[usize], (strides, first): &ViewOffsets) -> Result<Tensor> {
     let mut tensor = Tensor::zeros(DType::I64, shape)?;
-    let (slots, mut filled) = (tensor.as_mut_slice::<i64>()?, 1);
+    let slots = tensor.as_mut_slice::<i64>()?;
+    let mut filled = 1;
     if slots.is_empty() {
         return Ok(tensor);
     }
     slots[0] = *first as i64;
     for (&size, &stride) in shape.iter().zip(strides).rev() {
-        (filled..filled * size).for_each(|index| slots[index] = slots[index - filled] + stride as i64);
+        for index in filled..filled * size {
+            slots[index] = slots[index - filled] + stride as i64;
+        }
         filled *= size;
     }
     Ok(tensor)
 }
 
-/// The shape that `indices` leave, and how they place it.
-fn select(shape: &[usize], strides: &[isize], indices: &[Index]) -> Result<(Shape, Placement)> {
-    let (mut sizes, mut steps, mut first) = (Shape::new(), Strides::new(), 0);
+/// The shape of the view that `indices` select, and where its elements lie.
+fn select(shape: &[usize], strides: &[isize], indices: &[Index]) -> Result<(Shape, ViewOffsets)> {
+    let mut sizes = Shape::new();
+    let mut steps = Strides::new();
+    let mut first = 0;
     let mut axes = shape.iter().copied().zip(strides.iter().copied());
     for &index in indices {
         let axis = if matches!(index, Index::NewAxis) { Some((1, 0)) } else { axes.next() };
@@ -105,7 +111,9 @@ fn select(shape: &[usize], strides: &[isize], indices: &[Index]) -> Result<(Shap
 fn restride(values: &Tensor, shape: &[usize]) -> Option<Strides> {
     let strides = values.strides();
     let mut old = values.shape().iter().copied().zip(strides).filter(|&(size, _)| size != 1).rev();
-    let (mut new, mut left, mut stride) = (Strides::from_elem(1, shape.len()), 1, 1);
+    let mut new = Strides::from_elem(1, shape.len());
+    let mut left = 1;
+    let mut stride = 1;
     for (slot, &size) in new.iter_mut().zip(shape).rev() {
         while left % size != 0 {
             let (outer, outer_stride) = old.next()?;
@@ -116,34 +124,36 @@ fn restride(values: &Tensor, shape: &[usize]) -> Option<Strides> {
             }
             left *= outer;
         }
-        (*slot, stride, left) = (stride, stride.wrapping_mul(size as isize), left / size);
+        *slot = stride;
+        stride = stride.wrapping_mul(size as isize);
+        left = left / size;
     }
     Some(new)
 }
 
 impl Variable {
-    /// A view, from a rule that places it given the strides of its source.
-    fn placed(&self, rule: impl Fn(&[usize], &[isize]) -> Result<(Shape, Placement)>) -> Result<Self> {
+    /// Makes a view. `rule` works out its shape and offsets from the shape and strides of its source.
+    fn view_by(&self, rule: impl Fn(&[usize], &[isize]) -> Result<(Shape, ViewOffsets)>) -> Result<Self> {
         let values = self.values();
         let (shape, (strides, first)) = rule(values.shape(), &values.strides())?;
         let view = values.as_strided(&shape, &strides, values.storage_offset().wrapping_add_signed(first))?;
         let record = |edge| {
-            let (_, placement) = rule(values.shape(), &contiguous_strides(values.shape()))?;
-            record_gather(edge, &values, positions(&shape, &placement)?)
+            let (_, offsets) = rule(values.shape(), &contiguous_strides(values.shape()))?;
+            record_gather(edge, &values, positions(&shape, &offsets)?)
         };
         Ok(self.view_with(view, self.edge()?.map(record).transpose()?))
     }
 
     /// A view of some positions of the first axes.
     pub fn index(&self, indices: &[Index]) -> Result<Self> {
-        self.placed(|shape, strides| select(shape, strides, indices))
+        self.view_by(|shape, strides| select(shape, strides, indices))
     }
 
     /// The row-major positions of the elements that [`Self::index`] takes.
     pub(crate) fn positions_of(&self, indices: &[Index]) -> Result<Tensor> {
         let values = self.values();
-        let (shape, placement) = select(values.shape(), &contiguous_strides(values.shape()), indices)?;
-        positions(&shape, &placement)
+        let (shape, offsets) = select(values.shape(), &contiguous_strides(values.shape()), indices)?;
+        positions(&shape, &offsets)
     }
 
     /// A view with the dimensions in this order.
@@ -152,9 +162,11 @@ impl Variable {
         let view = values.permute(axes)?;
         let record = |edge| {
             let function = crate::function::Function::new(define("Transpose", 1).with("axes", axes.to_vec()))?;
-            let saved =
-                [blank(values.place(), values.dtype(), values.shape())?, blank(None, view.dtype(), view.shape())?];
-            Ok::<_, Error>(Node::new(&function, vec![Some(edge)], saved.into()).output(0))
+            let saved = [
+                placeholder(values.place(), values.dtype(), values.shape())?,
+                placeholder(None, view.dtype(), view.shape())?,
+            ];
+            Ok::<_, Error>(TapeNode::new(&function, vec![Some(edge)], saved.into()).output(0))
         };
         let origin = self.edge()?.map(record).transpose()?;
         Ok(self.view_with(view, origin))
@@ -165,11 +177,14 @@ impl Variable {
         if self.values().shape() == wanted {
             return self.reshape(wanted);
         }
-        self.placed(|shape, strides| {
+        self.view_by(|shape, strides| {
             let refuse = || Error::new(format!("the shape {shape:?} cannot be broadcast to {wanted:?}"));
             let mut steps = Strides::from_elem(0, wanted.len().checked_sub(shape.len()).ok_or_else(refuse)?);
             for ((&size, &stride), &target) in shape.iter().zip(strides).zip(&wanted[steps.len()..]) {
-                steps.push(if size == target { stride } else { (size == 1).then_some(0).ok_or_else(refuse)? });
+                if size != target && size != 1 {
+                    return Err(refuse());
+                }
+                steps.push(if size == target { stride } else { 0 });
             }
             Ok((wanted.into(), (steps, 0)))
         })
@@ -190,12 +205,12 @@ impl Variable {
         self.view(shape)?.map_or_else(|| self.converted(self.values().reshaped(shape)?), Ok)
     }
 
-    /// [`Self::reshape`] for a result that nothing else holds, which so does not count as a view.
+    /// [`Self::reshape`] for a result that nothing else holds, and that therefore does not count as a view.
     pub(crate) fn into_shape(self, shape: &[usize]) -> Result<Self> {
         self.converted(self.values().reshaped(shape)?)
     }
 
-    /// A variable of `result`, which holds this one's elements in their order.
+    /// Wraps `result`, which holds this variable's elements in their order, and records that for gradients.
     fn converted(&self, result: Tensor) -> Result<Self> {
         let edge = if result.dtype().is_float() { self.edge()? } else { None };
         let origin =
@@ -214,14 +229,15 @@ impl Variable {
         if self.dtype() == dtype { Ok(self.clone()) } else { self.converted(self.values().cast(dtype)?) }
     }
 
-    /// This variable if it lies there, or else a copy, through which gradients flow.
+    /// This variable if it is on that device, or else a copy, through which gradients flow.
     pub fn to(&self, place: Place) -> Result<Self> {
         if self.place() == place { Ok(self.clone()) } else { self.converted(self.values().to(place)?) }
     }
 
     /// A copy of the elements at these row-major positions, in their shape.
     pub fn take(&self, positions: &Tensor) -> Result<Self> {
-        let (values, positions) = (self.values(), demitasse_tensor::sharing::snapshot(positions)?);
+        let values = self.values();
+        let positions = demitasse_tensor::sharing::snapshot(positions)?;
         let taken = cached!(define("Gather", 2)).compute([values.reshaped(&[values.len()])?, positions.clone()])?;
         Self::computed(taken, self.edge()?.map(|edge| record_gather(edge, &values, positions)).transpose()?)
     }

@@ -11,7 +11,7 @@ use crate::tape::is_recording;
 use crate::{Binary, Index, Operand, Variable, aliasing};
 
 impl Variable {
-    /// Whether a write of `source` must go on the tape. Fails if it cannot be made at all.
+    /// Whether a write of `source` must go on the tape. Fails if the write is not allowed at all.
     fn records_write(&self, source: &Operand) -> Result<bool> {
         sharing::check_writable(&self.values())?;
         let brings_history = match source {
@@ -43,7 +43,7 @@ impl Variable {
     fn overwrite(&self, result: &Self) -> Result<()> {
         aliasing::assign(&self.values(), &result.values())?;
         if result.requires_grad() && is_recording() {
-            self.continue_from(result);
+            self.take_history_of(result);
         }
         Ok(())
     }
@@ -52,12 +52,16 @@ impl Variable {
     pub fn update(&self, operation: Binary, other: &Operand) -> Result<()> {
         let records = self.records_write(other)?;
         // The tape must not save the very memory that is about to be written.
-        let apart = |variable: &Self| match records && sharing::overlap(&variable.values(), &self.values()) {
-            true => variable.copy().map(Operand::Variable),
-            false => Ok(Operand::Variable(variable.clone())),
+        let apart = |variable: &Self| {
+            if records && sharing::overlap(&variable.values(), &self.values()) {
+                variable.copy().map(Operand::Variable)
+            } else {
+                Ok(Operand::Variable(variable.clone()))
+            }
         };
         let other = if let Operand::Variable(other) = other { apart(other)? } else { other.clone() };
-        let (result, values) = (operation.apply(&apart(self)?, &other)?, self.values());
+        let result = operation.apply(&apart(self)?, &other)?;
+        let values = self.values();
         let fits = kind(result.dtype()) <= kind(values.dtype()) && result.values().shape() == values.shape();
         ensure!(fits, "the result is {}, which cannot be written to {values}", result.values());
         self.overwrite(&result.cast(values.dtype())?)
@@ -66,32 +70,41 @@ impl Variable {
     /// Writes `source`, broadcast, to the view that [`Self::index`] would give.
     pub fn assign(&self, indices: &[Index], source: &Operand) -> Result<()> {
         let target = self.detach().index(indices)?.values();
-        match (self.records_write(source)?, indices) {
-            (false, _) => aliasing::assign(&target, &self.fitted(source, target.shape())?.values()),
-            (true, _) => self.put(&self.positions_of(indices)?, source),
+        if self.records_write(source)? {
+            return self.put(&self.positions_of(indices)?, source);
         }
+        aliasing::assign(&target, &self.fitted(source, target.shape())?.values())
     }
 
     /// Writes `source`, broadcast, to these row-major positions. Where one repeats, the last value stays.
     pub fn put(&self, positions: &Tensor, source: &Operand) -> Result<()> {
-        let (records, values) = (self.records_write(source)?, self.values());
+        let records = self.records_write(source)?;
+        let values = self.values();
         let source = self.fitted(source, positions.shape())?.reshape(&[positions.len()])?;
         let positions = positions.to_vec::<i64>()?;
         let is_inside = positions.iter().all(|position| (0..values.len() as i64).contains(position));
         ensure!(is_inside, "a position is outside {values}");
         if records || values.place().is_some() {
+            // As a gather from the old values followed by the new ones, the write has a gradient and runs on a GPU.
             let source = source.to(values.place())?;
             let mut origins = Tensor::zeros(DType::I64, values.shape())?;
             let slots = origins.as_mut_slice::<i64>()?;
-            slots.iter_mut().zip(0..).for_each(|(slot, own)| *slot = own);
-            positions.iter().zip(values.len() as i64..).for_each(|(&position, new)| slots[position as usize] = new);
+            for (slot, own) in slots.iter_mut().zip(0..) {
+                *slot = own;
+            }
+            for (&position, new) in positions.iter().zip(values.len() as i64..) {
+                slots[position as usize] = new;
+            }
             let old = self.copy()?.into_shape(&[values.len()])?;
             return self.overwrite(&Self::concatenate(&[old, source.copy()?], 0)?.take(&origins)?);
         }
-        let (mut target, source) = (values.contiguous()?, sharing::snapshot(&source.values().to(None)?)?);
+        let mut target = values.contiguous()?;
+        let source = sharing::snapshot(&source.values().to(None)?)?;
         by_size!(values.dtype(), T => {
             let slots = target.bits_mut::<T>()?;
-            positions.iter().zip(source.bits::<T>()?).for_each(|(&position, new)| slots[position as usize].clone_from(new));
+            for (&position, new) in positions.iter().zip(source.bits::<T>()?) {
+                slots[position as usize].clone_from(new);
+            }
         });
         if !values.is_contiguous() {
             aliasing::assign(&values, &target)?;

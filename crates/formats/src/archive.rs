@@ -15,7 +15,7 @@ const MAX_GROWTH: u64 = 100;
 const FREE_BYTES: u64 = 256 << 20;
 const TAR_HEADER: u64 = 512;
 
-/// What a compressed file holds.
+/// The content of an archive, or of a single compressed file.
 pub(crate) enum Unpacked {
     Folder(Vec<ModelFile>),
     File(ModelFile),

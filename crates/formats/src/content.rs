@@ -7,10 +7,10 @@ use std::path::Path;
 use crate::listing::open_ordinary;
 use crate::{Error, Result, archive, database, pickle};
 
-/// Enough to get past any comment that opens a text file.
+/// How many bytes of a file are looked at. They reach past any comment that opens a text file.
 const HEAD: usize = 4096;
 
-/// What a file seems to hold.
+/// A file's format, as its first bytes tell it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub enum Content {

@@ -8,13 +8,13 @@ pub type Result<T> = std::result::Result<T, Error>;
 /// The result of a decoder or an encoder, whose caller knows the file's name.
 pub(crate) type Outcome<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
-/// What is wrong with a file.
+/// A problem with reading or writing a file.
 #[derive(Debug, thiserror::Error)]
 #[error("{file}: {problem}")]
 pub struct Error {
-    /// The file's name.
+    /// The path of the file.
     pub file: String,
-    /// What is wrong.
+    /// The problem, as a clause that follows the path.
     pub problem: String,
     /// How the user can mend the problem.
     pub help: Option<String>,

@@ -64,8 +64,9 @@ pub fn draft_safetensors(path: &Path, tensors: &[(String, Tensor)]) -> Result<Dr
             tensors.iter().map(|(_, tensor)| tensor.contiguous()).collect::<std::result::Result<Vec<_>, _>>()?;
         let mut views = Vec::new();
         for ((name, _), tensor) in tensors.iter().zip(&packed) {
-            let row = TYPES.iter().find(|row| row.0 == tensor.dtype()).ok_or(format!("{name:?} holds strings"))?;
-            views.push((name, TensorView::new(row.1, tensor.shape().into(), tensor.as_bytes()?)?));
+            let (_, stored) =
+                TYPES.iter().find(|(dtype, _)| *dtype == tensor.dtype()).ok_or(format!("{name:?} holds strings"))?;
+            views.push((name, TensorView::new(*stored, tensor.shape().into(), tensor.as_bytes()?)?));
         }
         Ok(safetensors::serialize(views, None)?)
     };

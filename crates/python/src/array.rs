@@ -17,7 +17,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyString, PyTuple};
 
 use crate::error::OrRaise;
-use crate::release::{Deferred, Safely};
+use crate::release::{Deferred, DroppedUnlocked};
 
 /// Each type that NumPy has too, with NumPy's kind letter and type number.
 const TYPES: [(DType, u8, NPY_TYPES); 12] = [
@@ -39,6 +39,12 @@ const TYPES: [(DType, u8, NPY_TYPES); 12] = [
     (DType::Bool, b'b', NPY_TYPES::NPY_BOOL),
 ];
 
+/// The type that has NumPy's kind letter and this size in bytes.
+#[inline]
+fn find_type(kind: u8, size: usize) -> Option<DType> {
+    TYPES.iter().find(|(dtype, letter, _)| *letter == kind && dtype.size() == size).map(|(dtype, ..)| *dtype)
+}
+
 /// A copy of an array of any strides and byte order. Arrays of text or objects become tensors of strings.
 pub fn tensor_from_array(array: &Bound<'_, PyUntypedArray>) -> PyResult<Tensor> {
     let mut tensor = Tensor::default();
@@ -56,14 +62,16 @@ pub struct Numbers<'py> {
 }
 
 impl<'py> Numbers<'py> {
-    /// The array itself where it has that form, and otherwise a copy. `None` if it holds text or objects.
+    /// Wraps the array if it has that form, and otherwise a copy. Returns `None` for an array of text or objects.
     pub fn of(array: &Bound<'py, PyUntypedArray>) -> PyResult<Option<Self>> {
-        let (py, descriptor) = (array.py(), array.dtype());
-        let (kind, size) = (descriptor.kind(), descriptor.itemsize());
+        let py = array.py();
+        let descriptor = array.dtype();
+        let kind = descriptor.kind();
+        let size = descriptor.itemsize();
         if b"SUOT".contains(&kind) {
             return Ok(None);
         }
-        let Some(&(dtype, ..)) = TYPES.iter().find(|row| row.1 == kind && row.0.size() == size) else {
+        let Some(dtype) = find_type(kind, size) else {
             return Err(PyRuntimeError::new_err(format!("the array holds {descriptor}, which no tensor can")));
         };
         if !array.is_exact_instance_of::<PyUntypedArray>() {
@@ -88,12 +96,12 @@ impl<'py> Numbers<'py> {
     }
 }
 
-/// The values under a mask are arbitrary, and a tensor has no way to say so.
+/// Fails for an array with masked values. Those are arbitrary, and a tensor has no way to say so.
 fn refuse_masked(array: &Bound<'_, PyUntypedArray>) -> PyResult<()> {
-    match array.py().import("numpy.ma")?.call_method1("is_masked", (array,))?.is_truthy()? {
-        true => Err(PyRuntimeError::new_err("the array has masked values; choose them with .filled(value) first")),
-        false => Ok(()),
+    if array.py().import("numpy.ma")?.call_method1("is_masked", (array,))?.is_truthy()? {
+        return Err(PyRuntimeError::new_err("the array has masked values; choose them with .filled(value) first"));
     }
+    Ok(())
 }
 
 /// The bytes of a `bytes`, or the UTF-8 of a `str`.
@@ -141,9 +149,9 @@ pub fn array_from_tensor<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Boun
 
 /// Keeps a tensor's memory alive for the arrays that view it.
 #[pyclass(frozen, module = "demitasse._native")]
-struct ArrayMemory(Safely<Tensor>);
+struct ArrayMemory(DroppedUnlocked<Tensor>);
 
-/// An array on the memory of a tensor from `sharing::export` or `sharing::adopt`, which it may write if the tensor may.
+/// An array on the memory of a tensor from `sharing::export` or `sharing::adopt`, which is writable if the tensor is.
 #[inline]
 pub fn array_on_tensor(py: Python<'_>, tensor: Tensor) -> PyResult<Bound<'_, PyUntypedArray>> {
     sharing::expose(&tensor);
@@ -169,7 +177,7 @@ pub fn has_numpy_type(dtype: DType) -> bool {
 #[inline]
 fn view(py: Python<'_>, tensor: Tensor, writable: bool) -> PyResult<Bound<'_, PyUntypedArray>> {
     tensor.require_host().or_raise()?;
-    let owner = Bound::new(py, ArrayMemory(Safely::new(tensor)))?;
+    let owner = Bound::new(py, ArrayMemory(DroppedUnlocked::new(tensor)))?;
     let tensor = &*owner.get().0;
     // SAFETY: `owner` keeps the memory alive. The array takes over our reference to it, even if that fails.
     unsafe {
@@ -192,7 +200,7 @@ unsafe fn new_array<'py>(
     data: *mut c_void,
     writable: bool,
 ) -> PyResult<Bound<'py, PyUntypedArray>> {
-    let Some(&(.., number)) = TYPES.iter().find(|row| row.0 == like.dtype()) else {
+    let Some(&(.., number)) = TYPES.iter().find(|(dtype, ..)| *dtype == like.dtype()) else {
         return Err(PyRuntimeError::new_err(format!("NumPy has no type for {}", like.dtype())));
     };
     let flags = if writable && !data.is_null() { NPY_ARRAY_WRITEABLE } else { 0 };
@@ -221,9 +229,10 @@ unsafe fn new_array<'py>(
 #[inline]
 pub fn number_type(array: &Bound<'_, PyUntypedArray>) -> PyResult<Option<DType>> {
     let descriptor = array.dtype();
-    let (kind, size) = (descriptor.kind(), descriptor.itemsize());
-    if let Some(row) = TYPES.iter().find(|row| row.1 == kind && row.0.size() == size) {
-        return Ok(Some(row.0));
+    let kind = descriptor.kind();
+    let size = descriptor.itemsize();
+    if let Some(dtype) = find_type(kind, size) {
+        return Ok(Some(dtype));
     }
     // The package ml_dtypes adds this type to NumPy, and JAX uses it.
     Ok((size == 2 && descriptor.getattr("name")?.eq("bfloat16")?).then_some(DType::BF16))
@@ -238,7 +247,8 @@ pub fn tensor_on_array(array: &Bound<'_, PyUntypedArray>, dtype: DType) -> PyRes
     // SAFETY: the pointer is that of a live array.
     let (first, flags) = unsafe { ((*array.as_array_ptr()).fields.data, (*array.as_array_ptr()).fields.flags) };
     // Sizes are powers of two, and divisions would be a good part of the time that this takes.
-    let (shape, size) = (array.shape(), dtype.size() as isize);
+    let shape = array.shape();
+    let size = dtype.size() as isize;
     let is_odd = |(&length, &stride): (&usize, &isize)| length > 1 && stride & (size - 1) != 0;
     if array.dtype().is_native_byteorder() == Some(false) {
         return Ok(Err("its byte order is not the machine's"));
@@ -247,7 +257,8 @@ pub fn tensor_on_array(array: &Bound<'_, PyUntypedArray>, dtype: DType) -> PyRes
         return Ok(Err("its elements are not aligned"));
     }
     let strides: Strides = array.strides().iter().map(|stride| stride >> size.trailing_zeros()).collect();
-    let (writable, owner) = (flags & NPY_ARRAY_WRITEABLE != 0, Box::new(Deferred::new(array.clone().unbind())));
+    let writable = flags & NPY_ARRAY_WRITEABLE != 0;
+    let owner = Box::new(Deferred::new(array.clone().unbind()));
     // SAFETY: the owner keeps the array alive, and NumPy does not resize an array that others refer to.
     unsafe { sharing::import(Foreign { first: first.cast(), dtype, shape, strides: &strides, writable, owner }) }
         .map(Ok)

@@ -18,7 +18,7 @@ use crate::gil::released;
 use crate::tensor_view::TensorView;
 use crate::torch;
 
-/// A place in a workspace that holds one value.
+/// A named slot in a workspace, which holds one value.
 #[pyclass(frozen, module = "demitasse._native")]
 pub struct Blob {
     pub name: String,
@@ -27,7 +27,7 @@ pub struct Blob {
 
 #[pymethods]
 impl Blob {
-    /// Copies in an array, a string or a `TensorProto`, or becomes one object with a `torch.Tensor`.
+    /// Copies in an array, a string or a `TensorProto`, or shares a `torch.Tensor` from now on.
     #[pyo3(signature = (arg, device_option = None))]
     fn feed(&self, arg: &Bound<'_, PyAny>, device_option: Option<&Bound<'_, PyAny>>) -> PyResult<bool> {
         feed(&self.name, || self.blob.clone(), arg, device_option).map(|()| true)
@@ -38,7 +38,7 @@ impl Blob {
         fetch(py, &self.name, &self.blob)
     }
 
-    /// The `torch.Tensor` that the blob is one object with from now on.
+    /// A `torch.Tensor` that shares the blob from now on, through any change of size or type.
     fn to_torch(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
         torch::fetch(py, &self.name, &self.blob)
     }
@@ -47,12 +47,12 @@ impl Blob {
         Ok(current_value(py, &self.blob)?.as_tensor().is_some())
     }
 
-    /// The blob as a tensor, which it becomes when it is first used as one.
+    /// A view of the blob as a tensor. The first use of the view turns any other value into a tensor.
     fn tensor(&self) -> TensorView {
         TensorView::new(&self.name, &self.blob)
     }
 
-    /// The blob as the tensor that it must already be.
+    /// A view of the blob as a tensor. Fails if the blob holds anything else.
     fn as_tensor(&self, py: Python<'_>) -> PyResult<TensorView> {
         current_value(py, &self.blob)?.tensor(&self.name).or_raise()?;
         Ok(self.tensor())
@@ -76,7 +76,7 @@ impl Blob {
         crate::release::run_pending(py);
     }
 
-    /// The memory that the value takes.
+    /// The bytes of memory that the value takes.
     fn size_in_bytes(&self, py: Python<'_>) -> PyResult<usize> {
         let value = current_value(py, &self.blob)?;
         if let Some(string) = value.as_object::<PlainString>() {
@@ -99,12 +99,14 @@ impl Blob {
     }
 }
 
-/// A clone of the value. It waits, if it has to, without the GIL.
+/// A clone of the blob's value. Any wait for the blob's lock is without the GIL.
 pub fn current_value(py: Python<'_>, blob: &runtime::Blob) -> PyResult<Value> {
-    if let Some(value) = blob.try_read().filter(|_| !blob.may_have_guest()) {
+    if let Some(value) = blob.try_read()
+        && !blob.may_have_guest()
+    {
         return Ok(value.clone());
     }
-    // A guest's memory is only lent, so no clone may outlive the visit.
+    // An external tensor's memory is only borrowed, so no clone may outlive the borrow.
     let read = || match &*blob.read() {
         Value::Tensor(tensor) if blob.may_have_guest() => Ok(tensor.deep_copy()?.into()),
         value => Ok(value.clone()),
@@ -112,24 +114,27 @@ pub fn current_value(py: Python<'_>, blob: &runtime::Blob) -> PyResult<Value> {
     released(py, || blob.visit(read)).or_raise()
 }
 
-/// Copies `value` into a blob, which is only asked for once the value is known to be good.
+/// Copies `value` into a blob. `blob` is called only once the value has been accepted, so a refusal creates no blob.
 pub fn feed(
     name: &str,
     blob: impl FnOnce() -> runtime::Blob,
     value: &Bound<'_, PyAny>,
     device_option: Option<&Bound<'_, PyAny>>,
 ) -> PyResult<()> {
-    let (py, option) = (value.py(), device_option.map(decode::<DeviceOption>).transpose()?);
+    let py = value.py();
+    let option = device_option.map(decode::<DeviceOption>).transpose()?;
     let place = device::place_of(option.as_ref()).map_err(|error| error.within(format_args!("{name:?}"))).or_raise()?;
     if place.is_some() && !torch::is_tensor(value)? {
-        let (value, blob) = (convert(name, value)?, blob());
+        let value = convert(name, value)?;
+        let blob = blob();
         return released(py, || blob.feed_value(device::moved(&value, place)?)).or_raise();
     }
     let Some(numbers) = value.cast::<PyUntypedArray>().ok().map(Numbers::of).transpose()?.flatten() else {
         if torch::is_tensor(value)? {
             return torch::feed(value, blob);
         }
-        let (value, blob) = (convert(name, value)?, blob());
+        let value = convert(name, value)?;
+        let blob = blob();
         return released(py, || blob.feed_value(value)).or_raise();
     };
     let blob = blob();
@@ -172,7 +177,7 @@ fn decode<M: Message>(message: &Bound<'_, PyAny>) -> PyResult<M> {
     }
 }
 
-/// A copy of a blob's value. As in Caffe2, one that Python has no form for gives a description, in bytes.
+/// A copy of a blob's value. As in Caffe2, a value that Python has no form for gives a description, in bytes.
 pub fn fetch<'py>(py: Python<'py>, name: &str, blob: &runtime::Blob) -> PyResult<Bound<'py, PyAny>> {
     let value = current_value(py, blob)?;
     match (value.as_tensor(), value.as_object::<PlainString>()) {

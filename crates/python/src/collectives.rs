@@ -15,7 +15,7 @@ use crate::error::{OrRaise, from_exception};
 use crate::gil::released;
 use crate::tensor::Tensor;
 
-/// A store, a common world or a reduction under way.
+/// A Python object in a blob: a store, a common world or a reduction under way.
 struct Handle(Py<PyAny>);
 
 impl Object for Handle {

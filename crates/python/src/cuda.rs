@@ -1,4 +1,4 @@
-//! GPUs, by way of PyTorch. What needs its API is in `demitasse._cuda`.
+//! GPUs, by way of PyTorch. The code that needs its API is in `demitasse._cuda`.
 #![allow(unsafe_code)]
 
 use demitasse_graph::{Lowered, Terminal};
@@ -45,7 +45,7 @@ fn dtype_named(name: &str) -> PyResult<DType> {
         .ok_or_else(|| PyTypeError::new_err(format!("the torch tensor holds {name}, which no Demitasse tensor can")))
 }
 
-/// What the adapter makes a torch tensor on the same memory from. That must not outlive the call.
+/// Describes a tensor so that the adapter can make a torch tensor on its memory. That one must not outlive the call.
 fn describe<'py>(py: Python<'py>, values: &Values) -> PyResult<Bound<'py, PyAny>> {
     match sharing::foreign_owner(values).and_then(|owner| owner.downcast_ref::<Storage>()) {
         Some(Storage(storage)) => {
@@ -57,7 +57,7 @@ fn describe<'py>(py: Python<'py>, values: &Values) -> PyResult<Bound<'py, PyAny>
     }
 }
 
-/// A torch tensor on the memory of one that lies on a GPU, which both may write from now on.
+/// A torch tensor on the memory of a GPU tensor. Both may write that memory from now on.
 #[pyfunction]
 pub fn torch_view<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Bound<'py, PyAny>> {
     sharing::expose(&tensor.values());

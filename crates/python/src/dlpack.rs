@@ -17,11 +17,23 @@ use crate::tensor::Tensor;
 
 /// DLPack's type and index of the CPU.
 pub const CPU: (i32, i32) = (1, 0);
-/// Page-locked memory, which CUDA and ROCm name apart although the CPU reads it as any other.
-const HOST_DEVICES: [i32; 3] = [CPU.0, 3, 11];
+/// The device types that the CPU can read. CUDA and ROCm each have one for page-locked memory.
+const HOST_DEVICES: [i32; 3] = [CPU.0, CUDA_HOST, ROCM_HOST];
+const CUDA_HOST: i32 = 3;
+const ROCM_HOST: i32 = 11;
+
+// The flags of a versioned capsule.
 const READ_ONLY: u64 = 1;
 const IS_COPIED: u64 = 2;
 
+// The type codes.
+const INT: u8 = 0;
+const UINT: u8 = 1;
+const FLOAT: u8 = 2;
+const BFLOAT: u8 = 4;
+const BOOL: u8 = 6;
+
+/// DLPack's `DLTensor`.
 #[repr(C)]
 struct Description {
     data: *mut u8,
@@ -51,7 +63,7 @@ struct Versioned {
     description: Description,
 }
 
-/// What a capsule holds.
+/// The struct that a capsule holds: DLPack's `DLManagedTensor` or `DLManagedTensorVersioned`.
 trait Managed: Sized + 'static {
     const NAME: &CStr;
     const USED_NAME: &CStr;
@@ -100,16 +112,16 @@ impl Managed for Versioned {
 
 fn type_code(dtype: DType) -> Option<u8> {
     match dtype {
-        DType::I8 | DType::I16 | DType::I32 | DType::I64 => Some(0),
-        DType::U8 | DType::U16 | DType::U32 | DType::U64 => Some(1),
-        DType::F16 | DType::F32 | DType::F64 => Some(2),
-        DType::BF16 => Some(4),
-        DType::Bool => Some(6),
+        DType::I8 | DType::I16 | DType::I32 | DType::I64 => Some(INT),
+        DType::U8 | DType::U16 | DType::U32 | DType::U64 => Some(UINT),
+        DType::F16 | DType::F32 | DType::F64 => Some(FLOAT),
+        DType::BF16 => Some(BFLOAT),
+        DType::Bool => Some(BOOL),
         _ => None,
     }
 }
 
-/// It begins with what the consumer sees, so a pointer to one is a pointer to the other.
+/// An exported tensor. It begins with the struct that the consumer sees, so one pointer serves for both.
 #[repr(C)]
 struct Export<M> {
     managed: M,
@@ -117,7 +129,7 @@ struct Export<M> {
     _values: Values,
 }
 
-/// Any thread may call it, at any time: it needs neither the GIL nor Python.
+/// The deleter of our exports. Any thread may call it at any time, since it needs neither the GIL nor Python.
 unsafe extern "C" fn delete_export<M>(managed: *mut M) {
     // SAFETY: `capsule` made the pointer from such a box, and DLPack calls a deleter once.
     drop(unsafe { Box::from_raw(managed.cast::<Export<M>>()) });
@@ -133,7 +145,8 @@ unsafe extern "C" fn delete_unused<M: Managed>(capsule: *mut ffi::PyObject) {
 }
 
 fn capsule<M: Managed>(py: Python<'_>, values: Values, flags: u64) -> PyResult<Bound<'_, PyAny>> {
-    let (dtype, rank) = (values.dtype(), values.rank());
+    let dtype = values.dtype();
+    let rank = values.rank();
     let code = type_code(dtype).ok_or_else(|| PyBufferError::new_err(format!("DLPack has no type for {dtype}")))?;
     let sizes = values.shape().iter().map(|&size| size as i64);
     let numbers: Vec<_> = sizes.chain(values.strides().iter().map(|&stride| stride as i64)).collect();
@@ -178,7 +191,10 @@ pub fn export(py: Python<'_>, values: Values, versioned: bool, copy: Option<bool
     if !copies && !values.is_contiguous() && values.strides().iter().any(|&stride| stride < 0) && is_for_torch(py) {
         return Err(PyBufferError::new_err("the tensor has a negative stride, but PyTorch has none; use contiguous()"));
     }
-    let flags = if copies { IS_COPIED } else { 0 } | if is_read_only && copy != Some(true) { READ_ONLY } else { 0 };
+    let mut flags = if copies { IS_COPIED } else { 0 };
+    if is_read_only && copy != Some(true) {
+        flags |= READ_ONLY;
+    }
     let values = if copies { values.deep_copy().or_raise()? } else { values };
     if versioned { capsule::<Versioned>(py, values, flags) } else { capsule::<Legacy>(py, values, flags) }
 }
@@ -237,7 +253,8 @@ fn import<M: Managed>(capsule: &Bound<'_, PyAny>, read_only: bool, on_write: Opt
     // SAFETY: it is a valid capsule, and the name is static.
     unsafe { ffi::PyCapsule_SetName(capsule.as_ptr(), M::USED_NAME.as_ptr()) };
     let owner = Box::new(Deferred::new(Producer { _contents: Box::new(Imported(managed)), on_write }));
-    let (first, writable) = (data.wrapping_add(byte_offset as usize), !read_only && flags & READ_ONLY == 0);
+    let first = data.wrapping_add(byte_offset as usize);
+    let writable = !read_only && flags & READ_ONLY == 0;
     // SAFETY: the producer keeps this memory until the owner calls the deleter.
     unsafe { sharing::import(Foreign { first, dtype, shape: &shape, strides: &strides, writable, owner }) }.or_raise()
 }
@@ -248,13 +265,13 @@ fn import<M: Managed>(capsule: &Bound<'_, PyAny>, read_only: bool, on_write: Opt
 pub fn from_capsule(capsule: &Bound<'_, PyAny>, read_only: bool, on_write: Option<Py<PyAny>>) -> PyResult<Tensor> {
     // SAFETY: the check accepts any object.
     let is_named = |name: &CStr| unsafe { ffi::PyCapsule_IsValid(capsule.as_ptr(), name.as_ptr()) == 1 };
-    Tensor::holding(match () {
-        () if is_named(Versioned::NAME) => import::<Versioned>(capsule, read_only, on_write)?,
-        () if is_named(Legacy::NAME) => import::<Legacy>(capsule, read_only, on_write)?,
-        () => {
-            let found = capsule.get_type().name()?;
-            let wanted = "an object with __dlpack__, or a DLPack capsule that has not been used";
-            return Err(PyTypeError::new_err(format!("got a {found}, but {wanted} is wanted")));
-        }
-    })
+    if is_named(Versioned::NAME) {
+        return Tensor::holding(import::<Versioned>(capsule, read_only, on_write)?);
+    }
+    if is_named(Legacy::NAME) {
+        return Tensor::holding(import::<Legacy>(capsule, read_only, on_write)?);
+    }
+    let found = capsule.get_type().name()?;
+    let wanted = "an object with __dlpack__, or a DLPack capsule that has not been used";
+    Err(PyTypeError::new_err(format!("got a {found}, but {wanted} is wanted")))
 }

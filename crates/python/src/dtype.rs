@@ -12,7 +12,7 @@ use crate::error::OrRaise;
 #[pyclass(frozen, name = "dtype", module = "demitasse")]
 pub struct ElementType(pub DType);
 
-/// The one object for that type.
+/// The one Python object that stands for a type.
 pub fn dtype_object(py: Python<'_>, dtype: DType) -> PyResult<Py<ElementType>> {
     static OBJECTS: PyOnceLock<Vec<Py<ElementType>>> = PyOnceLock::new();
     let objects =

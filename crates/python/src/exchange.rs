@@ -49,7 +49,7 @@ pub fn shared_or_copied(array: &Bound<'_, PyUntypedArray>) -> PyResult<Values> {
     shared.and_then(Result::ok).map_or_else(|| tensor_from_array(array), Ok)
 }
 
-/// A view, which leaves the memory unwritten, of any array or tensor that is fed to `name`. Keep the loan meanwhile.
+/// A read-only view of any array or tensor that is fed to `name`. The loan must outlive the view.
 pub fn values_of(value: &Bound<'_, PyAny>, name: &str) -> PyResult<(Values, Option<Loan>)> {
     let py = value.py();
     let convert = || match (value.cast::<Tensor>(), value.cast::<PyUntypedArray>()) {
@@ -83,6 +83,7 @@ pub fn peek<'py>(tensor: &Bound<'py, Tensor>) -> PyResult<Bound<'py, PyUntypedAr
 #[pyfunction]
 pub fn inspect_memory(tensor: &Tensor) -> (usize, u64) {
     let values = tensor.values();
+    // The tensor itself and `values` do not count.
     (sharing::view_count(&values) - 2, sharing::write_count(&values))
 }
 
@@ -101,7 +102,8 @@ pub fn open_shared(
     dtype: &ElementType,
     layout: (Vec<usize>, Vec<isize>, usize),
 ) -> PyResult<Tensor> {
-    let ((descriptor, start, bytes), (shape, strides, offset)) = (location, layout);
+    let (descriptor, start, bytes) = location;
+    let (shape, strides, offset) = layout;
     // SAFETY: the caller keeps the descriptor open during this call.
     let file = File::from(unsafe { BorrowedFd::borrow_raw(descriptor) }.try_clone_to_owned()?);
     // SAFETY: the tensor becomes a variable, and processes that share it take turns, as the manual says.

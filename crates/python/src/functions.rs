@@ -40,13 +40,13 @@ pub fn is_elementwise(name: &str) -> PyResult<bool> {
     Ok(crate::registry().get(name).or_raise()?.is_elementwise)
 }
 
-/// Starts or stops recording for gradients on this thread, and returns how it was.
+/// Starts or stops recording for gradients on this thread, and returns the old setting.
 #[pyfunction]
 pub fn set_recording(recording: bool) -> bool {
     eager::set_recording(recording)
 }
 
-/// Runs a serialized operator. What is not a tensor, such as a counter, goes in and comes out as a `Blob`.
+/// Runs a serialized operator. A value that is no tensor, such as a counter, goes in and comes out as a `Blob`.
 #[pyfunction]
 pub fn call_operator(
     py: Python<'_>,

@@ -20,7 +20,7 @@ thread_local! {
 
 static SIGNALS: LazyLock<Interrupt> = LazyLock::new(|| Interrupt::new(check_signals));
 
-/// It is read before each operator, and an exact clock would add a tenth to the smallest.
+/// A cheap clock. It is read before each operator, and an exact one would add a tenth to the smallest operator's time.
 fn coarse_clock() -> Duration {
     #[cfg(target_os = "linux")]
     let clock = ClockId::MonotonicCoarse;

@@ -25,24 +25,24 @@ fn encode_all(messages: &[impl Message]) -> Encoded {
 
 /// A gradient in Python is `None`, or one of these.
 #[derive(FromPyObject, IntoPyObject)]
-pub enum Blobs {
+pub enum GradientBlobs {
     Dense(String),
     Sparse(String, String),
 }
 
-fn to_grad(blobs: Option<Blobs>) -> Grad {
+fn to_grad(blobs: Option<GradientBlobs>) -> Grad {
     match blobs {
         None => Grad::None,
-        Some(Blobs::Dense(values)) => Grad::Dense(values),
-        Some(Blobs::Sparse(indices, values)) => Grad::Sparse { indices, values },
+        Some(GradientBlobs::Dense(values)) => Grad::Dense(values),
+        Some(GradientBlobs::Sparse(indices, values)) => Grad::Sparse { indices, values },
     }
 }
 
-fn from_grad(grad: Grad) -> Option<Blobs> {
+fn from_grad(grad: Grad) -> Option<GradientBlobs> {
     match grad {
         Grad::None => None,
-        Grad::Dense(values) => Some(Blobs::Dense(values)),
-        Grad::Sparse { indices, values } => Some(Blobs::Sparse(indices, values)),
+        Grad::Dense(values) => Some(GradientBlobs::Dense(values)),
+        Grad::Sparse { indices, values } => Some(GradientBlobs::Sparse(indices, values)),
     }
 }
 
@@ -56,7 +56,8 @@ impl Differentiate for Makers<'_> {
             (Err(_), Some(maker)) => {
                 let given: Vec<_> = output_grads.iter().cloned().map(from_grad).collect();
                 let made = maker.call1((operator.encode(), given)).and_then(|made| made.extract());
-                let (operators, grads): (Vec<PyBackedBytes>, Vec<Option<Blobs>>) = made.map_err(from_exception)?;
+                let (operators, grads): (Vec<PyBackedBytes>, Vec<Option<GradientBlobs>>) =
+                    made.map_err(from_exception)?;
                 Ok((decode_all(&operators)?, grads.into_iter().map(to_grad).collect()))
             }
             (built_in, _) => built_in,
@@ -67,23 +68,24 @@ impl Differentiate for Makers<'_> {
 #[pyfunction]
 pub fn operator_gradient(
     operator: &[u8],
-    output_gradients: Vec<Option<Blobs>>,
+    output_gradients: Vec<Option<GradientBlobs>>,
     makers: Makers<'_>,
-) -> PyResult<(Encoded, Vec<Option<Blobs>>)> {
+) -> PyResult<(Encoded, Vec<Option<GradientBlobs>>)> {
     let given: Vec<_> = output_gradients.into_iter().map(to_grad).collect();
     let (operators, grads) = guarded(|| makers.differentiate(&OperatorDef::decode(operator)?, &given)).or_raise()?;
     Ok((encode_all(&operators), grads.into_iter().map(from_grad).collect()))
 }
 
-type Located = Vec<(String, Option<Blobs>)>;
+/// Blob names, each with its gradient.
+type Gradients = Vec<(String, Option<GradientBlobs>)>;
 
 #[pyfunction]
 pub fn backward_pass(
     operators: Vec<PyBackedBytes>,
-    seeds: Located,
+    seeds: Gradients,
     seed_device: Option<&[u8]>,
     makers: Makers<'_>,
-) -> PyResult<(Encoded, Located)> {
+) -> PyResult<(Encoded, Gradients)> {
     let forward = decode_all(&operators).or_raise()?;
     demitasse_graph::check_stop_gradients(&forward).map_err(|error| PyValueError::new_err(error.to_string()))?;
     let backward = Backward {

@@ -1,4 +1,4 @@
-//! What stands between square brackets.
+//! Parses the key of `tensor[key]`.
 
 use demitasse_eager::Index;
 use demitasse_tensor::Tensor as Values;
@@ -12,12 +12,13 @@ use crate::tensor::Tensor;
 
 /// The elements that a key selects.
 pub enum Selection {
-    /// Those of a view.
+    /// The elements of a view.
     View(Vec<Index>),
-    /// Those at these row-major positions, for a key with lists, arrays or masks.
+    /// The elements at these row-major positions, for a key with lists, arrays or masks.
     Positions(Values),
 }
 
+/// Whether an item of a key is one integer, as a Python int or as a scalar of NumPy's or ours.
 fn is_integer(item: &Bound<'_, PyAny>) -> bool {
     let has_dimensions = item.cast::<Tensor>().is_ok_and(|tensor| tensor.get().values().rank() > 0);
     !item.is_instance_of::<PyBool>()
@@ -46,7 +47,8 @@ pub fn select(key: &Bound<'_, PyAny>, shape: &[usize]) -> PyResult<Selection> {
     if items.iter().filter(|item| is_ellipsis(item)).count() > 1 {
         return Err(PyIndexError::new_err("an index can have only one ellipsis"));
     }
-    let (mut indices, mut sizes) = (Vec::new(), shape.iter().copied());
+    let mut indices = Vec::new();
+    let mut sizes = shape.iter().copied();
     for item in &items {
         if item.is_none() {
             indices.push(Index::NewAxis);

@@ -15,7 +15,7 @@ use crate::error::OrRaise;
 use crate::exchange::values_of;
 use crate::gil::released;
 use crate::lowered;
-use crate::release::Safely;
+use crate::release::DroppedUnlocked;
 use crate::tensor::Tensor;
 use crate::torch::Loan;
 
@@ -40,14 +40,14 @@ struct Inputs<'a> {
     loans: Vec<Loan>,
 }
 
-fn converted<'a>(feeds: &'a Feeds<'_>) -> PyResult<Safely<Inputs<'a>>> {
+fn converted<'a>(feeds: &'a Feeds<'_>) -> PyResult<DroppedUnlocked<Inputs<'a>>> {
     let mut inputs = Inputs::default();
     for (name, value) in feeds {
         let (values, loan) = values_of(value, name)?;
         inputs.views.push((name, values));
         inputs.loans.extend(loan);
     }
-    Ok(Safely::new(inputs))
+    Ok(DroppedUnlocked::new(inputs))
 }
 
 #[pymethods]

@@ -37,7 +37,8 @@ impl Net {
 
 #[pymethods]
 impl Net {
-    /// With `allow_fail`, gives `False` where an operator reports failure. Errors are raised all the same.
+    /// Runs the net. With `allow_fail`, returns `False` where an operator reports failure. Errors are raised all the
+    /// same.
     #[pyo3(signature = (runs = 1, allow_fail = false))]
     fn run(&self, py: Python<'_>, runs: usize, allow_fail: bool) -> PyResult<bool> {
         match self.repeat(py, runs, || self.0.run()) {
@@ -78,10 +79,10 @@ impl Net {
     }
 
     fn remove_observer(&self, observer: &Observer) -> PyResult<()> {
-        match self.0.remove_observer(&observer.tally()) {
-            true => Ok(()),
-            false => Err(PyRuntimeError::new_err(format!("the net {:?} has no such observer", self.0.header().name()))),
+        if self.0.remove_observer(&observer.tally()) {
+            return Ok(());
         }
+        Err(PyRuntimeError::new_err(format!("the net {:?} has no such observer", self.0.header().name())))
     }
 
     fn observer_count(&self) -> usize {

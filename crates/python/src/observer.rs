@@ -48,16 +48,16 @@ impl runtime::Observer for Tally {
     }
 }
 
-/// What has been seen of a net's runs. One class serves as both of Caffe2's observers.
+/// The counts and times of a net's runs. One class serves as both of Caffe2's observers.
 #[pyclass(frozen, module = "demitasse._native")]
 pub struct Observer(Arc<Tally>);
 
 impl Observer {
     pub fn new(kind: &str) -> PyResult<Self> {
-        match KINDS.contains(&kind) {
-            true => Ok(Self(Arc::default())),
-            false => Err(PyRuntimeError::new_err(format!("there is no observer {kind:?}, only {KINDS:?}"))),
+        if !KINDS.contains(&kind) {
+            return Err(PyRuntimeError::new_err(format!("there is no observer {kind:?}, only {KINDS:?}")));
         }
+        Ok(Self(Arc::default()))
     }
 
     pub fn tally(&self) -> Arc<dyn runtime::Observer> {

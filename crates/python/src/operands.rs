@@ -14,21 +14,21 @@ use crate::gil::released;
 use crate::tensor::Tensor;
 
 /// Below this many elements, releasing the GIL costs more than other threads gain.
-const FEWEST_WITHOUT_GIL: usize = 1 << 14;
+const MIN_ELEMENTS_WITHOUT_GIL: usize = 1 << 14;
 
-/// Does work on so many elements.
+/// Does work on this many elements, without the GIL if they are many.
 #[inline]
 pub fn compute<T: Send>(py: Python<'_>, elements: usize, work: impl FnOnce() -> Result<T> + Send) -> PyResult<T> {
-    if elements < FEWEST_WITHOUT_GIL { demitasse_runtime::guarded(work) } else { released(py, work) }.or_raise()
+    if elements < MIN_ELEMENTS_WITHOUT_GIL { demitasse_runtime::guarded(work) } else { released(py, work) }.or_raise()
 }
 
-/// How many elements it has.
+/// The number of an operand's elements.
 #[inline]
-pub fn weight(operand: &Operand) -> usize {
+pub fn operand_size(operand: &Operand) -> usize {
     if let Operand::Variable(variable) = operand { variable.element_count() } else { 1 }
 }
 
-/// A tensor, an array or a number. `None` for anything that is not meant as one.
+/// Converts a tensor, an array or a number. Returns `None` for anything that is not meant as an operand.
 #[inline]
 pub fn try_operand(value: &Bound<'_, PyAny>) -> PyResult<Option<Operand>> {
     Ok(Some(if let Ok(tensor) = value.cast::<Tensor>() {
@@ -59,12 +59,13 @@ fn foreign_operand(value: &Bound<'_, PyAny>) -> PyResult<Option<Operand>> {
     Ok(None)
 }
 
-/// [`try_operand`], where nothing else will do.
+/// [`try_operand`], with a `TypeError` in place of `None`.
 pub fn operand(value: &Bound<'_, PyAny>) -> PyResult<Operand> {
-    try_operand(value)?.map_or_else(
-        || Err(PyTypeError::new_err(format!("got a {}, but a tensor or a number is wanted", value.get_type().name()?))),
-        Ok,
-    )
+    if let Some(operand) = try_operand(value)? {
+        return Ok(operand);
+    }
+    let found = value.get_type().name()?;
+    Err(PyTypeError::new_err(format!("got a {found}, but a tensor or a number is wanted")))
 }
 
 /// Integers that are given one by one, or as one sequence.
@@ -85,7 +86,7 @@ pub fn axis(dim: isize, rank: usize) -> PyResult<usize> {
     demitasse_eager::resolve_axis(dim, rank).map_err(|error| PyIndexError::new_err(error.to_string()))
 }
 
-/// The shape of `count` elements in which one -1 is what remains.
+/// Replaces a -1 among `sizes` by the size that makes `count` elements in all.
 pub fn complete_shape(sizes: &[isize], count: usize) -> PyResult<Shape> {
     let known = sizes
         .iter()

@@ -19,7 +19,7 @@ impl BackgroundPlan {
         let outcome = succeeded.clone();
         thread::Builder::new().name("demitasse-plan".into()).spawn(move || {
             let result = fork::busy(|| guarded(|| workspace.run_plan(&plan)));
-            // Nobody is there to catch it, and Python prints the exceptions of its own threads too.
+            // No caller is there to catch the error, and Python prints the exceptions of its own threads too.
             if let Err(error) = &result {
                 eprintln!("the background plan {:?} failed: {error}", plan.name.unwrap_or_default());
             }
@@ -35,7 +35,7 @@ impl BackgroundPlan {
         self.succeeded.get().is_some()
     }
 
-    /// Whether it has ended without an error.
+    /// Whether the plan has ended without an error.
     fn is_succeeded(&self) -> bool {
         self.succeeded.get() == Some(&true)
     }

@@ -23,9 +23,9 @@ pub fn set_python_operator_factory(py: Python<'_>, factory: Py<PyAny>) {
 struct PythonCall {
     /// The outputs whose gradients the gradient function gets, if not all.
     grad_output_indices: Vec<usize>,
-    /// The inputs whose gradients it writes, if not all.
+    /// The inputs whose gradients the gradient function writes, if not all.
     grad_input_indices: Vec<usize>,
-    /// It is found at the first run, since finding it can unpickle: merely reading a net must not run its code.
+    /// The function is looked up at the first run. That can unpickle, and merely reading a net must not run its code.
     #[state]
     function: OnceLock<Py<PyAny>>,
 }
@@ -47,7 +47,8 @@ fn run(operator: &PythonCall, call: &WorkspaceCall<'_>) -> Result<()> {
     let views = |names: &[String], blobs: &[Blob]| -> Vec<_> {
         names.iter().zip(blobs).map(|(name, blob)| TensorView::new(name, blob)).collect()
     };
-    let (inputs, outputs) = (views(&call.definition.input, call.inputs), views(&call.definition.output, call.outputs));
+    let inputs = views(&call.definition.input, call.inputs);
+    let outputs = views(&call.definition.output, call.outputs);
     let call_function = |py: Python<'_>| {
         let factory = FACTORY.get(py).ok_or_else(|| Error::new("import caffe2.python.core to run Python operators"))?;
         let function = match operator.function.get() {
@@ -65,7 +66,8 @@ fn run(operator: &PythonCall, call: &WorkspaceCall<'_>) -> Result<()> {
 fn gradient(gradient: &mut Gradient<'_>) -> Result<()> {
     let PythonCall { grad_output_indices, grad_input_indices, .. } = gradient.arguments()?;
     let or_all = |chosen: Vec<usize>, count| if chosen.is_empty() { (0..count).collect() } else { chosen }.into_iter();
-    let (inputs, outputs) = (gradient.input_count(), gradient.output_count());
+    let inputs = gradient.input_count();
+    let outputs = gradient.output_count();
     let forward = (0..inputs).map(Port::In).chain((0..outputs).map(Port::Out));
     let reads: Vec<_> = forward.chain(or_all(grad_output_indices, outputs).map(Port::OutGrad)).collect();
     let writes: Vec<_> = or_all(grad_input_indices, inputs).map(Port::InGrad).collect();

@@ -1,8 +1,8 @@
 //! Giving foreign memory back.
 //!
-//! That runs Python code, which can do anything. But the last view of the memory may go on any thread, without the
-//! GIL, under a blob's lock, or after Python has ended. So a [`Deferred`] is dropped on the spot only inside the drop
-//! of a [`Safely`]. Anywhere else it is queued, until Python next runs code.
+//! Releasing it runs Python code, which can do anything. But the last view of the memory may go on any thread, without
+//! the GIL, under a blob's lock, or after Python has ended. So a [`Deferred`] is dropped on the spot only inside the
+//! drop of a [`DroppedUnlocked`]. Anywhere else it is queued, until Python next runs code.
 
 #![allow(unsafe_code)]
 
@@ -18,10 +18,11 @@ use pyo3::prelude::*;
 use pyo3::types::PyCFunction;
 
 thread_local! {
-    static IS_SAFE: Cell<bool> = const { Cell::new(false) };
+    /// Whether this thread is inside the drop of a [`DroppedUnlocked`].
+    static HOLDS_NO_LOCK: Cell<bool> = const { Cell::new(false) };
 }
 
-/// A list without a lock, since a fork could leave a lock held for good.
+/// The queued values. The list has no lock, since a fork could leave a lock held for good.
 static PENDING: AtomicPtr<Pending> = AtomicPtr::new(ptr::null_mut());
 static IS_EXITING: AtomicBool = AtomicBool::new(false);
 
@@ -34,7 +35,7 @@ struct Pending {
 pub struct Deferred<T: Send + 'static>(Option<T>);
 
 /// A value that is only ever dropped outside all locks: one that a Python object or a call from Python owns.
-pub struct Safely<T>(Option<T>);
+pub struct DroppedUnlocked<T>(Option<T>);
 
 macro_rules! wrapper {
     ($name:ident, $($bounds:tt)*) => {
@@ -57,15 +58,15 @@ macro_rules! wrapper {
 }
 
 wrapper!(Deferred, Send + 'static);
-wrapper!(Safely, Sized);
+wrapper!(DroppedUnlocked, Sized);
 
-impl<T> Drop for Safely<T> {
+impl<T> Drop for DroppedUnlocked<T> {
     #[inline]
     fn drop(&mut self) {
-        let was_safe = IS_SAFE.replace(true);
+        let held_no_lock = HOLDS_NO_LOCK.replace(true);
         self.0 = None;
-        IS_SAFE.set(was_safe);
-        if !was_safe && !PENDING.load(Relaxed).is_null() {
+        HOLDS_NO_LOCK.set(held_no_lock);
+        if !held_no_lock && !PENDING.load(Relaxed).is_null() {
             Python::try_attach(run_pending);
         }
     }
@@ -75,9 +76,9 @@ impl<T: Send + 'static> Drop for Deferred<T> {
     #[inline]
     fn drop(&mut self) {
         // The Python code that this runs may take locks of its own.
-        if IS_SAFE.replace(false) {
+        if HOLDS_NO_LOCK.replace(false) {
             Python::try_attach(|_| self.0 = None);
-            IS_SAFE.set(true);
+            HOLDS_NO_LOCK.set(true);
         }
         if let Some(value) = self.0.take() {
             queue(Box::new(value));
@@ -103,11 +104,12 @@ fn queue(value: Box<dyn Send>) {
     }
 }
 
-/// Drops what is queued. No lock may be held.
+/// Drops the queued values. No lock may be held.
 #[inline]
 pub fn run_pending(_: Python<'_>) {
     while !PENDING.load(Relaxed).is_null() {
-        let (mut entries, mut next) = (Vec::new(), PENDING.swap(ptr::null_mut(), Acquire));
+        let mut entries = Vec::new();
+        let mut next = PENDING.swap(ptr::null_mut(), Acquire);
         while !next.is_null() {
             // SAFETY: `queue` made each entry from a box, and the swap gave the whole list to this thread.
             let entry = unsafe { Box::from_raw(next) };
@@ -135,18 +137,18 @@ pub fn stop_at_exit(module: &Bound<'_, PyModule>) -> PyResult<()> {
 }
 
 /// Calls a function when it is dropped. A forked child inherits the hook, but it is the parent's to call.
-pub struct Hook {
+pub struct DeleteHook {
     function: Py<PyAny>,
     process: u32,
 }
 
-impl Hook {
+impl DeleteHook {
     pub fn deferred(function: Py<PyAny>) -> Deferred<Self> {
         Deferred::new(Self { function, process: std::process::id() })
     }
 }
 
-impl Drop for Hook {
+impl Drop for DeleteHook {
     fn drop(&mut self) {
         if self.process == std::process::id() {
             Python::try_attach(|py| call_unraisable(self.function.bind(py)));

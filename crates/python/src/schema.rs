@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 /// Caffe2's number for "any number".
 const UNLIMITED: usize = i32::MAX as usize;
 
-/// What an operator reads and writes, and the arguments that it takes.
+/// An operator's inputs, outputs and arguments.
 #[pyclass(frozen, get_all, module = "demitasse._native")]
 pub struct OpSchema {
     doc: &'static str,
@@ -57,7 +57,8 @@ impl OpSchema {
     #[staticmethod]
     fn get(op_type: &str) -> Option<Self> {
         let declaration = crate::registry().find(op_type)?;
-        let (inputs, outputs) = (declaration.inputs, declaration.outputs);
+        let inputs = declaration.inputs;
+        let outputs = declaration.outputs;
         Some(Self {
             doc: declaration.doc,
             min_input: inputs.least,

@@ -37,7 +37,7 @@ impl TensorView {
 impl TensorView {
     /// An array on the tensor's own memory, or a copy if it holds strings or lies on a GPU.
     ///
-    /// It stays valid when the blob is resized or dropped, but no longer shows the blob then.
+    /// The array stays valid when the blob is resized or dropped, but no longer shows the blob then.
     #[getter]
     fn data<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyUntypedArray>> {
         let export = |tensor: &mut Tensor| {
@@ -60,13 +60,16 @@ impl TensorView {
 
     /// Changes the shape and keeps the type, which is float32 at first. The values stay if their number does.
     fn reshape(&self, py: Python<'_>, shape: Vec<usize>) -> PyResult<()> {
-        self.change(py, |tensor| match element_count(tensor.dtype(), &shape)? == tensor.len() {
-            true => Ok(tensor.reshape(&shape)?),
-            false => Ok(tensor.reset(tensor.dtype(), &shape)?),
+        self.change(py, |tensor| {
+            if element_count(tensor.dtype(), &shape)? == tensor.len() {
+                Ok(tensor.reshape(&shape)?)
+            } else {
+                Ok(tensor.reset(tensor.dtype(), &shape)?)
+            }
         })
     }
 
-    /// Takes on a shape and a `DataType`, with arbitrary values.
+    /// Gives the tensor a shape and a `DataType`, with arbitrary values.
     fn init(&self, py: Python<'_>, dims: Vec<usize>, data_type: i32) -> PyResult<()> {
         self.change(py, |tensor| match data_type::from_caffe2(data_type) {
             None => Err(Error::new(format!("{data_type} is not the number of a DataType"))),

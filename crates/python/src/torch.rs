@@ -1,4 +1,4 @@
-//! A `torch.Tensor` as the guest of a blob. What needs PyTorch's own API is in `demitasse._torch`.
+//! A `torch.Tensor` as the external tensor of a blob. The code that needs PyTorch's API is in `demitasse._torch`.
 
 use std::any::Any;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -23,7 +23,7 @@ pub fn with_python<T>(work: impl FnOnce(Python<'_>) -> PyResult<T>) -> Result<T>
     Python::try_attach(work).ok_or_else(|| Error::new("Python is shutting down"))?.map_err(from_exception)
 }
 
-/// Whether it is a `torch.Tensor`. PyTorch is not imported for this.
+/// Whether a value is a `torch.Tensor`. PyTorch is not imported for this.
 pub fn is_tensor(value: &Bound<'_, PyAny>) -> PyResult<bool> {
     let py = value.py();
     let modules = py.import(intern!(py, "sys"))?.getattr(intern!(py, "modules"))?.cast_into::<PyDict>()?;
@@ -33,7 +33,7 @@ pub fn is_tensor(value: &Bound<'_, PyAny>) -> PyResult<bool> {
 
 /// `call_method0` without the bound method that it makes under the stable ABI, which costs as much as these calls.
 #[allow(unsafe_code)]
-fn ask<'py>(object: &Bound<'py, PyAny>, method: &Bound<'py, PyString>) -> PyResult<Bound<'py, PyAny>> {
+fn call_method_directly<'py>(object: &Bound<'py, PyAny>, method: &Bound<'py, PyString>) -> PyResult<Bound<'py, PyAny>> {
     let end = std::ptr::null_mut::<ffi::PyObject>();
     // SAFETY: both objects are alive, the list of arguments is ended, and the result is a new reference or null.
     unsafe {
@@ -44,16 +44,19 @@ fn ask<'py>(object: &Bound<'py, PyAny>, method: &Bound<'py, PyString>) -> PyResu
     }
 }
 
-/// An array on a CPU tensor. `numpy()` pins the storage and refuses all that must be, but for a failed `resize_`.
+/// An array on the memory of a torch tensor on the CPU.
+///
+/// `numpy()` pins the storage, and refuses every tensor that cannot be shared except one: after a failed `resize_`, the
+/// shape reaches past the storage. That case is checked here.
 #[pyfunction]
 pub fn array_on_torch<'py>(tensor: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyUntypedArray>> {
     let py = tensor.py();
     let requires_grad = tensor.getattr(intern!(py, "requires_grad"))?.is_truthy()?;
     let plain = if requires_grad { &tensor.call_method0(intern!(py, "detach"))? } else { tensor };
-    let array: Bound<'_, PyUntypedArray> = ask(plain, intern!(py, "numpy"))?.cast_into()?;
-    let offset: u64 = ask(plain, intern!(py, "storage_offset"))?.extract()?;
-    let storage = ask(plain, intern!(py, "untyped_storage"))?;
-    let available: u64 = ask(&storage, intern!(py, "nbytes"))?.extract()?;
+    let array: Bound<'_, PyUntypedArray> = call_method_directly(plain, intern!(py, "numpy"))?.cast_into()?;
+    let offset: u64 = call_method_directly(plain, intern!(py, "storage_offset"))?.extract()?;
+    let storage = call_method_directly(plain, intern!(py, "untyped_storage"))?;
+    let available: u64 = call_method_directly(&storage, intern!(py, "nbytes"))?.extract()?;
     let spans = array.shape().iter().zip(array.strides()).map(|(&size, &stride)| (size as i128 - 1) * stride as i128);
     if spans.sum::<i128>() + (i128::from(offset) + 1) * array.dtype().itemsize() as i128 > available.into() {
         adapter(py)?.call_method1("check_memory", (tensor,))?;
@@ -79,19 +82,19 @@ impl Drop for Loan {
     }
 }
 
-struct TorchGuest {
+struct ExternalTorchTensor {
     tensor: Deferred<Py<PyAny>>,
-    /// The view comes first, to be dropped first.
+    /// The memory while it is borrowed. The view comes before the loan, so that it is dropped first.
     lent: Mutex<Option<(Values, Loan)>>,
 }
 
-impl TorchGuest {
+impl ExternalTorchTensor {
     fn of(tensor: Bound<'_, PyAny>) -> Arc<dyn Guest> {
         Arc::new(Self { tensor: Deferred::new(tensor.unbind()), lent: None.into() })
     }
 }
 
-impl Object for TorchGuest {
+impl Object for ExternalTorchTensor {
     fn description(&self) -> &'static str {
         "a torch.Tensor"
     }
@@ -103,7 +106,7 @@ fn for_torch(values: &Values) -> PyResult<(Tensor, bool)> {
     Ok((Tensor::holding(if is_alias { values.clone() } else { values.deep_copy().or_raise()? })?, is_alias))
 }
 
-impl Guest for TorchGuest {
+impl Guest for ExternalTorchTensor {
     fn lend(&self) -> Result<Values> {
         let (loan, values) = with_python(|py| Loan::begin(self.tensor.bind(py)))?;
         let _earlier = self.lent.lock().unwrap_or_else(PoisonError::into_inner).replace((values.clone(), loan));
@@ -130,27 +133,30 @@ impl Guest for TorchGuest {
                     adapter(py)?.call_method1("replace", (&*self.tensor, replacement, is_alias))?.is_truthy()?
                 }
             };
-            let refused = Some(Value::from(values)).filter(|_| !follows);
+            let refused = (!follows).then_some(Value::from(values));
             drop(lent);
             Ok(refused)
         })
     }
 }
 
-/// Makes a blob, which is only asked for once the tensor is known to be good, one object with it.
+/// Makes a blob share a torch tensor. `blob` is called only once the tensor has been accepted.
 pub fn feed(tensor: &Bound<'_, PyAny>, blob: impl FnOnce() -> Blob) -> PyResult<()> {
     adapter(tensor.py())?.call_method1("check", (tensor,))?;
-    let (guest, blob) = (TorchGuest::of(tensor.clone()), blob());
+    let guest = ExternalTorchTensor::of(tensor.clone());
+    let blob = blob();
     released(tensor.py(), || blob.host(guest)).or_raise()
 }
 
-/// The torch tensor that a blob is one object with. The first call moves the blob's values into a new one.
+/// The torch tensor that a blob shares. The first call moves the blob's values into a new one.
 pub fn fetch(py: Python<'_>, name: &str, blob: &Blob) -> PyResult<Py<PyAny>> {
     adapter(py)?;
-    let make =
-        |values: &Values| with_python(|py| adapter(py)?.call_method1("adopt", for_torch(values)?).map(TorchGuest::of));
+    let make = |values: &Values| {
+        with_python(|py| adapter(py)?.call_method1("adopt", for_torch(values)?).map(ExternalTorchTensor::of))
+    };
     let guest: Arc<dyn Any + Send + Sync> = released(py, || blob.guest_or(name, make)).or_raise()?;
-    let guest =
-        guest.downcast_ref::<TorchGuest>().ok_or_else(|| Error::new(format!("{name:?} is another framework's")));
+    let guest = guest
+        .downcast_ref::<ExternalTorchTensor>()
+        .ok_or_else(|| Error::new(format!("{name:?} is another framework's")));
     Ok(guest.or_raise()?.tensor.clone_ref(py))
 }

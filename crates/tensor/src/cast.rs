@@ -1,3 +1,5 @@
+//! Converting elements to another type.
+
 use crate::{DType, Number, Result, Tensor, TensorError, by_number};
 
 /// Values pass through `f64` or `i64` a block at a time, so the code grows with the number of types, not its square.
@@ -23,9 +25,11 @@ impl Tensor {
         if self.len != source.len {
             return Err(TensorError::Length { found: source.len, wanted: self.len, shape: self.shape.to_vec() });
         }
-        let (found, wanted) = (source.dtype, self.dtype);
+        let found = source.dtype;
+        let wanted = self.dtype;
         let refusal = || Err(TensorError::DType { found, wanted });
-        let (mut floats, mut integers) = ([0f64; BLOCK], [0i64; BLOCK]);
+        let mut floats = [0f64; BLOCK];
+        let mut integers = [0i64; BLOCK];
         let through_floats = found.is_float() || (found == DType::U64 && wanted.is_float());
         for start in (0..self.len).step_by(BLOCK) {
             let block = start..self.len.min(start + BLOCK);

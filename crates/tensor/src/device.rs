@@ -15,8 +15,8 @@ use crate::{DType, Result, Shape, Tensor, TensorError, element_count};
 /// The index of a GPU, or `None` for the host.
 pub type Place = Option<u16>;
 
-/// Integers up to this many are likely sizes or axes, which the host will want to read.
-pub const MOST_SIZES: usize = 64;
+/// A tensor of at most this many integers probably lists sizes or axes, which the host will want to read.
+pub const MAX_SHORT_LIST: usize = 64;
 
 /// A block of a GPU's memory.
 #[allow(missing_docs)]
@@ -24,16 +24,16 @@ pub struct Block {
     pub gpu: u16,
     pub address: usize,
     pub bytes: usize,
-    /// Keeps the memory, and is how the accelerator finds it again.
+    /// The accelerator's own handle on the memory, which keeps it alive.
     pub owner: Box<dyn Any + Send + Sync>,
 }
 
-/// What has the GPUs.
+/// Allocates and copies GPU memory. The Python package installs one that uses PyTorch.
 pub trait Accelerator: Send + Sync {
-    /// Memory with arbitrary contents.
+    /// Allocates memory with arbitrary contents.
     fn allocate(&self, gpu: u16, bytes: usize) -> Result<Block>;
 
-    /// Writes `source` through `target`, which has its shape. They may differ in type, strides and place.
+    /// Writes `source` through `target`, which has its shape. They may differ in type, strides and device.
     fn copy(&self, target: &Tensor, source: &Tensor) -> Result<()>;
 }
 
@@ -49,7 +49,7 @@ pub(crate) fn accelerator() -> Result<&'static dyn Accelerator> {
     ACCELERATOR.get().copied().ok_or_else(|| TensorError::Device("GPUs can be used only from Python".into()))
 }
 
-/// Whether any tensor has ever been on a GPU. It spares other processes from asking each.
+/// Whether any tensor has ever been on a GPU. If not, callers need not look at each tensor's device.
 #[inline]
 pub fn is_used() -> bool {
     IS_USED.load(Relaxed)
@@ -69,16 +69,22 @@ pub fn on_block(block: Block, dtype: DType, shape: &[usize], is_shared: bool) ->
     IS_USED.store(true, Relaxed);
     let data = NonNull::new(std::ptr::without_provenance_mut(block.address)).unwrap_or(NonNull::dangling());
     let mut storage = Storage::foreign(data, block.bytes, true, block.owner);
-    (storage.gpu, storage.aliased, storage.exposed) = (Some(block.gpu), is_shared.into(), is_shared.into());
+    storage.gpu = Some(block.gpu);
+    storage.aliased = is_shared.into();
+    storage.exposed = is_shared.into();
     Ok(Tensor { storage: Arc::new(storage), offset: 0, dtype, shape: Shape::from_slice(shape), len, strides: None })
 }
 
-/// What a small tensor was uploaded from, so that reading it back need not wait for the GPU.
-pub(crate) struct Original(Option<Version>, Tensor);
+/// The values that a short list was uploaded from, so that reading it back need not wait for the GPU.
+pub(crate) struct HostCopy {
+    /// The version of the GPU's tensor right after the upload. A later write makes the copy stale.
+    uploaded: Option<Version>,
+    values: Tensor,
+}
 
 #[doc(hidden)]
 impl Tensor {
-    /// Where the memory lies.
+    /// The device that holds the tensor's memory.
     #[inline]
     pub fn place(&self) -> Place {
         self.storage.gpu
@@ -91,30 +97,31 @@ impl Tensor {
         on_block(accelerator()?.allocate(gpu, element_count(dtype, shape)? * dtype.size())?, dtype, shape, false)
     }
 
-    /// This tensor if it lies there, or else a contiguous copy.
+    /// This tensor if it is on that device already, or else a contiguous copy there.
     #[inline]
     pub fn to(&self, place: Place) -> Result<Self> {
         if self.place() == place { Ok(self.clone()) } else { self.transfer(place) }
     }
 
-    /// Whether it is likely to list sizes or axes.
+    /// Whether the tensor probably lists sizes or axes.
     pub fn is_short_list(&self) -> bool {
-        self.dtype.is_integer() && self.len <= MOST_SIZES
+        self.dtype.is_integer() && self.len <= MAX_SHORT_LIST
     }
 
     fn transfer(&self, place: Place) -> Result<Self> {
-        if let Some(Original(then, original)) = self.storage.extras.get().and_then(|extras| extras.original.get())
+        if let Some(HostCopy { uploaded, values }) = self.storage.extras.get().and_then(|extras| extras.host_copy.get())
             && place.is_none()
-            && then.is_some_and(|then| Some(then) == version(self))
-            && (original.dtype, original.len) == (self.dtype, self.len)
+            && uploaded.is_some()
+            && *uploaded == version(self)
+            && (values.dtype, values.len) == (self.dtype, self.len)
         {
-            return original.reshaped(&self.shape);
+            return values.reshaped(&self.shape);
         }
         let copy = Self::empty(place, self.dtype, &self.shape)?;
         accelerator()?.copy(&copy, self)?;
         if self.place().is_none() && self.is_short_list() {
-            let original = Original(version(&copy), self.deep_copy()?);
-            copy.storage.extras.get_or_init(Box::default).original.get_or_init(|| original);
+            let host_copy = HostCopy { uploaded: version(&copy), values: self.deep_copy()? };
+            copy.storage.extras.get_or_init(Box::default).host_copy.get_or_init(|| host_copy);
         }
         Ok(copy)
     }

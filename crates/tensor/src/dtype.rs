@@ -1,3 +1,5 @@
+//! Element types at run time, and the macros that choose a Rust type by them.
+
 use std::fmt;
 
 /// The type of a tensor's elements.

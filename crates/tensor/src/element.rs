@@ -1,3 +1,5 @@
+//! The Rust types that tensors can hold.
+
 use std::fmt::Debug;
 
 use half::{bf16, f16};
@@ -15,7 +17,7 @@ pub type ByteString = Vec<u8>;
 pub struct Bool(u8);
 
 impl Bool {
-    /// Whether it is true.
+    /// The value as a `bool`. Any byte but zero is true.
     pub const fn get(self) -> bool {
         self.0 != 0
     }
@@ -45,7 +47,7 @@ mod sealed {
 
 /// A Rust type that tensors can hold.
 pub trait Element: sealed::Sealed + Clone + Debug + Default + PartialOrd + Send + Sync + 'static {
-    /// Its run-time name.
+    /// The [`DType`] of tensors that hold this type.
     const DTYPE: DType;
 }
 
@@ -75,8 +77,8 @@ macro_rules! elements {
 elements!(f32: F32, f64: F64, f16: F16, bf16: BF16, i8: I8, i16: I16, i32: I32, i64: I64);
 elements!(u8: U8, u16: U16, u32: U32, u64: U64, Bool: Bool, ByteString: String);
 
-/// Rounds toward zero. C leaves a NaN or a value out of range undefined; here it gives the lowest integer, as it does in
-/// Caffe2, NumPy and PyTorch on x86.
+/// Rounds toward zero. C leaves a NaN or a value out of range undefined; here it gives the lowest integer, as it does
+/// in Caffe2, NumPy and PyTorch on x86.
 #[inline]
 fn truncate_to_i32(value: f64) -> i32 {
     if value < -f64::from(i32::MIN) { value as i32 } else { i32::MIN }

@@ -16,7 +16,7 @@ pub enum TensorError {
     TooLarge { dtype: DType, shape: Vec<usize> },
     #[error("there is no memory for {0} values to work with")]
     NoMemory(usize),
-    #[error("the shape {0:?} is empty, so its other sizes may multiply to at most {most}", most = crate::tensor::MOST_IF_EMPTY)]
+    #[error("the shape {0:?} is empty, so its other sizes may multiply to at most {most}", most = crate::tensor::MAX_SIZES_IF_EMPTY)]
     Hollow(Vec<usize>),
     #[error("the shape has {0} dimensions, but at most {max} are supported", max = crate::MAX_RANK)]
     Rank(usize),

@@ -1,8 +1,8 @@
 //! Storage that other processes can map.
 //!
-//! It lies in files without a name, so that nothing is left behind however a process ends. Small storages are packed
-//! into one file, because each file costs a descriptor. A place in it is never used twice: only the kernel knows when
-//! the last process has let go.
+//! Such storage lies in files without a name, so that nothing is left behind however a process ends. Small storages are
+//! packed into one file, because each file costs a descriptor. An offset in that file is never used twice, since only
+//! the kernel knows when the last process has unmapped it.
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
@@ -17,7 +17,7 @@ use crate::storage::Storage;
 use crate::{DType, Result, Shape, Tensor, TensorError, sharing};
 
 const SLAB_BYTES: usize = 8 << 20;
-const MOST_PACKED_BYTES: usize = SLAB_BYTES / 8;
+const MAX_PACKED_BYTES: usize = SLAB_BYTES / 8;
 const ALIGNMENT: usize = 64;
 
 /// A mapped file.
@@ -42,9 +42,10 @@ impl Drop for Segment {
 /// The files that this process has mapped.
 struct Segments {
     by_inode: BTreeMap<(u64, u64), Weak<Segment>>,
+    /// The file into which small storages are being packed.
     slab: Weak<Segment>,
     slab_used: usize,
-    /// A forked child must leave the rest of the slab to its parent.
+    /// The process that packs the slab. A forked child must leave the rest of the slab to its parent.
     slab_process: u32,
 }
 
@@ -57,15 +58,18 @@ fn segments() -> MutexGuard<'static, Segments> {
 impl Segments {
     fn map(&mut self, file: File) -> io::Result<Arc<Segment>> {
         let metadata = file.metadata()?;
-        let (inode, bytes) = ((metadata.dev(), metadata.ino()), metadata.len() as usize);
+        let inode = (metadata.dev(), metadata.ino());
+        let bytes = metadata.len() as usize;
         if let Some(segment) = self.by_inode.get(&inode).and_then(Weak::upgrade) {
             return Ok(segment);
         }
         let access = libc::PROT_READ | libc::PROT_WRITE;
         // SAFETY: the kernel chooses the address, so no memory in use is affected.
         let data = unsafe { libc::mmap(ptr::null_mut(), bytes, access, libc::MAP_SHARED, file.as_raw_fd(), 0) };
-        let data =
-            NonNull::new(data.cast()).filter(|_| data != libc::MAP_FAILED).ok_or_else(io::Error::last_os_error)?;
+        if data == libc::MAP_FAILED {
+            return Err(io::Error::last_os_error());
+        }
+        let data = NonNull::new(data.cast()).ok_or(io::ErrorKind::AddrNotAvailable)?;
         let segment = Arc::new(Segment { file, data, bytes });
         self.by_inode.retain(|_, segment| segment.strong_count() > 0);
         self.by_inode.insert(inode, Arc::downgrade(&segment));
@@ -78,18 +82,21 @@ impl Segments {
         self.map(file)
     }
 
-    /// A segment, and where in it `bytes` are free.
+    /// Reserves `bytes`, and returns their segment and their offset in it.
     fn allocate(&mut self, bytes: usize) -> io::Result<(Arc<Segment>, usize)> {
-        if bytes > MOST_PACKED_BYTES {
+        if bytes > MAX_PACKED_BYTES {
             return Ok((self.create(bytes)?, 0));
         }
-        let (process, bytes) = (std::process::id(), bytes.max(1).next_multiple_of(ALIGNMENT));
+        let process = std::process::id();
+        let bytes = bytes.max(1).next_multiple_of(ALIGNMENT);
         let has_room = self.slab_process == process && self.slab_used + bytes <= SLAB_BYTES;
         let (slab, start) = match self.slab.upgrade() {
             Some(slab) if has_room => (slab, self.slab_used),
             _ => (self.create(SLAB_BYTES)?, 0),
         };
-        (self.slab, self.slab_used, self.slab_process) = (Arc::downgrade(&slab), start + bytes, process);
+        self.slab = Arc::downgrade(&slab);
+        self.slab_used = start + bytes;
+        self.slab_process = process;
         Ok((slab, start))
     }
 }
@@ -127,7 +134,7 @@ fn storage_in(segment: Arc<Segment>, start: usize, bytes: usize) -> Result<Stora
 pub struct Location {
     /// The file, which stays open while a tensor on the storage lives.
     pub descriptor: RawFd,
-    /// The storage's first byte in it.
+    /// The offset of the storage in the file.
     pub start: usize,
     /// The storage's size.
     pub bytes: usize,
@@ -135,7 +142,8 @@ pub struct Location {
 
 /// Where the tensor's storage lies, if that is in shared memory.
 pub fn location(tensor: &Tensor) -> Option<Location> {
-    let (storage, segment) = (&tensor.storage, sharing::foreign_owner(tensor)?.downcast_ref::<Arc<Segment>>()?);
+    let storage = &tensor.storage;
+    let segment = sharing::foreign_owner(tensor)?.downcast_ref::<Arc<Segment>>()?;
     let start = storage.data.addr().get() - segment.data.addr().get();
     Some(Location { descriptor: segment.file.as_raw_fd(), start, bytes: storage.bytes })
 }
@@ -158,9 +166,11 @@ pub unsafe fn relocate(tensor: &Tensor) -> Result<()> {
     let contents = unsafe { std::slice::from_raw_parts(old.data.as_ptr(), old.bytes) };
     // A copy through the mapping would fault on every page, and a lack of memory would be a signal, not an error.
     segment.file.write_all_at(contents, start as u64)?;
-    let (new, extras) = (storage_in(segment, start, old.bytes)?, old.extras.get_or_init(Box::default));
-    let keepsakes = extras.keepsakes.lock().unwrap_or_else(PoisonError::into_inner).clone();
-    new.extras.get_or_init(|| Box::new(crate::storage::Extras { keepsakes: keepsakes.into(), ..Default::default() }));
+    let new = storage_in(segment, start, old.bytes)?;
+    let extras = old.extras.get_or_init(Box::default);
+    let drop_guards = extras.drop_guards.lock().unwrap_or_else(PoisonError::into_inner).clone();
+    new.extras
+        .get_or_init(|| Box::new(crate::storage::Extras { drop_guards: drop_guards.into(), ..Default::default() }));
     extras.successor.get_or_init(|| Arc::new(new));
     Ok(())
 }
@@ -174,6 +184,7 @@ pub unsafe fn open(file: File, start: usize, bytes: usize, dtype: DType) -> Resu
         return Err(TensorError::View("strings cannot lie in shared memory".into()));
     }
     let segment = segments().map(file)?;
-    let (storage, len) = (Arc::new(storage_in(segment, start, bytes)?), bytes / dtype.size());
+    let storage = Arc::new(storage_in(segment, start, bytes)?);
+    let len = bytes / dtype.size();
     Ok(Tensor { storage, offset: 0, dtype, shape: Shape::from_slice(&[len]), len, strides: None })
 }

@@ -10,8 +10,9 @@
 //! promises this of every tensor on that memory: **while one is being written, or lends a mutable slice, no other is
 //! read or written in the same bytes.**
 //!
-//! The executor keeps the rule within an operator, by checking [`overlap`] and copying inputs. It cannot keep it between
-//! threads that use different aliases of one memory at once. There the program must take turns, as with NumPy's views.
+//! The executor keeps the rule within an operator, by checking [`overlap`] and copying inputs. It cannot keep it
+//! between threads that use different aliases of one memory at once. There the program must take turns, as with NumPy's
+//! views.
 #![allow(unsafe_code)]
 
 use std::any::Any;
@@ -157,15 +158,15 @@ pub fn view_count(tensor: &Tensor) -> usize {
     Arc::strong_count(&tensor.storage)
 }
 
-/// Whether the two view one storage.
+/// Whether two tensors view one storage.
 pub fn same_storage(a: &Tensor, b: &Tensor) -> bool {
     Arc::ptr_eq(&a.storage, &b.storage)
 }
 
-/// Keeps `keepsake` until the last view of the memory has gone and the memory has been given back.
-pub fn keep_with(tensor: &Tensor, keepsake: Arc<dyn Any + Send + Sync>) {
+/// Drops `guard` once the last view of the memory has gone and the memory has been given back.
+pub fn add_drop_guard(tensor: &Tensor, guard: Arc<dyn Any + Send + Sync>) {
     let extras = tensor.storage.extras.get_or_init(Box::default);
-    extras.keepsakes.lock().unwrap_or_else(PoisonError::into_inner).push(keepsake);
+    extras.drop_guards.lock().unwrap_or_else(PoisonError::into_inner).push(guard);
 }
 
 /// Fails unless [`assign`] can write to this view.
@@ -184,8 +185,15 @@ fn may_repeat_elements(tensor: &Tensor) -> bool {
     let mut axes: Vec<_> = strides.iter().map(|stride| stride.unsigned_abs()).zip(tensor.shape.clone()).collect();
     axes.retain(|&(_, size)| size > 1);
     axes.sort_unstable();
-    let span = |span: usize, (stride, size): (usize, usize)| (stride > span).then(|| span + stride * (size - 1));
-    axes.into_iter().try_fold(0, span).is_none()
+    // Elements are distinct if each axis steps past all that the axes with smaller strides reach.
+    let mut reached = 0;
+    for (stride, size) in axes {
+        if stride <= reached {
+            return true;
+        }
+        reached += stride * (size - 1);
+    }
+    false
 }
 
 /// Writes `source` through a view of any strides. Both have one type and one shape, and they may overlap.
@@ -226,10 +234,11 @@ pub fn moved(tensor: &Tensor) -> Option<Tensor> {
     Some(Tensor { storage: successor.clone(), ..tensor.clone() })
 }
 
-/// Whether the two may have a byte in common.
+/// Whether two tensors may have a byte in common.
 #[inline]
 pub fn overlap(a: &Tensor, b: &Tensor) -> bool {
-    let (a, b) = (addresses(a), addresses(b));
+    let a = addresses(a);
+    let b = addresses(b);
     a.start < b.end && b.start < a.end && !a.is_empty() && !b.is_empty()
 }
 
@@ -246,13 +255,13 @@ fn addresses(tensor: &Tensor) -> Range<usize> {
 pub struct Foreign<'a> {
     /// The address of the first element.
     pub first: *mut u8,
-    /// Any type but strings.
+    /// The type of the elements, which cannot be strings.
     pub dtype: DType,
     /// The size of each dimension.
     pub shape: &'a [usize],
-    /// In elements. They may be negative or overlap.
+    /// The strides in elements. They may be negative, and elements may overlap.
     pub strides: &'a [isize],
-    /// If not, a write makes a private copy.
+    /// Whether the memory may be written. If not, a write makes a private copy.
     pub writable: bool,
     /// Keeps the memory alive, and is dropped after the last view.
     pub owner: Box<dyn Any + Send + Sync>,
@@ -278,7 +287,7 @@ pub unsafe fn import(memory: Foreign<'_>) -> Result<Tensor> {
     let packs =
         |step: isize, (&size, &stride): (&usize, &isize)| (size == 1 || stride == step).then(|| step * size as isize);
     let is_contiguous = shape.len() == strides.len() && shape.iter().zip(strides).rev().try_fold(1, packs).is_some();
-    if let Some(start) = NonNull::new(first).filter(|_| is_contiguous) {
+    if is_contiguous && let Some(start) = NonNull::new(first) {
         let storage = Arc::new(Storage::foreign(start, count * size, writable, owner));
         return Ok(Tensor { storage, offset: 0, dtype, shape: Shape::from_slice(shape), len: count, strides: None });
     }
@@ -296,12 +305,14 @@ pub unsafe fn import(memory: Foreign<'_>) -> Result<Tensor> {
     )
 }
 
-/// A view that leaves the memory alone: writing to it, or to a clone of it, makes a private copy.
+/// A read-only view of the memory: writing to it, or to a clone of it, makes a private copy.
 pub fn protect(tensor: Tensor) -> Tensor {
     if tensor.place().is_some() {
         return tensor;
     }
-    let (data, bytes, view) = (tensor.storage.data, tensor.storage.bytes, tensor.clone());
+    let data = tensor.storage.data;
+    let bytes = tensor.storage.bytes;
+    let view = tensor.clone();
     Tensor { storage: Arc::new(Storage::foreign(data, bytes, false, Box::new(tensor))), ..view }
 }
 

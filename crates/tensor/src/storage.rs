@@ -1,3 +1,5 @@
+//! The memory behind tensors.
+
 #![allow(unsafe_code)]
 
 use std::alloc::{Layout, alloc_zeroed, dealloc};
@@ -8,7 +10,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use crate::{ByteString, DType};
 
-/// What JAX needs to share a buffer, and a whole cache line.
+/// The alignment of our own memory. It is a cache line, and JAX copies any buffer that has less.
 const ALIGNMENT: usize = 64;
 
 /// A block of memory that tensors view.
@@ -17,6 +19,7 @@ pub(crate) struct Storage {
     pub(crate) bytes: usize,
     owner: Owner,
     pub(crate) id: u64,
+    /// How often the memory has been handed out for writing. With `id`, it is the version that caches go by.
     pub(crate) writes: AtomicU64,
     /// Writes go to this memory even while other tensors view it.
     pub(crate) aliased: AtomicBool,
@@ -25,17 +28,18 @@ pub(crate) struct Storage {
     pub(crate) read_only: bool,
     /// On a GPU, `data` is an address of the GPU's, and must never be read.
     pub(crate) gpu: Option<u16>,
-    /// It comes after `owner`, so that keepsakes are dropped once the memory has been given back.
+    /// This field comes after `owner`, so that the drop guards go only once the memory has been given back.
     pub(crate) extras: OnceLock<Box<Extras>>,
 }
 
-/// What few storages need.
+/// The fields that few storages need, kept apart so that the others stay small.
 #[derive(Default)]
 pub(crate) struct Extras {
-    pub(crate) keepsakes: Mutex<Vec<Arc<dyn Any + Send + Sync>>>,
-    /// Where the contents have moved to.
+    /// Values whose destructors announce the end of this memory, such as a delete hook.
+    pub(crate) drop_guards: Mutex<Vec<Arc<dyn Any + Send + Sync>>>,
+    /// The storage in shared memory that has replaced this one.
     pub(crate) successor: OnceLock<Arc<Storage>>,
-    pub(crate) original: OnceLock<crate::device::Original>,
+    pub(crate) host_copy: OnceLock<crate::device::HostCopy>,
 }
 
 enum Owner {
@@ -67,7 +71,7 @@ impl Storage {
         }
     }
 
-    /// Zeros or empty strings, or `None` if there is no memory for them.
+    /// Allocates zeros or empty strings. Returns `None` if there is no memory for them.
     pub(crate) fn zeroed(dtype: DType, len: usize) -> Option<Self> {
         let bytes = len.checked_mul(dtype.size())?;
         if dtype == DType::String {
@@ -82,6 +86,7 @@ impl Storage {
         let base = NonNull::new(unsafe { alloc_zeroed(layout) })?;
         // SAFETY: the offset is below `ALIGNMENT`, and the block has that much to spare.
         let data = unsafe { base.add(base.addr().get().wrapping_neg() % ALIGNMENT) };
+        #[cfg(target_os = "linux")]
         prefer_huge_pages(data, bytes);
         Some(Self::new(data, bytes, Owner::Heap { base, layout }))
     }
@@ -111,17 +116,15 @@ impl Drop for Storage {
     }
 }
 
-/// Large tensors otherwise cost a page fault every 4 KiB when first written, and TLB misses ever after.
+/// Asks Linux for huge pages. Large tensors otherwise cost a page fault every 4 KiB when first written, and TLB misses
+/// ever after.
+#[cfg(target_os = "linux")]
 fn prefer_huge_pages(data: NonNull<u8>, bytes: usize) {
     const HUGE_PAGE: usize = 2 << 20;
-    if cfg!(target_os = "linux") && bytes >= 2 * HUGE_PAGE {
-        #[cfg(target_os = "linux")]
-        {
-            let skipped = data.addr().get().wrapping_neg() % HUGE_PAGE;
-            let length = (bytes - skipped) / HUGE_PAGE * HUGE_PAGE;
-            // SAFETY: the range lies inside our block, and the advice changes no contents. Failure is harmless.
-            unsafe { libc::madvise(data.as_ptr().add(skipped).cast(), length, libc::MADV_HUGEPAGE) };
-        }
-        let _ = data;
+    if bytes >= 2 * HUGE_PAGE {
+        let skipped = data.addr().get().wrapping_neg() % HUGE_PAGE;
+        let length = (bytes - skipped) / HUGE_PAGE * HUGE_PAGE;
+        // SAFETY: the range lies inside our block, and the advice changes no contents. Failure is harmless.
+        unsafe { libc::madvise(data.as_ptr().add(skipped).cast(), length, libc::MADV_HUGEPAGE) };
     }
 }

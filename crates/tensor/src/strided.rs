@@ -1,3 +1,5 @@
+//! Views with any strides, and copying between them.
+
 use smallvec::SmallVec;
 
 use crate::{Element, Result, Shape, Tensor, TensorError, element_count};
@@ -117,7 +119,8 @@ impl Tensor {
         if self.shape.get(axis).is_none_or(|&size| start > size || length > size - start) {
             return Err(TensorError::View(format!("{self} has no {length} positions from {start} along axis {axis}")));
         }
-        let (mut shape, strides) = (self.shape.clone(), self.strides());
+        let mut shape = self.shape.clone();
+        let strides = self.strides();
         shape[axis] = length;
         let first = self.storage_offset().wrapping_add_signed(strides[axis].wrapping_mul(start as isize));
         self.as_strided(&shape, &strides, first)

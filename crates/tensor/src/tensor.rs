@@ -1,3 +1,5 @@
+//! The tensor itself: making it, reading it, and writing it with copy-on-write.
+
 #![allow(unsafe_code)]
 
 use std::fmt;
@@ -18,8 +20,8 @@ pub const MAX_RANK: usize = 64;
 
 /// Bounds the product of an empty tensor's other sizes. They cost no memory, yet kernels loop and allocate by them.
 ///
-/// It lies past `i32`, since programs use an empty tensor to try out sizes that need 64 bits.
-pub(crate) const MOST_IF_EMPTY: usize = 1 << 32;
+/// The bound lies past `i32`, since programs use an empty tensor to try out sizes that need 64 bits.
+pub(crate) const MAX_SIZES_IF_EMPTY: usize = 1 << 32;
 
 /// An n-dimensional array.
 ///
@@ -32,25 +34,27 @@ pub struct Tensor {
     pub(crate) dtype: DType,
     pub(crate) shape: Shape,
     pub(crate) len: usize,
-    /// In elements; `None` when contiguous. Every element that the view reaches lies inside the storage.
+    /// The strides in elements, or `None` when contiguous. Every element that the view reaches lies inside the storage.
     pub(crate) strides: Option<Box<[isize]>>,
 }
 
 /// The number of elements in `shape`, or an error if such a tensor could not be addressed.
 ///
-/// Zeros do not excuse the other sizes, so the product of any part of a tensor's shape fits an `isize`.
+/// A size of zero counts as one in this check, so the product of any part of a tensor's shape fits an `isize`.
 #[inline]
 pub fn element_count(dtype: DType, shape: &[usize]) -> Result<usize> {
     if shape.len() > MAX_RANK {
         return Err(TensorError::Rank(shape.len()));
     }
-    match shape.iter().try_fold(dtype.size(), |bytes, &size| bytes.checked_mul(size.max(1))) {
-        Some(bytes) if bytes <= isize::MAX as usize => match shape.iter().product() {
-            0 if bytes > MOST_IF_EMPTY * dtype.size() => Err(TensorError::Hollow(shape.to_vec())),
-            count => Ok(count),
-        },
-        _ => Err(TensorError::TooLarge { dtype, shape: shape.to_vec() }),
+    let bytes = shape.iter().try_fold(dtype.size(), |bytes, &size| bytes.checked_mul(size.max(1)));
+    let Some(bytes) = bytes.filter(|&bytes| bytes <= isize::MAX as usize) else {
+        return Err(TensorError::TooLarge { dtype, shape: shape.to_vec() });
+    };
+    let count = shape.iter().product();
+    if count == 0 && bytes > MAX_SIZES_IF_EMPTY * dtype.size() {
+        return Err(TensorError::Hollow(shape.to_vec()));
     }
+    Ok(count)
 }
 
 impl Tensor {
@@ -174,9 +178,9 @@ impl Tensor {
         crate::by_number!(self.dtype, T => Ok(bytemuck::cast_slice_mut(self.bits_mut::<T>()?)), else Err(self.not_bytes()))
     }
 
-    /// Takes on a type and shape, and keeps the memory where it can. The values are then arbitrary.
+    /// Gives the tensor a new type and shape, and reuses its memory where possible. The values are then arbitrary.
     ///
-    /// An alias stays one only while its extent is unchanged, so it can never grow into a neighbour.
+    /// An alias stays an alias only while its size in bytes is unchanged, so it can never grow into a neighbour.
     #[doc(hidden)]
     #[inline]
     pub fn reset(&mut self, dtype: DType, shape: &[usize]) -> Result<()> {
@@ -197,13 +201,15 @@ impl Tensor {
             return Ok(());
         }
         self.storage.writes.fetch_add(1, Relaxed);
-        (self.dtype, self.len, self.strides) = (dtype, len, None);
+        self.dtype = dtype;
+        self.len = len;
+        self.strides = None;
         self.shape.clear();
         self.shape.extend_from_slice(shape);
         Ok(())
     }
 
-    /// Takes on the type, shape and values of `source`, and keeps the memory where it can.
+    /// Gives the tensor the type, shape and values of `source`, and reuses its memory where possible.
     #[doc(hidden)]
     pub fn copy_from(&mut self, source: &Self) -> Result<()> {
         if crate::sharing::overlap(self, source) && self.is_alias() {
@@ -213,7 +219,7 @@ impl Tensor {
         self.fill_from(source)
     }
 
-    /// Copies into a contiguous tensor of the same place, type and shape, which is ours to write.
+    /// Copies `source` into this tensor, which must be contiguous, writable, and alike in device, type and shape.
     #[inline]
     fn fill_from(&mut self, source: &Self) -> Result<()> {
         match self.place() {
@@ -222,7 +228,7 @@ impl Tensor {
         }
     }
 
-    /// Adds rows of the same type and shape at the end. It keeps room for more, so that many appends take linear time.
+    /// Adds rows of the same type and shape at the end. Room is kept for more, so that many appends take linear time.
     #[doc(hidden)]
     pub fn append(&mut self, rows: &Self) -> Result<()> {
         if rows.dtype != self.dtype {
@@ -230,7 +236,8 @@ impl Tensor {
         } else if self.rank() == 0 || rows.shape.get(1..) != self.shape.get(1..) {
             return Err(TensorError::Rows { found: rows.shape.to_vec(), wanted: self.shape.to_vec() });
         }
-        let (old_len, mut shape) = (self.len, self.shape.clone());
+        let old_len = self.len;
+        let mut shape = self.shape.clone();
         shape[0] += rows.shape[0];
         let len = element_count(self.dtype, &shape)?;
         let has_room = self.offset == 0 && self.is_contiguous() && len * self.dtype.size() <= self.storage.bytes;
@@ -239,7 +246,8 @@ impl Tensor {
             by_size!(self.dtype, T => self.gather_into(&mut roomy.bits_mut::<T>()?[..old_len]))?;
             *self = roomy;
         }
-        (self.shape, self.len) = (shape, len);
+        self.shape = shape;
+        self.len = len;
         by_size!(self.dtype, T => rows.gather_into(&mut self.bits_mut::<T>()?[old_len..]))
     }
 
@@ -279,7 +287,8 @@ impl Tensor {
     pub(crate) fn whole_storage<T: Element>(&self) -> Result<(&[T], usize)> {
         self.check_dtype::<T>(self.dtype.size() == size_of::<T>())?;
         self.require_host()?;
-        let (data, size) = (self.storage.data.as_ptr(), size_of::<T>());
+        let data = self.storage.data.as_ptr();
+        let size = size_of::<T>();
         // SAFETY: as in `bits`; the storage's start is aligned to the element size too, and all of it is initialised.
         Ok((unsafe { std::slice::from_raw_parts(data.cast(), self.storage.bytes / size) }, self.offset / size))
     }
@@ -296,6 +305,7 @@ impl Tensor {
             && (Arc::strong_count(&self.storage) > 1 || self.storage.exposed.load(Relaxed))
     }
 
+    /// Whether no other tensor views the memory and it may be written. A former alias becomes ordinary here.
     #[inline]
     fn is_sole_owner(&mut self) -> bool {
         let Some(storage) = Arc::get_mut(&mut self.storage) else { return false };
@@ -305,6 +315,7 @@ impl Tensor {
         !storage.read_only
     }
 
+    /// Makes the tensor contiguous and safe to write, by copying it if others rely on its values, and counts the write.
     #[inline]
     pub(crate) fn prepare_write(&mut self) -> Result<()> {
         if !(self.is_contiguous() && (self.is_alias() || self.is_sole_owner())) {
@@ -353,11 +364,13 @@ impl fmt::Display for Tensor {
 
 impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        const MOST_SHOWN: usize = 32;
+        const MAX_SHOWN: usize = 32;
         write!(f, "{self}")?;
-        match (self.len <= MOST_SHOWN).then(|| self.to_f64s()) {
-            Some(Ok(values)) => write!(f, " {values:?}"),
-            _ => Ok(()),
+        if self.len <= MAX_SHOWN
+            && let Ok(values) = self.to_f64s()
+        {
+            write!(f, " {values:?}")?;
         }
+        Ok(())
     }
 }

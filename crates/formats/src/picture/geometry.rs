@@ -11,7 +11,8 @@ use crate::{Error, Result};
 const MAX_SCALED_PIXELS: u64 = 1 << 28;
 
 impl Picture {
-    /// Scales the picture with a bilinear filter that averages when it shrinks, as Pillow does. `name` is for the error.
+    /// Scales the picture with a bilinear filter that averages when it shrinks, as Pillow does. `name` is for the
+    /// error.
     pub fn resized(self, size @ [width, height]: [u32; 2], name: &Path) -> Result<Self> {
         if self.size() == size {
             return Ok(self);

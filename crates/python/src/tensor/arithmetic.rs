@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use pyo3::pyclass::CompareOp;
 
 use super::Tensor;
-use crate::operands::{compute, one_or_more, operand, try_operand, weight};
+use crate::operands::{compute, one_or_more, operand, operand_size, try_operand};
 
 type Any<'a, 'py> = &'a Bound<'py, PyAny>;
 
@@ -21,14 +21,16 @@ enum Side {
 impl Tensor {
     #[inline]
     fn combine(&self, operation: Binary, side: Side, other: Any<'_, '_>) -> PyResult<Py<PyAny>> {
-        let (py, own) = (other.py(), Operand::Variable(self.variable().clone()));
+        let py = other.py();
+        let own = Operand::Variable(self.variable().clone());
         let Some(other) = try_operand(other)? else { return Ok(py.NotImplemented()) };
         let (a, b) = if let Side::Left = side { (&own, &other) } else { (&other, &own) };
-        Self::from(compute(py, weight(a).max(weight(b)), || operation.apply(a, b))?).into_py_any(py)
+        Self::from(compute(py, operand_size(a).max(operand_size(b)), || operation.apply(a, b))?).into_py_any(py)
     }
 
     fn update(&self, operation: Binary, other: Any<'_, '_>) -> PyResult<()> {
-        let (py, other) = (other.py(), operand(other)?);
+        let py = other.py();
+        let other = operand(other)?;
         compute(py, self.0.element_count(), || self.0.update(operation, &other))?;
         self.report_write(py)
     }

@@ -1,4 +1,4 @@
-//! What global tensors, which are written in Python, need of a local one.
+//! The methods of a local tensor that global tensors, which are written in Python, build on.
 
 use demitasse_eager::Variable;
 use pyo3::prelude::*;
@@ -9,13 +9,13 @@ use crate::error::{OrRaise, from_exception};
 
 #[pymethods]
 impl Tensor {
-    /// False: it lies in this process alone.
+    /// False, since this tensor lies in this process alone.
     #[getter]
     fn is_global(&self) -> bool {
         false
     }
 
-    /// True: it lies in this process alone.
+    /// True, since this tensor lies in this process alone.
     #[getter]
     fn is_local(&self) -> bool {
         true
@@ -33,7 +33,7 @@ impl Tensor {
         module.call_method("from_local", PyTuple::new(this.py(), parts)?, keywords)
     }
 
-    /// `result`, recorded as computed from this tensor. `backward` turns its gradient into this tensor's.
+    /// Records `result` as computed from this tensor. `backward` turns the result's gradient into this tensor's.
     fn _derive(&self, result: &Self, backward: Py<PyAny>) -> PyResult<Self> {
         let backward = move |gradient| {
             let gradient = Self::from(Variable::new(gradient)?);

@@ -8,7 +8,7 @@ use crate::gil::released;
 
 #[pymethods]
 impl Tensor {
-    /// Whether gradients flow to it.
+    /// Whether gradients flow to this tensor.
     #[getter]
     fn requires_grad(&self) -> bool {
         self.0.requires_grad()
@@ -25,13 +25,13 @@ impl Tensor {
         this.get().set_requires_grad(requires_grad).map(|()| this)
     }
 
-    /// Whether no recorded operator has computed it. Only such a tensor gets a `grad`.
+    /// Whether no recorded operator has computed this tensor. Only such a tensor gets a `grad`.
     #[getter]
     fn is_leaf(&self) -> bool {
         self.0.is_leaf()
     }
 
-    /// The sum of the gradients that have reached it, or `None`.
+    /// The sum of the gradients that have reached this tensor, or `None`.
     #[getter]
     fn grad(&self) -> Option<Self> {
         self.0.grad().map(Self::from)
@@ -58,7 +58,9 @@ impl Tensor {
         self.0.detach().into()
     }
 
-    /// Adds to the `grad` of each leaf that it was computed from. `gradient` is its own, and one for a scalar.
+    /// Adds to the `grad` of each leaf that this tensor was computed from.
+    ///
+    /// `gradient` is the gradient of this tensor, which for a single element is one by default.
     #[pyo3(signature = (gradient = None, retain_graph = false))]
     fn backward(&self, py: Python<'_>, gradient: Option<&Self>, retain_graph: bool) -> PyResult<()> {
         released(py, || self.0.backward(gradient.map(Self::variable), retain_graph)).or_raise()

@@ -17,7 +17,7 @@ use crate::array::{array_from_tensor, array_on_tensor, has_numpy_type};
 use crate::cuda;
 use crate::dlpack::{self, Producer};
 use crate::error::OrRaise;
-use crate::release::{Deferred, Hook};
+use crate::release::{Deferred, DeleteHook};
 
 impl Tensor {
     /// Tells the framework that owns the memory that it has been written, so that its own tape notices.
@@ -51,7 +51,8 @@ impl Tensor {
         if copy == Some(false) && !has_numpy_type(self.0.dtype()) {
             return Err(PyValueError::new_err(format!("NumPy cannot share {}; allow a copy", self.0.dtype())));
         }
-        let (array, options) = (self.numpy(py)?, PyDict::new(py));
+        let array = self.numpy(py)?;
+        let options = PyDict::new(py);
         options.set_item("dtype", dtype)?;
         if let Some(copy) = copy {
             options.set_item("copy", copy)?;
@@ -132,7 +133,7 @@ impl Tensor {
         this.get().0.share_memory().or_raise().map(|()| this)
     }
 
-    /// Whether it lies in shared memory.
+    /// Whether the tensor lies in shared memory.
     fn is_shared(&self) -> bool {
         shared_memory::location(&self.values()).is_some()
     }
@@ -145,7 +146,7 @@ impl Tensor {
                 hook.get_type().name()?
             )));
         }
-        sharing::keep_with(&self.values(), Arc::new(Hook::deferred(hook.unbind())));
+        sharing::add_drop_guard(&self.values(), Arc::new(DeleteHook::deferred(hook.unbind())));
         Ok(())
     }
 }

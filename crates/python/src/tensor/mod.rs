@@ -17,16 +17,16 @@ use crate::array::array_for_reading;
 use crate::dtype::{Device, ElementType, dtype_object};
 use crate::error::OrRaise;
 use crate::operands::{axis, compute};
-use crate::release::Safely;
+use crate::release::DroppedUnlocked;
 
 /// An n-dimensional array that computes at once, shares memory with other frameworks, and can record gradients.
 #[pyclass(frozen, subclass, weakref, module = "demitasse")]
-pub struct Tensor(Safely<Variable>);
+pub struct Tensor(DroppedUnlocked<Variable>);
 
 impl From<Variable> for Tensor {
     #[inline]
     fn from(variable: Variable) -> Self {
-        Self(Safely::new(variable))
+        Self(DroppedUnlocked::new(variable))
     }
 }
 
@@ -46,7 +46,7 @@ impl Tensor {
         self.0.values()
     }
 
-    /// A tensor that takes a pass over this one's elements to make.
+    /// Makes a tensor by work that passes over this one's elements, without the GIL if they are many.
     fn derive(
         &self,
         py: Python<'_>,
@@ -78,7 +78,7 @@ impl Tensor {
         dtype_object(py, self.0.dtype())
     }
 
-    /// Where the memory lies.
+    /// The device that holds the memory.
     #[getter]
     fn device(&self) -> Device {
         self.0.place().into()
@@ -148,17 +148,21 @@ impl Tensor {
         device: Option<&Bound<'py, PyAny>>,
         copy: bool,
     ) -> PyResult<Bound<'py, Self>> {
-        let (mut dtype, own) = (dtype.map(|dtype| dtype.0), this.get().0.dtype());
+        let mut dtype = dtype.map(|dtype| dtype.0);
+        let own = this.get().0.dtype();
         let mut place = device.map(Device::place).transpose()?;
         for target in targets {
-            place = target.cast::<Self>().map(|like| like.get().0.place()).ok().or(place);
-            let named = target.cast::<ElementType>().map(|dtype| dtype.get().0).ok();
-            match named.or_else(|| target.cast::<Self>().map(|like| like.get().0.dtype()).ok()) {
-                Some(named) if dtype.replace(named).is_some() => {
-                    return Err(PyTypeError::new_err("two dtypes are given"));
-                }
-                Some(_) => {}
-                None => place = Some(Device::place(&target)?),
+            let named = if let Ok(like) = target.cast::<Self>() {
+                place = Some(like.get().0.place());
+                like.get().0.dtype()
+            } else if let Ok(named) = target.cast::<ElementType>() {
+                named.get().0
+            } else {
+                place = Some(Device::place(&target)?);
+                continue;
+            };
+            if dtype.replace(named).is_some() {
+                return Err(PyTypeError::new_err("two dtypes are given"));
             }
         }
         if let Some(place) = place.filter(|&place| place != this.get().0.place()) {
@@ -183,7 +187,7 @@ impl Tensor {
         Self::moved(this, place)
     }
 
-    /// Whether it lies on a GPU.
+    /// Whether the tensor is on a GPU.
     #[getter]
     fn is_cuda(&self) -> bool {
         self.0.place().is_some()

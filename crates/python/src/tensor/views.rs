@@ -38,10 +38,12 @@ impl Tensor {
     }
 
     fn __setitem__(&self, key: &Bound<'_, PyAny>, value: &Bound<'_, PyAny>) -> PyResult<()> {
-        let (py, selection) = (key.py(), select(key, self.values().shape())?);
-        let source = match value.is_instance_of::<pyo3::types::PyList>() {
-            true => operand(&py.import("numpy")?.call_method1("asarray", (value,))?)?,
-            false => operand(value)?,
+        let py = key.py();
+        let selection = select(key, self.values().shape())?;
+        let source = if value.is_instance_of::<pyo3::types::PyList>() {
+            operand(&py.import("numpy")?.call_method1("asarray", (value,))?)?
+        } else {
+            operand(value)?
         };
         compute(py, self.0.element_count(), || match &selection {
             Selection::View(indices) => self.0.assign(indices, &source),
@@ -70,7 +72,7 @@ impl Tensor {
         Self::fill(this, &Operand::Scalar(Scalar::Integer(0)))
     }
 
-    /// A view in another shape, in which -1 is what remains.
+    /// A view in another shape, in which -1 stands for the size that is left over.
     #[pyo3(signature = (*shape))]
     fn view(&self, shape: &Bound<'_, PyTuple>) -> PyResult<Self> {
         let shape = complete_shape(&integers(shape)?, self.0.element_count())?;
@@ -90,7 +92,8 @@ impl Tensor {
     fn flatten(&self, py: Python<'_>, start_dim: isize, end_dim: isize) -> PyResult<Self> {
         let values = self.values();
         let old = if values.rank() == 0 { &[1] } else { values.shape() };
-        let (start, end) = (axis(start_dim, old.len())?, axis(end_dim, old.len())?);
+        let start = axis(start_dim, old.len())?;
+        let end = axis(end_dim, old.len())?;
         if start > end {
             return Err(PyRuntimeError::new_err(format!("start_dim, {start}, comes after end_dim, {end}")));
         }
@@ -136,7 +139,8 @@ impl Tensor {
     /// A view in which dimensions of size one, and new ones before the first, repeat. -1 keeps a size.
     #[pyo3(signature = (*sizes))]
     fn expand(&self, sizes: &Bound<'_, PyTuple>) -> PyResult<Self> {
-        let (sizes, values) = (integers(sizes)?, self.values());
+        let sizes = integers(sizes)?;
+        let values = self.values();
         let kept = |axis: usize| Some(values.shape()[(axis + values.rank()).checked_sub(sizes.len())?]);
         let size = |(axis, &size): (usize, &isize)| if size == -1 { kept(axis) } else { size.try_into().ok() };
         let shape = sizes.iter().enumerate().map(size).collect::<Option<Shape>>();

@@ -261,3 +261,26 @@ fn explain(data_file: &Path, error: heed::Error) -> Error {
         other => Error::new(data_file, other),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_map_grows_once_no_cursor_is_open() -> Result<()> {
+        let folder = tempfile::tempdir().unwrap();
+        let environment = Environment::open(&folder.path().join(DATA_FILE), Access::Write)?;
+        // SAFETY: no transaction is open yet.
+        environment.with_mapping(|env, _| unsafe { env.resize(1 << 20) })?;
+        let value = vec![7; 5 << 20];
+        let put = || environment.write(|table, transaction| table.put(transaction, b"key", &value));
+
+        let snapshot = Snapshot::take(environment.clone())?;
+        assert!(put().unwrap_err().problem.contains("under an open cursor"));
+        drop(snapshot);
+        put()?;
+        let mut snapshot = Snapshot::take(environment.clone())?;
+        assert!(snapshot.read(|table, transaction| Ok(table.get(transaction, b"key")? == Some(&value)))?);
+        Ok(())
+    }
+}
