@@ -58,7 +58,8 @@ class Model:
         """Runs the net on its inputs in order, and returns its output, or a tuple if it has several."""
         names = [port.name for port in self._inputs]
         if len(inputs) != len(names):
-            raise TypeError(f"the model takes the inputs {names}, but {len(inputs)} were given")
+            advice = "; `run` takes them by name, and leaves the others as the init net filled them"
+            raise TypeError(f"the model takes the inputs {names}, but {len(inputs)} were given{advice}")
         results = self._compiled.run(list(zip(names, inputs, strict=True)))
         return results[0] if len(results) == 1 else tuple(results)
 

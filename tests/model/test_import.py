@@ -87,6 +87,40 @@ def test_inputs_must_be_as_declared(tmp_path):
         model(random(2, 3))
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "p = Pow(x, w) y = Mul(p, w)",
+        "n = Neg(w) p = Add(x, n) y = Mul(p, w)",
+        "p = Clip(x, w) y = Mul(p, w)",
+        "p = Mul(x, w) y = Pow(x, w)",
+    ],
+)
+def test_an_initializer_that_was_built_in_is_refused(tmp_path, body):
+    model = demitasse.load(save(f"g (float[2] x, float w) => (float[2] y) <float w = {{2}}> {{ {body} }}", tmp_path))
+    with pytest.raises(RuntimeError, match='"w" cannot be fed'):
+        model.run({"x": random(2), "w": np.float32(3)})
+
+
+def test_any_other_initializer_is_overridden_everywhere(tmp_path):
+    body = "a = Div(x, root) b = Erf(a) c = Add(b, one) d = Mul(x, c) e = Mul(d, w) y = Add(e, w)"
+    weights = "float w = {0.5}, float one = {1}, float root = {1.4142135}"
+    model = demitasse.load(save(f"g (float[5] x, float w) => (float[5] y) <{weights}> {{ {body} }}", tmp_path))
+    x = random(5)
+    gelu = nn.functional.gelu(torch.tensor(x)).numpy()
+    assert_close(model(x), gelu + 0.5)
+    assert_close(model.run({"x": x, "w": np.float32(3)})["y"], 6 * gelu + 3)
+
+
+def test_named_sizes_survive_a_conversion(tmp_path):
+    body = "c = Concat<axis=1>(x, x) y = MaxPool<kernel_shape=[3], strides=[2]>(c)"
+    model = demitasse.load(save(f"g (float[batch,bands,time] x) => (float[?,?,?] y) {{ {body} }}", tmp_path))
+    model.to_onnx(tmp_path / "again.onnx", {"x": random(2, 3, 9)})
+    graph = onnx.load(tmp_path / "again.onnx").graph
+    sizes = [[size.dim_param for size in port.type.tensor_type.shape.dim] for port in (*graph.input, *graph.output)]
+    assert sizes == [["batch", "bands", "time"], ["batch", "2*bands", "floor((time + 1)/2) - 1"]]
+
+
 def test_a_branch_is_taken_at_run_time(tmp_path):
     sides = "then_branch = a () => (float[2] t) { t = Neg(x) }, else_branch = b () => (float[2] t) { t = Add(x, x) }"
     model, x = (

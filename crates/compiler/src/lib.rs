@@ -1,29 +1,20 @@
-//! Turns a net with frozen weights into a [`Model`].
+//! Turns a graph with frozen weights into a [`Model`].
 //!
-//! For each shape of input, the net (or each stage of it: see `program`) becomes a plan in six passes:
-//!
-//! 1. `Dataflow::propagate` finds every shape and folds the constants.
-//! 2. `lower` picks a fast form for each operator that has one, with the channels last.
-//! 3. `route` composes chains of concatenations, splits and shuffles.
-//! 4. `fuse` moves normalisation, sums and activations into the convolutions before them.
-//! 5. `chain` joins steps whose large images can pass between them a few lines at a time.
-//! 6. `memory` lets values lie inside one another, and shares buffers between those that do not live together.
+//! Once for a set of weights, `rewrite` simplifies the graph and `partition` cuts it into regions. A region runs in a
+//! `workspace`, is a branch, or belongs to the model's back end: `cpu` or `torch`. `stages` has that back end plan
+//! its regions for each shape of input, and `program` runs the regions in order.
 
-mod chain;
-mod execute;
-mod fuse;
-mod gpu;
-mod graph;
-mod interpreter;
-mod lower;
-mod memory;
+mod backend;
+mod cpu;
 mod model;
-mod plan;
+mod outline;
+mod partition;
 mod program;
-mod route;
-mod signature;
-mod tail;
+mod rewrite;
+mod stages;
+mod torch;
+mod workspace;
 
-pub use execute::Timing;
-pub use model::{Layer, Model, Options};
-pub use signature::Port;
+pub use backend::Timing;
+pub use model::{Layer, Model, Options, Port};
+pub use outline::{RegionOutline, StepOutline};

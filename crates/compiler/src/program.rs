@@ -1,152 +1,193 @@
-//! A net with one set of weights, and its plans.
-//!
-//! Most nets are one *stage*, planned from the shapes of their inputs. A stage ends where a size or a branch depends on
-//! the data, and the next is planned from what that one gave. So a detector's heads are compiled for each count of boxes.
+//! A graph with one set of weights, rewritten and cut into regions.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::sync::Arc;
 
-use demitasse_graph::{Dataflow, ValueId};
-use demitasse_runtime::{Fact, Result, Value, ensure};
-use demitasse_tensor::{Extents, sharing};
+use demitasse_ir::{Block, Graph, NodeId, Pinned, ValueId};
+use demitasse_ops::registry;
+use demitasse_runtime::{Fact, Result, Value, Workspace, device, interrupt, truth};
+use demitasse_tensor::device::Place;
 use parking_lot::Mutex;
 
-use crate::execute::{Arena, Timing};
-use crate::gpu::Uploads;
-use crate::lower::lower;
-use crate::plan::{Packings, Plan};
+use crate::backend::{Backend, Run, Timing};
+use crate::outline::{RegionOutline, StepOutline};
+use crate::partition::{Region, Runner, partition};
+use crate::rewrite;
+use crate::stages::Stages;
+use crate::workspace::Scratchpad;
 
-/// The most stages that are kept. One is small, since weights and buffers are shared, and quick to make again.
-const MOST_STAGES: usize = 64;
+/// What all the programs of one model run on.
+pub(crate) struct Target {
+    pub backend: Box<dyn Backend>,
+    pub device: Place,
+    pub pinned: Pinned,
+    /// The workspace that holds the pinned blobs, if there are any. Runs must then take turns.
+    pub shared_workspace: Option<Workspace>,
+}
 
-/// What stays the same when weights are fed.
-pub(crate) struct Structure {
-    pub flow: Dataflow,
-    /// The sources that can differ from run to run: inputs and state.
-    pub variables: Vec<ValueId>,
-    /// The model's outputs, and then the next value of each variable that the net overwrites.
-    pub results: Vec<ValueId>,
-    pub packings: Packings,
+enum Work {
+    Backend(Stages),
+    Workspace,
+    Branch(Vec<Regions>),
+}
+
+/// The regions of one block.
+struct Regions(Vec<(Region, Work)>);
+
+impl Regions {
+    fn new(graph: &Graph, block: &Block) -> Self {
+        let with_work = |region: Region| {
+            let work = match region.runner {
+                Runner::Backend => Work::Backend(Stages::new(graph, &region)),
+                Runner::Workspace => Work::Workspace,
+                Runner::Branch => {
+                    Work::Branch(graph[region.nodes[0]].branches.iter().map(|side| Self::new(graph, side)).collect())
+                }
+            };
+            (region, work)
+        };
+        Self(partition(graph, block).into_iter().map(with_work).collect())
+    }
+}
+
+/// The memory that one run uses, and leaves for the next.
+#[derive(Default)]
+struct Context {
+    buffers: Vec<Value>,
+    scratchpad: Option<Scratchpad>,
 }
 
 pub(crate) struct Program {
-    /// The weights, and all that follows from them alone.
-    pub facts: Vec<Fact>,
-    /// The positions of the nodes that are left to run.
-    pub order: Vec<usize>,
-    /// For each value, one past the last place in `order` that reads it.
-    pub read_until: Vec<usize>,
-    conditions: HashSet<ValueId>,
-    pub uploads: Uploads,
-    /// The last used first.
-    stages: Mutex<Vec<Arc<Stage>>>,
-}
-
-struct Stage {
-    /// The part of the program's order that it covers.
-    nodes: std::ops::Range<usize>,
-    /// What it was planned for.
-    inputs: Vec<(ValueId, Fact)>,
-    outputs: Vec<ValueId>,
-    plan: Plan,
+    /// Its facts hold the weights, and all that follows from them and from the declared inputs.
+    pub graph: Graph,
+    target: Arc<Target>,
+    regions: Regions,
+    /// The contexts that no run is using.
+    idle: Mutex<Vec<Context>>,
 }
 
 impl Program {
-    pub fn new(structure: &Structure, weights: impl Iterator<Item = (ValueId, Value)>) -> Result<Self> {
-        let Structure { flow, results, .. } = structure;
-        let mut facts = vec![Fact::default(); flow.names.len()];
-        weights.for_each(|(source, value)| facts[source] = Fact::from(&value));
-        flow.propagate(results, &mut facts, true)?;
-        let (order, mut read_until, mut conditions) =
-            (flow.needed_positions(results, &facts, true), vec![0; facts.len()], HashSet::new());
-        for (place, node) in order.iter().map(|&position| &flow.nodes[position]).enumerate() {
-            node.reads().for_each(|value| read_until[value] = place + 1);
-            conditions.extend(
-                node.guards.iter().map(|&(condition, _)| condition).chain(node.is_merge.then(|| node.inputs[0])),
-            );
-        }
-        results.iter().for_each(|&result| read_until[result] = usize::MAX);
-        Ok(Self { facts, order, read_until, conditions, uploads: Uploads::default(), stages: Mutex::default() })
+    /// Compiles a graph whose facts hold the weights.
+    pub fn new(mut graph: Graph, target: Arc<Target>) -> Result<Self> {
+        rewrite::optimize(&mut graph)?;
+        let regions = Regions::new(&graph, &graph.body);
+        Ok(Self { graph, target, regions, idle: Mutex::default() })
     }
 
-    /// The facts of all values, given those of the variables.
-    pub fn facts_for(&self, structure: &Structure, variables: &[Fact]) -> Result<Vec<Fact>> {
-        let mut facts = self.facts.clone();
-        structure.variables.iter().zip(variables).for_each(|(&variable, fact)| facts[variable] = fact.clone());
-        structure.flow.propagate(&structure.results, &mut facts, true)?;
+    /// The facts of all values, given those of some sources.
+    pub fn facts_for(&self, sources: impl IntoIterator<Item = (ValueId, Fact)>) -> Result<Vec<Fact>> {
+        let mut facts = self.graph.facts.clone();
+        sources.into_iter().for_each(|(source, fact)| facts[source] = fact);
+        self.graph.infer(&mut facts)?;
         Ok(facts)
     }
 
-    /// Computes the structure's results from its variables.
-    pub fn run(
-        &self,
-        structure: &Structure,
-        mut values: Vec<Value>,
-        arena: &mut Arena,
-        mut timings: Option<&mut Vec<Timing>>,
-    ) -> Result<Vec<Value>> {
-        let mut stage = self.stage(structure, 0, &structure.variables, &values)?;
-        loop {
-            values = stage.plan.run(&values, arena, timings.as_deref_mut())?;
-            if stage.nodes.end == self.order.len() {
-                return Ok(values);
-            }
-            stage = self.stage(structure, stage.nodes.end, &stage.outputs, &values)?;
-        }
+    /// Computes the graph's outputs from its sources that are not constants. An output that is pinned is left empty.
+    pub fn run(&self, values: HashMap<ValueId, Value>, timings: Option<&mut Vec<Timing>>) -> Result<Vec<Value>> {
+        let mut context = self.idle.lock().pop().unwrap_or_default();
+        let run = Run { buffers: &mut context.buffers, timings };
+        let mut execution = Execution { program: self, values, run, scratchpad: &mut context.scratchpad };
+        let result = execution.regions(&self.regions);
+        let outputs = self.graph.body.outputs.iter().map(|&output| execution.value(output)).collect();
+        self.idle.lock().push(context);
+        result.map(|()| outputs)
     }
 
-    fn stage(&self, structure: &Structure, start: usize, ids: &[ValueId], values: &[Value]) -> Result<Arc<Stage>> {
-        let describe = |(&id, value): (&ValueId, &Value)| {
-            Ok((
-                id,
-                match value.as_tensor() {
-                    Some(tensor) if self.conditions.contains(&id) => Fact::constant(sharing::snapshot(tensor)?),
-                    _ => Fact::like_value(value),
-                },
-            ))
-        };
-        let inputs = ids.iter().zip(values).map(describe).collect::<Result<Vec<_>>>()?;
-        {
-            let mut stages = self.stages.lock();
-            if let Some(position) = stages.iter().position(|stage| stage.nodes.start == start && stage.inputs == inputs)
-            {
-                stages[..=position].rotate_right(1);
-                return Ok(stages[0].clone());
-            }
-        }
-        let (stage, mut stages) = (Arc::new(self.compile(structure, start, inputs)?), self.stages.lock());
-        stages.truncate(MOST_STAGES - 1);
-        stages.insert(0, stage.clone());
-        Ok(stage)
+    /// The regions and their steps, given the facts of all values.
+    pub fn outline(&self, facts: &[Fact]) -> Result<Vec<RegionOutline>> {
+        self.outline_regions(&self.regions, facts)
     }
 
-    fn compile(&self, structure: &Structure, start: usize, inputs: Vec<(ValueId, Fact)>) -> Result<Stage> {
-        let (mut facts, mut nodes, mut end) = (self.facts.clone(), Vec::new(), start);
-        inputs.iter().for_each(|(id, fact)| facts[*id] = fact.clone());
-        for node in self.order[start..].iter().map(|&position| &structure.flow.nodes[position]) {
-            let Some(runs) = node.runs(&facts)? else {
-                ensure!(end > start, "the condition of an If holds no tensor");
-                break;
+    fn outline_regions(&self, regions: &Regions, facts: &[Fact]) -> Result<Vec<RegionOutline>> {
+        let backend = &*self.target.backend;
+        let mut outlines = Vec::new();
+        for (region, work) in &regions.0 {
+            let operator = |&node: &NodeId| StepOutline::new("operator", [&*self.graph[node].operator]);
+            let mut outline = RegionOutline {
+                backend: "workspace",
+                steps: region.nodes.iter().map(operator).collect(),
+                sides: vec![],
             };
-            end += 1;
-            if runs {
-                node.propagate(&mut facts)?;
-                nodes.push(node);
-                let is_open = |&output: &ValueId| facts[output].dims.as_ref().is_none_or(|dims| dims.sizes().is_none());
-                if node.outputs.iter().filter(|&&output| self.read_until[output] > end).any(is_open) {
-                    break;
+            match work {
+                Work::Workspace => {}
+                Work::Backend(stages) => {
+                    outline.backend = backend.name();
+                    // A side that these inputs do not take may fail for them. It is then planned in the run.
+                    let unknown = || stages.outline(&self.graph, backend, &self.graph.facts);
+                    outline.steps = stages.outline(&self.graph, backend, facts).or_else(|_| unknown())?;
+                }
+                Work::Branch(sides) => {
+                    outline.backend = "branch";
+                    outline.sides =
+                        sides.iter().map(|side| self.outline_regions(side, facts)).collect::<Result<_>>()?;
                 }
             }
+            outlines.push(outline);
         }
-        let ids: Vec<_> = inputs.iter().map(|&(id, _)| id).collect();
-        let outputs = match end == self.order.len() {
-            true => structure.results.clone(),
-            false => {
-                let written = ids.iter().chain(nodes.iter().flat_map(|node| &node.outputs)).copied();
-                written.filter(|&id| self.read_until[id] > end && self.facts[id].value.is_none()).collect()
+        Ok(outlines)
+    }
+}
+
+/// One run of a program.
+struct Execution<'a> {
+    program: &'a Program,
+    /// The values that later regions read.
+    values: HashMap<ValueId, Value>,
+    run: Run<'a>,
+    scratchpad: &'a mut Option<Scratchpad>,
+}
+
+fn lookup(graph: &Graph, values: &HashMap<ValueId, Value>, id: ValueId) -> Value {
+    values.get(&id).cloned().or_else(|| graph.facts[id].to_value()).unwrap_or_default()
+}
+
+impl Execution<'_> {
+    fn value(&self, id: ValueId) -> Value {
+        lookup(&self.program.graph, &self.values, id)
+    }
+
+    fn regions(&mut self, regions: &Regions) -> Result<()> {
+        let Program { graph, target, .. } = self.program;
+        for (region, work) in &regions.0 {
+            match work {
+                Work::Backend(stages) => {
+                    let inputs = region.inputs.iter().map(|&input| self.value(input)).collect();
+                    let outputs = stages.run(graph, &*target.backend, inputs, &mut self.run)?;
+                    self.values.extend(region.outputs.iter().copied().zip(outputs));
+                }
+                Work::Workspace => region.nodes.iter().try_for_each(|&node| self.workspace_node(node))?,
+                Work::Branch(sides) => self.branch(region.nodes[0], sides)?,
             }
-        };
-        let plan = Plan::new(lower(&nodes, &facts, &ids, &outputs)?, &structure.packings)?;
-        Ok(Stage { nodes: start..end, inputs, outputs, plan })
+            region.last_reads.iter().for_each(|value| drop(self.values.remove(value)));
+        }
+        Ok(())
+    }
+
+    fn workspace_node(&mut self, id: NodeId) -> Result<()> {
+        interrupt::current().check()?;
+        let Program { graph, target, .. } = self.program;
+        if target.device.is_some() {
+            device::announce_fallback(graph[id].kind())?;
+        }
+        let start = self.run.start_timing();
+        let workspace = || target.shared_workspace.clone().unwrap_or_else(|| Workspace::new(registry()));
+        let scratchpad = self.scratchpad.get_or_insert_with(|| Scratchpad::new(workspace()));
+        for (output, value) in scratchpad.run(graph, &target.pinned, id, |input| lookup(graph, &self.values, input))? {
+            self.values.insert(output, device::moved(&value, target.device)?);
+        }
+        self.run.end_timing(start, 0, || StepOutline::new("operator", [&*graph[id].operator]));
+        Ok(())
+    }
+
+    fn branch(&mut self, id: NodeId, sides: &[Regions]) -> Result<()> {
+        let node = &self.program.graph[id];
+        let condition = self.value(node.inputs[0]);
+        let holds = condition.tensor("the condition").and_then(|tensor| truth(tensor, "of an If"));
+        let side = usize::from(!holds.map_err(|error| node.operator.blame(error))?);
+        self.regions(&sides[side])?;
+        for (&output, &result) in node.outputs.iter().zip(&node.branches[side].outputs) {
+            self.values.insert(output, self.value(result));
+        }
+        Ok(())
     }
 }

@@ -202,7 +202,7 @@ fn compiled_models_agree_with_plain_runs() {
         let outputs: Vec<_> = (0..3).map(|_| net.pick(|_| true)).collect();
         let options = Options { outputs: Some(outputs.clone()), threads: 2, ..Options::default() };
         let predict = NetDef { op: net.predict, ..NetDef::default() };
-        let model = Model::new(registry(), &mut net.init.into_iter().map(Ok), Vec::new(), predict, &options).unwrap();
+        let model = Model::from_nets(&mut net.init.into_iter().map(Ok), Vec::new(), predict, &options).unwrap();
         // The first run leaves other values in the buffers.
         let mut steps = Vec::new();
         model.run(&[("data", Tensor::zeros(data.dtype(), data.shape()).unwrap())], Some(&mut steps)).unwrap();

@@ -4,7 +4,7 @@ use std::path::Path;
 use demitasse_compiler::Options;
 use demitasse_formats::database::Cursor;
 use demitasse_formats::{Content, ModelFile, NetFile, NetFiles};
-use demitasse_graph::Imported;
+use demitasse_onnx::Imported;
 use demitasse_proto::NetDef;
 use demitasse_runtime::{Error, ErrorKind, Result};
 use demitasse_tensor::Tensor;
@@ -88,10 +88,8 @@ impl Loader {
     }
 
     #[doc(hidden)]
-    pub fn open_imported(&self, Imported { net, weights, inputs }: Imported) -> Result<Model> {
-        let options = Options { inputs: Some(inputs), ..self.options.clone() };
-        demitasse_compiler::Model::new(demitasse_ops::registry(), &mut std::iter::empty(), weights, net, &options)
-            .map(Model)
+    pub fn open_imported(&self, imported: Imported) -> Result<Model> {
+        demitasse_compiler::Model::from_onnx(imported, &self.options).map(Model)
     }
 
     fn open_files(&self, files: NetFiles, progress: impl Fn(usize, usize)) -> Result<Model> {
@@ -112,8 +110,7 @@ impl Loader {
             progress(done, total);
             operator.map_err(file_error)
         });
-        demitasse_compiler::Model::new(demitasse_ops::registry(), &mut operators, weights, predict, &self.options)
-            .map(Model)
+        demitasse_compiler::Model::from_nets(&mut operators, weights, predict, &self.options).map(Model)
     }
 }
 

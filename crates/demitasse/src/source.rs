@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use demitasse_formats::{Listing, ModelFile, NetFiles, onnx_files, read_external_data, read_onnx};
-use demitasse_graph::{Imported, import_onnx};
+use demitasse_onnx::{Imported, import_onnx};
 use demitasse_runtime::{Error, Result, guarded};
 
 use crate::loader::file_error;
@@ -50,7 +50,7 @@ impl Source {
         let external = |location: &str, offset, dtype, shape: &[usize]| {
             read_external_data(listing, file, location, offset, dtype, shape).map_err(file_error)
         };
-        let imported = guarded(|| import_onnx(demitasse_ops::registry(), model, &external));
+        let imported = guarded(|| import_onnx(model, &external));
         Ok(Self::Onnx(path.into(), imported.map_err(|error| error.within(path.display()))?.into()))
     }
 }

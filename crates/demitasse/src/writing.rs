@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use demitasse_formats::{Draft, draft_safetensors};
-use demitasse_graph::Lowered;
+use demitasse_onnx::Lowered;
 use demitasse_proto::{Message, NetDef};
 use demitasse_runtime::{Error, Result, Value};
 

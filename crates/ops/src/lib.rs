@@ -24,24 +24,17 @@ mod state;
 
 use std::sync::LazyLock;
 
-pub use array::concat::{Concat, Split};
-pub use array::transpose::{ChannelShuffle, Transpose};
 pub use collective::{Collective, Transport, install_transport};
 pub use data::read_saved_tensors;
 use demitasse_runtime::Registry;
-pub use elementwise::activation::{Clip, Gelu, HardSigmoid, LeakyRelu, ReluN, clamp};
-pub use elementwise::math::Scale;
-pub use elementwise::prelu::PRelu;
-pub use linalg::fully_connected::{FullyConnected, FullyConnectedGeometry};
-pub use linalg::matmul::MatMul;
-pub use nn::conv::{Conv, ConvGeometry, ConvTranspose};
-pub use nn::dropout::Dropout;
-pub use nn::normalization::{AffineChannel, SpatialBN};
-pub use nn::pool::{Pool, PoolGeometry};
-pub use reduce::axes::Reduce;
+pub use elementwise::activation::{Gelu, HardSigmoid, HardSwish, Sigmoid, Swish, clamp};
+pub use elementwise::math::{Erf, Sqr, Sqrt};
+pub use linalg::fully_connected::FCTransposed;
+pub use nn::normalization::{AffineChannel, LayerNorm, SpatialBN};
+pub use reduce::axes::{Reduce, ReduceMean};
 pub use support::axes::Order;
 pub use support::broadcast::Broadcast;
-pub use support::window::WindowArguments;
+pub use support::{compose, roles};
 
 /// The operators of this process: the built-in ones, and any that have been declared in it since.
 pub fn registry() -> &'static Registry {

@@ -1,7 +1,7 @@
 //! GPUs, by way of PyTorch. The code that needs its API is in `demitasse._cuda`.
 #![allow(unsafe_code)]
 
-use demitasse_graph::{Lowered, Terminal};
+use demitasse_onnx::{Lowered, Terminal};
 use demitasse_runtime::device::{Engine, Function, Outcome};
 use demitasse_runtime::onnx::{Graph, WireId};
 use demitasse_runtime::{Fact, Registry, Result};

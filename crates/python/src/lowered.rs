@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use demitasse_graph::{Lowered, Terminal};
+use demitasse_onnx::{Lowered, Terminal};
 use demitasse_runtime::Result;
 use demitasse_runtime::onnx::{Attribute, Node};
 use demitasse_tensor::Tensor as Values;

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use demitasse::{Loader, Port};
-use demitasse_graph::import_onnx;
+use demitasse_onnx::import_onnx;
 use demitasse_proto::onnx::ModelProto;
 use demitasse_proto::{Message, NetDef};
 use demitasse_runtime::Error;
@@ -75,13 +75,7 @@ impl Model {
         let place = Device::place(device)?;
         let external =
             |location: &str, _, _, _: &[usize]| Err(Error::new(format!("its data in {location:?} is not loaded")));
-        let open = || {
-            Loader::new().place(place).open_imported(import_onnx(
-                crate::registry(),
-                ModelProto::decode(model)?,
-                &external,
-            )?)
-        };
+        let open = || Loader::new().place(place).open_imported(import_onnx(ModelProto::decode(model)?, &external)?);
         released(py, open).map(Self).or_raise()
     }
 
@@ -119,14 +113,14 @@ impl Model {
     /// The init net and the predict net, serialized.
     fn nets(&self, py: Python<'_>) -> PyResult<(Vec<u8>, Vec<u8>)> {
         let model = self.0.compiled();
-        released(py, || Ok((model.init_net()?.encode(), model.predict_net().encode()))).or_raise()
+        released(py, || Ok((model.init_net()?.encode(), model.predict_net()?.encode()))).or_raise()
     }
 }
 
 /// The types of ONNX node that can be imported.
 #[pyfunction]
 pub fn importable_operators() -> Vec<&'static str> {
-    demitasse_graph::importable_operators()
+    demitasse_onnx::importable_operators()
 }
 
 /// The `external_input` and `external_output` of a serialized net, found without decoding its operators.

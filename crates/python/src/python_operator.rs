@@ -2,6 +2,7 @@
 
 use std::sync::OnceLock;
 
+use demitasse_ops::roles::DeclareRoles;
 use demitasse_proto::Message;
 use demitasse_runtime::{Arguments, Blob, Error, Gradient, Port, Registry, Result, WorkspaceCall, fork};
 use pyo3::prelude::*;
@@ -25,6 +26,9 @@ struct PythonCall {
     grad_output_indices: Vec<usize>,
     /// The inputs whose gradients the gradient function writes, if not all.
     grad_input_indices: Vec<usize>,
+    /// Whether the function also gets the workspace.
+    #[default(false)]
+    pass_workspace: bool,
     /// The function is looked up at the first run. That can unpickle, and merely reading a net must not run its code.
     #[state]
     function: OnceLock<Py<PyAny>>,
@@ -37,6 +41,7 @@ pub fn register(operators: &Registry) {
             .inputs("X?...")
             .outputs("Y?...")
             .needs_trust()
+            .whole_workspace_if(|op| op.pass_workspace)
             .run_in_workspace(run)
     };
     declare("Python", "Calls a Python function with its inputs and outputs.").gradient(gradient);

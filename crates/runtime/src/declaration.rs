@@ -40,6 +40,11 @@ impl Ports {
         Self { text, least: names().filter(|name| !name.contains('?')).count(), most }
     }
 
+    /// The name at a position, unless it is one that repeats.
+    pub fn name(&self, position: usize) -> Option<&'static str> {
+        self.text.split(',').nth(position).map(|name| name.trim().trim_end_matches('?'))
+    }
+
     fn check(&self, role: &str, found: &[String]) -> Result<()> {
         let Self { text, least, most } = *self;
         let count = found.len();
@@ -87,6 +92,7 @@ pub struct Declaration {
     pub(crate) onnx: Option<Arc<OnnxRule>>,
     pub(crate) device: Option<Arc<OnnxRule>>,
     examples: Vec<Arc<ExampleMaker>>,
+    roles: Vec<Arc<dyn Any + Send + Sync>>,
 }
 
 impl Declaration {
@@ -113,6 +119,11 @@ impl Declaration {
         self.workspace_kernel.is_some()
     }
 
+    /// The role of this type, if it declares one.
+    pub fn role<R: Any>(&self) -> Option<&R> {
+        self.roles.iter().rev().find_map(|role| role.downcast_ref())
+    }
+
     /// Whether it says anything about its gradient, even that it has none.
     pub fn has_gradient(&self) -> bool {
         self.gradient.is_some()
@@ -126,6 +137,11 @@ impl Declaration {
     /// Whether it has an ONNX form.
     pub fn has_onnx(&self) -> bool {
         self.onnx.is_some()
+    }
+
+    /// Whether it has a form that a GPU can run: its own, or its ONNX form.
+    pub fn has_device_form(&self) -> bool {
+        self.device.is_some() || self.has_onnx()
     }
 
     /// Checks the number of inputs and outputs, and that no argument is given two values.
@@ -181,6 +197,7 @@ impl<'r, A: Arguments> Declare<'r, A> {
             device: None,
             takes_any_device: false,
             examples: Vec::new(),
+            roles: Vec::new(),
         };
         Self { registry, declaration, aliases: Vec::new(), arguments: PhantomData }
     }
@@ -363,6 +380,12 @@ impl<'r, A: Arguments> Declare<'r, A> {
     pub fn onnx_same_name(self) -> Self {
         let kind = self.name().to_owned();
         self.onnx_as(kind)
+    }
+
+    /// Declares a role: something that a compiler may do with the operator. The `ops` crate defines the roles.
+    pub fn role(mut self, role: impl Any + Send + Sync) -> Self {
+        self.declaration.roles.push(Arc::new(role));
+        self
     }
 
     /// Adds a small valid use. The sweep holds the shape function, the gradient and the ONNX form against the kernel

@@ -199,15 +199,26 @@ impl<'a> Form<'a> {
         self.wrap(self.graph.borrow_mut().add(kind, inputs, 1)[0])
     }
 
-    /// Adds the form of another operator, and returns the outputs that it states.
+    /// Adds the form of another operator whose outputs are like this one's, and returns the outputs that it states.
     pub fn lower<'f>(
         &'f self,
         operator: &Operator,
         inputs: &[Wire<'f, 'a>],
         facts: &[&Fact],
     ) -> Result<Vec<Wire<'f, 'a>>> {
+        self.lower_part(operator, inputs, facts, self.output_facts)
+    }
+
+    /// Adds the form of any other operator, and returns the outputs that it states.
+    pub fn lower_part<'f>(
+        &'f self,
+        operator: &Operator,
+        inputs: &[Wire<'f, 'a>],
+        facts: &[&Fact],
+        output_facts: &[&Fact],
+    ) -> Result<Vec<Wire<'f, 'a>>> {
         let inputs: Vec<_> = inputs.iter().filter_map(|wire| wire.id).collect();
-        let outputs = operator.lower(&mut self.graph.borrow_mut(), &inputs, facts, self.output_facts)?;
+        let outputs = operator.lower(&mut self.graph.borrow_mut(), &inputs, facts, output_facts)?;
         Ok(outputs.into_iter().map(|id| Wire { form: self, id }).collect())
     }
 

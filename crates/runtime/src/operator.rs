@@ -27,6 +27,8 @@ pub enum Source<'a> {
 pub struct Operator {
     definition: OperatorDef,
     index: Option<usize>,
+    /// The operator of the net that a rewrite replaced with this one. Errors name that one.
+    replaced: Option<Arc<Operator>>,
     pub(crate) declaration: Arc<Declaration>,
     pub(crate) arguments: Box<Parsed>,
     pub(crate) randomness: OperatorRandomness,
@@ -48,7 +50,18 @@ impl Operator {
         };
         let (arguments, declaration) = parse().map_err(|error| error.in_operator(index, &definition))?;
         let (randomness, spares, recipes) = Default::default();
-        Ok(Self { definition, index, declaration, arguments, randomness, spares, recipes })
+        Ok(Self { definition, index, replaced: None, declaration, arguments, randomness, spares, recipes })
+    }
+
+    /// Makes its errors name `original`, the operator that the user wrote and that this one replaces.
+    #[must_use]
+    pub fn replacing(self, original: Arc<Self>) -> Self {
+        Self { replaced: Some(original), ..self }
+    }
+
+    /// Its position in its net.
+    pub fn index(&self) -> Option<usize> {
+        self.index
     }
 
     /// The operator as the net states it.
@@ -69,7 +82,10 @@ impl Operator {
 
     /// Says that `error` happened in this operator.
     pub fn blame(&self, error: Error) -> Error {
-        error.in_operator(self.index, &self.definition)
+        match &self.replaced {
+            Some(original) => original.blame(error),
+            None => error.in_operator(self.index, &self.definition),
+        }
     }
 
     /// Runs it on tensors, and returns new outputs.

@@ -332,6 +332,7 @@ RULES |= {
     "ConvGradient": _conv_gradients,
     "Gradient": lambda c: _first(c, invoke("gradients", *c.all())),
     "Occurrences": lambda c: f"occurrences({c[0]})",
+    "MultiplyAdd": lambda c: f"torch.addcmul({c[2]}, {c[0]}, {c[1]})",
     "PutRows": lambda c: f"{c[0]}.index_copy_(0, {c[1]}, {c[2]})",
     "RandomUniformLike": lambda c: f"torch.rand_like({c[0]})",
     "RepeatRows": lambda c: f"{c[0]}.repeat_interleave({c[1]}, 0, output_size={c.get('rows')})",

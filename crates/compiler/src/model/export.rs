@@ -1,14 +1,17 @@
-//! What a model is converted from: its lowering, its nets and its weights.
+//! What a model is converted from: its ONNX nodes, its nets and its weights.
 
-use std::collections::{BTreeSet, HashSet};
-use std::sync::Arc;
+use std::collections::{BTreeSet, HashMap};
 
-use demitasse_graph::{Lowered, ValueId, fill_operators, lower_net};
+use demitasse_graph::fill_operators;
+use demitasse_ir::{Graph, NodeId, ValueId};
+use demitasse_onnx::{Lowered, lower_graph};
 use demitasse_proto::{NetDef, OperatorDef};
 use demitasse_runtime::{Error, Fact, Result, Value, guarded};
 use demitasse_tensor::Tensor;
 
-use super::{Model, Structure};
+use super::feed::inlined_error;
+use super::{Format, Model, Role};
+use crate::rewrite::{LargeOperators, restore_layers};
 
 /// The result of one operator.
 #[allow(missing_docs)]
@@ -18,116 +21,168 @@ pub struct Layer {
 }
 
 impl Model {
-    /// The weights' facts, with those that `describe` makes of the examples, and the examples' values.
-    fn given(&self, examples: &[(&str, Tensor)], describe: fn(&Tensor) -> Fact) -> Result<(Vec<Fact>, Vec<ValueId>)> {
-        let Structure { flow, variables, .. } = &self.structure;
-        let (program, mut facts, mut inputs) =
-            (self.program.lock().clone(), vec![Fact::default(); flow.names.len()], Vec::new());
-        flow.sources.iter().for_each(|&source| facts[source] = program.facts[source].clone());
-        for (name, tensor) in examples {
-            self.role(name)?;
-            let source = flow.sources.iter().copied().find(|&source| flow.names[source] == *name);
-            let source =
-                source.ok_or_else(|| Error::new(format!("the net never reads {name:?}, so it can be no input")))?;
-            facts[source] = describe(tensor);
-            inputs.push(source);
+    /// The graph to convert, with the weights in its facts, except for those among `inputs`.
+    ///
+    /// It is not the graph that runs: a conversion keeps the layers and the weights that the user knows.
+    fn graph_to_convert(&self, inputs: &[ValueId], large_operators: LargeOperators) -> Result<Graph> {
+        let mut graph = self.graph.clone();
+        let compiled = self.compiled.lock().clone();
+        let is_model_input = |source: ValueId| self.inputs.iter().any(|input| input.name == self.graph.names[source]);
+        let pinned = self.pinned_values().into_iter().filter(|(source, _)| !is_model_input(*source));
+        for (source, value) in compiled.weights.clone().into_iter().chain(pinned) {
+            graph.facts[source] = if inputs.contains(&source) { Fact::like_value(&value) } else { Fact::from(&value) };
         }
-        if let Some(&missing) = variables.iter().find(|variable| !inputs.contains(variable)) {
-            let error = Error::new(format!("there is no example for the input {:?}", flow.names[missing]));
-            return Err(match flow.successor(missing) {
-                Some(_) => error.help(
-                    "the net overwrites it, and ONNX keeps no state: give it as an input, and ask for it as an output",
-                ),
-                None => error,
-            });
+        if self.format == Format::Onnx {
+            guarded(|| restore_layers(&mut graph, large_operators))?;
         }
-        Ok((facts, inputs))
+        Ok(graph)
     }
 
-    fn results(&self) -> &[ValueId] {
-        &self.structure.results[..self.outputs.len()]
+    /// The sources that `examples` names. Every variable must be among them.
+    fn example_sources(&self, examples: &[(&str, Tensor)]) -> Result<Vec<ValueId>> {
+        let mut sources = Vec::new();
+        for (name, _) in examples {
+            if let Role::Inlined(_) = self.role(name)? {
+                return Err(inlined_error(name));
+            }
+            let source = self.graph.sources.iter().copied().find(|&source| self.graph.names[source] == *name);
+            sources.push(
+                source.ok_or_else(|| Error::new(format!("the net never reads {name:?}, so it can be no input")))?,
+            );
+        }
+        let Some(missing) = self.variables.iter().find(|variable| !sources.contains(variable)) else {
+            return Ok(sources);
+        };
+        let error = Error::new(format!("there is no example for the input {:?}", self.graph.names[*missing]));
+        if self.state.contains(missing) {
+            let help =
+                "the net overwrites it, and ONNX keeps no state: give it as an input, and ask for it as an output";
+            return Err(error.help(help));
+        }
+        Err(error)
+    }
+
+    /// The graph that computes the model's outputs from the examples, and the sources that those are.
+    fn graph_for(&self, examples: &[(&str, Tensor)], large_operators: LargeOperators) -> Result<(Graph, Vec<ValueId>)> {
+        let inputs = self.example_sources(examples)?;
+        let mut graph = self.graph_to_convert(&inputs, large_operators)?;
+        graph.body.outputs.truncate(self.outputs.len());
+        graph.forget_effects();
+        graph.prune();
+        for (&input, (_, example)) in inputs.iter().zip(examples) {
+            graph.facts[input] = Fact::like(example);
+        }
+        Ok((graph, inputs))
+    }
+
+    fn lower_graph(&self, graph: Graph, inputs: &[ValueId], outputs: &[String]) -> Result<Lowered> {
+        let is_pinned = |&value: &ValueId| self.target.pinned.is_aliased(&graph.names[value]);
+        if let Some(value) = graph.walk().into_iter().flat_map(|node| graph[node].inputs.clone()).find(is_pinned) {
+            let name = &graph.names[value];
+            return Err(Error::unsupported(format!(
+                "{name:?} shares its memory with another blob, and a write to one shows in the other, which cannot be converted"
+            )));
+        }
+        let declared = inputs.iter().map(|&input| (input, self.graph.facts[input].clone())).collect();
+        guarded(|| lower_graph(graph, inputs, &declared, outputs))
     }
 
     /// The model as ONNX nodes. Its inputs are the blobs that `examples` names, weights included, in that order.
     pub fn lower(&self, examples: &[(&str, Tensor)]) -> Result<Lowered> {
-        let (facts, inputs) = self.given(examples, Fact::like)?;
-        guarded(|| lower_net(&self.structure.flow, &facts, &inputs, self.results()))
+        let (graph, inputs) = self.graph_for(examples, LargeOperators::Keep)?;
+        self.lower_graph(graph, &inputs, &self.output_names())
     }
 
-    /// The first result of each operator outside a branch, from its ordinary kernel, and the value that it is.
-    fn trace(&self, examples: &[(&str, Tensor)]) -> Result<Vec<(ValueId, Layer)>> {
-        let (flow, (mut facts, _)) =
-            (&self.structure.flow, self.given(examples, |tensor| Fact::constant(tensor.clone()))?);
-        let nodes = flow.needed(self.results(), &self.program.lock().facts, false);
-        guarded(|| flow.propagate(self.results(), &mut facts, false))?;
-        let layers = nodes.into_iter().filter(|node| node.guards.is_empty()).filter_map(|node| {
-            let (id, operator) = (node.outputs[0], node.operator.definition().clone());
-            let value = facts[id].value.clone().filter(|_| facts[id].quantization.is_none())?;
-            Some((id, Layer { operator, value }))
-        });
-        Ok(layers.collect())
+    fn output_names(&self) -> Vec<String> {
+        self.outputs.iter().map(|output| output.name.clone()).collect()
     }
 
-    /// What each operator gives for these inputs.
+    /// What each operator outside a branch gives for these inputs, by its ordinary kernel.
     pub fn layers(&self, examples: &[(&str, Tensor)]) -> Result<Vec<Layer>> {
-        Ok(self.trace(examples)?.into_iter().map(|(_, layer)| layer).collect())
+        let (graph, inputs) = self.graph_for(examples, LargeOperators::Decompose)?;
+        let layer =
+            |(node, value): (NodeId, Tensor)| Layer { operator: graph[node].operator.definition().clone(), value };
+        Ok(trace(&graph, &inputs, examples)?.into_iter().map(layer).collect())
     }
 
     /// [`Self::lower`], with an output for each of the [`Self::layers`].
     pub fn lower_layers(&self, examples: &[(&str, Tensor)]) -> Result<Lowered> {
-        let (facts, inputs) = self.given(examples, Fact::like)?;
-        let outputs: Vec<_> = self.trace(examples)?.into_iter().map(|(id, _)| id).collect();
-        guarded(|| lower_net(&self.structure.flow, &facts, &inputs, &outputs))
+        let (mut graph, inputs) = self.graph_for(examples, LargeOperators::Decompose)?;
+        let layers = trace(&graph, &inputs, examples)?;
+        graph.body.outputs = layers.into_iter().map(|(node, _)| graph[node].outputs[0]).collect();
+        let names = graph.names_of(&graph.body.outputs);
+        self.lower_graph(graph, &inputs, &names)
     }
 
-    /// The predict net, without the operators that no output needs.
-    pub fn predict_net(&self) -> NetDef {
-        let Structure { flow, results, .. } = &self.structure;
-        let nodes = flow.needed(results, &vec![Fact::default(); flow.names.len()], true);
-        let needed: HashSet<_> = nodes.iter().map(|node| Arc::as_ptr(&node.operator)).collect();
-        let kept = flow
-            .operators
-            .iter()
-            .filter(|operator| self.interpreter.is_some() || needed.contains(&Arc::as_ptr(operator)));
-        let inputs = self.inputs.iter().map(|input| input.name.clone());
-        NetDef {
-            name: self.name.clone(),
-            op: kept.map(|operator| operator.definition().clone()).collect(),
-            external_input: inputs.chain(self.weights().into_iter().map(|(name, _)| name)).collect(),
-            external_output: self.outputs.iter().map(|output| output.name.clone()).collect(),
-            ..NetDef::default()
+    /// The weights and the state that a graph reads, as they are now.
+    fn weights_of(&self, graph: &Graph) -> Vec<(String, Value)> {
+        let counts = graph.count_readers();
+        let mut state: HashMap<_, _> = self.remembered.lock().clone();
+        let mut weights = Vec::new();
+        for &source in graph.sources.iter().filter(|&&source| counts[source] > 0) {
+            let name = &graph.names[source];
+            if self.inputs.iter().all(|input| input.name != *name) {
+                let value = graph.facts[source].to_value().or_else(|| state.remove(&source));
+                weights.extend(value.map(|value| (name.clone(), value)));
+            }
         }
+        weights
     }
 
     /// The weights and the state, as they are now.
-    pub fn weights(&self) -> Vec<(String, Value)> {
-        let Structure { flow, variables, .. } = &self.structure;
-        let (program, remembered) = (self.program.lock().clone(), self.remembered.lock());
-        let weight = |&source: &ValueId| {
-            let name = Some(&flow.names[source]).filter(|&name| self.inputs.iter().all(|input| input.name != *name))?;
-            let state = || remembered[variables.iter().position(|&variable| variable == source)?].clone();
-            Some((name.clone(), program.facts[source].to_value().or_else(state)?))
-        };
-        flow.sources.iter().filter_map(weight).collect()
+    pub fn weights(&self) -> Result<Vec<(String, Value)>> {
+        Ok(self.weights_of(&self.graph_to_convert(&[], LargeOperators::Decompose)?))
+    }
+
+    /// The predict net, without the operators that no output needs.
+    pub fn predict_net(&self) -> Result<NetDef> {
+        let graph = self.graph_to_convert(&[], LargeOperators::Decompose)?;
+        let inputs = self.inputs.iter().map(|input| input.name.clone());
+        Ok(NetDef {
+            name: self.name.clone(),
+            op: graph.to_operators(&self.output_names()),
+            external_input: inputs.chain(self.weights_of(&graph).into_iter().map(|(name, _)| name)).collect(),
+            external_output: self.output_names(),
+            ..NetDef::default()
+        })
     }
 
     /// The init net. As Caffe2's exporter does, it fills each input with a zero, so that the predict net can be created.
     pub fn init_net(&self) -> Result<NetDef> {
+        let mut op = Vec::new();
+        for (name, value) in self.weights()? {
+            op.extend(fill_operators(&name, &value)?);
+        }
         let placeholder = |name: &str| OperatorDef::new("ConstantFill", [""; 0], [name]).with("shape", [1]);
-        let fills =
-            self.weights().iter().map(|(name, value)| fill_operators(name, value)).collect::<Result<Vec<_>>>()?;
-        let op = fills.into_iter().flatten().chain(self.inputs.iter().map(|input| placeholder(&input.name))).collect();
+        op.extend(self.inputs.iter().map(|input| placeholder(&input.name)));
         Ok(NetDef { name: self.name.as_ref().map(|name| format!("{name}_init")), op, ..NetDef::default() })
     }
 
     /// Fails if the model came from ONNX, and uses what Caffe2 cannot say.
     pub fn require_caffe2(&self) -> Result<()> {
-        let Structure { flow, results, .. } = &self.structure;
-        let nodes = flow.needed(results, &vec![Fact::default(); flow.names.len()], true);
-        let kinds = nodes.iter().filter_map(|node| node.operator.definition().kind().strip_prefix("onnx::"));
-        match kinds.collect::<BTreeSet<_>>() {
-            kinds if kinds.is_empty() => Ok(()),
-            kinds => Err(Error::unsupported(format!("Caffe2 has nothing for the model's uses of ONNX's {kinds:?}"))),
+        let graph = self.graph_to_convert(&[], LargeOperators::Decompose)?;
+        let kinds: BTreeSet<_> =
+            graph.walk().into_iter().filter_map(|node| graph[node].kind().strip_prefix("onnx::")).collect();
+        if kinds.is_empty() {
+            return Ok(());
         }
+        Err(Error::unsupported(format!("Caffe2 has nothing for the model's uses of ONNX's {kinds:?}")))
     }
+}
+
+/// The first result of each node outside a branch that depends on the examples.
+fn trace(graph: &Graph, inputs: &[ValueId], examples: &[(&str, Tensor)]) -> Result<Vec<(NodeId, Tensor)>> {
+    let mut graph = graph.clone();
+    inputs.iter().for_each(|&input| graph.facts[input] = Fact::default());
+    guarded(|| graph.simplify())?;
+    for (&input, (_, example)) in inputs.iter().zip(examples) {
+        graph.facts[input] = Fact::constant(example.clone());
+    }
+    let mut facts = graph.facts.clone();
+    guarded(|| graph.infer(&mut facts))?;
+    let result = |&node: &NodeId| {
+        let fact = &facts[*graph[node].outputs.first()?];
+        if fact.quantization.is_some() { None } else { Some((node, fact.value.clone()?)) }
+    };
+    Ok(graph.body.nodes.iter().filter_map(result).collect())
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use clap::{Args, ValueEnum};
 use demitasse_compiler::{Layer, Options};
 use demitasse_formats::{ModelFile, read_weights};
-use demitasse_graph::Lowered;
+use demitasse_onnx::Lowered;
 use demitasse_runtime::{Error, Result, ensure};
 use demitasse_tensor::Tensor;
 use serde_json::json;
@@ -90,10 +90,10 @@ impl Job<'_> {
         let model = &self.model.0;
         match self.format {
             Format::Onnx | Format::Torch => self.write_lowered(&model.lower(self.examples)?, path),
-            Format::Safetensors => writing::safetensors(model.weights(), path).map(|()| vec![path.into()]),
+            Format::Safetensors => writing::safetensors(model.weights()?, path).map(|()| vec![path.into()]),
             Format::Caffe2 | Format::Caffe2Text => {
                 model.require_caffe2()?;
-                writing::nets(&model.init_net()?, &model.predict_net(), path, self.format == Format::Caffe2Text)?;
+                writing::nets(&model.init_net()?, &model.predict_net()?, path, self.format == Format::Caffe2Text)?;
                 Ok(self.format.files(path))
             }
         }
@@ -104,15 +104,9 @@ impl Job<'_> {
         if self.format != Format::Safetensors {
             return Loader::new().load(self.format.files(path));
         }
-        let (weights, net) = (read_weights(&ModelFile::on_disk(path)).map_err(file_error)?, self.model.0.predict_net());
-        demitasse_compiler::Model::new(
-            demitasse_ops::registry(),
-            &mut std::iter::empty(),
-            weights,
-            net,
-            &Options::default(),
-        )
-        .map(Model)
+        let (weights, net) =
+            (read_weights(&ModelFile::on_disk(path)).map_err(file_error)?, self.model.0.predict_net()?);
+        demitasse_compiler::Model::from_nets(&mut std::iter::empty(), weights, net, &Options::default()).map(Model)
     }
 
     /// Runs what was written, and says by what.

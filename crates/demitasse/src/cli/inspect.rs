@@ -4,14 +4,15 @@ use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
 
 use clap::Args;
+use demitasse_compiler::RegionOutline;
 use demitasse_formats::NetFiles;
 use demitasse_graph::ssa::free_inputs;
 use demitasse_proto::{NetDef, OperatorDef};
 use demitasse_runtime::{Result, nearest};
 use serde_json::{Value, json};
 
-use super::Subject;
 use super::report::{Report, metric, port_json, printable, table};
+use super::{Subject, plan};
 use crate::loader::{file_error, read_weights};
 use crate::source::Source;
 
@@ -19,6 +20,9 @@ use crate::source::Source;
 pub(super) struct Inspect {
     #[command(flatten)]
     subject: Subject,
+    /// Also show how it will run: the regions, and the steps of each
+    #[arg(long)]
+    plan: bool,
 }
 
 /// What the files say by themselves, even where the model cannot be loaded.
@@ -39,7 +43,7 @@ impl Census {
         let files = match source {
             Source::Nets(files) => files,
             Source::Onnx(_, imported) => {
-                census.filled.extend(imported.weights.iter().map(|(name, tensor)| (name.clone(), tensor.len())));
+                census.filled.extend(imported.weights().map(|(name, tensor)| (name.into(), tensor.len())));
                 return Ok(census);
             }
         };
@@ -78,6 +82,8 @@ struct Signature {
     outputs: Listing,
     /// With the inputs that they are for.
     flops: Result<(usize, Vec<String>), String>,
+    /// The regions, if they were asked for.
+    plan: Option<Vec<RegionOutline>>,
 }
 
 impl Inspect {
@@ -87,11 +93,14 @@ impl Inspect {
             Source::Nets(NetFiles { init, predict, .. }) => {
                 (predict.decode().map_err(file_error)?, [init.as_ref().map(|init| &init.path), Some(&predict.path)])
             }
-            Source::Onnx(path, imported) => (imported.net.clone(), [None, Some(path)]),
+            Source::Onnx(path, imported) => (imported.to_net(), [None, Some(path)]),
         };
         let (census, paths) = (Census::of(&files, &predict)?, paths.map(|path| Some(path?.display().to_string())));
-        let signature =
-            if census.unsupported.is_empty() { self.loaded(files, &data)? } else { declared(&predict, &census) };
+        let signature = if census.unsupported.is_empty() || self.plan {
+            self.loaded(files, &data)?
+        } else {
+            declared(&predict, &census)
+        };
         let weights = census.filled.iter().filter(|(name, _)| !signature.input_names.contains(*name));
         let parameters = weights.fold(0, |total: usize, (_, &count)| total.saturating_add(count));
 
@@ -126,7 +135,7 @@ impl Inspect {
                 .map(|(kind, count)| vec![count.to_string(), kind.clone(), hint(kind).unwrap_or_default()]);
             text += &format!("\nnot supported\n{}", table("><<", &rows.collect::<Vec<_>>()));
         }
-        let json = json!({
+        let mut json = json!({
             "name": predict.name,
             "init_net": paths[0],
             "predict_net": paths[1],
@@ -137,6 +146,10 @@ impl Inspect {
             "operators": census.operators,
             "unsupported": census.unsupported,
         });
+        if let Some(regions) = &signature.plan {
+            text += &format!("\nplan\n{}", plan::text(regions));
+            json["plan"] = plan::json(regions);
+        }
         Ok(Report { text, json })
     }
 
@@ -148,6 +161,11 @@ impl Inspect {
             Err(error) if all_given => return Err(error),
             analysis => analysis,
         };
+        let outline = || {
+            let outline = model.0.outline(&feeds.borrowed());
+            outline.map_err(|error| if all_given { error } else { error.help("give the inputs' shapes with --shape") })
+        };
+        let plan = self.plan.then(outline).transpose()?;
         let outputs = analysis.as_ref().ok().filter(|_| all_given).map_or(model.outputs(), |(outputs, _)| outputs);
         let list = |ports: &[crate::Port]| ports.iter().map(|port| (port.to_string(), port_json(port))).unzip();
         let examples =
@@ -159,6 +177,7 @@ impl Inspect {
             flops: analysis
                 .map(|(_, flops)| (flops, examples))
                 .map_err(|_| "give the inputs' shapes with --shape".into()),
+            plan,
         })
     }
 }
@@ -179,5 +198,6 @@ fn declared(predict: &NetDef, census: &Census) -> Signature {
         inputs: list(&inputs),
         outputs: list(&outputs),
         flops: Err("some operators are not supported".into()),
+        plan: None,
     }
 }

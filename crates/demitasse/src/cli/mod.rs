@@ -6,6 +6,7 @@ mod detections;
 mod inputs;
 mod inspect;
 mod pictures;
+mod plan;
 mod report;
 mod run;
 
@@ -15,7 +16,7 @@ use std::path::{Path, PathBuf};
 
 use clap::{Args, Parser, Subcommand};
 use demitasse_formats::Content;
-use demitasse_graph::Lowered;
+use demitasse_onnx::Lowered;
 use demitasse_runtime::{Result, guarded};
 use demitasse_tensor::Tensor;
 

@@ -148,7 +148,7 @@ fn run_with_gradient(net: &NetDef, inputs: &[(&str, Tensor)]) -> Result<()> {
 fn run_as_model(net: &NetDef, inputs: &[(&str, Tensor)]) -> Result<()> {
     let net = NetDef { external_input: inputs.iter().map(|(name, _)| name.to_string()).collect(), ..net.clone() };
     let options = Options { outputs: Some(names("y")), ..Options::default() };
-    Model::new(registry(), &mut std::iter::empty(), Vec::new(), net, &options)?.run(inputs, None).map(drop)
+    Model::from_nets(&mut std::iter::empty(), Vec::new(), net, &options)?.run(inputs, None).map(drop)
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! The import, on the ONNX forms of the operators' examples with other nodes, attributes and constants.
 
 use demitasse::Loader;
-use demitasse_graph::importable_operators;
+use demitasse_onnx::importable_operators;
 use demitasse_proto::onnx::{AttributeProto, GraphProto, ModelProto, attribute_type};
 use demitasse_proto::{Message, NetDef};
 use demitasse_runtime::{Example, Result};

@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 use crate::array::fill::{listed_dims, sizes};
 use crate::array::reshape::{listing, unused_dims};
 use crate::support::axes::{Order, resolve_axis, signed};
+use crate::support::roles::{DeclareRoles, Primitive};
 
 /// The arguments of `Concat`. The axis is `axis`, or else that of the channels in `order`.
 #[derive(Arguments)]
@@ -37,6 +38,11 @@ impl Concat {
             (None, Some(Order::Nhwc)) => resolve_axis(3, rank),
             (None, _) => resolve_axis(1, rank),
         }
+    }
+
+    /// The axis, unless it is a new one.
+    fn existing_axis(&self, rank: usize) -> Option<usize> {
+        if self.add_axis { None } else { self.axis(rank).ok() }
     }
 
     /// The axis, the joined shape, and each part's size along the axis.
@@ -160,6 +166,7 @@ pub(super) fn register(ops: &Registry) {
         .alias("DepthConcat")
         .inputs("X...")
         .outputs("Y, sizes?")
+        .auxiliary_outputs()
         .on_host(&[], &[1])
         .shape(|op, facts| {
             let parts = (0..facts.input_count()).map(|input| facts.dims(input)).collect::<Result<Vec<_>>>()?;
@@ -168,6 +175,7 @@ pub(super) fn register(ops: &Registry) {
             facts.set_fact(1, listing(&lengths, DType::I32)?)
         })
         .run(concat)
+        .primitive(|op, operands| Some(Primitive::Concat { axis: op.existing_axis(operands.shape(0)?.len())? }))
         .gradient(|gradient| {
             if *gradient.output_grad(0) == Grad::None {
                 return Ok(());
@@ -202,6 +210,7 @@ pub(super) fn register(ops: &Registry) {
                 .try_for_each(|(output, length)| facts.set(output, dtype, op.part(whole, axis, length)))
         })
         .run(split)
+        .primitive(|op, operands| Some(Primitive::Split { axis: op.along.existing_axis(operands.shape(0)?.len())? }))
         .gradient(split_gradient)
         .onnx(|op, form| {
             let axis = op.along.axis(form.dims(0)?.len())?;

@@ -3,6 +3,8 @@
 use demitasse_runtime::Port::{In, InGrad, Named, OutGrad};
 use demitasse_runtime::{Declare, Grad, Gradient, Registry, Result};
 
+use crate::support::roles::DeclareRoles;
+
 fn identity<'r>(ops: &'r Registry, name: &str, doc: &'static str) -> Declare<'r, ()> {
     ops.declare_as::<()>(name, doc)
         .only_reshapes()
@@ -39,6 +41,7 @@ pub(super) fn register(ops: &Registry) {
 
     let vector = |example: demitasse_runtime::Example| example.floats(&[3]);
     identity(ops, "Copy", "A copy.")
+        .identity_if(|_| true)
         .any_device()
         .gradient(|gradient| gradient.add("CopyOnDeviceLike", &[OutGrad(0), In(0)], &[InGrad(0)]).map(drop))
         .example(vector);
@@ -77,7 +80,10 @@ pub(super) fn register(ops: &Registry) {
         .no_gradient()
         .onnx(|(), form| (0..form.output_count()).try_for_each(|index| form.set(index, form.input(index))))
         .example(move |example| vector(vector(example)));
-    identity(ops, "StopGradient", "A copy through which no gradient flows.").no_gradient().example(vector);
+    identity(ops, "StopGradient", "A copy through which no gradient flows.")
+        .identity_if(|_| true)
+        .no_gradient()
+        .example(vector);
     ops.declare_as::<()>("ZeroGradient", "Does nothing, and gives its input a gradient of zeros.")
         .outputs("")
         .any_device()

@@ -7,6 +7,7 @@ use demitasse_tensor::{Dim, Dims, Extents};
 
 use crate::support::axes::Order;
 use crate::support::resample::{PixelMap, expect_image};
+use crate::support::roles::{DeclareRoles, Primitive};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Mode {
@@ -182,6 +183,11 @@ impl Blocks {
 pub(super) fn register(ops: &Registry) {
     ops.declare::<PadImage>("Adds borders of `value`, of mirrored pixels or of the edge's. A negative width crops.")
         .shape_from(|op, dims| op.borders.apply(dims, op.order, 1))
+        .keeps_channels()
+        // Exporters put one that adds nothing before an average.
+        .primitive(|op, operands| {
+            (op.borders.widths().ok()? == [0; 4] && operands.shape(0).is_some()).then_some(Primitive::Identity)
+        })
         .run(|op, call| {
             let (old, new) = (call.dims(0)?, op.borders.apply(call.dims(0)?, op.order, 1)?);
             let (x, y) = (call.input::<f32>(0)?, call.output::<f32>(0, &new)?);

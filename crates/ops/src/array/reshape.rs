@@ -6,6 +6,7 @@ use demitasse_tensor::{Bool, DType, Dim, Dims, Extents, Tensor};
 
 use crate::array::fill::listed_dims;
 use crate::support::axes::{SCALAR, resolve_axes, resolve_axis, signed};
+use crate::support::roles::DeclareRoles;
 
 #[derive(Arguments)]
 struct Reshape {
@@ -51,7 +52,7 @@ fn resolve(old: &[Dim], wanted: &[i64]) -> Result<Dims> {
     // Symbols that stand on both sides cancel, so that a free batch size stays the same symbol.
     let (mut above, mut below) = (Dims::from(old), dims.clone());
     below.retain(|size| {
-        let twin = above.iter().position(|other| other == size && size.symbol_index().is_some());
+        let twin = above.iter().position(|other| other == size && size.is_symbolic());
         twin.map(|position| above.remove(position)).is_none()
     });
     let (numbers, symbols): (Dims, Dims) = above.into_iter().partition(|size| size.known().is_some());
@@ -114,6 +115,7 @@ fn register_reshape(ops: &Registry) {
     ops.declare::<Reshape>("Gives a tensor a new shape, in which -1 is what remains and 0 keeps a size.")
         .inputs("X, shape?")
         .outputs("Y, old_shape?")
+        .auxiliary_outputs()
         .only_reshapes()
         .shape(|op, facts| {
             let old = facts.dims(0)?;
@@ -329,11 +331,11 @@ mod tests {
 
     #[test]
     fn a_free_batch_size_survives_reshaping() {
-        let n = Dim::symbol(0);
+        let n = Dim::symbol("N");
         let old = [n, 6.into(), 2.into()];
         assert_eq!(resolve(&old, &[0, -1]).unwrap()[..], [n, 12.into()]);
         assert_eq!(resolve(&old, &[-1, 12]).unwrap()[..], [n, 12.into()]);
-        assert_eq!(resolve(&old, &[-1, 4]).unwrap()[..], [Dim::UNKNOWN, 4.into()]);
+        assert_eq!(resolve(&old, &[-1, 4]).unwrap()[..], [n * 3.into(), 4.into()]);
     }
 
     #[test]

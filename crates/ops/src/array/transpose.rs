@@ -6,6 +6,7 @@ use demitasse_runtime::{Arguments, Call, Registry, Result, ensure};
 use demitasse_tensor::{DType, Dim, Dims, Extents, Shape, Tensor, by_size, contiguous_strides, copy_strided};
 
 use crate::support::axes::{Order, around};
+use crate::support::roles::{DeclareRoles, Primitive};
 
 /// The arguments of `Transpose`.
 #[derive(Arguments)]
@@ -90,6 +91,8 @@ pub(super) fn register(ops: &Registry) {
     ops.declare::<Transpose>("Puts the dimensions in the order `axes`, or reverses them.")
         .shape_from(|op, dims| Ok(permuted(dims, &op.permutation(dims.len())?)))
         .run(|op, call| transpose(call, &op.permutation(call.shape(0)?.len())?))
+        .primitive(|op, operands| Some(Primitive::Transpose { axes: op.permutation(operands.shape(0)?.len()).ok()? }))
+        .rearranges()
         .gradient(|gradient| {
             let axes = gradient.arguments::<Transpose>()?.axes;
             let inverse: Vec<_> =
@@ -113,6 +116,7 @@ pub(super) fn register(ops: &Registry) {
         ops.declare_as::<()>(name, doc)
             .shape_from(move |_, dims| Ok(permuted(dims, &axes(dims)?)))
             .run(move |_, call| transpose(call, &axes(call.dims(0)?)?))
+            .primitive(move |_, _| Some(Primitive::ToOrder(order)))
             .gradient(move |gradient| gradient.add(inverse, &[OutGrad(0)], &[InGrad(0)]).map(drop))
             .onnx(move |_, form| form.set(0, form.input(0).transpose(&axes(form.dims(0)?)?)))
             .example(|example| example.floats(&[2, 3, 2, 4]));
@@ -121,6 +125,7 @@ pub(super) fn register(ops: &Registry) {
     ops.declare::<ChannelShuffle>("Interleaves the channels of `group` equal groups.")
         .shape_from(|op, dims| op.matrix(dims, false).map(|_| dims.into()))
         .run(|op, call| shuffle(op, call, false))
+        .primitive(|op, _| Some(Primitive::ChannelShuffle { groups: op.group, order: op.order }))
         .gradient_operator(&[OutGrad(0)], &[InGrad(0)])
         .onnx(|op, form| {
             let (axis, [_, each]) = op.matrix(form.dims(0)?, false)?;

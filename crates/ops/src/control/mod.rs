@@ -9,6 +9,7 @@ use demitasse_runtime::{Arguments, Blob, Net, Registry, Result, WorkspaceCall, e
 use demitasse_tensor::{DType, Tensor};
 
 use self::subnet::{LazyNet, enclosure, tensor};
+use crate::support::roles::DeclareRoles;
 use crate::support::rows;
 
 #[derive(Arguments)]
@@ -129,6 +130,7 @@ pub(crate) fn register(ops: &Registry) {
         .inputs("condition, read?...")
         .outputs("written?...")
         .inline_nets()
+        .branches()
         .run_in_workspace(If::run);
 
     ops.declare::<While>("Runs `loop_net` for as long as the condition holds, and `cond_net` before each look at it.")
@@ -143,6 +145,7 @@ pub(crate) fn register(ops: &Registry) {
     )
     .inputs("trip_count, condition, carried?...")
     .outputs("carried_and_collected?...")
+    .whole_workspace_if(|op| op.disable_scopes)
     .run_in_workspace(ONNXWhile::run);
 
     diagnostics::register(ops);

@@ -10,6 +10,7 @@ use demitasse_tensor::{Bool, Tensor};
 
 use super::reader::Reader;
 use super::{CHUNK_SEPARATOR, Location, RANDOM_STATE, file_error, strip};
+use crate::support::roles::DeclareRoles;
 
 type Blobs = BTreeMap<String, Value>;
 
@@ -139,6 +140,7 @@ pub(super) fn register(ops: &Registry) {
         .outputs("blobs?...")
         .needs_trust()
         .no_gradient()
+        .whole_workspace_if(|op| op.load_all)
         .run_in_workspace(Load::run);
 
     ops.declare::<DBExists>("Whether a database can be opened.")

@@ -13,6 +13,7 @@ use demitasse_tensor::{ByteString, DType, Tensor};
 use regex_lite::Regex;
 
 use super::{CHUNK_SEPARATOR, Location, RANDOM_STATE, feed_all, file_error, strip};
+use crate::support::roles::DeclareRoles;
 
 const DEFAULT_CHUNK: usize = 1_000_000;
 
@@ -255,6 +256,7 @@ pub(super) fn register(ops: &Registry) {
     .inputs("")
     .outputs("names")
     .no_gradient()
+    .whole_workspace_if(|_| true)
     .run_in_workspace(|op, call| call.outputs[0].feed(op.list(call).1));
 
     ops.declare::<EstimateAllBlobSizes>(
@@ -262,5 +264,6 @@ pub(super) fn register(ops: &Registry) {
     )
     .inputs("")
     .outputs("names, sizes")
+    .whole_workspace_if(|_| true)
     .run_in_workspace(EstimateAllBlobSizes::run);
 }

@@ -2,13 +2,16 @@
 
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
+use demitasse_kernels::math::Curve;
 use demitasse_kernels::{Scratch, math, parallel_chunks_mut};
 use demitasse_runtime::Port::{In, Out, OutGrad};
 use demitasse_runtime::onnx::Wire;
-use demitasse_runtime::{Arguments, Call, Registry, Result, ensure};
+use demitasse_runtime::{Arguments, Call, OperatorDef, Registry, Result, ensure};
 use demitasse_tensor::{Dim, Dims};
 
 use crate::support::axes::resolve_axis;
+use crate::support::compose::{Val, op};
+use crate::support::roles::{Activation, DeclareRoles, Epilogue};
 use crate::support::unary::{DeclareUnary, Unary, map_slices};
 
 /// The arguments of `LeakyRelu`.
@@ -60,6 +63,35 @@ pub struct HardSigmoid {
     #[default(0.5)]
     pub beta: f32,
 }
+
+/// The arguments of `HardSwish`.
+#[derive(Arguments)]
+pub struct HardSwish {
+    #[flatten]
+    gate: HardSigmoid,
+}
+
+impl HardSwish {
+    const KIND: &str = "onnx::HardSwish";
+
+    /// The operator that multiplies its input by this gate of it.
+    pub fn gated_by(gate: &HardSigmoid) -> OperatorDef {
+        op(Self::KIND).with("alpha", gate.alpha).with("beta", gate.beta)
+    }
+
+    fn decompose<'b>(&self, inputs: &[Val<'b>]) -> Result<Vec<Val<'b>>> {
+        let gate = op("HardSigmoid").with("alpha", self.gate.alpha).with("beta", self.gate.beta);
+        Ok(vec![inputs[0] * inputs[0].through(gate)])
+    }
+}
+
+/// The operator `Sigmoid`.
+#[derive(Arguments)]
+pub struct Sigmoid {}
+
+/// The operator `Swish`.
+#[derive(Arguments)]
+pub struct Swish {}
 
 /// The arguments of `Gelu`.
 #[derive(Arguments)]
@@ -139,6 +171,7 @@ fn register_piecewise(ops: &Registry) {
         .backward_from_output(|_, y, dy| gate(y > 0.0, dy))
         .device_from_output(|_, y, dy| dy.kept_if(y.compared("Greater", 0.0)))
         .onnx_same_name()
+        .activation(|_| Activation::RELU)
         .signed_example();
 
     ops.unary::<LeakyRelu>("Keeps positive values and scales the others by `alpha`.")
@@ -146,6 +179,7 @@ fn register_piecewise(ops: &Registry) {
         .backward_from_output(|op, y, dy| if y > 0.0 { dy } else { op.alpha * dy })
         .device_from_output(|op, y, dy| y.compared("Greater", 0.0).select(dy, dy * op.alpha))
         .onnx(|op, form| form.set(0, form.input(0).apply("LeakyRelu").with("alpha", op.alpha)))
+        .epilogue(|op, image| Some(Epilogue::activation(Activation::Slopes(vec![op.alpha; image.channels()]))))
         .example(|example| example.floats(&[4, 5]).with("alpha", 0.3));
 
     ops.unary_as::<Alpha>("ThresholdedRelu", "Keeps values above `alpha` and replaces the others by zero.")
@@ -160,6 +194,7 @@ fn register_piecewise(ops: &Registry) {
         .backward_from_output(|op, y, dy| gate(y > op.min && y < op.max, dy))
         .device_from_output(|op, y, dy| dy.kept_if(is_between(y, op.min, op.max)))
         .onnx(|op, form| form.set(0, form.node("Clip", [form.input(0), form.scalar(op.min)?, form.scalar(op.max)?])))
+        .activation(|op| Activation::Clamp { min: op.min, max: op.max })
         .example(|example| example.floats(&[4, 5]).with("min", -1.0).with("max", 0.6));
 
     ops.unary::<ReluN>("Limits values to the range from zero to `n`.")
@@ -167,6 +202,7 @@ fn register_piecewise(ops: &Registry) {
         .backward_from_output(|op, y, dy| gate(y > 0.0 && y < op.n, dy))
         .device_from_output(|op, y, dy| dy.kept_if(is_between(y, 0.0, op.n)))
         .onnx(|op, form| form.set(0, form.node("Clip", [form.input(0), form.scalar(0)?, form.scalar(op.n)?])))
+        .activation(|op| Activation::Clamp { min: 0.0, max: op.n })
         .example(|example| example.floats(&[4, 5]).with("n", 1.0));
 
     ops.unary::<HardSigmoid>("`alpha * x + beta`, limited to the range from zero to one.")
@@ -178,7 +214,7 @@ fn register_piecewise(ops: &Registry) {
 }
 
 fn register_smooth(ops: &Registry) {
-    ops.unary_as::<()>("Sigmoid", "`1 / (1 + exp(-x))`.")
+    ops.unary::<Sigmoid>("`1 / (1 + exp(-x))`.")
         .forward_slices(math::sigmoid, math::sigmoid_in_place)
         .backward_from_output(|_, y, dy| dy * y * (1.0 - y))
         .device_from_output(|_, y, dy| dy * y * (y.apply("Neg") + 1.0))
@@ -225,14 +261,21 @@ const GELU_SCALE: f32 = FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
 const GELU_CUBIC: f32 = 0.044715;
 
 fn register_gated(ops: &Registry) {
-    ops.unary_as::<()>("Swish", "`x * sigmoid(x)`.")
+    ops.unary::<Swish>("`x * sigmoid(x)`.")
         .forward_slices(math::swish, math::swish_in_place)
         .backward(&[In(0), Out(0), OutGrad(0)], |_, x, dy| {
             let gate = sigmoid(x);
             dy * gate * (1.0 + x * (1.0 - gate))
         })
         .onnx(|_, form| form.set(0, form.input(0).apply("Sigmoid").combine("Mul", form.input(0))))
+        .activation(|_| Activation::Curve(Curve::Swish))
         .signed_example();
+
+    ops.unary_as::<HardSwish>(HardSwish::KIND, "`x` times its `HardSigmoid`.")
+        .forward(|op, x| x * clamp(op.gate.alpha * x + op.gate.beta, 0.0, 1.0))
+        .activation(|op| Activation::Curve(Curve::HardSwish { slope: op.gate.alpha, offset: op.gate.beta }))
+        .decomposition(HardSwish::decompose)
+        .example(|example| example.floats(&[4, 5]).with("alpha", 0.5));
 
     ops.unary_as::<()>("Mish", "`x * tanh(softplus(x))`.")
         .run(|_, call| gated(call, softplus, math::tanh_in_place, |x, gate| x * gate))
@@ -271,6 +314,7 @@ fn register_gated(ops: &Registry) {
             };
             form.set(0, odd.combine("Add", form.scalar(1)?).combine("Mul", x).combine("Mul", form.scalar(0.5)?))
         })
+        .epilogue(|op, _| (!op.fast_gelu).then_some(Epilogue::activation(Activation::Curve(Curve::Gelu))))
         .signed_example()
         .example(|example| example.floats(&[4, 5]).with("fast_gelu", true));
 }

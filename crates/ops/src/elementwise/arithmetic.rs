@@ -6,6 +6,7 @@ use demitasse_runtime::{Arguments, Call, Declare, Example, Gradient, Registry, R
 use demitasse_tensor::{DType, Extents, Number};
 
 use crate::support::broadcast::{Broadcast, Walk, combine, sum_to};
+use crate::support::roles::{Activation, DeclareRoles, Epilogue};
 use crate::support::unary::map;
 
 #[derive(Arguments)]
@@ -54,18 +55,25 @@ fn gradient<'r>(ops: &'r Registry, name: &str) -> Declare<'r, Broadcast> {
 }
 
 pub(super) fn register(ops: &Registry) {
-    arithmetic(ops, "Add", "`A + B`.").run(|rule, call| by_dtype!(call, 0, T => combine(rule, call, T::plus)));
+    arithmetic(ops, "Add", "`A + B`.")
+        .epilogue(|rule, image| image.sum(Activation::None).or_else(|| rule.per_channel(image).map(Epilogue::shift)))
+        .run(|rule, call| by_dtype!(call, 0, T => combine(rule, call, T::plus)));
     gradient(ops, "AddGradient").run(|rule, call| by_dtype!(call, 0, T => linear_gradient::<T>(rule, call, false)));
 
-    arithmetic(ops, "Sub", "`A - B`.").run(|rule, call| by_dtype!(call, 0, T => combine(rule, call, T::minus)));
+    arithmetic(ops, "Sub", "`A - B`.")
+        .epilogue(|rule, image| rule.second_per_channel(image, |value| -value).map(Epilogue::shift))
+        .run(|rule, call| by_dtype!(call, 0, T => combine(rule, call, T::minus)));
     gradient(ops, "SubGradient").run(|rule, call| by_dtype!(call, 0, T => linear_gradient::<T>(rule, call, true)));
 
-    arithmetic(ops, "Mul", "`A * B`.").run(|rule, call| by_dtype!(call, 0, T => combine(rule, call, T::times)));
+    arithmetic(ops, "Mul", "`A * B`.")
+        .epilogue(|rule, image| rule.per_channel(image).map(Epilogue::scale))
+        .run(|rule, call| by_dtype!(call, 0, T => combine(rule, call, T::times)));
     gradient(ops, "MulGradient").run(|rule, call| {
         by_dtype!(call, 0, T => chain(rule, call, [0, 1, 2, 0], |dc: T, a, b, _| (dc.times(b), dc.times(a))))
     });
 
     arithmetic(ops, "Div", "`A / B`. Integers round toward zero.")
+        .epilogue(|rule, image| rule.second_per_channel(image, f32::recip).map(Epilogue::scale))
         .run(|rule, call| by_dtype!(call, 0, T => divide::<T>(rule, call)))
         .gradient_operator(&[OutGrad(0), In(0), In(1), Out(0)], &[InGrad(0), InGrad(1)]);
     // Old nets hold a form with the three inputs B, C and dC.

@@ -9,6 +9,7 @@ use demitasse_runtime::{Arguments, Registry, fail};
 use demitasse_tensor::{DType, Number, Tensor};
 
 use crate::elementwise::activation::clamp;
+use crate::support::roles::{DeclareRoles, Epilogue};
 use crate::support::unary::{DeclareUnary, Unary, map};
 
 /// The arguments of `Scale`.
@@ -48,6 +49,18 @@ struct ReplaceNaN {
     #[default(0.0)]
     value: f32,
 }
+
+/// The operator `Erf`.
+#[derive(Arguments)]
+pub struct Erf {}
+
+/// The operator `Sqr`.
+#[derive(Arguments)]
+pub struct Sqr {}
+
+/// The operator `Sqrt`.
+#[derive(Arguments)]
+pub struct Sqrt {}
 
 pub(super) fn register(ops: &Registry) {
     ops.declare::<Mod>("The remainder of integers by `divisor`, with their own sign or with the divisor's.")
@@ -123,12 +136,13 @@ fn register_signs(ops: &Registry) {
         .run(|op, call| by_dtype!(call, 0, [f32, f64], T => map(call, |x: T| T::from(op.scale) * x)))
         .gradient(|gradient| gradient.add("Scale", &[OutGrad(0)], &[InGrad(0)]).map(drop))
         .onnx(|op, form| form.set(0, form.input(0).combine("Mul", form.scalar(op.scale)?)))
+        .epilogue(|op, image| Some(Epilogue::scale(vec![op.scale; image.channels()])))
         .example(|example| example.floats(&[4]).with("scale", -2.5));
 }
 
 fn register_powers(ops: &Registry) {
     // Caffe2 doubles the incoming gradient in place, which corrupts it for any other operator that shares it.
-    ops.unary_as::<()>("Sqr", "`x * x`.")
+    ops.unary::<Sqr>("`x * x`.")
         .forward(|_, x| x * x)
         .gradient(|gradient| {
             gradient.add("Mul", &[OutGrad(0), In(0)], &[InGrad(0)])?;
@@ -137,7 +151,7 @@ fn register_powers(ops: &Registry) {
         })
         .onnx(|_, form| form.set(0, form.input(0).combine("Mul", form.input(0))));
 
-    ops.unary_as::<()>("Sqrt", "The square root.")
+    ops.unary::<Sqrt>("The square root.")
         .run(|_, call| by_dtype!(call, 0, [f32, f64], T => map(call, T::sqrt)))
         .gradient(|gradient| {
             gradient.add("Scale", &[OutGrad(0)], &[InGrad(0)])?.arg.push(Argument::new("scale", 0.5));
@@ -201,7 +215,7 @@ fn register_exponentials(ops: &Registry) {
             form.set(0, x.combine("Div", form.scalar(1)?.combine("Sub", x)).apply("Log"))
         });
 
-    ops.unary_as::<()>("Erf", "The error function.")
+    ops.unary::<Erf>("The error function.")
         .forward_slices(math::erf, math::erf_in_place)
         .backward_from_input(|_, x, dy| dy * FRAC_2_SQRT_PI * (-x * x).exp())
         .onnx_same_name();

@@ -8,6 +8,7 @@ use demitasse_tensor::{Dim, Dims, Extents};
 use crate::support::axes::Order;
 use crate::support::broadcast::Walk;
 use crate::support::ordering::minimum;
+use crate::support::roles::{Activation, DeclareRoles, Epilogue, Image};
 
 /// The arguments of `PRelu`.
 #[derive(Arguments)]
@@ -29,6 +30,17 @@ impl PRelu {
         Ok(aligned)
     }
 
+    fn as_epilogue(&self, image: &Image<'_>) -> Option<Epilogue> {
+        if image.position != 0 || image.order != self.order {
+            return None;
+        }
+        let slopes = match image.operands.constant(1)? {
+            &[slope] => vec![slope; image.channels()],
+            _ => image.per_channel(1)?,
+        };
+        Some(Epilogue::activation(Activation::Slopes(slopes)))
+    }
+
     fn walk(&self, call: &Call<'_>, x: usize) -> Result<Walk<1>> {
         Ok(Walk::new(call.dims(x)?, [&self.aligned(call.dims(x)?, call.dims(x + 1)?.volume())?]))
     }
@@ -37,6 +49,8 @@ impl PRelu {
 pub(super) fn register(ops: &Registry) {
     ops.declare::<PRelu>("Keeps positive values, and scales the others by one slope or by their channel's.")
         .inputs("X, slope")
+        .weights(&[1])
+        .epilogue(PRelu::as_epilogue)
         .updates(&[(0, 0)])
         .shape_like(&[0])
         .flops(|_, facts| Ok(facts.dims(0)?.volume()))

@@ -7,6 +7,7 @@ use demitasse_tensor::{Dim, Extents, Number};
 use smallvec::SmallVec;
 
 use crate::support::ordering::{maximum, minimum};
+use crate::support::roles::{Activation, DeclareRoles};
 use crate::support::unary::source_and_target;
 
 #[derive(Arguments)]
@@ -73,6 +74,7 @@ fn three(example: demitasse_runtime::Example) -> demitasse_runtime::Example {
 pub(super) fn register(ops: &Registry) {
     variadic::<()>(ops, "Sum", "The sum of the tensors.")
         .alias("SumInt")
+        .epilogue(|_, image| image.sum(Activation::None))
         .run(|_, call| by_dtype!(call, 0, T => combine(call, T::plus, |x| x)))
         .gradient(|gradient| {
             (0..gradient.input_count())
@@ -85,6 +87,7 @@ pub(super) fn register(ops: &Registry) {
         .example(three);
 
     variadic::<()>(ops, "SumRelu", "`Sum`, and then `Relu`.")
+        .epilogue(|_, image| image.sum(Activation::RELU))
         .run(|_, call| by_dtype!(call, 0, T => combine(call, T::plus, |x| if x < T::default() { T::default() } else { x })))
         .onnx(|_, form| form.set(0, form.node("Sum", form.inputs()).apply("Relu")))
         .example(three);

@@ -3,13 +3,14 @@
 use demitasse_kernels::{Channels, Epilogue, Matrix, Order, PackedMatrix, matmul, matmul_packed, packing_pays};
 use demitasse_runtime::Port::{In, InGrad, OutGrad};
 use demitasse_runtime::onnx::Form;
-use demitasse_runtime::{Arguments, Call, Inference, Registry, Result, ensure};
+use demitasse_runtime::{Arguments, Call, Fact, Inference, Registry, Result, ensure};
 use demitasse_tensor::sharing::version;
-use demitasse_tensor::{Dim, Dims, Extents};
+use demitasse_tensor::{DType, Dim, Dims, Extents};
 
 use crate::linalg::matmul::{as_matrix, flattened};
 use crate::support::axes::resolve_axis;
 use crate::support::packed::Packed;
+use crate::support::roles::{DeclareRoles, Primitive};
 
 /// The arguments of `FC` and `FCTransposed`.
 #[derive(Arguments)]
@@ -23,6 +24,10 @@ pub struct FullyConnected {
     #[state]
     packed: Packed<PackedMatrix>,
 }
+
+/// The operator `FCTransposed`, whose arguments are those of `FC`.
+#[derive(Arguments)]
+pub struct FCTransposed {}
 
 /// A fully connected layer as the product of `[rows, depth]` and `[depth, columns]`.
 #[allow(missing_docs)]
@@ -112,6 +117,12 @@ impl FullyConnected {
         form.set(2, dy.combine("Gemm", weights).with("transB", transposed).shaped_as(0)?)
     }
 
+    /// The rows that weights of this shape take, if the layer is a plain `FC` on a matrix.
+    fn expected_input(&self, weights: &[Dim], transposed: bool) -> Option<Fact> {
+        let is_plain = !transposed && (self.axis, self.axis_w) == (1, 1) && weights.len() >= 2;
+        is_plain.then(|| Fact::new(DType::F32, [Dim::UNKNOWN, weights[1..].volume()]))
+    }
+
     fn infer(&self, facts: &Inference<'_>, transposed: bool) -> Result<([Dim; 3], Dims)> {
         self.sizes(facts.dims(0)?, facts.dims(1)?, transposed)
     }
@@ -146,6 +157,9 @@ pub(super) fn register(ops: &Registry) {
             })
             .gradient_operator(&[In(0), In(1), OutGrad(0)], &[InGrad(1), InGrad(2), InGrad(0)])
             .onnx(move |op, form| op.onnx(form, transposed))
+            .primitive(move |_, _| Some(Primitive::MatMul { transposed: !transposed }))
+            .weights(&[1, 2])
+            .expects(move |op, weights| op.expected_input(weights?, transposed))
             .example(move |e| e.floats(&[5, 3, 4]).floats(&weights(5, 12)).floats(&[5]))
             .example(move |e| e.floats(&[2, 2, 3]).floats(&weights(4, 3)).floats(&[4]).with("axis", -1))
             .example(|e| e.floats(&[2, 1, 2, 2]).floats(&[2, 2, 4]).floats(&[4]).with("axis", 2).with("axis_w", 2))

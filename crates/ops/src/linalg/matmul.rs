@@ -11,6 +11,7 @@ use demitasse_tensor::{DType, Dim, Dims, Extents, Number};
 
 use crate::support::axes::resolve_axis;
 use crate::support::broadcast::{Aligned, align_numpy};
+use crate::support::roles::{DeclareRoles, Primitive};
 
 /// The rows and columns of a tensor whose dimensions from `axis` on make a row.
 #[inline]
@@ -243,6 +244,10 @@ pub(super) fn register(ops: &Registry) {
             differentiate(gradient, [op.trans_a, op.trans_b], Some([op.axis_a, op.axis_b]))
         })
         .onnx(MatMul::onnx)
+        .primitive(|op, operands| {
+            let is_plain = !op.trans_a && operands.inputs.len() == 2;
+            is_plain.then_some(Primitive::MatMul { transposed: op.trans_b })
+        })
         .example(|e| e.floats(&[2, 3]).floats(&[3, 4]))
         .example(|e| e.floats(&[3, 2]).floats(&[3, 4]).with("trans_a", 1))
         .example(|e| e.floats(&[3, 2]).floats(&[4, 3]).with("trans_a", 1).with("trans_b", 1))

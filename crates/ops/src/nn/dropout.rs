@@ -5,6 +5,8 @@ use demitasse_runtime::{Arguments, Error, Registry, Result, ensure};
 use demitasse_tensor::{Bool, DType, Tensor};
 use rand::Rng;
 
+use crate::support::roles::DeclareRoles;
+
 /// The arguments of `Dropout`.
 #[derive(Arguments)]
 pub struct Dropout {
@@ -25,6 +27,8 @@ impl Dropout {
 pub(super) fn register(ops: &Registry) {
     ops.declare::<Dropout>("In training, zeroes each element with the chance `ratio`, and scales up the others.")
         .outputs("Y, mask?")
+        .auxiliary_outputs()
+        .identity_if(|op| op.is_test)
         .updates(&[(0, 0)])
         .impure()
         .shape(|op, facts| {

@@ -1,5 +1,6 @@
 //! The layers of neural networks.
 
+mod attention;
 pub(crate) mod conv;
 pub(crate) mod dropout;
 pub(crate) mod normalization;
@@ -8,12 +9,14 @@ pub(crate) mod pool;
 mod position;
 mod regions;
 mod resize;
+mod rotary;
 pub(crate) mod softmax;
 mod stylizer;
 
 use demitasse_runtime::Registry;
 
 pub(crate) fn register(ops: &Registry) {
+    attention::register(ops);
     conv::register(ops);
     dropout::register(ops);
     normalization::register(ops);
@@ -22,6 +25,7 @@ pub(crate) fn register(ops: &Registry) {
     position::register(ops);
     regions::register(ops);
     resize::register(ops);
+    rotary::register(ops);
     softmax::register(ops);
     stylizer::register(ops);
 }

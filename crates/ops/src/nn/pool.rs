@@ -6,6 +6,7 @@ use demitasse_runtime::onnx::{Form, Wire};
 use demitasse_runtime::{Arguments, Call, Declare, Example, Inference, Registry, Result, View, ensure, fail};
 use demitasse_tensor::{Dim, Dims, Extents};
 
+use crate::support::roles::{DeclareRoles, Primitive};
 use crate::support::window::{LegacyPad, Slides, WindowArguments};
 
 /// The arguments of `MaxPool` and `AveragePool`.
@@ -221,6 +222,10 @@ pub(super) fn register(ops: &Registry) {
             let declaration = ops
                 .declare_as::<Pool>(name, doc)
                 .run(move |op, call| op.run(kind(op), call))
+                .primitive(move |op, operands| {
+                    let window = op.geometry(operands.shape(0)?).ok()?.window;
+                    Some(Primitive::Pool { pooling: kind(op), window, order: op.window.order })
+                })
                 .shape_from(Pool::output_dims)
                 .flops(Pool::flops)
                 .gradient_operator(&[In(0), Out(0), OutGrad(0)], &[InGrad(0)])

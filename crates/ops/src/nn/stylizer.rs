@@ -1,9 +1,10 @@
 //! The first and last operators of the mobile style-transfer models.
 
-use demitasse_runtime::{Call, Registry, Result, ensure};
+use demitasse_runtime::{Call, Fact, Registry, Result, ensure};
 use demitasse_tensor::{DType, Dim, Dims, Extents};
 
 use crate::support::axes::Order;
+use crate::support::roles::DeclareRoles;
 
 const COLORS: usize = 3;
 const WITH_ALPHA: usize = 4;
@@ -56,6 +57,7 @@ pub(super) fn register(ops: &Registry) {
     .inputs("X, mean")
     .shape(|_, facts| facts.set(0, DType::F32, converted(facts.dims(0)?, Order::Nhwc, WITH_ALPHA, COLORS)?))
     .run(|_, call| preprocess(call))
+    .expects(|_, _| Some(Fact::new(DType::U8, [Dim::UNKNOWN, Dim::UNKNOWN, Dim::UNKNOWN, WITH_ALPHA.into()])))
     .onnx(|_, form| {
         let colors = form.input(0).cast(DType::F32).combine("Gather", form.integers(0..COLORS as i64)).with("axis", 3);
         form.set(0, Order::Nhwc.to_onnx(colors.combine("Sub", form.input(1).reshape([-1])), 4))

@@ -6,7 +6,8 @@ use demitasse_runtime::{Call, Error, Result, ensure, fail};
 
 use super::twin::Twin;
 use super::{bytes, quantized, rounding, write};
-use crate::{Conv, ConvGeometry, ConvTranspose, FullyConnected};
+use crate::linalg::fully_connected::FullyConnected;
+use crate::nn::conv::{Conv, ConvGeometry, ConvTranspose};
 
 /// The convolution, and whether it is to be transposed.
 fn geometry(op: &Twin, input: &[usize], weights: &[usize]) -> Result<(ConvGeometry, bool)> {

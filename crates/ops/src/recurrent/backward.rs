@@ -9,8 +9,8 @@ use demitasse_tensor::{DType, Extents, Tensor};
 use parking_lot::Mutex;
 
 use super::network::{Layout, Link, Record, Tape, share_between_steps, tail, with_links};
-use crate::FullyConnected;
 use crate::control::subnet::{enclosure, tensor, writes};
+use crate::linalg::fully_connected::FullyConnected;
 
 /// An `FCGradient` whose parameters are the same at every step.
 ///

@@ -16,6 +16,7 @@ use demitasse_tensor::{Dim, Dims, Extents, Tensor, sharing};
 use parking_lot::Mutex;
 
 use crate::control::subnet::{enclosure, tensor, writes};
+use crate::support::roles::DeclareRoles;
 
 /// The arguments that `RecurrentNetwork` and its gradient share.
 #[derive(Arguments)]
@@ -369,5 +370,6 @@ pub(super) fn register(ops: &Registry) {
     )
     .inputs("steps")
     .outputs("names")
+    .whole_workspace_if(|_| true)
     .run_in_workspace(RecurrentNetworkBlobFetcher::run);
 }

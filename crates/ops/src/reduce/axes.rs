@@ -9,6 +9,7 @@ use demitasse_tensor::{DType, Dim, Dims, Extents, Number, Shape};
 use crate::support::axes::{SCALAR, around, resolve_axes, resolve_axis, signed};
 use crate::support::broadcast::{Walk, pairwise_sum, sum_to};
 use crate::support::ordering::{is_new_maximum, is_new_minimum, maximum, minimum};
+use crate::support::roles::{DeclareRoles, Primitive};
 
 /// How many values become one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -154,6 +155,10 @@ struct ArgReduce {
     keepdims: bool,
 }
 
+/// The operator `ReduceMean`, whose arguments are a [`Reduce`].
+#[derive(Arguments)]
+pub struct ReduceMean {}
+
 pub(super) fn register(ops: &Registry) {
     for (reducer, doc) in [
         (Reducer::Sum, "The sum over `axes`, or over all."),
@@ -167,6 +172,10 @@ pub(super) fn register(ops: &Registry) {
             .shape_from(|op, dims| Ok(reduced(dims, &op.axes(dims.len())?, op.keepdims)))
             .flops(|_, facts| Ok(facts.dims(0)?.volume()))
             .run(move |op, call| reduce(call, reducer, &op.axes(call.dims(0)?.len())?, op.keepdims))
+            .primitive(move |op, operands| match reducer {
+                Reducer::Mean => Some(Primitive::Mean { axes: op.axes(operands.shape(0)?.len()).ok()? }),
+                _ => None,
+            })
             .gradient_operator(&[OutGrad(0), In(0), Out(0)], &[InGrad(0)])
             .onnx(move |op, form| form.set(0, reducer.onnx(form, &op.axes(form.dims(0)?.len())?, op.keepdims)))
             .example(|example| example.floats(&[2, 3]))

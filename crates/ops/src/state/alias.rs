@@ -5,6 +5,8 @@ use demitasse_runtime::{Blob, Registry, Result, WorkspaceCall, ensure};
 
 use demitasse_tensor::{DType, Dim, Extents, Tensor, sharing};
 
+use crate::support::roles::DeclareRoles;
+
 fn alias_of(blob: &Blob, name: &str) -> Result<Tensor> {
     let mut value = blob.write();
     value.tensor(name)?;
@@ -66,6 +68,8 @@ fn coalesce(call: &WorkspaceCall<'_>) -> Result<()> {
 pub(super) fn register(ops: &Registry) {
     ops.declare_as::<()>("Alias", "A second blob on the same memory: a write to either shows in both.")
         .only_reshapes()
+        .shares_memory()
+        .identity_if(|_| true)
         .shape_like(&[0])
         .run_in_workspace(|_, call| {
             call.outputs[0].set(alias_of(&call.inputs[0], &call.definition.input[0])?);
@@ -85,6 +89,7 @@ pub(super) fn register(ops: &Registry) {
     )
     .inputs("X...")
     .outputs("Y..., buffer")
+    .shares_memory()
     .shape(|_, facts| {
         let count = facts.input_count();
         (0..count).try_for_each(|part| facts.set_like(part, part))?;

@@ -9,6 +9,7 @@ use demitasse_tensor::{Dim, Dims, Element, Extents, Number};
 use smallvec::SmallVec;
 
 use crate::support::axes::resolve_axis;
+use crate::support::roles::Image;
 
 /// How a binary operator lines up its inputs: as NumPy does, or with `broadcast=1` as early Caffe2 did.
 ///
@@ -63,6 +64,29 @@ impl Broadcast {
             }
         }
         Ok(Aligned { a: a.into(), b: padded, result: a.into() })
+    }
+
+    /// Whether the inputs line up as in early Caffe2, and not as in NumPy.
+    pub fn is_legacy(&self) -> bool {
+        self.broadcast
+    }
+
+    /// The other input's value for each channel of the image, if it is a constant that varies along no other axis.
+    pub(crate) fn per_channel(&self, image: &Image<'_>) -> Option<Vec<f32>> {
+        let aligned = self.align(image.operands.shape(0)?.dims(), image.operands.shape(1)?.dims()).ok()?;
+        let dims = if image.position == 0 { aligned.b } else { aligned.a };
+        match image.operands.constant(1 - image.position)? {
+            &[value] => Some(vec![value; image.channels()]),
+            values => (dims[image.order.channel_axis(dims.len())] == values.len()).then(|| values.to_vec()),
+        }
+    }
+
+    /// `change` of each value of [`Self::per_channel`], if the image is the first input.
+    pub(crate) fn second_per_channel(&self, image: &Image<'_>, change: fn(f32) -> f32) -> Option<Vec<f32>> {
+        if image.position != 0 {
+            return None;
+        }
+        Some(self.per_channel(image)?.into_iter().map(change).collect())
     }
 
     /// The second input of an ONNX form, reshaped so that NumPy's rule lines it up in the same way.

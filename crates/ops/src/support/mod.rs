@@ -5,6 +5,8 @@ mod dispatch;
 
 pub(crate) mod axes;
 pub(crate) mod broadcast;
+pub mod compose;
+pub(crate) mod heads;
 mod images;
 pub(crate) mod indices;
 pub(crate) mod inputs;
@@ -12,6 +14,7 @@ pub(crate) mod ordering;
 pub(crate) mod packed;
 pub(crate) mod picking;
 pub(crate) mod resample;
+pub mod roles;
 pub(crate) mod rows;
 pub(crate) mod unary;
 pub(crate) mod window;

@@ -189,12 +189,12 @@ impl Slide {
     }
 
     fn output(&self, input: Dim) -> Result<Dim> {
-        let keeps_size = self.stride == 1 && self.pads.is_none_or(|[before, after]| before + after + 1 == self.reach());
-        Ok(match input.known() {
-            Some(size) => self.axis(size)?.output.into(),
-            None if keeps_size => input,
-            None => Dim::UNKNOWN,
-        })
+        if let Some(size) = input.known() {
+            return Ok(self.axis(size)?.output.into());
+        }
+        let padding = self.pads.map_or(self.reach() - 1, |[before, after]| before + after);
+        let offset = (padding + self.stride) as i64 - self.reach() as i64;
+        Ok(input.offset_and_divide(offset, self.stride))
     }
 }
 

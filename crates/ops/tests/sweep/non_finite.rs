@@ -29,9 +29,10 @@ const DROP_NAN: &Exceptions = &[
 ];
 
 /// Operators that can spread a NaN to an output that does not depend on that element.
-const SPREAD_NAN: &Exceptions = &[(
-    "The element is multiplied by a zero: a mask, a weight decay, a code or an interpolation's weight.",
-    "Adagrad Dropout HeatmapMaxKeypoint PoolPointsInterp RoIAlignRotated Rowwise8BitQuantizedToFloat
+const SPREAD_NAN: &Exceptions = &[
+    (
+        "The element is multiplied by a zero: a mask, a weight decay, a code or an interpolation's weight.",
+        "Adagrad Dropout HeatmapMaxKeypoint PoolPointsInterp RoIAlignRotated Rowwise8BitQuantizedToFloat
          SparseAdagrad SparseAdagradFusedWithSparseLengthsMeanGradient
          SparseAdagradFusedWithSparseLengthsMeanGradientApprox SparseAdagradFusedWithSparseLengthsSumGradient
          SparseAdagradFusedWithSparseLengthsSumGradientApprox
@@ -39,7 +40,9 @@ const SPREAD_NAN: &Exceptions = &[(
          SparseAdagradFusedWithSparseLengthsWeightedSumGradientApprox SparseLengthsMean8BitsRowwise
          SparseLengthsSum8BitsRowwise SparseLengthsWeightedSumFused2BitRowwise SparseMomentumSGDUpdate
          UpsampleBilinear",
-)];
+    ),
+    ("A query that sees one key gives it the weight 1, unless the score is NaN.", "onnx::Attention"),
+];
 
 /// Operators that can give the largest finite number for infinite inputs.
 const SATURATE: &Exceptions =

@@ -17,6 +17,7 @@ use parking_lot::Mutex;
 
 pub use self::differentiation::has_lowering;
 pub(crate) use self::recipe::Recipes;
+pub use self::recipe::expected;
 use crate::onnx::{Graph, WireId};
 use crate::{Error, Operator, Registry, Result, Source, Value};
 
@@ -71,6 +72,21 @@ pub fn install(engine: &'static dyn Engine) {
 
 fn engine() -> Result<&'static dyn Engine> {
     ENGINE.get().copied().ok_or_else(|| without_device("a GPU"))
+}
+
+/// Has the process's [`Engine`] compile a graph.
+pub fn compile(gpu: u16, graph: Graph, inputs: &[(WireId, bool)], outputs: &[WireId]) -> Result<Option<Box<Function>>> {
+    engine()?.compile(gpu, graph, inputs, outputs)
+}
+
+/// Counts a run on the CPU between two copies, and warns the first time for each type of operator.
+pub fn announce_fallback(kind: &str) -> Result<()> {
+    static ANNOUNCED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    FALLBACKS.fetch_add(1, Relaxed);
+    if ANNOUNCED.lock().insert(kind.into()) {
+        engine()?.warn(&format!("{kind} has no lowering for such inputs, so it runs on the CPU between two copies"))?;
+    }
+    Ok(())
 }
 
 fn without_device(name: &str) -> Error {
@@ -172,14 +188,9 @@ impl Operator {
     }
 
     fn fall_back(&self, gpu: u16, sources: &[Source<'_>], outputs: &mut [&mut Value]) -> Result<()> {
-        static ANNOUNCED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
-        let kind = self.definition().kind();
-        // With nothing to download, it only makes values, as a fill does, and does not hold the GPU up.
-        let downloads = Self::gpu_of_inputs(sources, outputs).is_some();
-        FALLBACKS.fetch_add(downloads.into(), Relaxed);
-        if downloads && ANNOUNCED.lock().insert(kind.into()) {
-            engine()?
-                .warn(&format!("{kind} has no lowering for such inputs, so it runs on the CPU between two copies"))?;
+        // An operator with nothing to download only makes values, as a fill does, and does not hold the GPU up.
+        if Self::gpu_of_inputs(sources, outputs).is_some() {
+            announce_fallback(self.definition().kind())?;
         }
         let inputs = sources.iter().map(|source| moved(read(source, outputs), None)).collect::<Result<Vec<_>>>()?;
         for (position, (output, result)) in outputs.iter_mut().zip(self.evaluate(inputs)?).enumerate() {

@@ -96,8 +96,11 @@ impl Operator {
         let wire = |fact: &&Fact| graph.wire(fact.value.clone().map_or(Origin::Input, Origin::Constant));
         let wires: Vec<_> = facts.iter().map(wire).collect();
         let needs_nodes = !declaration.only_reshapes && results.iter().any(|result| result.value.is_none());
-        let lowered =
-            if needs_nodes { self.lower_for_device(&mut graph, &wires, &facts, &results)? } else { Vec::new() };
+        let lowered = if needs_nodes {
+            self.lower_for_device(&mut graph, &wires, &facts, &Vec::from_iter(&results))?
+        } else {
+            Vec::new()
+        };
 
         let (mut outputs, mut computed) = (Vec::new(), Vec::new());
         for (position, fact) in results.into_iter().enumerate() {
@@ -134,14 +137,14 @@ impl Operator {
     }
 
     /// Its form for devices, or its ONNX form, or the derivative of another's. Nothing if none of them fits.
-    fn lower_for_device(
+    pub fn lower_for_device(
         &self,
         graph: &mut Graph,
         wires: &[WireId],
         facts: &[&Fact],
-        results: &[Fact],
+        results: &[&Fact],
     ) -> Result<Vec<Option<WireId>>> {
-        let (declaration, results) = (self.declaration(), &results.iter().collect::<Vec<_>>());
+        let declaration = self.declaration();
         let lowered = match declaration.device.as_ref().or(declaration.onnx.as_ref()) {
             Some(rule) => self.lower_by(rule.as_ref(), graph, wires, facts, results),
             None => lower_by_differentiation(engine()?.registry(), self, graph, wires, facts, results),
@@ -196,7 +199,7 @@ impl Recipe {
 }
 
 /// PyTorch promotes and broadcasts where a kernel would refuse, so what it gives is held against the shape function.
-fn expected(result: Tensor, fact: &Fact) -> Result<Tensor> {
+pub fn expected(result: Tensor, fact: &Fact) -> Result<Tensor> {
     let fits = fact.dtype.is_none_or(|dtype| dtype == result.dtype())
         && fact.dims.as_ref().and_then(|dims| dims.sizes()).is_none_or(|shape| shape == result.shape());
     ensure!(fits, "its inputs do not fit each other: they give {result}, but {fact} is wanted");

@@ -28,7 +28,8 @@ def _build(function: Any) -> Any:
     return function[0](*function[1], **function[2]) if isinstance(function, tuple) else function
 
 
-def _register(f: Any, grad_f: Any, python_func_type: Any, pass_workspace: bool) -> str:
+def _register(f: Any, grad_f: Any, python_func_type: Any, pass_workspace: bool) -> dict[str, Any]:
+    """Keeps the functions under a new token, and returns the arguments of an operator that calls them."""
     if python_func_type:
         pair = python_func_type(f)
         f, grad_f = pair.forward, pair.backward
@@ -37,13 +38,13 @@ def _register(f: Any, grad_f: Any, python_func_type: Any, pass_workspace: bool) 
         raise TypeError(f"a Python operator needs a function, but got {functions.forward!r}")
     token = f"{getattr(functions.forward, '__name__', 'function')}:{next(_serial_numbers)}"
     _by_token[token] = functions
-    return token
+    return {"token": token, "pass_workspace": True} if pass_workspace else {"token": token}
 
 
 def python_arguments(f: Any, grad_f: Any, python_func_type: Any, pass_workspace: bool) -> dict[str, Any]:
     """The arguments by which a `Python` operator finds its functions. Builders run once per operator created."""
     if not isinstance(f, tuple):
-        return {"token": _register(f, grad_f, python_func_type, pass_workspace)}
+        return _register(f, grad_f, python_func_type, pass_workspace)
     assert grad_f is None or isinstance(grad_f, tuple), "f is a builder tuple, so grad_f must be one too"
     return {
         "pickled_builder": pickle.dumps(f),
@@ -66,8 +67,8 @@ def CreatePythonOperator(
 
     `grad_f` gets the inputs, the outputs and the outputs' gradients as its inputs, and writes the inputs' gradients.
     """
-    token = _register(f, grad_f, python_func_type, pass_workspace)
-    return CreateOperator("Python", inputs, outputs, *args, **kwargs, token=token)
+    arguments = kwargs | _register(f, grad_f, python_func_type, pass_workspace)
+    return CreateOperator("Python", inputs, outputs, *args, **arguments)
 
 
 def _instantiate(definition: bytes) -> Callable[[list[Any], list[Any], _native.Workspace], object]:

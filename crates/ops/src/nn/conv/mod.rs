@@ -5,13 +5,14 @@ mod gradient;
 mod transposed;
 
 use demitasse_kernels::{Epilogue, Filter, PackedConv, Window};
-use demitasse_runtime::onnx::Form;
-use demitasse_runtime::{Arguments, Call, Error, Inference, Registry, Result, ensure};
+use demitasse_runtime::onnx::{Form, Wire};
+use demitasse_runtime::{Arguments, Call, Error, Fact, Inference, Registry, Result, ensure};
 use demitasse_tensor::{DType, Dim, Dims, Extents, Shape, Tensor};
 
 pub use self::transposed::ConvTranspose;
 use crate::support::axes::Order;
 use crate::support::packed::Packed;
+use crate::support::roles::{DeclareRoles, Operands, Primitive};
 use crate::support::window::{Sizes, Slides, WindowArguments};
 
 /// The arguments of `Conv`.
@@ -96,13 +97,22 @@ impl Conv {
         })
     }
 
-    fn onnx(&self, form: &Form<'_>) -> Result<()> {
+    /// The rank and the channels of the images that weights of this shape take.
+    fn expected_input(&self, weights: Option<&[Dim]>) -> Option<Fact> {
+        let weights = weights.filter(|dims| dims.len() >= 2)?;
+        let axis = self.window.order.channel_axis(weights.len());
+        let mut dims = Dims::from_elem(Dim::UNKNOWN, weights.len());
+        dims[axis] = weights[axis] * self.group.into();
+        Some(Fact::new(DType::F32, dims))
+    }
+
+    fn onnx<'f, 'a>(&self, form: &'f Form<'a>) -> Result<Wire<'f, 'a>> {
         let (order, input) = (self.window.order, form.dims(0)?);
         let slides = self.slides(input, form.dims(1)?)?;
         let [x, weights] = [0, 1].map(|index| order.to_onnx(form.input(index), input.len()));
         let node = slides.onnx(form, "Conv", vec![x, weights, form.input(2)], order.split(input)?.2)?;
         let node = node.with("dilations", slides.each(|slide| slide.dilation)).with("group", self.group);
-        form.set(0, order.restore(node, input.len()))
+        Ok(order.restore(node, input.len()))
     }
 
     /// Convolves `source`, with the transposed weights if asked.
@@ -173,6 +183,11 @@ fn run<C: Convolution>(op: &C, call: &Call<'_>) -> Result<()> {
     convolve(op, call).map(drop)
 }
 
+fn primitive<C: Convolution>(op: &C, operands: Operands<'_>) -> Option<Primitive> {
+    let ConvGeometry { filter, window, .. } = op.resolve(operands.shape(0)?, operands.shape(1)?).ok()?;
+    Some(Primitive::Conv { filter, window, order: op.common().window.order, transposed: C::TRANSPOSED })
+}
+
 fn shape<C: Convolution>(op: &C, facts: &mut Inference<'_>, weights: usize) -> Result<()> {
     let (input, weights) = (facts.dims(0)?, facts.dims(weights)?);
     facts.set(0, DType::F32, op.output_dims(input, weights)?)?;
@@ -196,7 +211,10 @@ pub(super) fn register(ops: &Registry) {
             .shape(|op, facts| shape(op, facts, 1))
             .flops(|op, facts| flops(op, facts.output_dims(0)?, facts.dims(1)?))
             .gradient(gradient::define)
-            .onnx(Conv::onnx)
+            .onnx(|op, form| form.set(0, op.onnx(form)?))
+            .primitive(primitive)
+            .weights(&[1, 2])
+            .expects(Conv::expected_input)
     };
     declare("Conv")
         .example(|e| e.floats(&[2, 2, 4, 5]).floats(&[3, 2, 3, 3]).floats(&[3]).with("kernel", 3).with("pad", 1))
@@ -220,6 +238,10 @@ pub(super) fn register(ops: &Registry) {
         })
         .shape(|op, facts| shape(op, facts, 1))
         .flops(|op, facts| flops(op, facts.output_dims(0)?, facts.dims(1)?))
+        .onnx(|op, form| form.set(0, op.onnx(form)?.apply("Relu")))
+        .fusion_of("Conv", "Relu")
+        .weights(&[1, 2])
+        .expects(Conv::expected_input)
         .example(|e| e.floats(&[1, 2, 3, 3]).floats(&[2, 2, 2, 2]).floats(&[2]).with("kernel", 2));
     transposed::register(ops);
 }

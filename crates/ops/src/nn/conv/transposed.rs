@@ -7,6 +7,7 @@ use demitasse_tensor::{Dim, Dims, Extents};
 use smallvec::smallvec;
 
 use super::{Conv, ConvGeometry, Convolution, flops, gradient, known, run, shape};
+use crate::support::roles::DeclareRoles;
 use crate::support::window::{LegacyPad, Sizes, Slides, spelled};
 
 /// The arguments of `ConvTranspose`.
@@ -109,6 +110,8 @@ pub(super) fn register(ops: &Registry) {
         .flops(|op, facts| flops(&op.conv, facts.dims(0)?, facts.dims(1)?))
         .gradient(gradient::define)
         .onnx(ConvTranspose::onnx)
+        .primitive(super::primitive)
+        .weights(&[1, 2])
         .example(|e| {
             let e = e.floats(&[2, 2, 3, 2]).floats(&[2, 3, 3, 3]).floats(&[3]);
             e.with("kernel", 3).with("stride", 2).with("pad", 1).with("adj", 1)

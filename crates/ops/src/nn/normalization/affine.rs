@@ -7,6 +7,7 @@ use demitasse_tensor::{Dim, Extents};
 
 use super::{per_channel, scale_and_shift};
 use crate::support::axes::{Order, resolve_axis, rows_from};
+use crate::support::roles::{DeclareRoles, Epilogue, Image};
 use crate::support::unary::source_and_target;
 
 /// The arguments of `AffineChannel`.
@@ -20,6 +21,13 @@ pub struct AffineChannel {
 }
 
 impl AffineChannel {
+    fn as_epilogue(&self, image: &Image<'_>) -> Option<Epilogue> {
+        if image.order != self.order {
+            return None;
+        }
+        Epilogue::scale(image.per_channel(1)?).then(&Epilogue::shift(image.per_channel(2)?))
+    }
+
     fn run(&self, call: &Call<'_>) -> Result<()> {
         let channels = self.order.channels(call.shape(0)?)?;
         let (scale, bias) = (per_channel(call, 1, channels.count())?, per_channel(call, 2, channels.count())?);
@@ -100,13 +108,21 @@ pub(super) fn register(ops: &Registry) {
         ops.declare_as::<AffineChannel>(name, "Multiplies each channel by its scale, and adds its bias.")
             .inputs("X, scale, bias")
             .updates(&[(0, 0)])
+            .weights(&[1, 2])
+            .keeps_channels()
             .run(AffineChannel::run)
+            .epilogue(AffineChannel::as_epilogue)
             .shape_like(&[0])
             .flops(|_, facts| Ok(Dim::from(2) * facts.dims(0)?.volume()))
             .onnx(|op, form| {
                 let rank = form.dims(0)?.len();
                 let [scale, bias] = [1, 2].map(|input| op.order.per_channel(form.input(input), rank));
                 form.set(0, form.input(0).combine("Mul", scale).combine("Add", bias))
+            })
+            .device(|op, form| {
+                let rank = form.dims(0)?.len();
+                let [scale, bias] = [1, 2].map(|input| op.order.per_channel(form.input(input), rank));
+                form.set(0, form.node("MultiplyAdd", [form.input(0), scale, bias]))
             })
             .example(|e| e.floats(&[2, 3, 2, 2]).floats(&[3]).floats(&[3]))
     };

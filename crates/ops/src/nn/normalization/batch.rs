@@ -9,6 +9,7 @@ use demitasse_tensor::{Dim, Extents};
 use super::{computed, per_channel, scale_and_shift};
 use crate::support::axes::Order;
 use crate::support::ordering::maximum;
+use crate::support::roles::DeclareRoles;
 use crate::support::unary::source_and_target;
 
 /// The arguments of `SpatialBN`.
@@ -194,6 +195,9 @@ pub(super) fn register(ops: &Registry) {
         .inputs("X, scale, bias, mean, variance, sums?, sums_of_squares?")
         .outputs("Y, mean?, variance?, batch_mean?, batch_inverse_deviation?")
         .updates(&[(0, 0), (3, 1), (4, 2)])
+        .weights(&[1, 2, 3, 4])
+        .auxiliary_outputs()
+        .keeps_channels()
         .run(SpatialBN::run)
         .shape(|op, facts| {
             [(0, 0), (1, 3), (2, 4)].into_iter().try_for_each(|(output, input)| facts.set_like(output, input))?;

@@ -10,6 +10,7 @@ use demitasse_tensor::{Dim, Extents};
 
 use super::{computed, per_channel, scale_and_shift};
 use crate::support::axes::Order;
+use crate::support::roles::DeclareRoles;
 use crate::support::unary::source_and_target;
 
 #[derive(Arguments)]
@@ -190,6 +191,7 @@ pub(super) fn register(ops: &Registry) {
     const GRADIENTS: &[demitasse_runtime::Port<'_>] = &[InGrad(0), InGrad(1), InGrad(2)];
     ops.declare::<InstanceNorm>("Normalises each channel of each image, then scales and shifts it.")
         .inputs("X, scale, bias")
+        .weights(&[1, 2])
         .outputs("Y, mean?, inverse_deviation?")
         .updates(&[(0, 0)])
         .run(|op, call| Groups::new(op, None, call.shape(0)?)?.forward(call))
@@ -211,6 +213,7 @@ pub(super) fn register(ops: &Registry) {
 
     ops.declare::<GroupNorm>("Normalises each group of channels of each image, then scales and shifts each channel.")
         .inputs("X, scale, bias")
+        .weights(&[1, 2])
         .outputs("Y, mean?, inverse_deviation?")
         .updates(&[(0, 0)])
         .run(|op, call| Groups::new(&op.common, Some(op.group), call.shape(0)?)?.forward(call))

@@ -7,9 +7,11 @@ use demitasse_runtime::{Arguments, Call, Registry, Result, ensure};
 use demitasse_tensor::{Dim, Dims, Extents, Number};
 
 use crate::support::axes::{resolve_axis, rows_from};
+use crate::support::roles::DeclareRoles;
 
+/// The arguments of `LayerNorm`.
 #[derive(Arguments)]
-struct LayerNorm {
+pub struct LayerNorm {
     #[default(1)]
     axis: i64,
     #[default(1e-5)]
@@ -149,6 +151,7 @@ pub(super) fn register(ops: &Registry) {
     ops.declare::<LayerNorm>("Normalises each row. The dimensions from `axis` on make a row.")
         .alias("C10LayerNorm_DontUseThisOpYet")
         .inputs("X, scale?, bias?")
+        .weights(&[1, 2])
         .outputs("Y, mean, deviation")
         .run(|op, call| by_dtype!(call, 0, [f32, f64], T => op.run::<T>(call)))
         .shape(|op, facts| {

@@ -9,6 +9,7 @@ use demitasse_runtime::{Arguments, Call, Registry, Result, ensure};
 use demitasse_tensor::{Dim, Extents};
 
 use crate::support::axes::{Order, around};
+use crate::support::roles::DeclareRoles;
 
 #[derive(Arguments)]
 struct Lrn {
@@ -169,6 +170,7 @@ pub(super) fn register(ops: &Registry) {
         "Divides each value by `(bias + alpha * mean(x²)) ^ beta`, over `size` channels around it.",
     )
     .outputs("Y, scale?")
+    .auxiliary_outputs()
     .run(Lrn::run)
     .shape_like(&[0, 0])
     .flops(|op, facts| Ok(Dim::from(op.size.saturating_add(2).saturating_mul(2)) * facts.dims(0)?.volume()))

@@ -7,12 +7,14 @@ mod layer;
 mod length;
 mod local;
 mod moments;
+mod rms;
 
 use demitasse_kernels::{Activation, Channels, Scratch};
 use demitasse_runtime::{Call, Registry, Result};
 
 pub use self::affine::AffineChannel;
 pub use self::batch::SpatialBN;
+pub use self::layer::LayerNorm;
 
 pub(super) fn register(ops: &Registry) {
     affine::register(ops);
@@ -22,6 +24,7 @@ pub(super) fn register(ops: &Registry) {
     length::register(ops);
     local::register(ops);
     moments::register(ops);
+    rms::register(ops);
 }
 
 /// An input with one value for each channel.

@@ -1,0 +1,86 @@
+//! Convolutions, matrix products and poolings.
+
+use demitasse_ir::Node;
+use demitasse_kernels::{Filter, Pooling, Window, packing_pays};
+use demitasse_ops::Order;
+use demitasse_ops::roles::Epilogue;
+use demitasse_runtime::Fact;
+use demitasse_tensor::{DType, Tensor};
+
+use super::Layout;
+use crate::cpu::steps::{Action, Conv, MatMul, WeightFormat};
+
+impl Layout<'_> {
+    /// A layer's weights, and the epilogue that adds its bias, if both are float32 constants.
+    fn weights_and_bias(&self, node: &Node, channels: usize) -> Option<(Tensor, Epilogue)> {
+        let constant = |input: usize| self.facts[input].value.as_ref().filter(|tensor| tensor.dtype() == DType::F32);
+        let shift = match node.inputs.get(2) {
+            Some(&bias) => Some(constant(bias).filter(|bias| bias.shape() == [channels])?.to_vec().ok()?),
+            None => None,
+        };
+        Some((constant(node.inputs[1])?.clone(), Epilogue { shift, ..Epilogue::default() }))
+    }
+
+    pub(super) fn conv(
+        &mut self,
+        node: &Node,
+        filter: Filter,
+        window: Window,
+        order: Order,
+        transposed: bool,
+    ) -> Option<()> {
+        let (x, y) = (node.inputs[0], node.outputs[0]);
+        let result = self.shape(y)?;
+        let (weights, epilogue) = self.weights_and_bias(node, result[order.channel_axis(result.len())])?;
+        let reads_channels_first = order == Order::Nchw && self.forms[x].channels_last.is_none();
+        let input = if reads_channels_first { self.as_declared(x) } else { self.image(x, order) };
+        let conv = Conv { key: y, weights, filter, window, transposed, reads_channels_first, packed: None };
+        self.push_image(node, order, Action::Conv(conv.into(), epilogue), vec![input])
+    }
+
+    /// Each row of the result is a pixel to the steps that follow, and each column a channel.
+    pub(super) fn matmul(&mut self, node: &Node, transposed: bool) -> Option<()> {
+        let (x, y) = (node.inputs[0], node.outputs[0]);
+        let (&depth, outer) = self.shape(x)?.split_last()?;
+        let (&columns, result_outer) = self.shape(y)?.split_last()?;
+        let (weights, epilogue) = self.weights_and_bias(node, columns)?;
+        let is_on_last_axis = !outer.is_empty() && outer == result_outer && weights.len() == depth * columns;
+        if !is_on_last_axis {
+            return None;
+        }
+        let rows = outer.iter().product();
+        let format =
+            if packing_pays(rows, depth, columns) { WeightFormat::Panels(None) } else { WeightFormat::AsGiven };
+        let product = MatMul { key: y, rows, depth, columns, weights, transposed, format };
+        let input = self.as_declared(x);
+        self.push_image(node, Order::Nhwc, Action::MatMul(product.into(), epilogue), vec![input])
+    }
+
+    pub(super) fn pool(&mut self, node: &Node, pooling: Pooling, window: Window, order: Order) -> Option<()> {
+        let x = node.inputs[0];
+        if self.forms[x].order != Some(order) || self.shape(node.outputs[0]).is_none() {
+            return None;
+        }
+        let input = self.image(x, order);
+        self.push_image(node, order, Action::Pool(pooling, window.into()), vec![input])
+    }
+
+    /// A mean over the spatial axes, which is how nets from ONNX often spell a global average.
+    pub(super) fn spatial_mean(&mut self, node: &Node, axes: &[usize]) -> Option<()> {
+        let x = node.inputs[0];
+        let order = self.forms[x].order?;
+        let shape = self.shape(x)?;
+        let spatial = order.spatial_axes(shape.len());
+        if !axes.iter().copied().eq(spatial.clone()) {
+            return None;
+        }
+        let window = Window::global(shape[spatial].iter().product());
+        let input = self.image(x, order);
+        let means = self.schedule.add_tensor(Fact::new(DType::F32, [shape[0], shape[order.channel_axis(shape.len())]]));
+        let average = Action::Pool(Pooling::Average { count_padding: false }, window.into());
+        self.push(node, average, vec![input], vec![means]);
+        let output = self.define_as_declared(node.outputs[0]);
+        self.push(node, Action::View, vec![means], vec![output]);
+        Some(())
+    }
+}

@@ -1,0 +1,106 @@
+//! Sorts the tensors that a caller feeds by what they are to the model.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use demitasse_ir::{Graph, ValueId};
+use demitasse_runtime::{Error, Fact, Result, Value, ensure};
+use demitasse_tensor::{Tensor, sharing};
+
+use super::{Compiled, Format, Model, Role};
+use crate::program::{Program, Target};
+
+/// The feeds of one call.
+#[derive(Default)]
+pub(super) struct Feeds<'a> {
+    pub variables: HashMap<ValueId, Value>,
+    pub weights: HashMap<ValueId, Tensor>,
+    pub pinned: Vec<(&'a str, &'a Tensor)>,
+}
+
+impl Compiled {
+    pub fn new(graph: &Graph, weights: HashMap<ValueId, Value>, target: &Arc<Target>) -> Result<Self> {
+        let mut graph = graph.clone();
+        for (&source, value) in &weights {
+            graph.facts[source] = Fact::from(value);
+        }
+        Ok(Self { weights, program: Program::new(graph, target.clone())? })
+    }
+
+    fn holds(&self, weight: ValueId, tensor: &Tensor) -> bool {
+        self.weights.get(&weight).and_then(Value::parts).is_some_and(|(held, _)| held == tensor)
+    }
+}
+
+pub(super) fn inlined_error(name: &str) -> Error {
+    Error::unsupported(format!("{name:?} cannot be fed, because its value in the ONNX file was built into the model"))
+        .help("remove its initializer from the file, which makes it an ordinary input")
+}
+
+impl Model {
+    pub(super) fn role(&self, name: &str) -> Result<Role> {
+        self.roles.get(name).copied().ok_or_else(|| {
+            let error = match self.graph.blob(name) {
+                Some(_) => Error::new(format!(
+                    "{name:?} is written by the net before it is read, so feeding it would do nothing"
+                )),
+                None => Error::new(format!("the model has no blob {name:?}")).suggest(name, self.roles.keys()),
+            };
+            let inputs: Vec<_> = self.inputs.iter().map(|input| &input.name).collect();
+            error.note(format!("its inputs are {inputs:?}"))
+        })
+    }
+
+    pub(super) fn sort_feeds<'a>(&self, feeds: &'a [(&str, Tensor)]) -> Result<Feeds<'a>> {
+        let mut sorted = Feeds::default();
+        for (name, tensor) in feeds {
+            if let Some(port) = self.inputs.iter().find(|port| self.format == Format::Onnx && port.name == *name) {
+                ensure!(port.admits(tensor), "{name:?} is {tensor}, but the model declares {port}");
+            }
+            match self.role(name)? {
+                Role::Variable(source) => _ = sorted.variables.insert(source, tensor.contiguous()?.into()),
+                Role::Weight(source) => _ = sorted.weights.insert(source, tensor.to(None)?),
+                Role::Inlined(source) => {
+                    let tensor = tensor.to(None)?;
+                    if !self.compiled.lock().holds(source, &tensor) {
+                        return Err(inlined_error(name));
+                    }
+                }
+                Role::Pinned => sorted.pinned.push((name, tensor)),
+                Role::Unused => {}
+            }
+        }
+        Ok(sorted)
+    }
+
+    /// What `current` becomes with these weights. It is compiled again only if one of them differs.
+    pub(super) fn with_weights(
+        &self,
+        current: &Arc<Compiled>,
+        fed: &HashMap<ValueId, Tensor>,
+    ) -> Result<Arc<Compiled>> {
+        let changed: Vec<_> = fed.iter().filter(|&(&source, tensor)| !current.holds(source, tensor)).collect();
+        if changed.is_empty() {
+            return Ok(current.clone());
+        }
+        let mut weights = current.weights.clone();
+        for (&source, tensor) in changed {
+            weights.insert(source, sharing::snapshot(tensor)?.into());
+        }
+        Ok(Arc::new(Compiled::new(&self.graph, weights, &self.target)?))
+    }
+
+    /// Gives each variable that was not fed the value that is remembered for it, and returns those variables.
+    pub(super) fn complete(
+        &self,
+        values: &mut HashMap<ValueId, Value>,
+        remembered: &HashMap<ValueId, Value>,
+    ) -> Result<Vec<ValueId>> {
+        let unfed: Vec<_> = self.variables.iter().copied().filter(|variable| !values.contains_key(variable)).collect();
+        for variable in &unfed {
+            let missing = || Error::new(format!("the input {:?} was not fed", self.graph.names[*variable]));
+            values.insert(*variable, remembered.get(variable).cloned().ok_or_else(missing)?);
+        }
+        Ok(unfed)
+    }
+}

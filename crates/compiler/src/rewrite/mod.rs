@@ -1,0 +1,59 @@
+//! The rules that simplify a graph, whatever its source and its device. Each has a file, with its test.
+
+mod batch_norm;
+mod bias;
+mod decompose;
+mod gelu;
+mod hard_swish;
+mod identity;
+mod layer_norm;
+mod swish;
+#[cfg(test)]
+mod testing;
+mod unfuse;
+
+use demitasse_ir::{Graph, Rule};
+use demitasse_runtime::Result;
+
+/// Rules that find a layer of Caffe2 which an exporter has spelled out in arithmetic. Conversions use them too.
+const LAYERS: &[Rule] = &[bias::rule, gelu::rule, layer_norm::rule, swish::rule];
+
+/// Rules that only prepare a graph for running.
+const FOR_RUNNING: &[Rule] = &[identity::rule, unfuse::rule, batch_norm::rule, hard_swish::rule];
+
+/// Folds the constants, applies every rule, and frees the folded values that nothing reads any more.
+pub(crate) fn optimize(graph: &mut Graph) -> Result<()> {
+    graph.simplify()?;
+    graph.rewrite(&[FOR_RUNNING, LAYERS].concat())?;
+    graph.simplify()?;
+    for (value, count) in graph.count_readers().into_iter().enumerate() {
+        if count == 0 && graph.writer(value).is_some() {
+            graph.facts[value].value = None;
+        }
+    }
+    Ok(())
+}
+
+/// What a conversion writes for a large operator, such as attention.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum LargeOperators {
+    Keep,
+    Decompose,
+}
+
+/// Prepares a graph from ONNX for a conversion. Nothing is folded, so that its sizes can still be made free.
+pub(crate) fn restore_layers(graph: &mut Graph, large_operators: LargeOperators) -> Result<()> {
+    let given = graph.facts.clone();
+    let mut inferred = given.clone();
+    graph.infer(&mut inferred)?;
+    for ((fact, inferred), given) in graph.facts.iter_mut().zip(inferred).zip(&given) {
+        *fact = inferred;
+        fact.value.clone_from(&given.value);
+    }
+    graph.rewrite(LAYERS)?;
+    if large_operators == LargeOperators::Decompose {
+        graph.rewrite(&[decompose::rule])?;
+    }
+    graph.forget_computed_facts();
+    Ok(())
+}

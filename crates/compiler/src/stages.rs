@@ -1,0 +1,153 @@
+//! Plans a region of the back end for the shapes that it meets.
+//!
+//! Most regions are one stage, planned from the shapes of their inputs. A stage ends where a size depends on the data,
+//! and the next is planned from what that one gave. So a detector's heads are planned for each count of boxes.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use demitasse_ir::{Graph, NodeId, ValueId};
+use demitasse_runtime::{Fact, Result, Value};
+use demitasse_tensor::Extents;
+use parking_lot::Mutex;
+
+use crate::backend::{Backend, Executable, Run, Stage};
+use crate::outline::StepOutline;
+use crate::partition::Region;
+
+/// The most plans that a region keeps. A plan is small, since weights and buffers are shared, and quick to make again.
+const MAX_PLANS: usize = 64;
+
+/// A stage, planned for inputs of some shapes.
+struct Plan {
+    /// The positions of its nodes in the region.
+    nodes: Range<usize>,
+    input_facts: Vec<Fact>,
+    inputs: Vec<ValueId>,
+    outputs: Vec<ValueId>,
+    executable: Box<dyn Executable>,
+}
+
+/// The plans of one region.
+pub(crate) struct Stages {
+    nodes: Vec<NodeId>,
+    inputs: Vec<ValueId>,
+    outputs: Vec<ValueId>,
+    /// For each value, one past the position of the last node that reads it.
+    read_until: HashMap<ValueId, usize>,
+    /// The one that was used last comes first.
+    plans: Mutex<Vec<Arc<Plan>>>,
+}
+
+fn has_sizes(fact: &Fact) -> bool {
+    fact.dims.as_ref().is_some_and(|dims| dims.sizes().is_some())
+}
+
+impl Stages {
+    pub fn new(graph: &Graph, region: &Region) -> Self {
+        let mut read_until = HashMap::new();
+        for (position, &node) in region.nodes.iter().enumerate() {
+            read_until.extend(graph[node].inputs.iter().map(|&input| (input, position + 1)));
+        }
+        read_until.extend(region.outputs.iter().map(|&output| (output, usize::MAX)));
+        let (nodes, inputs, outputs) = (region.nodes.clone(), region.inputs.clone(), region.outputs.clone());
+        Self { nodes, inputs, outputs, read_until, plans: Mutex::default() }
+    }
+
+    /// Computes the region's outputs from its inputs.
+    pub fn run(
+        &self,
+        graph: &Graph,
+        backend: &dyn Backend,
+        mut values: Vec<Value>,
+        run: &mut Run<'_>,
+    ) -> Result<Vec<Value>> {
+        let facts = |values: &[Value]| values.iter().map(Fact::like_value).collect();
+        let mut plan = self.plan(graph, backend, 0, &self.inputs, facts(&values))?;
+        loop {
+            values = plan.executable.run(&values, run)?;
+            if plan.nodes.end == self.nodes.len() {
+                return Ok(values);
+            }
+            plan = self.plan(graph, backend, plan.nodes.end, &plan.outputs, facts(&values))?;
+        }
+    }
+
+    /// The steps, as far as `facts` holds the shapes that planning needs, and then the operators that are left.
+    pub fn outline(&self, graph: &Graph, backend: &dyn Backend, facts: &[Fact]) -> Result<Vec<StepOutline>> {
+        let mut steps = Vec::new();
+        let mut start = 0;
+        let mut inputs = self.inputs.clone();
+        while start < self.nodes.len() && inputs.iter().all(|&input| has_sizes(&facts[input])) {
+            let input_facts = inputs.iter().map(|&input| Fact { value: None, ..facts[input].clone() }).collect();
+            let plan = self.plan(graph, backend, start, &inputs, input_facts)?;
+            steps.extend(plan.executable.outline());
+            start = plan.nodes.end;
+            inputs.clone_from(&plan.outputs);
+        }
+        let unplanned = |&node: &NodeId| StepOutline::new("planned in the run", [&*graph[node].operator]);
+        steps.extend(self.nodes[start..].iter().map(unplanned));
+        Ok(steps)
+    }
+
+    /// The plan of the stage that begins at the node `start`, from those that are kept if possible.
+    fn plan(
+        &self,
+        graph: &Graph,
+        backend: &dyn Backend,
+        start: usize,
+        inputs: &[ValueId],
+        input_facts: Vec<Fact>,
+    ) -> Result<Arc<Plan>> {
+        let fits =
+            |plan: &Arc<Plan>| plan.nodes.start == start && plan.inputs == inputs && plan.input_facts == input_facts;
+        let mut plans = self.plans.lock();
+        if let Some(position) = plans.iter().position(fits) {
+            plans[..=position].rotate_right(1);
+            return Ok(plans[0].clone());
+        }
+        drop(plans);
+
+        let plan = Arc::new(self.compile(graph, backend, start, inputs, input_facts)?);
+        let mut plans = self.plans.lock();
+        plans.truncate(MAX_PLANS - 1);
+        plans.insert(0, plan.clone());
+        Ok(plan)
+    }
+
+    fn compile(
+        &self,
+        graph: &Graph,
+        backend: &dyn Backend,
+        start: usize,
+        inputs: &[ValueId],
+        input_facts: Vec<Fact>,
+    ) -> Result<Plan> {
+        let is_read_from =
+            |value: ValueId, position: usize| self.read_until.get(&value).is_some_and(|&end| end > position);
+        let mut facts = graph.facts.clone();
+        for (&input, fact) in inputs.iter().zip(&input_facts) {
+            facts[input] = fact.clone();
+        }
+        let mut end = start;
+        for node in self.nodes[start..].iter().map(|&node| &graph[node]) {
+            end += 1;
+            graph.infer_node(node, &mut facts)?;
+            if node.outputs.iter().any(|&output| is_read_from(output, end) && !has_sizes(&facts[output])) {
+                break;
+            }
+        }
+
+        let nodes = self.nodes[start..end].iter().map(|&node| &graph[node]);
+        let outputs = if end == self.nodes.len() {
+            self.outputs.clone()
+        } else {
+            let available = inputs.iter().chain(nodes.clone().flat_map(|node| &node.outputs)).copied();
+            available.filter(|&value| is_read_from(value, end) && graph.facts[value].value.is_none()).collect()
+        };
+        let nodes = nodes.filter(|node| !node.is_folded(&facts)).collect();
+        let executable = backend.compile(&Stage { graph, nodes, facts: &facts, inputs, outputs: &outputs })?;
+        Ok(Plan { nodes: start..end, input_facts, inputs: inputs.into(), outputs, executable })
+    }
+}

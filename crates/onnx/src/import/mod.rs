@@ -1,0 +1,115 @@
+//! ONNX import: each node becomes a few operators of the graph, by the rule for its type.
+
+mod node;
+mod rules;
+mod scope;
+mod tensors;
+
+use std::collections::{BTreeSet, HashSet};
+
+use demitasse_ir::{Block, Graph, ValueId};
+use demitasse_proto::NetDef;
+use demitasse_proto::onnx::{GraphProto, ModelProto};
+use demitasse_runtime::{Error, Fact, Result, fail};
+use demitasse_tensor::Tensor;
+
+pub use self::rules::importable_operators;
+use self::scope::{Importer, Scope};
+pub use self::tensors::ExternalData;
+
+/// The operator sets whose differences the rules know. What only the earliest had is refused as an attribute.
+const OPSETS: std::ops::RangeInclusive<i64> = 1..=29;
+
+/// An ONNX model as a graph.
+pub struct Imported {
+    /// Its outputs are the file's, and its facts hold the weights and what the file declares of each input.
+    pub graph: Graph,
+    /// The file's inputs that have no initializer.
+    pub inputs: Vec<ValueId>,
+    /// The weights whose values went into arguments, shapes or other weights. They cannot be given new ones.
+    pub inlined: HashSet<ValueId>,
+}
+
+impl Imported {
+    /// Its operators as a net, which a listing can count.
+    pub fn to_net(&self) -> NetDef {
+        let external_output = self.graph.names_of(&self.graph.body.outputs);
+        NetDef {
+            name: Some("onnx".into()),
+            op: self.graph.to_operators(&external_output),
+            external_input: self.graph.names_of(&self.inputs),
+            external_output,
+            ..NetDef::default()
+        }
+    }
+
+    /// The weights that its operators read, by name.
+    pub fn weights(&self) -> impl Iterator<Item = (&str, &Tensor)> {
+        let counts = self.graph.count_readers();
+        let read = self.graph.sources.iter().filter(move |&&source| counts[source] > 0);
+        read.filter_map(|&source| Some((self.graph.names[source].as_str(), self.graph.facts[source].value.as_ref()?)))
+    }
+}
+
+fn is_standard(domain: Option<&str>) -> bool {
+    matches!(domain, None | Some("" | "ai.onnx"))
+}
+
+fn unknown_kinds(graph: &GraphProto, known: &[&str], found: &mut BTreeSet<String>) {
+    for node in &graph.node {
+        let (domain, kind) = (node.domain.as_deref(), node.op_type.as_deref().unwrap_or_default());
+        if !is_standard(domain) {
+            found.insert(format!("{}.{kind}", domain.unwrap_or_default()));
+        } else if !known.contains(&kind) {
+            found.insert(kind.into());
+        }
+        node.attribute.iter().flat_map(|attribute| &attribute.g).for_each(|inner| unknown_kinds(inner, known, found));
+    }
+}
+
+/// Translates a model. `external` reads the tensors that are stored beside it.
+pub fn import_onnx(model: ModelProto, external: &ExternalData<'_>) -> Result<Imported> {
+    let Some(mut graph) = model.graph else { fail!("the ONNX model has no graph") };
+    let mut unknown = BTreeSet::new();
+    unknown_kinds(&graph, &importable_operators(), &mut unknown);
+    if !unknown.is_empty() {
+        return Err(Error::unsupported(format!("these ONNX operators cannot be imported: {unknown:?}")));
+    }
+    let standard = model.opset_import.iter().find(|set| is_standard(set.domain.as_deref()));
+    let opset = standard.and_then(|set| set.version).unwrap_or(0);
+    if !OPSETS.contains(&opset) {
+        return Err(Error::unsupported(format!("the operator set is {opset}, but one in {OPSETS:?} is wanted"))
+            .help("onnx.version_converter converts between them"));
+    }
+
+    let mut importer = Importer { graph: Graph::default(), inlined: HashSet::new(), opset, external };
+    let weights: HashSet<_> = graph.initializer.iter().filter_map(|weight| weight.name.clone()).collect();
+    for name in graph.node.iter().flat_map(|node| &node.output).chain(&weights) {
+        importer.graph.reserve_name(name);
+    }
+    let mut scope = Scope::default();
+    let mut inputs = Vec::new();
+    for input in std::mem::take(&mut graph.input) {
+        let name = input.name.clone().unwrap_or_default();
+        // Old files list their weights among the inputs.
+        if !weights.contains(&name) {
+            let fact = tensors::declared(&input).map_err(|error| error.within(format!("the input {name:?}")))?;
+            let value = importer.graph.add_source(&name, fact);
+            scope.values.insert(name, value);
+            inputs.push(value);
+        }
+    }
+
+    let names: Vec<_> = graph.output.iter().map(|output| output.name.clone().unwrap_or_default()).collect();
+    let mut outputs = importer.add_graph(&mut scope, graph)?;
+    for (output, name) in outputs.iter_mut().zip(&names) {
+        if importer.graph.names[*output] != *name {
+            let renamed = importer.graph.add_value(name, Fact::default());
+            importer.copy(&mut scope, *output, renamed)?;
+            *output = renamed;
+        }
+    }
+    let Importer { mut graph, inlined, .. } = importer;
+    graph.body = Block { nodes: scope.nodes, outputs };
+    Ok(Imported { graph, inputs, inlined })
+}

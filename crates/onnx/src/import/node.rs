@@ -1,0 +1,156 @@
+//! An ONNX node, as a rule reads it. An attribute that the rule does not read is an error.
+
+use std::cell::RefCell;
+
+use demitasse_ops::compose::{Builder, Val, op};
+use demitasse_proto::onnx::{AttributeProto, NodeProto};
+use demitasse_proto::{Argument, OperatorDef};
+use demitasse_runtime::{Error, Result, data_type};
+use demitasse_tensor::{DType, Tensor};
+
+use super::tensors::{self, ExternalData};
+
+pub(super) struct Node<'b> {
+    pub builder: &'b Builder,
+    pub kind: String,
+    pub opset: i64,
+    /// Those that are left out at the end do not count.
+    pub output_count: usize,
+    external: &'b ExternalData<'b>,
+    inputs: Vec<Option<Val<'b>>>,
+    unread: RefCell<Vec<AttributeProto>>,
+    outputs: RefCell<Vec<Option<Val<'b>>>>,
+}
+
+impl<'b> Node<'b> {
+    pub fn new(
+        builder: &'b Builder,
+        opset: i64,
+        external: &'b ExternalData<'b>,
+        inputs: Vec<Option<Val<'b>>>,
+        proto: NodeProto,
+    ) -> Self {
+        let output_count = proto.output.iter().rposition(|name| !name.is_empty()).map_or(1, |last| last + 1);
+        let outputs = vec![None; output_count].into();
+        Self {
+            builder,
+            kind: proto.op_type.unwrap_or_default(),
+            opset,
+            output_count,
+            external,
+            inputs,
+            unread: proto.attribute.into(),
+            outputs,
+        }
+    }
+
+    /// Makes float32 of the 16-bit floats among the inputs, and returns the type of the first if it was one.
+    pub fn widen_inputs(&mut self) -> Option<DType> {
+        let narrow = |value: &Val<'b>| value.fact().dtype.filter(|dtype| matches!(dtype, DType::F16 | DType::BF16));
+        let first = self.optional(0).as_ref().and_then(narrow);
+        self.inputs
+            .iter_mut()
+            .flatten()
+            .filter(|value| narrow(value).is_some())
+            .for_each(|value| *value = value.cast(DType::F32));
+        first
+    }
+
+    pub fn optional(&self, position: usize) -> Option<Val<'b>> {
+        self.inputs.get(position).copied().flatten()
+    }
+
+    pub fn input(&self, position: usize) -> Result<Val<'b>> {
+        self.optional(position).ok_or_else(|| Error::new(format!("its input {position} is missing")))
+    }
+
+    /// All inputs, of which there is at least one.
+    pub fn inputs(&self) -> Result<Vec<Val<'b>>> {
+        (0..self.inputs.len().max(1)).map(|position| self.input(position)).collect()
+    }
+
+    pub fn set(&self, output: usize, value: Val<'b>) {
+        if let Some(slot) = self.outputs.borrow_mut().get_mut(output) {
+            *slot = Some(value);
+        }
+    }
+
+    /// States all outputs, of which there is at least one, and returns the first.
+    pub fn set_all(&self, values: &[Val<'b>]) -> Val<'b> {
+        values.iter().enumerate().for_each(|(output, &value)| self.set(output, value));
+        values[0]
+    }
+
+    pub fn finish(self) -> Result<Vec<Option<Val<'b>>>> {
+        let unread: Vec<_> = self.unread.into_inner().into_iter().filter_map(|attribute| attribute.name).collect();
+        if !unread.is_empty() {
+            return Err(Error::unsupported(format!("its attributes {unread:?} cannot be imported")));
+        }
+        Ok(self.outputs.into_inner())
+    }
+
+    fn take<T>(&self, name: &str, wanted: &str, read: impl FnOnce(AttributeProto) -> Option<T>) -> Option<T> {
+        let position = self.unread.borrow().iter().position(|attribute| attribute.name.as_deref() == Some(name))?;
+        let value = read(self.unread.borrow_mut().remove(position));
+        if value.is_none() {
+            self.builder.fail(Error::new(format!("its attribute {name:?} is not {wanted}")));
+        }
+        value
+    }
+
+    /// Accepts attributes that cannot change the result here.
+    pub fn ignore(&self, names: &[&str]) {
+        names.iter().for_each(|name| _ = self.take(name, "", Some));
+    }
+
+    pub fn int(&self, name: &str) -> Option<i64> {
+        self.take(name, "an integer", |attribute| attribute.i)
+    }
+
+    pub fn flag(&self, name: &str) -> bool {
+        self.int(name).is_some_and(|value| value != 0)
+    }
+
+    pub fn float(&self, name: &str) -> Option<f32> {
+        self.take(name, "a float", |attribute| attribute.f)
+    }
+
+    pub fn text(&self, name: &str) -> Option<String> {
+        self.take(name, "text", |attribute| String::from_utf8(attribute.s?).ok())
+    }
+
+    pub fn ints(&self, name: &str) -> Option<Vec<i64>> {
+        self.take(name, "", |attribute| Some(attribute.ints))
+    }
+
+    pub fn floats(&self, name: &str) -> Option<Vec<f32>> {
+        self.take(name, "", |attribute| Some(attribute.floats))
+    }
+
+    pub fn tensor(&self, name: &str) -> Result<Option<Tensor>> {
+        self.take(name, "a tensor", |attribute| attribute.t)
+            .map(|proto| tensors::read(proto, self.external))
+            .transpose()
+    }
+
+    pub fn dtype(&self, name: &str) -> Result<Option<DType>> {
+        let undefined = i64::from(demitasse_proto::onnx::data_type::UNDEFINED);
+        let code = self.int(name).filter(|&code| code != undefined);
+        code.map(|code| i32::try_from(code).ok().and_then(data_type::from_onnx).ok_or_else(|| tensors::no_type(code)))
+            .transpose()
+    }
+
+    /// Integers that were an attribute in earlier operator sets, and are an input now.
+    pub fn list(&self, position: usize, name: &str) -> Option<Val<'b>> {
+        self.optional(position).or_else(|| Some(self.builder.integers(&self.ints(name)?)))
+    }
+
+    /// An operator that has those of these attributes that are given as its arguments.
+    pub fn passing(&self, kind: &str, names: &[&str]) -> OperatorDef {
+        let argument = |name: &&str| {
+            let AttributeProto { name, f, i, s, floats, ints, .. } = self.take(name, "", Some)?;
+            Some(Argument { name, f, i, s, floats, ints, ..Argument::default() })
+        };
+        OperatorDef { arg: names.iter().filter_map(argument).collect(), ..op(kind) }
+    }
+}

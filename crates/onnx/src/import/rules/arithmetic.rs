@@ -1,0 +1,187 @@
+//! Element-wise nodes, and conversions between types.
+
+use std::f64::consts::{FRAC_2_PI, SQRT_2};
+
+use demitasse_ops::compose::{Val, op};
+use demitasse_runtime::{Error, Result, fail};
+use demitasse_tensor::{DType, Tensor};
+
+use super::{Node, Rules};
+
+fn pair<'b>(node: &Node<'b>) -> Result<(Val<'b>, Val<'b>)> {
+    Ok((node.input(0)?, node.input(1)?))
+}
+
+fn fold<'b>(node: &Node<'b>, step: fn(Val<'b>, Val<'b>) -> Val<'b>) -> Result<Val<'b>> {
+    Ok(node.inputs()?.into_iter().skip(1).fold(node.input(0)?, step))
+}
+
+pub(super) const RULES: Rules = &[
+    ("Add Sum", |node| fold(node, |a, b| a + b)),
+    ("Mul", |node| fold(node, |a, b| a * b)),
+    ("Sub", |node| pair(node).map(|(a, b)| a - b)),
+    ("Div", |node| pair(node).map(|(a, b)| a / b)),
+    ("Max", |node| fold(node, Val::max)),
+    ("Min", |node| fold(node, Val::min)),
+    ("Mean", |node| Ok(fold(node, |a, b| a + b)? / node.input(0)?.like(node.inputs()?.len() as f64))),
+    ("Pow", |node| pair(node).map(|(base, exponent)| power(base, exponent))),
+    ("Mod", |node| pair(node).map(|(a, b)| a.combine(if node.flag("fmod") { "onnx::Fmod" } else { "onnx::Mod" }, b))),
+    ("BitShift", |node| match (node.text("direction").as_deref(), pair(node)?) {
+        (Some("LEFT"), (a, b)) => Ok(a.combine("onnx::ShiftLeft", b)),
+        (Some("RIGHT"), (a, b)) => Ok(a.combine("onnx::ShiftRight", b)),
+        (other, _) => fail!("the direction is {other:?}, but LEFT or RIGHT is wanted"),
+    }),
+    ("Equal", |node| pair(node).map(|(a, b)| a.equals(b))),
+    ("Less", |node| pair(node).map(|(a, b)| a.less(b))),
+    ("Greater", |node| pair(node).map(|(a, b)| b.less(a))),
+    ("LessOrEqual", |node| pair(node).map(|(a, b)| a.binary("LE", "LessOrEqual", b))),
+    ("GreaterOrEqual", |node| pair(node).map(|(a, b)| a.binary("GE", "GreaterOrEqual", b))),
+    ("And Or Xor", |node| pair(node).map(|(a, b)| a.combine(&node.kind, b))),
+    ("BitwiseAnd BitwiseOr BitwiseXor", |node| {
+        pair(node).map(|(a, b)| a.cast(DType::I64).combine(&node.kind, b.cast(DType::I64)).cast(a.dtype()))
+    }),
+    ("BitwiseNot", |node| node.input(0).map(|x| x.like(-1) - x)),
+    ("Not IsNaN Sigmoid Softplus Softsign Mish", |node| Ok(node.input(0)?.apply(&node.kind))),
+    ("Acos Asin Atan Ceil Cos Cosh Erf Exp Floor Log Sin Sinh Sqrt Tan Tanh", |node| {
+        Ok(node.input(0)?.math(&node.kind))
+    }),
+    ("Acosh Asinh Atanh Expm1 Log1p Round", |node| Ok(node.input(0)?.apply(&format!("onnx::{}", node.kind)))),
+    ("Abs", |node| Ok(node.input(0)?.abs())),
+    ("Neg", |node| Ok(-node.input(0)?)),
+    ("Reciprocal", |node| node.input(0).map(|x| x.like(1) / x)),
+    ("Sign", |node| {
+        node.input(0).map(|x| x.like(0).less(x).select(x.like(1), x.less(x.like(0)).select(x.like(-1), x)))
+    }),
+    ("IsInf", |node| {
+        let x = node.input(0)?;
+        let [above, below] = [("detect_positive", f64::INFINITY), ("detect_negative", f64::NEG_INFINITY)]
+            .map(|(name, infinity)| x.equals(x.like(if node.int(name) == Some(0) { f64::NAN } else { infinity })));
+        Ok(above.combine("Or", below))
+    }),
+    ("Relu", |node| node.input(0).map(|x| if x.is(DType::F32) { x.apply("Relu") } else { x.max(x.like(0)) })),
+    ("Elu LeakyRelu ThresholdedRelu", |node| Ok(node.input(0)?.through(node.passing(&node.kind, &["alpha"])))),
+    ("HardSigmoid", |node| Ok(node.input(0)?.through(node.passing("HardSigmoid", &["alpha", "beta"])))),
+    ("HardSwish", |node| node.input(0).map(|x| x * x.through(op("HardSigmoid").with("alpha", 1f32 / 6.0)))),
+    ("Selu", |node| {
+        Ok(node
+            .input(0)?
+            .through(node.passing("Selu", &["alpha"]).with("scale", node.float("gamma").unwrap_or(1.050701))))
+    }),
+    ("Celu", |node| {
+        let (x, alpha) = (node.input(0)?, node.input(0)?.like(node.float("alpha").unwrap_or(1.0)));
+        Ok(x.less(x.like(0)).select(alpha * (x / alpha).apply("onnx::Expm1"), x))
+    }),
+    ("Gelu", |node| {
+        let (x, is_fast) = (node.input(0)?, node.text("approximate").as_deref() == Some("tanh"));
+        let sign = || match is_fast {
+            true => ((x + x * x * x * x.like(0.044715)) * x.like(FRAC_2_PI.sqrt())).math("Tanh"),
+            false => (x / x.like(SQRT_2)).math("Erf"),
+        };
+        Ok(if x.is(DType::F32) {
+            x.through(op("Gelu").with("fast_gelu", is_fast))
+        } else {
+            (sign() + x.like(1)) * x / x.like(2)
+        })
+    }),
+    ("Swish", |node| match (node.input(0)?, node.float("alpha")) {
+        (x, None | Some(1.0)) => Ok(x.apply("Swish")),
+        (x, Some(alpha)) => Ok(x * (x * x.like(alpha)).apply("Sigmoid")),
+    }),
+    ("Shrink", |node| {
+        let x = node.input(0)?;
+        let [bias, bound] =
+            [("bias", 0.0), ("lambd", 0.5)].map(|(name, usual)| x.like(node.float(name).unwrap_or(usual)));
+        Ok(x.less(-bound).select(x + bias, bound.less(x).select(x - bias, x.like(0))))
+    }),
+    ("PRelu", |node| {
+        let ((x, slope), rank) = (pair(node)?, node.input(0)?.rank()?);
+        let by_channel = slope
+            .constant()
+            .is_some_and(|values| rank > 2 && slope.rank().ok() == Some(rank - 1) && values.len() == values.shape()[0]);
+        Ok(if by_channel || node.opset < 7 {
+            x.combine("PRelu", slope.reshape(&[-1]))
+        } else {
+            x.less(x.like(0)).select(x * slope, x)
+        })
+    }),
+    ("Clip", clip),
+];
+
+pub(super) const CONVERSIONS: Rules = &[
+    ("Cast CastLike", |node| {
+        // These are for 8-bit floats.
+        node.ignore(&["saturate", "round_mode"]);
+        let dtype = node.dtype("to")?.map_or_else(|| node.input(1).map(Val::dtype), Ok)?;
+        if dtype == DType::String || node.input(0)?.is(DType::String) {
+            return Err(Error::unsupported("casts to and from strings cannot be imported"));
+        }
+        Ok(node.input(0)?.cast(dtype))
+    }),
+    ("QuantizeLinear", |node| {
+        node.ignore(&["saturate"]);
+        let dtype = node.dtype("output_dtype")?.or(node.optional(2).map(Val::dtype)).unwrap_or(DType::U8);
+        let (x, [scale, zero]) = (node.input(0)?, quantization(node)?);
+        let precision = node.dtype("precision")?.unwrap_or(node.input(1)?.dtype());
+        let steps = (x.cast(precision).cast(DType::F32) / scale).cast(precision).cast(DType::F32);
+        saturated(steps.apply("onnx::Round") + zero, dtype)
+    }),
+    ("DequantizeLinear", |node| {
+        let (x, [scale, zero]) = (node.input(0)?, quantization(node)?);
+        Ok(((x.cast(DType::F32) - zero) * scale).cast(node.dtype("output_dtype")?.unwrap_or(node.input(1)?.dtype())))
+    }),
+];
+
+fn power<'b>(base: Val<'b>, exponent: Val<'b>) -> Val<'b> {
+    match (base.dtype(), exponent.number()) {
+        (DType::F32, Some(2.0)) => base.apply("Sqr"),
+        (DType::F32, Some(number)) => base.through(op("Pow").with("exponent", number as f32)),
+        (DType::F32, None) => base.combine("Pow", exponent.cast(DType::F32)),
+        (dtype, _) => {
+            let wide = if dtype.is_integer() && exponent.dtype().is_integer() { DType::I64 } else { DType::F64 };
+            base.cast(wide).combine("onnx::Pow", exponent.cast(wide)).cast(dtype)
+        }
+    }
+}
+
+fn clip<'b>(node: &Node<'b>) -> Result<Val<'b>> {
+    let x = node.input(0)?;
+    let [low, high] =
+        [(1, "min"), (2, "max")].map(|(input, name)| node.optional(input).or_else(|| Some(x.like(node.float(name)?))));
+    let number =
+        |bound: Option<Val<'b>>, otherwise: f64| bound.map_or(Some(otherwise), Val::number).map(|bound| bound as f32);
+    Ok(match (number(low, f64::NEG_INFINITY), number(high, f64::INFINITY)) {
+        (Some(low), Some(high)) if x.is(DType::F32) && low <= high => {
+            x.through(op("Clip").with("min", low).with("max", high))
+        }
+        _ => high.into_iter().fold(low.into_iter().fold(x, Val::max), Val::min),
+    })
+}
+
+/// The scale and the zero point as floats that broadcast to the first input.
+fn quantization<'b>(node: &Node<'b>) -> Result<[Val<'b>; 2]> {
+    let (x, axis, block) = (node.input(0)?, node.int("axis").unwrap_or(1), node.int("block_size").unwrap_or(0));
+    let spread = |value: Val<'b>| -> Result<Val<'b>> {
+        Ok(match value.cast(DType::F32) {
+            value if value.rank()? == 0 || (value.rank()? == 1 && value.declared_size(0) == Some(1)) => {
+                value.reshape(&[])
+            }
+            value if block > 0 => value.gather(x.axis(axis)?, x.size(axis).count_up() / node.builder.integer(block)),
+            value => value.unsqueeze(&Vec::from_iter(1..x.rank()? - x.axis(axis)?)),
+        })
+    };
+    Ok([
+        spread(node.input(1)?)?,
+        spread(node.optional(2).unwrap_or_else(|| node.builder.constant(Tensor::scalar(0f32))))?,
+    ])
+}
+
+fn saturated(x: Val<'_>, dtype: DType) -> Result<Val<'_>> {
+    let (low, high): (f32, f32) = match dtype {
+        DType::U8 => (0.0, u8::MAX.into()),
+        DType::I8 => (i8::MIN.into(), i8::MAX.into()),
+        DType::U16 => (0.0, u16::MAX.into()),
+        DType::I16 => (i16::MIN.into(), i16::MAX.into()),
+        other => fail!("the result is {other}, but an integer of 8 or 16 bits is wanted"),
+    };
+    Ok(x.through(op("Clip").with("min", low).with("max", high)).cast(dtype))
+}

@@ -1,0 +1,117 @@
+//! Nodes that work along axes: reductions, softmax, rankings and running totals.
+
+use demitasse_ops::compose::{Val, op};
+use demitasse_runtime::{Result, fail};
+use demitasse_tensor::DType;
+
+use super::{Node, Rules};
+
+/// The axes of a node, and whether they are kept.
+#[derive(Clone, Copy)]
+struct Along<'b> {
+    axes: Val<'b>,
+    keeps: bool,
+    none_means_none: bool,
+}
+
+impl<'b> Along<'b> {
+    fn of(node: &Node<'b>) -> Self {
+        let axes = node.list(1, "axes").unwrap_or_else(|| node.builder.integers(&[]));
+        Self { axes, keeps: node.int("keepdims") != Some(0), none_means_none: node.flag("noop_with_empty_axes") }
+    }
+
+    fn reduce(self, kind: &str, x: Val<'b>) -> Val<'b> {
+        match self.axes.integers() {
+            Some(axes) if axes.is_empty() && self.none_means_none => x,
+            // Over no elements, Caffe2's extremes are finite.
+            Some(axes) if !axes.is_empty() && x.is_common() && (kind == "Sum" || kind == "Mean") => {
+                x.through(op(&format!("Reduce{kind}")).with("axes", axes).with("keepdims", self.keeps))
+            }
+            _ => {
+                let reduction = op(&format!("onnx::Reduce{kind}")).with("keepdims", self.keeps);
+                x.builder.emit(reduction.with("noop_with_empty_axes", self.none_means_none), &[x, self.axes])
+            }
+        }
+    }
+}
+
+/// Applies a function of floats, which integers go through as float64.
+fn in_floats<'b>(x: Val<'b>, function: impl FnOnce(Val<'b>) -> Val<'b>) -> Val<'b> {
+    function(if x.dtype().is_float() { x } else { x.cast(DType::F64) }).cast(x.dtype())
+}
+
+pub(super) const RULES: Rules = &[
+    ("ReduceSum ReduceMean ReduceProd ReduceMax ReduceMin", |node| {
+        Ok(Along::of(node).reduce(&node.kind["Reduce".len()..], node.input(0)?))
+    }),
+    ("ReduceL1", |node| Ok(Along::of(node).reduce("Sum", node.input(0)?.abs()))),
+    ("ReduceSumSquare", |node| node.input(0).map(|x| Along::of(node).reduce("Sum", x * x))),
+    ("ReduceL2", |node| Ok(in_floats(node.input(0)?, |x| Along::of(node).reduce("Sum", x * x).math("Sqrt")))),
+    ("ReduceLogSum", |node| Ok(in_floats(node.input(0)?, |x| Along::of(node).reduce("Sum", x).math("Log")))),
+    ("ReduceLogSumExp", |node| {
+        let along = Along::of(node);
+        Ok(in_floats(node.input(0)?, |x| {
+            let most = Along { keeps: true, ..along }.reduce("Max", x);
+            let shift = most.abs().less(x.like(f64::INFINITY)).select(most, x.like(0));
+            along.reduce("Sum", (x - shift).math("Exp")).math("Log") + along.reduce("Sum", shift)
+        }))
+    }),
+    ("ArgMax ArgMin", |node| {
+        let (x, axis) = (node.input(0)?, node.input(0)?.axis(node.int("axis").unwrap_or(0))?);
+        let find = op(&node.kind).with("axis", axis).with("keepdims", node.int("keepdims") != Some(0));
+        let x = if x.is_common() { x } else { x.cast(DType::F64) };
+        Ok(match node.flag("select_last_index") {
+            true => x.size(axis) - node.builder.integer(1) - x.slice(axis, -1, i64::MIN, -1).through(find),
+            false => x.through(find),
+        })
+    }),
+    ("Softmax LogSoftmax Hardmax", softmax),
+    ("LpNormalization", |node| {
+        let (x, axes) = (node.input(0)?, [node.int("axis").unwrap_or(-1)]);
+        let norm = match node.int("p").unwrap_or(2) {
+            1 => x.abs().reduce("Sum", &axes),
+            2 => (x * x).reduce("Sum", &axes).math("Sqrt"),
+            other => fail!("p is {other}, but 1 or 2 is wanted"),
+        };
+        Ok(x / norm.equals(x.like(0)).select(x.like(1), norm))
+    }),
+    ("CumSum CumProd", |node| {
+        Ok(node.builder.emit(node.passing(&format!("onnx::{}", node.kind), &["exclusive", "reverse"]), &node.inputs()?))
+    }),
+    ("TopK", |node| {
+        node.ignore(&["sorted"]);
+        let count = node.int("k").map_or_else(|| node.input(1), |count| Ok(node.builder.integers(&[count])))?;
+        let ranking = node.passing("onnx::TopK", &["axis", "largest"]);
+        Ok(node.set_all(&node.builder.emit_all(ranking, &[node.input(0)?, count], 2)))
+    }),
+];
+
+fn softmax<'b>(node: &Node<'b>) -> Result<Val<'b>> {
+    // Before operator set 13, all axes from this one on make a row.
+    let (x, is_old) = (node.input(0)?, node.opset < 13);
+    let (axis, rank) = (x.axis(node.int("axis").unwrap_or(if is_old { 1 } else { -1 }))?, x.rank()?);
+    let axes = Vec::from_iter(axis..if is_old { rank } else { axis + 1 });
+    let lowered = || x - x.reduce("Max", &axes);
+    Ok(match node.kind.as_str() {
+        "Softmax" if x.is(DType::F32) && axes.last() == Some(&(rank - 1)) => {
+            x.through(op("Softmax").with("axis", axis))
+        }
+        "Softmax" => {
+            let powers = lowered().math("Exp");
+            powers / powers.reduce("Sum", &axes)
+        }
+        "LogSoftmax" => {
+            let lowered = lowered();
+            // Without the 1 of the largest, the sum keeps the digits of a probability near 1.
+            let is_largest = lowered.equals(x.like(0));
+            let ties = is_largest.cast(x.dtype()).reduce("Sum", &axes) - x.like(1);
+            lowered
+                - (is_largest.select(x.like(0), lowered.math("Exp")).reduce("Sum", &axes) + ties).apply("onnx::Log1p")
+        }
+        _ => {
+            let (rows, axis) = if is_old { (x.through(op("Flatten").with("axis", axis)), 1) } else { (x, axis) };
+            let places = rows.size(axis).count_up().unsqueeze(&Vec::from_iter(1..rows.rank()? - axis));
+            rows.through(op("ArgMax").with("axis", axis)).equals(places).cast(x.dtype()).reshape_to(&[x.shape()])
+        }
+    })
+}

@@ -1,0 +1,206 @@
+//! Convolution, pooling and resizing.
+
+use demitasse_ops::compose::{Val, op};
+use demitasse_proto::OperatorDef;
+use demitasse_runtime::{Result, ensure, fail};
+use demitasse_tensor::{DType, Tensor};
+
+use super::{Node, Rules};
+
+/// Caffe2's `legacy_pad` for padding that makes the output the input over the stride.
+const SAME: i64 = 2;
+
+pub(super) const RULES: Rules = &[
+    ("Conv", conv),
+    ("ConvTranspose", conv_transpose),
+    ("MaxPool AveragePool LpPool", pool),
+    ("GlobalAveragePool GlobalMaxPool", |node| {
+        let (x, kind) = (node.input(0)?, &node.kind["Global".len()..]);
+        Ok(match x.is(DType::F32) {
+            true => x.through(op(kind).with("global_pooling", true)),
+            false => x.reduce(if kind == "MaxPool" { "Max" } else { "Mean" }, &Vec::from_iter(2..x.rank()?)),
+        })
+    }),
+    ("GlobalLpPool", |node| {
+        Ok(node
+            .input(0)?
+            .through(op("LpPool").with("global_pooling", true).with("p", node.int("p").unwrap_or(2) as f32)))
+    }),
+    ("Resize Upsample", resize),
+];
+
+struct Window {
+    kernels: Vec<i64>,
+    strides: Vec<i64>,
+    dilations: Vec<i64>,
+    pads: Vec<i64>,
+    auto_pad: String,
+}
+
+impl Window {
+    fn of(node: &Node<'_>) -> Result<Self> {
+        let of_weights =
+            || node.optional(1)?.fact().dims?.iter().skip(2).map(|size| Some(size.known()? as i64)).collect();
+        let Some(kernels) = node.ints("kernel_shape").or_else(of_weights) else {
+            fail!("the kernel's shape is not known")
+        };
+        let rank = kernels.len();
+        let [strides, dilations] = ["strides", "dilations"].map(|name| node.ints(name).unwrap_or(vec![1; rank]));
+        let pads = node.ints("pads").unwrap_or(vec![0; 2 * rank]);
+        let is_sound = [&kernels, &strides, &dilations]
+            .iter()
+            .all(|list| list.len() == rank && list.iter().all(|size| (1..1 << 30).contains(size)))
+            && pads.len() == 2 * rank
+            && pads.iter().all(|pad| (0..1 << 30).contains(pad));
+        ensure!(
+            is_sound,
+            "the kernel {kernels:?}, strides {strides:?}, dilations {dilations:?} and pads {pads:?} do not fit"
+        );
+        let auto_pad = node.text("auto_pad").filter(|text| !text.is_empty()).unwrap_or("NOTSET".into());
+        ensure!(
+            ["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"].contains(&auto_pad.as_str()),
+            "auto_pad is {auto_pad:?}"
+        );
+        Ok(Self { kernels, strides, dilations, pads, auto_pad })
+    }
+
+    fn reaches(&self) -> Vec<i64> {
+        self.kernels.iter().zip(&self.dilations).map(|(kernel, dilation)| (kernel - 1) * dilation + 1).collect()
+    }
+
+    fn is_same(&self) -> bool {
+        self.auto_pad.starts_with("SAME")
+    }
+
+    fn is_dilated(&self) -> bool {
+        self.dilations.iter().any(|&dilation| dilation > 1)
+    }
+
+    /// Caffe2's operator with this window, if it can pad so.
+    fn operator(&self, kind: &str) -> Option<OperatorDef> {
+        let operator =
+            op(kind).with("kernels", &self.kernels).with("strides", &self.strides).with("dilations", &self.dilations);
+        let covers = self.kernels.iter().zip(&self.strides).all(|(kernel, stride)| kernel >= stride);
+        match self.auto_pad.as_str() {
+            "SAME_UPPER" if covers && !self.is_dilated() => Some(operator.with("legacy_pad", SAME)),
+            _ => (!self.is_same()).then(|| operator.with("pads", &self.pads)),
+        }
+    }
+
+    /// The pads of a whole image, given how much there is on each spatial axis and whether the larger half is last.
+    fn halved<'b>(total: Val<'b>, is_upper: bool) -> Val<'b> {
+        let (two, none) = (total.like(2), total.builder.integers(&[0, 0]));
+        let small = (total - total.combine("onnx::Mod", two)) / two;
+        let [before, after] = if is_upper { [small, total - small] } else { [total - small, small] };
+        Val::list(&[none, before, none, after])
+    }
+}
+
+fn spatial_sizes(x: Val<'_>) -> Val<'_> {
+    x.shape().slice(0, 2, i64::MAX, 1)
+}
+
+fn conv<'b>(node: &Node<'b>) -> Result<Val<'b>> {
+    let (mut window, mut inputs) = (Window::of(node)?, vec![node.input(0)?, node.input(1)?]);
+    if window.operator("Conv").is_none() {
+        let [strides, reaches] = [&window.strides, &window.reaches()].map(|list| node.builder.integers(list));
+        let (sizes, one) = (spatial_sizes(inputs[0]), node.builder.integer(1));
+        let total = ((sizes - one) / strides * strides + reaches - sizes).max(one.like(0));
+        inputs[0] = inputs[0].pad(Window::halved(total, window.auto_pad == "SAME_UPPER"), 0.0);
+        window.auto_pad = "VALID".into();
+    }
+    inputs.extend(node.optional(2));
+    let conv = window.operator("Conv").unwrap_or_default().with("group", node.int("group").unwrap_or(1));
+    Ok(node.builder.emit(conv, &inputs))
+}
+
+fn conv_transpose<'b>(node: &Node<'b>) -> Result<Val<'b>> {
+    let (window, builder, x, mut weights) = (Window::of(node)?, node.builder, node.input(0)?, node.input(1)?);
+    let (rank, reaches) = (window.kernels.len(), window.reaches());
+    // Caffe2 has no dilation here, so the weights get zeros between them.
+    for (axis, (&dilation, &reach)) in
+        (2..).zip(window.dilations.iter().zip(&reaches)).filter(|(_, (step, _))| **step > 1)
+    {
+        let (places, step) = (builder.integer(reach).count_up(), builder.integer(dilation));
+        let is_tap = places
+            .combine("onnx::Mod", step)
+            .equals(step.like(0))
+            .unsqueeze(&Vec::from_iter(1..rank as i64 + 2 - axis));
+        weights = is_tap.select(weights.gather(axis, places / step), weights.like(0));
+    }
+    let (extra, wanted) = (node.ints("output_padding").unwrap_or(vec![0; rank]), node.ints("output_shape"));
+    let conv = op("ConvTranspose").with("kernels", &reaches).with("strides", &window.strides).with("adjs", &extra);
+    let conv = conv.with("group", node.int("group").unwrap_or(1));
+    let inputs: Vec<_> = [x, weights].into_iter().chain(node.optional(2)).collect();
+    let wanted = match wanted {
+        Some(sizes) => builder.integers(&sizes[sizes.len().saturating_sub(rank)..]),
+        None if window.is_same() => spatial_sizes(x) * builder.integers(&window.strides),
+        None => return Ok(builder.emit(conv.with("pads", &window.pads), &inputs)),
+    };
+    let whole = builder.emit(conv, &inputs[..2]);
+    let (excess, zeros) = (spatial_sizes(whole) - wanted, builder.integers(&vec![0; rank + 4]));
+    let cropped = whole.pad(-Window::halved(excess.max(excess.like(0)), window.auto_pad == "SAME_UPPER"), 0.0);
+    let result = cropped.pad(Val::list(&[zeros, -excess.min(excess.like(0))]), 0.0);
+    Ok(node.optional(2).map_or(result, |bias| result + bias.unsqueeze(&Vec::from_iter(1..=rank as i64))))
+}
+
+fn pool<'b>(node: &Node<'b>) -> Result<Val<'b>> {
+    let (x, mut window) = (node.input(0)?, Window::of(node)?);
+    let [rounds_up, counts_pads, by_columns] =
+        ["ceil_mode", "count_include_pad", "storage_order"].map(|name| node.flag(name));
+    let general = node
+        .passing(&format!("onnx::{}", node.kind), &["p"])
+        .with("kernel_shape", &window.kernels)
+        .with("strides", &window.strides)
+        .with("dilations", &window.dilations)
+        .with("pads", &window.pads)
+        .with("auto_pad", window.auto_pad.as_str())
+        .with("ceil_mode", rounds_up)
+        .with("count_include_pad", counts_pads)
+        .with("storage_order", by_columns);
+    let rank = window.kernels.len();
+    let counts_pads = counts_pads && (window.is_same() || window.pads.iter().any(|&pad| pad > 0));
+    let is_plain = x.is(DType::F32)
+        && node.kind != "LpPool"
+        && node.output_count == 1
+        && rank <= 3
+        && !window.is_dilated()
+        && !(rounds_up && counts_pads)
+        && window.pads.iter().zip(window.kernels.iter().cycle()).all(|(pad, kernel)| pad < kernel);
+    // Rounding up is more padding at the end, as long as the last window starts inside the image.
+    for axis in (0..rank).filter(|_| rounds_up && window.auto_pad == "NOTSET") {
+        window.pads[rank + axis] = (window.pads[rank + axis] + window.strides[axis] - 1).min(window.kernels[axis] - 1);
+    }
+    Ok(match window.operator(&node.kind).filter(|_| is_plain) {
+        Some(pooling) => x.through(pooling.with("count_include_pad", counts_pads)),
+        None => node.set_all(&node.builder.emit_all(general, &[x], node.output_count)),
+    })
+}
+
+fn resize<'b>(node: &Node<'b>) -> Result<Val<'b>> {
+    let (x, builder) = (node.input(0)?, node.builder);
+    if node.kind == "Upsample" || node.opset < 11 {
+        let scales = node
+            .floats("scales")
+            .map_or_else(|| node.input(1), |scales| Ok(builder.constant(Tensor::vector(&scales))))?;
+        let resize = node.passing("onnx::Resize", &["mode"]).with("coordinate_transformation_mode", "asymmetric");
+        return Ok(builder.emit(resize.with("nearest_mode", "floor"), &[x, scales, builder.nothing()]));
+    }
+    let names = [
+        "antialias",
+        "axes",
+        "coordinate_transformation_mode",
+        "cubic_coeff_a",
+        "exclude_outside",
+        "extrapolation_value",
+        "keep_aspect_ratio_policy",
+        "mode",
+        "nearest_mode",
+    ];
+    let target =
+        node.optional(3).filter(|sizes| sizes.declared_size(0) != Some(0)).map_or_else(|| node.input(2), Ok)?;
+    Ok(builder.emit(
+        node.passing("onnx::Resize", &names),
+        &[x, target, node.optional(1).unwrap_or_else(|| builder.nothing())],
+    ))
+}

@@ -1,0 +1,166 @@
+//! Adds the weights and nodes of ONNX graphs to the graph that is being built.
+
+use std::collections::{HashMap, HashSet};
+
+use demitasse_ir::{Block, Graph, Node as GraphNode, NodeId, ValueId, either};
+use demitasse_ops::compose::{Builder, Fragment, op};
+use demitasse_proto::NetDef;
+use demitasse_proto::onnx::{GraphProto, NodeProto};
+use demitasse_runtime::{Error, Fact, Result, ensure, interrupt, truth};
+
+use super::node::Node;
+use super::{ExternalData, rules, tensors};
+
+/// What all the graphs of one model share.
+pub(super) struct Importer<'a> {
+    pub graph: Graph,
+    /// The weights whose values went into arguments, shapes or other weights.
+    pub inlined: HashSet<ValueId>,
+    pub opset: i64,
+    pub external: &'a ExternalData<'a>,
+}
+
+/// The values that the nodes of one ONNX graph can name, and the nodes so far.
+#[derive(Default)]
+pub(super) struct Scope {
+    pub values: HashMap<String, ValueId>,
+    pub nodes: Vec<NodeId>,
+    /// The side of a branch may use names that the main graph has too, so its values get others.
+    is_side: bool,
+}
+
+impl Scope {
+    fn get(&self, name: &str) -> Result<ValueId> {
+        let missing = || Error::new(format!("{name:?} is read, but nothing writes it before"));
+        self.values.get(name).copied().ok_or_else(missing)
+    }
+}
+
+impl Importer<'_> {
+    /// Adds a graph's weights and nodes, and returns its outputs.
+    pub fn add_graph(&mut self, scope: &mut Scope, graph: GraphProto) -> Result<Vec<ValueId>> {
+        for weight in graph.initializer {
+            let name = weight.name.clone().unwrap_or_default();
+            let place = format!("the weight {name:?}");
+            let tensor = tensors::read(weight, self.external).map_err(|error| error.within(place))?;
+            let value = self.graph.add_source(&self.blob_name(scope, &name), Fact::constant(tensor));
+            scope.values.insert(name, value);
+        }
+        for (index, node) in graph.node.into_iter().enumerate() {
+            interrupt::current().check()?;
+            let kind = node.op_type.as_deref().unwrap_or_default();
+            let place =
+                format!("ONNX node {index} ({kind}, writes {:?})", node.output.first().map_or("", String::as_str));
+            self.add_node(scope, node).map_err(|error| error.within(place))?;
+        }
+        graph.output.iter().map(|output| scope.get(output.name.as_deref().unwrap_or_default())).collect()
+    }
+
+    fn blob_name(&self, scope: &Scope, name: &str) -> String {
+        if scope.is_side || name.is_empty() || scope.values.contains_key(name) {
+            return self.graph.fresh_name(if name.is_empty() { "unused" } else { name });
+        }
+        name.into()
+    }
+
+    fn add_node(&mut self, scope: &mut Scope, proto: NodeProto) -> Result<()> {
+        let names = proto.output.clone();
+        let given = |name: &String| if name.is_empty() { Ok(None) } else { scope.get(name).map(Some) };
+        let inputs = proto.input.iter().map(given).collect::<Result<Vec<_>>>()?;
+        let mut targets = Vec::new();
+        for name in &names {
+            targets.push(self.graph.add_value(&self.blob_name(scope, name), Fact::default()));
+        }
+        let outputs = if proto.op_type.as_deref() == Some("If") {
+            self.add_branch(scope, proto, &inputs, &targets)?.into_iter().map(Some).collect()
+        } else {
+            let fragment = self.translate(proto, &inputs)?;
+            let inputs: Vec<_> = inputs.into_iter().flatten().collect();
+            self.inlined.extend(fragment.inlined_inputs.iter().map(|&input| inputs[input]));
+            let spliced = self.graph.splice(fragment, &inputs, &targets, None)?;
+            scope.nodes.extend(spliced.nodes);
+            spliced.outputs
+        };
+        for (position, name) in names.into_iter().enumerate().filter(|(_, name)| !name.is_empty()) {
+            let lacking = || Error::unsupported(format!("its output {name:?} cannot be imported"));
+            let output = outputs.get(position).copied().flatten().ok_or_else(lacking)?;
+            let value = self.deliver(scope, output, targets[position])?;
+            scope.values.insert(name, value);
+        }
+        Ok(())
+    }
+
+    fn is_weight(&self, value: ValueId) -> bool {
+        self.graph.facts[value].value.is_some() && self.graph.writer(value).is_none()
+    }
+
+    /// Makes the blob of `target` hold `value`, and returns what it holds. A weight gets a second name, and is not copied.
+    fn deliver(&mut self, scope: &mut Scope, value: ValueId, target: ValueId) -> Result<ValueId> {
+        if value != target && !self.is_weight(value) {
+            self.copy(scope, value, target)?;
+            return Ok(target);
+        }
+        self.graph.bind(&self.graph.names[target].clone(), value);
+        Ok(value)
+    }
+
+    pub fn copy(&mut self, scope: &mut Scope, value: ValueId, target: ValueId) -> Result<()> {
+        let operator = self.graph.operator_between(op("Copy"), &[value], &[target])?;
+        self.graph.facts[target] = self.graph.facts[value].clone();
+        scope.nodes.push(self.graph.add_node(GraphNode::new(operator.into(), vec![value], vec![target])));
+        Ok(())
+    }
+
+    /// The operators that compute a node's outputs from those of its inputs that are given.
+    fn translate(&self, proto: NodeProto, inputs: &[Option<ValueId>]) -> Result<Fragment> {
+        let builder = Builder::new(proto.output.first().map_or("", String::as_str));
+        let input = |value: ValueId| match (&self.graph.names[value], &self.graph.facts[value]) {
+            (name, Fact { value: Some(tensor), .. }) if self.is_weight(value) => builder.weight(name, tensor.clone()),
+            (name, fact) => builder.input(name, fact.clone()),
+        };
+        let inputs = inputs.iter().map(|value| value.map(input)).collect();
+        let outputs = rules::apply(Node::new(&builder, self.opset, self.external, inputs, proto))?;
+        builder.finish(outputs)
+    }
+
+    fn add_branch(
+        &mut self,
+        scope: &mut Scope,
+        proto: NodeProto,
+        inputs: &[Option<ValueId>],
+        targets: &[ValueId],
+    ) -> Result<Vec<ValueId>> {
+        let condition = inputs.first().copied().flatten().ok_or_else(|| Error::new("its input 0 is missing"))?;
+        let mut graphs: HashMap<_, _> = proto.attribute.into_iter().filter_map(|each| each.name.zip(each.g)).collect();
+        let mut take = |name: &str| graphs.remove(name).ok_or_else(|| Error::new(format!("it has no {name}")));
+        let (then, otherwise) = (take("then_branch")?, take("else_branch")?);
+        let counts = [then.output.len(), otherwise.output.len()];
+        ensure!(counts[0] == counts[1], "its branches differ in their number of outputs");
+
+        // What the declared shapes decide is decided now, since the other side may well fail for them.
+        if let Some(decision) = &self.graph.facts[condition].value {
+            let taken = if truth(decision, "of an If")? { then } else { otherwise };
+            self.inlined.insert(condition);
+            let side = self.add_side(scope, taken)?;
+            scope.nodes.extend(side.nodes);
+            return Ok(side.outputs);
+        }
+        let mut sides = [self.add_side(scope, then)?, self.add_side(scope, otherwise)?];
+        let outputs = targets[..targets.len().min(counts[0])].to_vec();
+        sides.iter_mut().for_each(|side| side.outputs.truncate(outputs.len()));
+        for (position, &output) in outputs.iter().enumerate() {
+            let [a, b] = sides.each_ref().map(|side| &self.graph.facts[side.outputs[position]]);
+            self.graph.facts[output] = either(a, b);
+        }
+        let definition = op("If").with("then_net", NetDef::default());
+        let operator = self.graph.operator_between(definition, &[condition], &outputs)?;
+        scope.nodes.push(self.graph.add_node(GraphNode::branch(operator.into(), condition, sides, outputs.clone())));
+        Ok(outputs)
+    }
+
+    fn add_side(&mut self, outer: &Scope, graph: GraphProto) -> Result<Block> {
+        let mut scope = Scope { values: outer.values.clone(), nodes: Vec::new(), is_side: true };
+        let outputs = self.add_graph(&mut scope, graph)?;
+        Ok(Block { nodes: scope.nodes, outputs })
+    }
+}

@@ -1,0 +1,7 @@
+//! ONNX models as graphs, and back.
+
+mod export;
+mod import;
+
+pub use export::{Lowered, Terminal, lower_graph};
+pub use import::{ExternalData, Imported, import_onnx, importable_operators};

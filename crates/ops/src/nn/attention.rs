@@ -1,0 +1,312 @@
+//! Scaled dot-product attention, as ONNX defines it.
+
+use std::ops::Range;
+
+use demitasse_kernels::{Epilogue, Matrix, Scratch, math, matmul, parallel_chunks_mut};
+use demitasse_runtime::{Arguments, Call, Inference, Registry, Result, ensure, fail};
+use demitasse_tensor::{DType, Dim, Dims, Extents};
+
+use crate::support::broadcast::align_numpy;
+use crate::support::compose::{self, Val, op};
+use crate::support::heads::{Heads, head_dims};
+use crate::support::roles::DeclareRoles;
+
+const MASK: usize = 3;
+const PAST_LENGTH: usize = 4;
+const KEY_LENGTHS: usize = 5;
+
+/// The scores of one block of queries should stay in the second-level cache.
+const SCORES_PER_BLOCK: usize = 64 * 1024;
+
+/// With fewer queries in a block, packing the keys for each takes too large a share of the time.
+const MIN_QUERIES_PER_BLOCK: usize = 48;
+
+#[derive(Arguments)]
+struct Attention {
+    /// These two are needed for inputs whose heads lie side by side on the last of three axes.
+    q_num_heads: Option<usize>,
+    kv_num_heads: Option<usize>,
+    /// The default is one over the root of a head's width.
+    scale: Option<f32>,
+    /// If positive, a hyperbolic tangent limits the scores to this.
+    #[default(0.0)]
+    softcap: f32,
+    /// How many keys before and after its own position a query sees. A causal one sees none after.
+    left_window_size: Option<usize>,
+    right_window_size: Option<usize>,
+    /// The second output is the scores (0), after the cap (1), after the mask (2) or after the softmax (3).
+    #[default(0)]
+    qk_matmul_output_mode: usize,
+}
+
+/// An empty vector stands for an optional input that is left out.
+fn is_given(dims: &[Dim]) -> bool {
+    dims != [Dim::from(0)]
+}
+
+impl Attention {
+    /// The shapes of the scores and of the result.
+    fn output_dims(&self, queries: &[Dim], keys: &[Dim], values: &[Dim]) -> Result<[Dims; 2]> {
+        let q @ [batch, heads, tokens, _] = head_dims(queries, self.q_num_heads)?;
+        let k = head_dims(keys, self.kv_num_heads)?;
+        let v = head_dims(values, self.kv_num_heads)?;
+        let divides = heads.known().zip(k[1].known()).is_none_or(|(all, shared)| shared > 0 && all % shared == 0);
+        let fits = divides && q[3].may_equal(k[3]) && (0..3).all(|axis| k[axis].may_equal(v[axis]));
+        ensure!(
+            fits && (k[0].may_equal(batch) || k[0] == 1),
+            "as [batch, heads, tokens, width], the queries are {q:?}, the keys {k:?} and the values {v:?}, \
+             which do not fit each other"
+        );
+        let result = match queries.len() {
+            3 => Dims::from_slice(&[batch, tokens, heads * v[3]]),
+            _ => Dims::from_slice(&[batch, heads, tokens, v[3]]),
+        };
+        Ok([Dims::from_slice(&[batch, heads, tokens, k[2]]), result])
+    }
+
+    fn infer(&self, facts: &Inference<'_>) -> Result<[Dims; 2]> {
+        self.output_dims(facts.dims(0)?, facts.dims(1)?, facts.dims(2)?)
+    }
+
+    fn run(&self, call: &Call<'_>) -> Result<()> {
+        let [scores, result] = self.output_dims(call.dims(0)?, call.dims(1)?, call.dims(2)?)?;
+        if call.dtype(0)? != DType::F32 || call.output_count() > 1 {
+            return compose::run(Self::decompose, self, call);
+        }
+        let problem = Problem::new(self, call, &scores)?;
+        let y = call.output::<f32>(0, &result)?;
+        let [_, heads, tokens, _] = problem.queries.shape;
+        let width = problem.values.shape[3];
+        if y.is_empty() {
+            return Ok(());
+        }
+        if result.len() == 4 || heads == 1 || tokens == 1 {
+            problem.solve(y);
+            return Ok(());
+        }
+        let mut by_heads = Scratch::<f32>::new(y.len());
+        problem.solve(&mut by_heads);
+        for (index, part) in y.chunks_mut(width).enumerate() {
+            let (sequence, token, head) = (index / heads / tokens, index / heads % tokens, index % heads);
+            part.copy_from_slice(&by_heads[((sequence * heads + head) * tokens + token) * width..][..width]);
+        }
+        Ok(())
+    }
+
+    /// What is added to the scores: the mask, and minus infinity for the keys that a query may not see.
+    fn bias<'b>(&self, inputs: &[Val<'b>], queries: Val<'b>, keys: Val<'b>) -> Option<Val<'b>> {
+        let builder = queries.builder;
+        let optional = |input: usize| inputs.get(input).copied().filter(|x| x.fact().dims.is_none_or(|d| is_given(&d)));
+        let allow = |allowed: Val<'b>| allowed.select(queries.like(0), queries.like(f64::NEG_INFINITY));
+        let lengths = optional(KEY_LENGTHS).map(|lengths| lengths.unsqueeze(&[1, 2, 3]));
+        let offset = match (optional(PAST_LENGTH), lengths) {
+            (Some(past), _) => past,
+            (None, Some(lengths)) => lengths - queries.size(2),
+            (None, None) => builder.integer(0),
+        };
+        let positions = keys.size(2).count_up();
+        let ahead = positions - (queries.size(2).count_up().unsqueeze(&[1]) + offset);
+        let terms = [
+            optional(MASK).map(|mask| if mask.is(DType::Bool) { allow(mask) } else { mask.cast(queries.dtype()) }),
+            self.right_window_size.map(|size| allow(ahead.combine("LE", builder.integer(size as i64)))),
+            self.left_window_size.map(|size| allow(ahead.combine("GE", builder.integer(-(size as i64))))),
+            lengths.map(|lengths| allow(positions.less(lengths))),
+        ];
+        terms.into_iter().flatten().reduce(|a, b| a + b)
+    }
+
+    fn decompose<'b>(&self, inputs: &[Val<'b>]) -> Result<Vec<Val<'b>>> {
+        let queries = inputs[0].split_heads(self.q_num_heads)?;
+        let for_each_query_head = |x: Val<'b>| match x.declared_size(1) {
+            Some(heads) if Some(heads) == queries.declared_size(1) => x,
+            _ => x.gather(1, queries.size(1).count_up() / (queries.size(1) / x.size(1))),
+        };
+        let keys = for_each_query_head(inputs[1].split_heads(self.kv_num_heads)?);
+        let values = for_each_query_head(inputs[2].split_heads(self.kv_num_heads)?);
+        let scale = match self.scale {
+            Some(scale) => queries.like(scale),
+            None => queries.like(1) / queries.size(3).cast(queries.dtype()).math("Sqrt"),
+        };
+        let scores = queries.matmul(keys.transpose(&[0, 1, 3, 2])) * scale;
+        let cap = scores.like(self.softcap);
+        let capped = if self.softcap > 0.0 { (scores / cap).math("Tanh") * cap } else { scores };
+        let bias = self.bias(inputs, queries, keys);
+        let biased = bias.map_or(capped, |bias| capped + bias);
+        let mut weights = biased.cast(DType::F32).through(op("Softmax").with("axis", 3)).cast(scores.dtype());
+        if let Some(bias) = bias {
+            let largest = bias.combine("onnx::ReduceMax", bias.builder.integers(&[-1]));
+            weights = bias.like(f64::NEG_INFINITY).equals(largest).select(weights.like(0), weights);
+        }
+        let stage = self.qk_matmul_output_mode;
+        let Some(&shown) = [scores, capped, biased, weights].get(stage) else {
+            fail!("qk_matmul_output_mode is {stage}, but 0 to 3 is wanted")
+        };
+        Ok(vec![weights.matmul(values).join_heads_like(inputs[0])?, shown])
+    }
+}
+
+/// A mask as the numbers to add, with its shape padded to that of the scores.
+struct Mask<'a> {
+    values: std::borrow::Cow<'a, [f32]>,
+    shape: [usize; 4],
+}
+
+impl<'a> Mask<'a> {
+    fn new(call: &Call<'a>, scores: &[Dim]) -> Result<Self> {
+        let mask = call.tensor(MASK)?;
+        let aligned = align_numpy(scores, mask.shape().dims())?;
+        ensure!(aligned.result[..] == *scores, "the mask is {mask}, which is more than the scores {scores:?}");
+        let values = match mask.dtype() {
+            DType::F32 => mask.as_slice()?.into(),
+            DType::Bool => {
+                let allowed = mask.as_slice::<demitasse_tensor::Bool>()?.iter();
+                allowed.map(|allowed| if allowed.get() { 0.0 } else { f32::NEG_INFINITY }).collect()
+            }
+            _ => mask.cast(DType::F32)?.to_vec()?.into(),
+        };
+        Ok(Self { values, shape: std::array::from_fn(|axis| aligned.b[axis].known().unwrap_or(1)) })
+    }
+
+    /// Adds the mask to one query's scores for some keys, and returns whether it hides them all.
+    fn add_to(&self, scores: &mut [f32], query: [usize; 3], keys: Range<usize>) -> bool {
+        let row = (0..3).fold(0, |row, axis| row * self.shape[axis] + query[axis] % self.shape[axis]);
+        let terms = match &self.values[row * self.shape[3]..][..self.shape[3]] {
+            single @ [term] => {
+                scores.iter_mut().for_each(|score| *score += term);
+                single
+            }
+            terms => {
+                math::axpy(1.0, &terms[keys.clone()], scores);
+                &terms[keys]
+            }
+        };
+        terms.iter().all(|&term| term == f32::NEG_INFINITY)
+    }
+}
+
+/// One run of the float32 kernel, with its shapes checked.
+struct Problem<'o, 'a> {
+    op: &'o Attention,
+    queries: Heads<'a>,
+    keys: Heads<'a>,
+    values: Heads<'a>,
+    mask: Option<Mask<'a>>,
+    past_length: Option<i64>,
+    /// For each sequence, how many of the keys are not padding.
+    key_lengths: Option<Vec<i64>>,
+}
+
+impl<'o, 'a> Problem<'o, 'a> {
+    fn new(op: &'o Attention, call: &Call<'a>, scores: &[Dim]) -> Result<Self> {
+        let has = |input: usize| call.dims(input).is_ok_and(is_given);
+        if has(KEY_LENGTHS) {
+            call.expect_shape(KEY_LENGTHS, &scores[..1])?;
+        }
+        Ok(Self {
+            op,
+            queries: Heads::new(call.input(0)?, op.q_num_heads)?,
+            keys: Heads::new(call.input(1)?, op.kv_num_heads)?,
+            values: Heads::new(call.input(2)?, op.kv_num_heads)?,
+            mask: has(MASK).then(|| Mask::new(call, scores)).transpose()?,
+            past_length: has(PAST_LENGTH).then(|| call.scalar(PAST_LENGTH)).transpose()?,
+            key_lengths: has(KEY_LENGTHS).then(|| call.integers(KEY_LENGTHS)).transpose()?.map(Into::into),
+        })
+    }
+
+    /// The keys that a query may see, leaving the mask aside. Neither end moves back for a later query.
+    fn visible_keys(&self, sequence: usize, token: usize) -> Range<usize> {
+        let count = self.keys.shape[2] as i64;
+        let length = self.key_lengths.as_ref().map(|lengths| lengths[sequence]);
+        let from_length = length.map(|length| length.saturating_sub(self.queries.shape[2] as i64));
+        let position = self.past_length.or(from_length).unwrap_or(0).saturating_add(token as i64);
+        let first = self.op.left_window_size.map_or(0, |size| position.saturating_sub(size as i64));
+        let last = self.op.right_window_size.map_or(count, |size| position.saturating_add(size as i64));
+        let end = last.saturating_add(1).min(length.unwrap_or(count)).clamp(0, count);
+        first.clamp(0, end) as usize..end as usize
+    }
+
+    /// Writes the result as `[batch, heads, tokens, width]`.
+    fn solve(&self, result: &mut [f32]) {
+        let [_, heads, tokens, depth] = self.queries.shape;
+        let [_, _, key_count, width] = self.values.shape;
+        let block = (SCORES_PER_BLOCK / key_count.max(1)).max(MIN_QUERIES_PER_BLOCK).min(tokens);
+        parallel_chunks_mut(result, width, key_count * (4 + (depth + width) / 4), |rows, result| {
+            let mut scores = Scratch::<f32>::new(block * key_count);
+            let mut row = rows.start;
+            while row < rows.end {
+                let first = row % tokens;
+                let count = block.min(tokens - first).min(rows.end - row);
+                let target = &mut result[(row - rows.start) * width..][..count * width];
+                self.attend(row / tokens / heads, row / tokens % heads, first..first + count, &mut scores, target);
+                row += count;
+            }
+        });
+    }
+
+    /// Computes the results of some queries of one head.
+    fn attend(&self, sequence: usize, head: usize, tokens: Range<usize>, scores: &mut [f32], result: &mut [f32]) {
+        let keys = self.visible_keys(sequence, tokens.start).start..self.visible_keys(sequence, tokens.end - 1).end;
+        if keys.is_empty() {
+            return result.fill(0.0);
+        }
+        let shared_head = head / (self.queries.shape[1] / self.keys.shape[1]);
+        let of_keys = |x: &Heads<'a>| x.matrix(sequence % x.shape[0], shared_head, keys.clone());
+        let scale = self.op.scale.unwrap_or((self.queries.shape[3] as f32).sqrt().recip());
+        let scores = &mut scores[..tokens.len() * keys.len()];
+        let queries = self.queries.matrix(sequence, head, tokens.clone());
+        let scaled = Epilogue { alpha: scale, ..Epilogue::default() };
+        matmul(queries, of_keys(&self.keys).transposed(), scores, keys.len(), &scaled);
+        if self.op.softcap > 0.0 {
+            scores.iter_mut().for_each(|score| *score /= self.op.softcap);
+            math::tanh_in_place(scores);
+            scores.iter_mut().for_each(|score| *score *= self.op.softcap);
+        }
+        for (token, row) in tokens.clone().zip(scores.chunks_mut(keys.len())) {
+            let visible = self.visible_keys(sequence, token);
+            let start = visible.start.clamp(keys.start, keys.end) - keys.start;
+            let own = start..start + visible.len();
+            let is_hidden = |mask: &Mask<'_>| mask.add_to(&mut row[own.clone()], [sequence, head, token], visible);
+            if own.is_empty() || self.mask.as_ref().is_some_and(is_hidden) {
+                row.fill(0.0);
+                continue;
+            }
+            math::softmax_in_place(&mut row[own.clone()], own.len());
+            row[..own.start].fill(0.0);
+            row[own.end..].fill(0.0);
+        }
+        let weights = Matrix::new(scores, tokens.len(), keys.len());
+        matmul(weights, of_keys(&self.values), result, self.values.shape[3], &Epilogue::default());
+    }
+}
+
+pub(super) fn register(ops: &Registry) {
+    ops.declare_as::<Attention>(
+        "onnx::Attention",
+        "`softmax(scale * Q * Kᵀ + mask) * V` for each head. A query that may see no key gives zeros. The queries \
+         follow `past_length` keys, or else end where `key_lengths` says. An empty vector is an input left out.",
+    )
+    .inputs("Q, K, V, mask?, past_length?, key_lengths?")
+    .outputs("Y, scores?")
+    .on_host(&[PAST_LENGTH], &[])
+    .run(Attention::run)
+    .shape(|op, facts| {
+        let [scores, result] = op.infer(facts)?;
+        facts.set(0, facts.dtype(0)?, result)?;
+        facts.set(1, facts.dtype(0)?, scores)
+    })
+    .flops(|op, facts| {
+        let [scores, result] = op.infer(facts)?;
+        Ok(Dim::from(2) * scores[3] * (facts.dims(0)?.volume() + result.volume()))
+    })
+    .decomposition(Attention::decompose)
+    .example(|e| e.floats(&[2, 2, 3, 4]).floats(&[2, 2, 5, 4]).floats(&[2, 2, 5, 3]).floats(&[3, 5]))
+    .example(|e| {
+        let e = e.floats(&[2, 5, 8]).floats(&[2, 5, 4]).floats(&[2, 5, 6]).with("right_window_size", 0);
+        e.with("q_num_heads", 4).with("kv_num_heads", 2).with("softcap", 1.5f32)
+    })
+    .example(|e| {
+        let e = e.floats(&[2, 1, 3, 2]).floats(&[2, 1, 6, 2]).floats(&[2, 1, 6, 2]).floats(&[0]).floats(&[0]);
+        e.values(&[2], &[2i64, 5]).with("left_window_size", 1).with("right_window_size", 0)
+    })
+    .example(|e| e.floats(&[1, 2, 2, 3]).floats(&[1, 1, 4, 3]).floats(&[1, 1, 4, 2]).with("scale", 0.3f32).outputs(2));
+}
