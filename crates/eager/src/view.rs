@@ -9,7 +9,7 @@ use crate::promotion::{promote, working_type};
 use crate::tape::{Edge, Output, Saved, TapeNode};
 use crate::{Argument, Variable, call};
 
-/// What to take from the next axis.
+/// One item of an index, which selects from the next axis.
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs)]
 pub enum Index {

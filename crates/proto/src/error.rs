@@ -15,11 +15,11 @@ pub enum Error {
     /// The text format has a mistake. Lines and columns count from one.
     #[error("line {line}, column {column}: {problem}")]
     Text { line: usize, column: usize, problem: String },
-    /// It has no details, since there may be no memory for them until the message is dropped.
+    /// This error has no details, since there may be no memory for them until the message is dropped.
     #[error("there is no memory to read it")]
     NoMemory,
     /// The input is hardly more than empty messages.
-    #[error("its messages would take over {} times its size in memory", crate::memory::MOST_GROWTH)]
+    #[error("its messages would take over {} times its size in memory", crate::memory::MAX_GROWTH)]
     TooManyMessages,
 }
 

@@ -37,9 +37,10 @@ fn payload_length<T: Value>(values: &[T]) -> usize {
 
 fn encoded_length<T: Value>(values: &[T], schema: &FieldSchema) -> usize {
     let tag_length = wire::varint_length(u64::from(schema.number) << 3);
-    match schema.packed && !values.is_empty() {
-        true => tag_length + wire::delimited_length(payload_length(values)),
-        false => tag_length * values.len() + payload_length(values),
+    if schema.packed && !values.is_empty() {
+        tag_length + wire::delimited_length(payload_length(values))
+    } else {
+        tag_length * values.len() + payload_length(values)
     }
 }
 

@@ -44,7 +44,8 @@ impl<'a> Lexer<'a> {
     pub fn error(&self, problem: impl Into<String>) -> Error {
         let before = &self.text[..self.position];
         let this_line = before.rsplit('\n').next().unwrap_or_default();
-        let (line, column) = (before.matches('\n').count() + 1, this_line.chars().count() + 1);
+        let line = before.matches('\n').count() + 1;
+        let column = this_line.chars().count() + 1;
         Error::Text { line, column, problem: problem.into() }
     }
 
@@ -121,7 +122,8 @@ fn unescape<'a>(text: &'a [u8], bytes: &mut Vec<u8>) -> Option<&'a [u8]> {
             let (mut code, mut rest) = digits(after, 16, width, width)?;
             if let (0xD800..0xDC00, Some(next)) = (code, rest.strip_prefix(b"\\u")) {
                 let (low @ 0xDC00..0xE000, after_low) = digits(next, 16, 4, 4)? else { return None };
-                (code, rest) = (0x1_0000 + ((code - 0xD800) << 10) + (low - 0xDC00), after_low);
+                code = 0x1_0000 + ((code - 0xD800) << 10) + (low - 0xDC00);
+                rest = after_low;
             }
             bytes.extend_from_slice(char::from_u32(code)?.encode_utf8(&mut [0; 4]).as_bytes());
             return Some(rest);

@@ -39,7 +39,7 @@ pub use descriptor::file_descriptor;
 pub use error::{Error, Result};
 pub use hierarchy::{HierarchyProto, NodeProto, PathNodeProto, PathProto, TreeProto};
 pub use metanet::{BlobsMap, MetaNetDef, ModelInfo, NetsMap, PlansMap, StringMap};
-pub use strings::{characters_from_bytes, string_from_bytes, string_to_bytes};
+pub use strings::{string_from_bytes, string_to_bytes};
 
 /// A protobuf message.
 pub trait Message: schema::Reflect + Default {

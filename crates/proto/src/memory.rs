@@ -3,7 +3,7 @@
 use crate::{Error, Result};
 
 /// An argument's struct has some hundreds of bytes. A real one takes a dozen in a file, and an empty one two.
-pub(crate) const MOST_GROWTH: usize = 64;
+pub(crate) const MAX_GROWTH: usize = 64;
 const FREE_BYTES: usize = 256 << 20;
 
 /// The bytes that the structs of one input's nested messages may still take.
@@ -12,7 +12,7 @@ pub struct Allowance(usize);
 
 impl Allowance {
     pub fn new(input_size: usize) -> Self {
-        Self(input_size.saturating_mul(MOST_GROWTH).saturating_add(FREE_BYTES))
+        Self(input_size.saturating_mul(MAX_GROWTH).saturating_add(FREE_BYTES))
     }
 
     pub fn spend_on<M>(&mut self) -> Result<()> {

@@ -47,7 +47,8 @@ pub struct FieldSchema {
 
 impl FieldSchema {
     pub const fn new(identifier: &'static str, number: u32, kind: Kind, message: &'static str, repeated: bool) -> Self {
-        let (required, packed) = (false, false);
+        let required = false;
+        let packed = false;
         Self {
             identifier,
             number,

@@ -10,7 +10,8 @@ impl NetDef {
     ///
     /// An init net holds all of a model's weights. This way only one of them is ever held twice.
     pub fn decode_streaming(bytes: &[u8]) -> Result<(Self, impl ExactSizeIterator<Item = Result<OperatorDef>>)> {
-        let (mut net, mut reader) = (Self::default(), Reader::new(bytes));
+        let mut net = Self::default();
+        let mut reader = Reader::new(bytes);
         let bodies = split_off_operators(&mut net, &mut reader).map_err(|error| error.inside("NetDef"))?;
         let operators = bodies.into_iter().enumerate().map(move |(index, mut body)| {
             body.allowance = reader.allowance;

@@ -13,7 +13,7 @@ fn escaped_byte(character: char) -> Option<u8> {
 
 /// The bytes as text, if none of them needs a stand-in.
 fn plain(bytes: &[u8]) -> Option<&str> {
-    str::from_utf8(bytes).ok().filter(|_| !bytes.contains(&ESCAPE_LEAD))
+    if bytes.contains(&ESCAPE_LEAD) { None } else { str::from_utf8(bytes).ok() }
 }
 
 /// Converts bytes to a string without loss: bytes that are not UTF-8 become the last 128 private-use characters.
@@ -22,7 +22,7 @@ pub fn string_from_bytes(bytes: &[u8]) -> String {
 }
 
 /// The characters of [`string_from_bytes`].
-pub fn characters_from_bytes(bytes: &[u8]) -> impl Iterator<Item = char> {
+fn characters_from_bytes(bytes: &[u8]) -> impl Iterator<Item = char> {
     let escape = |byte: u8| char::from_u32(ESCAPE_BASE + u32::from(byte));
     // A stand-in that was really there is itself escaped, or it would come back as one byte.
     let spell = move |character: char| {

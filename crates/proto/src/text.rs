@@ -37,7 +37,8 @@ pub fn parse_nested(message: &mut dyn Reflect, lexer: &mut Lexer) -> Result<()> 
 }
 
 fn parse_field(message: &mut dyn Reflect, lexer: &mut Lexer) -> Result<()> {
-    let (start, owner) = (*lexer, message.schema());
+    let start = *lexer;
+    let owner = message.schema();
     let name = lexer.word();
     if name.is_empty() {
         return Err(lexer.expected(&format!("a field of {}", owner.name)));

@@ -87,9 +87,10 @@ macro_rules! floats {
             }
 
             fn print(&self, schema: &FieldSchema, printer: &mut Printer) {
-                match self.is_nan() {
-                    true => printer.line(schema, format_args!("nan")),
-                    false => printer.line(schema, format_args!("{self:?}")),
+                if self.is_nan() {
+                    printer.line(schema, format_args!("nan"))
+                } else {
+                    printer.line(schema, format_args!("{self:?}"))
                 }
             }
 

@@ -136,9 +136,12 @@ pub fn merge_field(message: &mut dyn Reflect, reader: &mut Reader) -> Result<()>
         && field.accepts(tag.wire_type)
     {
         let index = field.count();
-        return field.merge(tag, reader).map_err(|error| match schema.repeated {
-            true => error.inside(format_args!("{}[{index}]", schema.name())),
-            false => error.inside(schema.name()),
+        return field.merge(tag, reader).map_err(|error| {
+            if schema.repeated {
+                error.inside(format_args!("{}[{index}]", schema.name()))
+            } else {
+                error.inside(schema.name())
+            }
         });
     }
     // As in protobuf itself, a known number with the wrong wire type is an unknown field.

@@ -11,7 +11,7 @@ pub type ByteString = Vec<u8>;
 
 /// An element of a boolean tensor.
 ///
-/// It is not Rust's `bool`, because memory from another framework can hold any byte there.
+/// This is not Rust's `bool`, because memory from another framework can hold any byte there.
 #[derive(Clone, Copy, Debug, Default, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(transparent)]
 pub struct Bool(u8);

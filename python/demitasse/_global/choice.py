@@ -26,7 +26,8 @@ def product_axes(left: Shape, right: Shape) -> tuple[list[Axes], Axes]:
     if not left or not right or left[-1] != right[-min(len(right), 2)]:
         raise RuntimeError(f"the shapes {list(left)} and {list(right)} have no matrix product")
     (left_batch, right_batch), batch = elementwise_axes(left[:-2], right[:-2])
-    rows, columns = ["row"] * (len(left) > 1), ["column"] * (len(right) > 1)
+    rows = ["row"] if len(left) > 1 else []
+    columns = ["column"] if len(right) > 1 else []
     return [[*left_batch, *rows, "inner"], [*right_batch, "inner", *columns]], [*batch, *rows, *columns]
 
 

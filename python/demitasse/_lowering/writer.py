@@ -66,7 +66,10 @@ class Writer:
         return lines
 
     def results(self) -> list[str]:
-        return [self.tensor(wire) + ".clone()" * (wire in self.lowered.constants) for _, wire in self.lowered.outputs]
+        return [
+            f"{self.tensor(wire)}.clone()" if wire in self.lowered.constants else self.tensor(wire)
+            for _, wire in self.lowered.outputs
+        ]
 
     def is_weight(self, wire: int) -> bool:
         constant = self.lowered.constants.get(wire)

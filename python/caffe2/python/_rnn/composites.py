@@ -208,7 +208,9 @@ class AttentionCell(RNNCell):
     def get_state_names(self) -> Sequence[str]:
         names = [*self.decoder_cell.get_state_names(), self.scope("attention_weighted_encoder_context_t")]
         names[self.get_output_state_index()] = self.scope("hidden_t_external")
-        return names + [self.scope("coverage_t")] * (self.attention_type == AttentionType.SoftCoverage)
+        if self.attention_type == AttentionType.SoftCoverage:
+            return [*names, self.scope("coverage_t")]
+        return names
 
     def get_output_state_index(self) -> int:
         return self.decoder_cell.get_output_state_index()
