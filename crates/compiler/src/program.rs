@@ -6,7 +6,7 @@ use std::sync::Arc;
 use demitasse_ir::{Block, Graph, NodeId, Pinned, ValueId};
 use demitasse_ops::registry;
 use demitasse_runtime::{Fact, Result, Value, Workspace, device, interrupt, truth};
-use demitasse_tensor::device::Place;
+use demitasse_tensor::Device;
 use parking_lot::Mutex;
 
 use crate::backend::{Backend, Run, Timing};
@@ -19,7 +19,7 @@ use crate::workspace::Scratchpad;
 /// What all the programs of one model run on.
 pub(crate) struct Target {
     pub backend: Box<dyn Backend>,
-    pub device: Place,
+    pub device: Device,
     pub pinned: Pinned,
     /// The workspace that holds the pinned blobs, if there are any. Runs must then take turns.
     pub shared_workspace: Option<Workspace>,
@@ -166,7 +166,7 @@ impl Execution<'_> {
     fn workspace_node(&mut self, id: NodeId) -> Result<()> {
         interrupt::current().check()?;
         let Program { graph, target, .. } = self.program;
-        if target.device.is_some() {
+        if target.device.is_gpu() {
             device::announce_fallback(graph[id].kind())?;
         }
         let start = self.run.start_timing();

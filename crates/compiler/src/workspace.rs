@@ -6,6 +6,7 @@ use std::collections::{HashMap, HashSet};
 use demitasse_ir::{Graph, NodeId, Pinned, ValueId};
 use demitasse_ops::registry;
 use demitasse_runtime::{Operator, Result, Step, Value, Workspace, device};
+use demitasse_tensor::Device;
 use demitasse_tensor::sharing;
 
 /// A workspace that one run uses at a time, with the nodes that have been bound to its blobs.
@@ -36,7 +37,7 @@ impl Scratchpad {
             let is_weight = graph.facts[input].value.is_some() && graph.writer(input).is_none();
             let is_in_place = is_weight && graph.blob(name) == Some(input) && !self.weights.insert(input);
             if !pinned.contains(name) && !is_in_place {
-                blob.set(private_copy(device::moved(&value_of(input), None)?)?);
+                blob.set(private_copy(device::moved(&value_of(input), Device::Cpu)?)?);
             }
         }
 

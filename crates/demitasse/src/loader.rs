@@ -10,7 +10,7 @@ use demitasse_runtime::{Error, ErrorKind, Result};
 use demitasse_tensor::Tensor;
 
 use crate::Model;
-use crate::source::Source;
+use crate::source::ModelSource;
 
 /// Opens the model in a folder, an archive, an ONNX file, or a predict net that needs no weights. [`Loader`] has the options.
 pub fn load(path: impl AsRef<Path>) -> Result<Model> {
@@ -53,8 +53,8 @@ impl Loader {
 
     #[doc(hidden)]
     #[must_use]
-    pub fn place(mut self, place: demitasse_tensor::device::Place) -> Self {
-        self.options.place = place;
+    pub fn device(mut self, device: demitasse_tensor::Device) -> Self {
+        self.options.device = device;
         self
     }
 
@@ -70,7 +70,7 @@ impl Loader {
     /// A checkpoint, a Detectron pickle, an `.npz` or a safetensors file can stand in for the init net, and a predictor
     /// database for both nets. A pickle never runs code.
     pub fn load(&self, paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<Model> {
-        self.open_source(Source::find(&Vec::from_iter(paths))?, |_, _| {})
+        self.open_source(ModelSource::find(&Vec::from_iter(paths))?, |_, _| {})
     }
 
     /// Reads the two nets from memory, each in the binary or the text format.
@@ -80,10 +80,10 @@ impl Loader {
     }
 
     /// `progress` hears how many of how many operators of the init net have run.
-    pub(crate) fn open_source(&self, source: Source, progress: impl Fn(usize, usize)) -> Result<Model> {
+    pub(crate) fn open_source(&self, source: ModelSource, progress: impl Fn(usize, usize)) -> Result<Model> {
         match source {
-            Source::Nets(files) => self.open_files(files, progress),
-            Source::Onnx(_, imported) => self.open_imported(*imported),
+            ModelSource::Nets(files) => self.open_files(files, progress),
+            ModelSource::Onnx(_, imported) => self.open_imported(*imported),
         }
     }
 

@@ -8,12 +8,12 @@ use demitasse_runtime::{Error, Result, guarded};
 
 use crate::loader::file_error;
 
-pub(crate) enum Source {
+pub(crate) enum ModelSource {
     Nets(NetFiles),
     Onnx(PathBuf, Box<Imported>),
 }
 
-impl Source {
+impl ModelSource {
     /// A folder that holds both gives its Caffe2 nets.
     pub fn find(paths: &[impl AsRef<Path>]) -> Result<Self> {
         let listing = Listing::new(paths).map_err(file_error)?;

@@ -36,11 +36,10 @@ pub(crate) fn define(kind: &str, inputs: usize) -> OperatorDef {
 
 /// Fails unless the inputs are on one device. As in PyTorch, a scalar on the CPU goes with any device.
 fn require_one_device<'a>(inputs: impl Iterator<Item = &'a Variable>) -> Result<()> {
-    let mut devices = inputs.filter(|input| input.place().is_some() || input.values().rank() > 0).map(Variable::place);
+    let mut devices = inputs.filter(|input| input.device().is_gpu() || input.values().rank() > 0).map(Variable::device);
     let Some(first) = devices.next() else { return Ok(()) };
     let Some(other) = devices.find(|&other| other != first) else { return Ok(()) };
-    Err(Error::new(format!("the tensors lie on {} and on {}", device::name(first), device::name(other)))
-        .help("move one with to()"))
+    Err(Error::new(format!("the tensors lie on {first} and on {other}")).help("move one with to()"))
 }
 
 impl Function {

@@ -176,7 +176,7 @@ impl Run {
         }
         let fetch = |(grad, input): (&Grad, &String)| match (grad, forward[input].value.as_tensor()) {
             (Grad::Dense(name), Some(input)) => {
-                Ok(Some(sharing::snapshot(&read(&blobs, name)?.tensor(name)?.to(input.place())?)?))
+                Ok(Some(sharing::snapshot(&read(&blobs, name)?.tensor(name)?.to(input.device())?)?))
             }
             _ => Ok(None),
         };
@@ -246,7 +246,7 @@ impl Variable {
                 .help("sum it first, or pass its gradient"));
             }
         };
-        let seed = seed.to(values.place())?;
+        let seed = seed.to(values.device())?;
         ensure!(seed.shape() == values.shape(), "the gradient is {seed}, but the tensor is {values}");
         let was_recording = set_recording(true);
         let root = self.edge();

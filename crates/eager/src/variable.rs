@@ -4,8 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use demitasse_runtime::{Error, Result, ensure};
-use demitasse_tensor::device::Place;
-use demitasse_tensor::{DType, Tensor, sharing};
+use demitasse_tensor::{DType, Device, Tensor, sharing};
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::aliasing;
@@ -87,8 +86,8 @@ impl Variable {
     }
 
     /// The device that holds the values.
-    pub fn place(&self) -> Place {
-        self.inspect(Tensor::place)
+    pub fn device(&self) -> Device {
+        self.inspect(Tensor::device)
     }
 
     /// The number of elements.
@@ -166,7 +165,7 @@ impl Variable {
             let wanted = self.values();
             ensure!(!grad.is(self), "a tensor cannot be its own gradient");
             let fits =
-                (found.place(), found.dtype(), found.shape()) == (wanted.place(), wanted.dtype(), wanted.shape());
+                (found.device(), found.dtype(), found.shape()) == (wanted.device(), wanted.dtype(), wanted.shape());
             ensure!(fits, "the gradient is {found}, but {wanted} is wanted");
         }
         let _old = std::mem::replace(&mut self.0.state.lock().grad, grad.map(|grad| grad.detach()));

@@ -1,8 +1,7 @@
 //! Views, and the copies that only move or convert elements.
 
 use demitasse_runtime::{Error, Result, ensure, fail};
-use demitasse_tensor::device::Place;
-use demitasse_tensor::{DType, Shape, Strides, Tensor, contiguous_strides, element_count};
+use demitasse_tensor::{DType, Device, Shape, Strides, Tensor, contiguous_strides, element_count};
 
 use crate::function::{cached, define};
 use crate::promotion::{promote, working_type};
@@ -34,17 +33,17 @@ pub fn resolve_axis(axis: isize, rank: usize) -> Result<usize> {
 type ViewOffsets = (Strides, isize);
 
 /// A saved tensor of which a gradient needs only the device, type and shape. It takes no memory.
-fn placeholder(place: Place, dtype: DType, shape: &[usize]) -> Result<Saved> {
+fn placeholder(device: Device, dtype: DType, shape: &[usize]) -> Result<Saved> {
     let strides = Strides::from_elem(0, shape.len());
-    Ok(Saved::private(Tensor::empty(place, working_type(dtype)?, &[])?.as_strided(shape, &strides, 0)?))
+    Ok(Saved::private(Tensor::empty(device, working_type(dtype)?, &[])?.as_strided(shape, &strides, 0)?))
 }
 
 /// Records that the elements of `source` have taken another type or shape.
 fn record_resize(edge: Edge, source: &Tensor, dtype: DType, shape: &[usize]) -> Result<Output> {
     let saved = [
-        placeholder(source.place(), source.dtype(), source.shape())?,
-        placeholder(None, dtype, shape)?,
-        placeholder(None, dtype, shape)?,
+        placeholder(source.device(), source.dtype(), source.shape())?,
+        placeholder(Device::Cpu, dtype, shape)?,
+        placeholder(Device::Cpu, dtype, shape)?,
     ];
     Ok(TapeNode::new(cached!(define("ResizeLike", 2)), vec![Some(edge), None], saved.into()).output(0))
 }
@@ -54,8 +53,8 @@ fn record_gather(edge: Edge, source: &Tensor, positions: Tensor) -> Result<Outpu
     let dtype = source.dtype();
     let flat = [source.len()];
     let flattened = Edge::Computed(record_resize(edge, source, dtype, &flat)?);
-    let output = placeholder(None, dtype, positions.shape())?;
-    let saved = [placeholder(source.place(), dtype, &flat)?, Saved::private(positions), output];
+    let output = placeholder(Device::Cpu, dtype, positions.shape())?;
+    let saved = [placeholder(source.device(), dtype, &flat)?, Saved::private(positions), output];
     Ok(TapeNode::new(cached!(define("Gather", 2)), vec![Some(flattened), None], saved.into()).output(0))
 }
 
@@ -126,7 +125,7 @@ fn restride(values: &Tensor, shape: &[usize]) -> Option<Strides> {
         }
         *slot = stride;
         stride = stride.wrapping_mul(size as isize);
-        left = left / size;
+        left /= size;
     }
     Some(new)
 }
@@ -163,8 +162,8 @@ impl Variable {
         let record = |edge| {
             let function = crate::function::Function::new(define("Transpose", 1).with("axes", axes.to_vec()))?;
             let saved = [
-                placeholder(values.place(), values.dtype(), values.shape())?,
-                placeholder(None, view.dtype(), view.shape())?,
+                placeholder(values.device(), values.dtype(), values.shape())?,
+                placeholder(Device::Cpu, view.dtype(), view.shape())?,
             ];
             Ok::<_, Error>(TapeNode::new(&function, vec![Some(edge)], saved.into()).output(0))
         };
@@ -230,8 +229,8 @@ impl Variable {
     }
 
     /// This variable if it is on that device, or else a copy, through which gradients flow.
-    pub fn to(&self, place: Place) -> Result<Self> {
-        if self.place() == place { Ok(self.clone()) } else { self.converted(self.values().to(place)?) }
+    pub fn to(&self, device: Device) -> Result<Self> {
+        if self.device() == device { Ok(self.clone()) } else { self.converted(self.values().to(device)?) }
     }
 
     /// A copy of the elements at these row-major positions, in their shape.

@@ -4,7 +4,7 @@
 //! their history along with them.
 
 use demitasse_runtime::{Error, Result, ensure};
-use demitasse_tensor::{DType, Tensor, by_size, sharing};
+use demitasse_tensor::{DType, Device, Tensor, by_size, sharing};
 
 use crate::promotion::kind;
 use crate::tape::is_recording;
@@ -84,9 +84,9 @@ impl Variable {
         let positions = positions.to_vec::<i64>()?;
         let is_inside = positions.iter().all(|position| (0..values.len() as i64).contains(position));
         ensure!(is_inside, "a position is outside {values}");
-        if records || values.place().is_some() {
+        if records || values.device().is_gpu() {
             // As a gather from the old values followed by the new ones, the write has a gradient and runs on a GPU.
-            let source = source.to(values.place())?;
+            let source = source.to(values.device())?;
             let mut origins = Tensor::zeros(DType::I64, values.shape())?;
             let slots = origins.as_mut_slice::<i64>()?;
             for (slot, own) in slots.iter_mut().zip(0..) {
@@ -99,7 +99,7 @@ impl Variable {
             return self.overwrite(&Self::concatenate(&[old, source.copy()?], 0)?.take(&origins)?);
         }
         let mut target = values.contiguous()?;
-        let source = sharing::snapshot(&source.values().to(None)?)?;
+        let source = sharing::snapshot(&source.values().to(Device::Cpu)?)?;
         by_size!(values.dtype(), T => {
             let slots = target.bits_mut::<T>()?;
             for (&position, new) in positions.iter().zip(source.bits::<T>()?) {

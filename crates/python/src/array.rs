@@ -8,7 +8,7 @@ use std::ptr;
 use demitasse_proto::{Message, TensorProto};
 use demitasse_runtime::saved;
 use demitasse_tensor::sharing::{self, Foreign};
-use demitasse_tensor::{ByteString, DType, Strides, Tensor};
+use demitasse_tensor::{ByteString, DType, Device, Strides, Tensor};
 use numpy::npyffi::{self, NPY_ARRAY_WRITEABLE, NPY_TYPES, NpyTypes, PY_ARRAY_API, npy_intp};
 use numpy::{PyArray1, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::exceptions::PyRuntimeError;
@@ -128,7 +128,7 @@ fn strings_from_array(array: &Bound<'_, PyUntypedArray>) -> PyResult<Tensor> {
 /// A new array with the tensor's values. Strings become `bytes` objects, and bfloat16, which NumPy lacks, float32.
 pub fn array_from_tensor<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Bound<'py, PyUntypedArray>> {
     match tensor.dtype() {
-        _ if tensor.place().is_some() => return array_from_tensor(py, &tensor.to(None).or_raise()?),
+        _ if tensor.device().is_gpu() => return array_from_tensor(py, &tensor.to(Device::Cpu).or_raise()?),
         DType::BF16 => return array_from_tensor(py, &tensor.cast(DType::F32).or_raise()?),
         _ if !tensor.is_contiguous() => return array_from_tensor(py, &tensor.contiguous().or_raise()?),
         DType::String => {
@@ -161,7 +161,7 @@ pub fn array_on_tensor(py: Python<'_>, tensor: Tensor) -> PyResult<Bound<'_, PyU
 
 /// A read-only array on the tensor's memory, or a copy of strings and bfloat16.
 pub fn array_for_reading(py: Python<'_>, tensor: Tensor) -> PyResult<Bound<'_, PyUntypedArray>> {
-    if has_numpy_type(tensor.dtype()) && tensor.place().is_none() {
+    if has_numpy_type(tensor.dtype()) && tensor.device().is_cpu() {
         view(py, tensor, false)
     } else {
         array_from_tensor(py, &tensor)

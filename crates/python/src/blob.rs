@@ -123,11 +123,12 @@ pub fn feed(
 ) -> PyResult<()> {
     let py = value.py();
     let option = device_option.map(decode::<DeviceOption>).transpose()?;
-    let place = device::place_of(option.as_ref()).map_err(|error| error.within(format_args!("{name:?}"))).or_raise()?;
-    if place.is_some() && !torch::is_tensor(value)? {
+    let device =
+        device::device_of(option.as_ref()).map_err(|error| error.within(format_args!("{name:?}"))).or_raise()?;
+    if device.is_gpu() && !torch::is_tensor(value)? {
         let value = convert(name, value)?;
         let blob = blob();
-        return released(py, || blob.feed_value(device::moved(&value, place)?)).or_raise();
+        return released(py, || blob.feed_value(device::moved(&value, device)?)).or_raise();
     }
     let Some(numbers) = value.cast::<PyUntypedArray>().ok().map(Numbers::of).transpose()?.flatten() else {
         if torch::is_tensor(value)? {

@@ -6,7 +6,7 @@ use demitasse_runtime::device::{Engine, Function, Outcome};
 use demitasse_runtime::onnx::{Graph, WireId};
 use demitasse_runtime::{Fact, Registry, Result};
 use demitasse_tensor::device::{self, Accelerator, Block};
-use demitasse_tensor::{DType, Tensor as Values, TensorError, sharing};
+use demitasse_tensor::{DType, Device, Tensor as Values, TensorError, sharing};
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
@@ -103,10 +103,10 @@ impl Accelerator for Torch {
             return Ok(());
         }
         // PyTorch has no negative strides.
-        let source = if source.place().is_none() { source.contiguous()? } else { source.clone() };
-        if target.place().is_none() && !target.is_contiguous() {
+        let source = if source.device().is_cpu() { source.contiguous()? } else { source.clone() };
+        if target.device().is_cpu() && !target.is_contiguous() {
             // SAFETY: whoever asks for a copy into `target` has it to itself, and holds no slice of it.
-            return unsafe { sharing::assign(target, &source.to(None)?.cast(target.dtype())?) };
+            return unsafe { sharing::assign(target, &source.to(Device::Cpu)?.cast(target.dtype())?) };
         }
         on_device(|adapter| {
             adapter.call_method1("copy", (describe(adapter.py(), target)?, describe(adapter.py(), &source)?)).map(drop)
@@ -115,9 +115,9 @@ impl Accelerator for Torch {
 }
 
 fn call(py: Python<'_>, function: &Py<PyAny>, inputs: &[Values]) -> PyResult<Vec<Outcome>> {
-    let inputs = inputs.iter().map(|input| match input.place() {
-        Some(_) => describe(py, input),
-        None => describe(py, &input.deep_copy().or_raise()?),
+    let inputs = inputs.iter().map(|input| match input.device() {
+        Device::Cuda(_) => describe(py, input),
+        Device::Cpu => describe(py, &input.deep_copy().or_raise()?),
     });
     let outcome = |result: Bound<'_, PyAny>| match result.extract() {
         Ok(input) => Ok(Outcome::Input(input)),

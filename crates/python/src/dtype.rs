@@ -1,7 +1,6 @@
 //! `demitasse.dtype` and `demitasse.device`.
 
-use demitasse_tensor::DType;
-use demitasse_tensor::device::Place;
+use demitasse_tensor::{DType, Device};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -52,35 +51,37 @@ impl ElementType {
 /// Where a tensor lies: `"cpu"`, `"cuda"` or `"cuda:1"`.
 #[pyclass(frozen, eq, hash, name = "device", module = "demitasse")]
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Device {
+pub struct PyDevice {
     #[pyo3(get, name = "type")]
     kind: &'static str,
     #[pyo3(get)]
     index: Option<u32>,
 }
 
-impl From<Place> for Device {
-    fn from(place: Place) -> Self {
-        Self { kind: if place.is_some() { "cuda" } else { "cpu" }, index: place.map(u32::from) }
+impl From<Device> for PyDevice {
+    fn from(device: Device) -> Self {
+        Self { kind: if device.is_gpu() { "cuda" } else { "cpu" }, index: device.gpu().map(u32::from) }
     }
 }
 
-impl Device {
+impl PyDevice {
     const CPU: Self = Self { kind: "cpu", index: None };
 
-    /// The place of a device or of its name, which must exist.
-    pub fn place(device: &Bound<'_, PyAny>) -> PyResult<Place> {
+    /// The device that such an object, or its name, stands for. It must exist.
+    pub fn resolve(device: &Bound<'_, PyAny>) -> PyResult<Device> {
         let gpu = match Self::new(device, None)? {
-            Self::CPU => return Ok(None),
+            Self::CPU => return Ok(Device::Cpu),
             Self { index: Some(index), .. } => u16::try_from(index).unwrap_or(u16::MAX),
             _ => device.py().import("demitasse._gpus")?.call_method0("current")?.extract()?,
         };
-        demitasse_runtime::device::require(Some(gpu)).map(|()| Some(gpu)).or_raise()
+        let device = Device::Cuda(gpu);
+        demitasse_runtime::device::require(device).or_raise()?;
+        Ok(device)
     }
 }
 
 #[pymethods]
-impl Device {
+impl PyDevice {
     #[new]
     #[pyo3(signature = (r#type, index = None))]
     fn new(r#type: &Bound<'_, PyAny>, index: Option<u32>) -> PyResult<Self> {

@@ -11,7 +11,7 @@ use pyo3::exceptions::PyUserWarning;
 use pyo3::prelude::*;
 
 use crate::blob::{Blob, current_value};
-use crate::dtype::{Device, ElementType};
+use crate::dtype::{ElementType, PyDevice};
 use crate::error::OrRaise;
 use crate::gil::released;
 use crate::operands::compute;
@@ -19,9 +19,9 @@ use crate::tensor::Tensor;
 
 #[pyfunction]
 pub fn zeros(shape: Vec<usize>, dtype: &ElementType, device: Option<&Bound<'_, PyAny>>) -> PyResult<Tensor> {
-    let place = device.map(Device::place).transpose()?.flatten();
-    let zeros = Variable::new(Values::empty(place, dtype.0, &shape).or_raise()?).or_raise()?;
-    if place.is_some() {
+    let device = device.map(PyDevice::resolve).transpose()?.unwrap_or_default();
+    let zeros = Variable::new(Values::empty(device, dtype.0, &shape).or_raise()?).or_raise()?;
+    if device.is_gpu() {
         zeros.assign(&[], &eager::Operand::Scalar(eager::Scalar::Bool(false))).or_raise()?;
     }
     Ok(zeros.into())

@@ -51,7 +51,7 @@ mod _native {
         cuda::{fallback_count, has_lowering, on_gpu_storage, torch_view},
         database::{DatabaseCursor, DatabaseWriter},
         dlpack::from_capsule,
-        dtype::{Device, ElementType},
+        dtype::{ElementType, PyDevice},
         error::set_operator_error_hook,
         examples::{call_on_smallest_tasks, enlarged_examples, operator_examples, operator_traits, operators_left_out},
         exchange::{from_numpy, inspect_memory, open_shared, peek, shared_location, strings},

@@ -10,7 +10,7 @@ use demitasse_runtime::Error;
 use demitasse_tensor::Tensor as Values;
 use pyo3::prelude::*;
 
-use crate::dtype::Device;
+use crate::dtype::PyDevice;
 use crate::error::OrRaise;
 use crate::exchange::values_of;
 use crate::gil::released;
@@ -61,8 +61,8 @@ impl Model {
         trusted: bool,
         device: &Bound<'_, PyAny>,
     ) -> PyResult<Self> {
-        let place = Device::place(device)?;
-        released(py, || loader(outputs, threads).place(place).trusted(trusted).load(paths)).map(Self).or_raise()
+        let device = PyDevice::resolve(device)?;
+        released(py, || loader(outputs, threads).device(device).trusted(trusted).load(paths)).map(Self).or_raise()
     }
 
     #[staticmethod]
@@ -72,10 +72,10 @@ impl Model {
 
     #[staticmethod]
     fn from_onnx(py: Python<'_>, model: &[u8], device: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let place = Device::place(device)?;
+        let device = PyDevice::resolve(device)?;
         let external =
             |location: &str, _, _, _: &[usize]| Err(Error::new(format!("its data in {location:?} is not loaded")));
-        let open = || Loader::new().place(place).open_imported(import_onnx(ModelProto::decode(model)?, &external)?);
+        let open = || Loader::new().device(device).open_imported(import_onnx(ModelProto::decode(model)?, &external)?);
         released(py, open).map(Self).or_raise()
     }
 

@@ -41,7 +41,7 @@ impl TensorView {
     #[getter]
     fn data<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyUntypedArray>> {
         let export = |tensor: &mut Tensor| {
-            if !has_numpy_type(tensor.dtype()) || tensor.place().is_some() {
+            if !has_numpy_type(tensor.dtype()) || tensor.device().is_gpu() {
                 return Ok(None);
             }
             // SAFETY: the alias goes to a NumPy array, and Rust takes no slice of it.

@@ -3,7 +3,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use demitasse_proto::BlobProto;
-use demitasse_tensor::{Bool, Tensor, sharing};
+use demitasse_tensor::{Bool, Device, Tensor, sharing};
 use parking_lot::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use crate::guest::Lodging;
@@ -96,7 +96,7 @@ impl Value {
 
 /// The value of a condition, which must be a single bool. `name` is for the error.
 pub fn truth(condition: &Tensor, name: &str) -> Result<bool> {
-    match condition.to(None)?.as_slice::<Bool>() {
+    match condition.to(Device::Cpu)?.as_slice::<Bool>() {
         Ok([value]) => Ok(value.get()),
         _ => Err(Error::new(format!("the condition {name:?} is {condition}, but one bool is wanted"))),
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use demitasse_tensor::Tensor;
+use demitasse_tensor::{Device, Tensor};
 
 use crate::{Blob, Error, Net, Result, Step};
 
@@ -95,6 +95,6 @@ fn is_finite(blob: &Blob) -> bool {
         .read()
         .as_tensor()
         .filter(|tensor| tensor.dtype().is_float())
-        .map(|tensor: &Tensor| tensor.to(None)?.to_f64s());
+        .map(|tensor: &Tensor| tensor.to(Device::Cpu)?.to_f64s());
     values.and_then(Result::ok).is_none_or(|values| values.iter().all(|value| value.is_finite()))
 }

@@ -6,7 +6,7 @@ use std::thread::{self, Scope};
 use std::time::Duration;
 
 use demitasse_proto::{ExecutionStep, NetDef, PlanDef};
-use demitasse_tensor::Bool;
+use demitasse_tensor::{Bool, Device};
 use parking_lot::{Condvar, Mutex};
 
 use crate::interrupt::{self, Interrupt};
@@ -197,7 +197,7 @@ impl Loop<'_> {
     }
 
     fn read_stop(&self, value: &Value) -> Result<bool> {
-        let value = &crate::device::moved(value, None)?;
+        let value = &crate::device::moved(value, Device::Cpu)?;
         match (value, value.as_tensor().map(|tensor| tensor.as_slice::<Bool>())) {
             (Value::Empty, _) => Ok(false),
             (_, Some(Ok([stop]))) => Ok(stop.get()),

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use demitasse_proto::{BlobProto, QTensorProto, Segment, TensorProto, serialization_format, storage_type};
-use demitasse_tensor::{ByteString, DType, Element, Shape, Tensor, by_size, element_count};
+use demitasse_tensor::{ByteString, DType, Device, Element, Shape, Tensor, by_size, element_count};
 
 use crate::{Error, Object, Quantization, Quantized, Registry, Result, Value, data_type, ensure};
 
@@ -39,7 +39,7 @@ fn shape_of(proto: &TensorProto) -> Result<Shape> {
 
 /// A tensor as a message.
 pub fn tensor_to_proto(tensor: &Tensor) -> Result<TensorProto> {
-    let tensor = &tensor.to(None)?;
+    let tensor = &tensor.to(Device::Cpu)?;
     let code = data_type::to_caffe2(tensor.dtype());
     let code = code.ok_or_else(|| Error::unsupported(format!("Caffe2's files cannot hold {}", tensor.dtype())))?;
     let mut proto = TensorProto { dims: signed(tensor.shape()), data_type: Some(code), ..TensorProto::default() };
@@ -102,7 +102,7 @@ pub fn blob_proto(kind: &str) -> BlobProto {
 
 /// Some of a tensor's elements, with the shape of the whole. With `as_bfloat16`, float32 is rounded to that.
 pub fn chunk_to_proto(name: &str, tensor: &Tensor, elements: Range<usize>, as_bfloat16: bool) -> Result<BlobProto> {
-    let values = tensor.reshaped(&[tensor.len()])?.narrow(0, elements.start, elements.len())?.to(None)?;
+    let values = tensor.reshaped(&[tensor.len()])?.narrow(0, elements.start, elements.len())?.to(Device::Cpu)?;
     let data = match as_bfloat16 && tensor.dtype() == DType::F32 {
         true => TensorProto {
             data_type: data_type::to_caffe2(DType::F32),

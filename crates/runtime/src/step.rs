@@ -2,7 +2,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use demitasse_proto::OperatorDef;
-use demitasse_tensor::device::{Place, is_used};
+use demitasse_tensor::Device;
+use demitasse_tensor::device::is_used;
 use rand_xoshiro::Xoshiro256PlusPlus;
 use smallvec::SmallVec;
 
@@ -44,7 +45,7 @@ enum Access {
 /// An operator bound to the blobs of a workspace.
 pub struct Step {
     operator: Operator,
-    place: Place,
+    device: Device,
     workspace: WeakWorkspace,
     inputs: SmallVec<[Blob; 4]>,
     outputs: SmallVec<[Blob; 2]>,
@@ -57,7 +58,7 @@ impl Step {
     /// Finds the operator's inputs, which must exist, and creates its outputs.
     pub fn new(workspace: &Workspace, operator: Operator) -> Result<Self> {
         let definition = operator.definition();
-        let place = device::place_of(definition.device_option.as_ref()).map_err(|error| operator.blame(error))?;
+        let device = device::device_of(definition.device_option.as_ref()).map_err(|error| operator.blame(error))?;
         let inputs: SmallVec<[Blob; 4]> = definition
             .input
             .iter()
@@ -90,7 +91,7 @@ impl Step {
             outputs[output] = blob.clone();
             locks.push((blob, Access::Write(output)));
         }
-        Ok(Self { operator, place, workspace: workspace.downgrade(), inputs, outputs, locks, sources })
+        Ok(Self { operator, device, workspace: workspace.downgrade(), inputs, outputs, locks, sources })
     }
 
     /// The operator.
@@ -160,8 +161,8 @@ impl Step {
         }
         let mut outputs = SmallVec::<[&mut Value; 6]>::new();
         writes.iter_mut().flatten().for_each(|guard| outputs.push(guard));
-        match self.place.is_some() || is_used() {
-            true => self.operator.run_placed(self.place, &sources, &mut outputs).map(|()| true),
+        match self.device.is_gpu() || is_used() {
+            true => self.operator.run_placed(self.device, &sources, &mut outputs).map(|()| true),
             false => self.operator.run_here(&sources, &mut outputs).map(|()| true),
         }
     }
@@ -170,13 +171,13 @@ impl Step {
     fn upload_outputs(&self) -> Result<()> {
         let declaration = self.operator.declaration();
         for (position, blob) in
-            self.outputs.iter().enumerate().filter(|_| self.place.is_some() && !declaration.has_inline_nets)
+            self.outputs.iter().enumerate().filter(|_| self.device.is_gpu() && !declaration.has_inline_nets)
         {
             let value = blob.read().clone();
-            if value.as_tensor().is_some_and(|tensor| tensor.place().is_none())
+            if value.as_tensor().is_some_and(|tensor| tensor.device().is_cpu())
                 && !declaration.host_outputs.contains(&position)
             {
-                blob.set(device::moved(&value, self.place)?);
+                blob.set(device::moved(&value, self.device)?);
             }
         }
         Ok(())

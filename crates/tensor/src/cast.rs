@@ -1,6 +1,6 @@
 //! Converting elements to another type.
 
-use crate::{DType, Number, Result, Tensor, TensorError, by_number};
+use crate::{DType, Device, Number, Result, Tensor, TensorError, by_number};
 
 /// Values pass through `f64` or `i64` a block at a time, so the code grows with the number of types, not its square.
 const BLOCK: usize = 256;
@@ -11,10 +11,10 @@ impl Tensor {
         if dtype == self.dtype {
             return Ok(self.clone());
         }
-        let mut target = Self::empty(self.place(), dtype, &self.shape)?;
-        match self.place() {
-            Some(_) => crate::device::accelerator()?.copy(&target, self)?,
-            None => target.convert_from(&self.contiguous()?)?,
+        let mut target = Self::empty(self.device(), dtype, &self.shape)?;
+        match self.device() {
+            Device::Cuda(_) => crate::device::accelerator()?.copy(&target, self)?,
+            Device::Cpu => target.convert_from(&self.contiguous()?)?,
         }
         Ok(target)
     }

@@ -4,6 +4,7 @@
 //! reading it is an error, and an [`Accelerator`] allocates and copies it.
 
 use std::any::Any;
+use std::fmt;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
@@ -12,8 +13,48 @@ use crate::sharing::{Version, version};
 use crate::storage::Storage;
 use crate::{DType, Result, Shape, Tensor, TensorError, element_count};
 
-/// The index of a GPU, or `None` for the host.
-pub type Place = Option<u16>;
+/// Where a tensor's memory lies.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Device {
+    /// The host.
+    #[default]
+    Cpu,
+    /// The GPU with this index.
+    Cuda(u16),
+}
+
+impl Device {
+    /// Whether this is the host.
+    #[inline]
+    pub fn is_cpu(self) -> bool {
+        self == Self::Cpu
+    }
+
+    /// Whether this is a GPU.
+    #[inline]
+    pub fn is_gpu(self) -> bool {
+        !self.is_cpu()
+    }
+
+    /// The GPU's index, or `None` for the host.
+    #[inline]
+    pub fn gpu(self) -> Option<u16> {
+        match self {
+            Self::Cpu => None,
+            Self::Cuda(gpu) => Some(gpu),
+        }
+    }
+}
+
+impl fmt::Display for Device {
+    /// The name that PyTorch uses, such as `cuda:1`.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Cpu => f.write_str("cpu"),
+            Self::Cuda(gpu) => write!(f, "cuda:{gpu}"),
+        }
+    }
+}
 
 /// A tensor of at most this many integers probably lists sizes or axes, which the host will want to read.
 pub const MAX_SHORT_LIST: usize = 64;
@@ -55,11 +96,6 @@ pub fn is_used() -> bool {
     IS_USED.load(Relaxed)
 }
 
-/// As PyTorch names it.
-pub fn name(place: Place) -> String {
-    place.map_or_else(|| "cpu".into(), |gpu| format!("cuda:{gpu}"))
-}
-
 /// A contiguous tensor at the start of a block. If it `is_shared`, another framework can write the block too.
 pub fn on_block(block: Block, dtype: DType, shape: &[usize], is_shared: bool) -> Result<Tensor> {
     let len = element_count(dtype, shape)?;
@@ -69,7 +105,7 @@ pub fn on_block(block: Block, dtype: DType, shape: &[usize], is_shared: bool) ->
     IS_USED.store(true, Relaxed);
     let data = NonNull::new(std::ptr::without_provenance_mut(block.address)).unwrap_or(NonNull::dangling());
     let mut storage = Storage::foreign(data, block.bytes, true, block.owner);
-    storage.gpu = Some(block.gpu);
+    storage.device = Device::Cuda(block.gpu);
     storage.aliased = is_shared.into();
     storage.exposed = is_shared.into();
     Ok(Tensor { storage: Arc::new(storage), offset: 0, dtype, shape: Shape::from_slice(shape), len, strides: None })
@@ -86,21 +122,21 @@ pub(crate) struct HostCopy {
 impl Tensor {
     /// The device that holds the tensor's memory.
     #[inline]
-    pub fn place(&self) -> Place {
-        self.storage.gpu
+    pub fn device(&self) -> Device {
+        self.storage.device
     }
 
     /// A tensor with arbitrary values.
     #[inline]
-    pub fn empty(place: Place, dtype: DType, shape: &[usize]) -> Result<Self> {
-        let Some(gpu) = place else { return Self::zeros(dtype, shape) };
+    pub fn empty(device: Device, dtype: DType, shape: &[usize]) -> Result<Self> {
+        let Device::Cuda(gpu) = device else { return Self::zeros(dtype, shape) };
         on_block(accelerator()?.allocate(gpu, element_count(dtype, shape)? * dtype.size())?, dtype, shape, false)
     }
 
     /// This tensor if it is on that device already, or else a contiguous copy there.
     #[inline]
-    pub fn to(&self, place: Place) -> Result<Self> {
-        if self.place() == place { Ok(self.clone()) } else { self.transfer(place) }
+    pub fn to(&self, device: Device) -> Result<Self> {
+        if self.device() == device { Ok(self.clone()) } else { self.transfer(device) }
     }
 
     /// Whether the tensor probably lists sizes or axes.
@@ -108,18 +144,18 @@ impl Tensor {
         self.dtype.is_integer() && self.len <= MAX_SHORT_LIST
     }
 
-    fn transfer(&self, place: Place) -> Result<Self> {
+    fn transfer(&self, device: Device) -> Result<Self> {
         if let Some(HostCopy { uploaded, values }) = self.storage.extras.get().and_then(|extras| extras.host_copy.get())
-            && place.is_none()
+            && device.is_cpu()
             && uploaded.is_some()
             && *uploaded == version(self)
             && (values.dtype, values.len) == (self.dtype, self.len)
         {
             return values.reshaped(&self.shape);
         }
-        let copy = Self::empty(place, self.dtype, &self.shape)?;
+        let copy = Self::empty(device, self.dtype, &self.shape)?;
         accelerator()?.copy(&copy, self)?;
-        if self.place().is_none() && self.is_short_list() {
+        if self.device().is_cpu() && self.is_short_list() {
             let host_copy = HostCopy { uploaded: version(&copy), values: self.deep_copy()? };
             copy.storage.extras.get_or_init(Box::default).host_copy.get_or_init(|| host_copy);
         }
@@ -129,6 +165,9 @@ impl Tensor {
     /// Fails unless the host can read the memory.
     #[inline]
     pub fn require_host(&self) -> Result<()> {
-        self.place().map_or(Ok(()), |gpu| Err(TensorError::OnGpu(gpu)))
+        match self.device() {
+            Device::Cpu => Ok(()),
+            Device::Cuda(gpu) => Err(TensorError::OnGpu(gpu)),
+        }
     }
 }

@@ -14,6 +14,7 @@ mod storage;
 mod strided;
 mod tensor;
 
+pub use device::Device;
 pub use dim::{Dim, Dims, Extents};
 pub use dtype::DType;
 pub use element::{Bool, ByteString, Element, Number};

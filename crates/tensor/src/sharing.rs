@@ -75,7 +75,7 @@ pub fn for_writing(tensor: &mut Tensor) -> Result<Tensor> {
 /// The caller keeps [the aliasing rule](self#the-aliasing-rule) for this memory.
 pub unsafe fn lend(tensor: &Tensor) -> Tensor {
     let mut storage = Storage::foreign(tensor.storage.data, tensor.storage.bytes, true, Box::new(tensor.clone()));
-    storage.gpu = tensor.place();
+    storage.device = tensor.device();
     Tensor { storage: Arc::new(storage), ..tensor.clone() }
 }
 
@@ -210,7 +210,7 @@ pub unsafe fn assign(target: &Tensor, source: &Tensor) -> Result<()> {
         return unsafe { assign(target, &source.deep_copy()?) };
     }
     target.storage.writes.fetch_add(1, Relaxed);
-    if target.place().or(source.place()).is_some() {
+    if target.device().is_gpu() || source.device().is_gpu() {
         return crate::device::accelerator()?.copy(target, source);
     }
     let (from_strides, to_strides): (Strides, Strides) = (source.strides(), target.strides());
@@ -307,7 +307,7 @@ pub unsafe fn import(memory: Foreign<'_>) -> Result<Tensor> {
 
 /// A read-only view of the memory: writing to it, or to a clone of it, makes a private copy.
 pub fn protect(tensor: Tensor) -> Tensor {
-    if tensor.place().is_some() {
+    if tensor.device().is_gpu() {
         return tensor;
     }
     let data = tensor.storage.data;

@@ -8,7 +8,7 @@ use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use crate::{ByteString, DType};
+use crate::{ByteString, DType, Device};
 
 /// The alignment of our own memory. It is a cache line, and JAX copies any buffer that has less.
 const ALIGNMENT: usize = 64;
@@ -27,7 +27,7 @@ pub(crate) struct Storage {
     pub(crate) exposed: AtomicBool,
     pub(crate) read_only: bool,
     /// On a GPU, `data` is an address of the GPU's, and must never be read.
-    pub(crate) gpu: Option<u16>,
+    pub(crate) device: Device,
     /// This field comes after `owner`, so that the drop guards go only once the memory has been given back.
     pub(crate) extras: OnceLock<Box<Extras>>,
 }
@@ -66,7 +66,7 @@ impl Storage {
             aliased: false.into(),
             exposed: false.into(),
             read_only: false,
-            gpu: None,
+            device: Device::Cpu,
             extras: OnceLock::new(),
         }
     }

@@ -8,9 +8,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use smallvec::SmallVec;
 
-use crate::device::{Place, accelerator};
+use crate::device::accelerator;
 use crate::storage::Storage;
-use crate::{DType, Element, Result, TensorError, by_size};
+use crate::{DType, Device, Element, Result, TensorError, by_size};
 
 /// The sizes of a tensor's dimensions.
 pub type Shape = SmallVec<[usize; 6]>;
@@ -184,11 +184,11 @@ impl Tensor {
     #[doc(hidden)]
     #[inline]
     pub fn reset(&mut self, dtype: DType, shape: &[usize]) -> Result<()> {
-        self.reset_in(None, dtype, shape)
+        self.reset_in(Device::Cpu, dtype, shape)
     }
 
     #[inline]
-    fn reset_in(&mut self, place: Place, dtype: DType, shape: &[usize]) -> Result<()> {
+    fn reset_in(&mut self, device: Device, dtype: DType, shape: &[usize]) -> Result<()> {
         let len = element_count(dtype, shape)?;
         let same_kind = dtype == self.dtype || (dtype != DType::String && self.dtype != DType::String);
         let keeps_memory = if self.is_alias() {
@@ -196,8 +196,8 @@ impl Tensor {
         } else {
             same_kind && self.offset == 0 && len * dtype.size() <= self.storage.bytes && self.is_sole_owner()
         };
-        if !keeps_memory || self.place() != place {
-            *self = Self::empty(place, dtype, shape)?;
+        if !keeps_memory || self.device() != device {
+            *self = Self::empty(device, dtype, shape)?;
             return Ok(());
         }
         self.storage.writes.fetch_add(1, Relaxed);
@@ -215,16 +215,16 @@ impl Tensor {
         if crate::sharing::overlap(self, source) && self.is_alias() {
             return self.copy_from(&source.deep_copy()?);
         }
-        self.reset_in(source.place(), source.dtype, &source.shape)?;
+        self.reset_in(source.device(), source.dtype, &source.shape)?;
         self.fill_from(source)
     }
 
     /// Copies `source` into this tensor, which must be contiguous, writable, and alike in device, type and shape.
     #[inline]
     fn fill_from(&mut self, source: &Self) -> Result<()> {
-        match self.place() {
-            Some(_) => accelerator()?.copy(self, source),
-            None => by_size!(source.dtype, T => source.gather_into(self.bits_mut::<T>()?)),
+        match self.device() {
+            Device::Cuda(_) => accelerator()?.copy(self, source),
+            Device::Cpu => by_size!(source.dtype, T => source.gather_into(self.bits_mut::<T>()?)),
         }
     }
 
@@ -253,7 +253,7 @@ impl Tensor {
 
     /// A contiguous copy that shares nothing.
     pub fn deep_copy(&self) -> Result<Self> {
-        let mut copy = Self::empty(self.place(), self.dtype, &self.shape)?;
+        let mut copy = Self::empty(self.device(), self.dtype, &self.shape)?;
         copy.fill_from(self)?;
         Ok(copy)
     }

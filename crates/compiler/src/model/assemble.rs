@@ -6,6 +6,7 @@ use std::sync::Arc;
 use demitasse_ir::{Graph, Pinned, ValueId};
 use demitasse_kernels::with_threads;
 use demitasse_runtime::{Fact, Result, Value, Workspace};
+use demitasse_tensor::Device;
 use parking_lot::Mutex;
 
 use super::signature::Uses;
@@ -98,12 +99,13 @@ impl Parts {
             }
         }
 
-        let backend: Box<dyn Backend> = match options.place {
-            Some(gpu) => Box::new(Torch::new(gpu)),
-            None => Box::new(Cpu::default()),
+        let backend: Box<dyn Backend> = match options.device {
+            Device::Cuda(gpu) => Box::new(Torch::new(gpu)),
+            Device::Cpu => Box::new(Cpu::default()),
         };
         let shared_workspace = if self.pinned.is_empty() { None } else { Some(self.workspace.clone()) };
-        let target = Arc::new(Target { backend, device: options.place, pinned: self.pinned.clone(), shared_workspace });
+        let target =
+            Arc::new(Target { backend, device: options.device, pinned: self.pinned.clone(), shared_workspace });
         let compiled = with_threads(options.threads, || Compiled::new(&self.graph, weights, &target))?;
         let (inputs, outputs) = self.ports(&compiled, &variables);
         self.initial.retain(|source, _| variables.binary_search(source).is_ok());

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use demitasse_ir::{Graph, ValueId};
 use demitasse_runtime::{Error, Fact, Result, Value, ensure};
-use demitasse_tensor::{Tensor, sharing};
+use demitasse_tensor::{Device, Tensor, sharing};
 
 use super::{Compiled, Format, Model, Role};
 use crate::program::{Program, Target};
@@ -59,9 +59,9 @@ impl Model {
             }
             match self.role(name)? {
                 Role::Variable(source) => _ = sorted.variables.insert(source, tensor.contiguous()?.into()),
-                Role::Weight(source) => _ = sorted.weights.insert(source, tensor.to(None)?),
+                Role::Weight(source) => _ = sorted.weights.insert(source, tensor.to(Device::Cpu)?),
                 Role::Inlined(source) => {
-                    let tensor = tensor.to(None)?;
+                    let tensor = tensor.to(Device::Cpu)?;
                     if !self.compiled.lock().holds(source, &tensor) {
                         return Err(inlined_error(name));
                     }

@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use demitasse_ir::{Graph, ValueId};
 use demitasse_runtime::Value;
-use demitasse_tensor::device::Place;
+use demitasse_tensor::Device;
 use parking_lot::Mutex;
 
 pub use self::export::Layer;
@@ -30,7 +30,7 @@ pub struct Options {
     /// Whether the nets may run code and touch files.
     pub trusted: bool,
     /// The GPU to run on, if any.
-    pub place: Place,
+    pub device: Device,
 }
 
 /// The kind of file that a model came from.

@@ -77,7 +77,7 @@ impl Model {
         mut predict: NetDef,
         options: &Options,
     ) -> Result<Self> {
-        device::require(options.place)?;
+        device::require(options.device)?;
         predict.op.iter_mut().try_for_each(|operator| admit(operator, options.trusted))?;
         let (workspace, fills) = run_init_net(init, options.trusted)?;
 
@@ -113,7 +113,7 @@ impl Model {
 
     /// Compiles an ONNX model.
     pub fn from_onnx(imported: Imported, options: &Options) -> Result<Self> {
-        device::require(options.place)?;
+        device::require(options.device)?;
         let Imported { mut graph, inputs, inlined } = imported;
         let workspace = Workspace::new(registry());
         let output_names = options.outputs.clone().unwrap_or_else(|| graph.names_of(&graph.body.outputs));

@@ -6,7 +6,7 @@ use demitasse_ir::ValueId;
 use demitasse_kernels::with_threads;
 use demitasse_runtime::device::moved;
 use demitasse_runtime::{Error, Fact, Result, Value, guarded};
-use demitasse_tensor::{Tensor, device};
+use demitasse_tensor::{Device, Tensor};
 
 use super::{Compiled, Model, Port};
 use crate::backend::Timing;
@@ -19,9 +19,9 @@ impl Model {
     /// A weight that is fed keeps that value. So does a blob that the net reads and then overwrites, and runs that
     /// read such state take turns.
     pub fn run(&self, feeds: &[(&str, Tensor)], timings: Option<&mut Vec<Timing>>) -> Result<Vec<Tensor>> {
-        let on_gpu = feeds.iter().find(|(_, tensor)| tensor.place().is_some());
-        if let (Some((name, tensor)), None) = (on_gpu, self.target.device) {
-            let found = device::name(tensor.place());
+        let on_gpu = feeds.iter().find(|(_, tensor)| tensor.device().is_gpu());
+        if let (Some((name, tensor)), Device::Cpu) = (on_gpu, self.target.device) {
+            let found = tensor.device().to_string();
             return Err(Error::new(format!("{name:?} lies on {found}, but the model runs on the CPU"))
                 .help(format!("load it with device={found:?}")));
         }
@@ -44,9 +44,12 @@ impl Model {
         let turn = reads_state.then_some(remembered);
 
         if let Some(workspace) = shared_workspace {
-            feeds.pinned.iter().try_for_each(|(name, tensor)| workspace.feed(name, tensor.to(None)?.deep_copy()?))?;
+            feeds
+                .pinned
+                .iter()
+                .try_for_each(|(name, tensor)| workspace.feed(name, tensor.to(Device::Cpu)?.deep_copy()?))?;
         }
-        if self.target.device.is_some() {
+        if self.target.device.is_gpu() {
             for value in values.values_mut() {
                 *value = moved(value, self.target.device)?;
             }

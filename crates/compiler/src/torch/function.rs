@@ -6,7 +6,7 @@ use demitasse_ir::{Node, ValueId};
 use demitasse_runtime::device::{self, Outcome, PUT_ROWS};
 use demitasse_runtime::onnx::{Graph, Origin, WireId};
 use demitasse_runtime::{Fact, Result, Value};
-use demitasse_tensor::{DType, Extents, sharing};
+use demitasse_tensor::{DType, Device, Extents, sharing};
 
 /// A constant with no more elements than this is written into the function. Any other is one of its inputs.
 const MAX_LITERAL: usize = 16;
@@ -94,7 +94,7 @@ impl Function {
     }
 
     pub fn call(&self, inputs: &[Value]) -> Result<Vec<Value>> {
-        let upload = |input: &Value| Ok(input.tensor("an input")?.to(Some(self.gpu))?);
+        let upload = |input: &Value| Ok(input.tensor("an input")?.to(Device::Cuda(self.gpu))?);
         let inputs = inputs.iter().map(upload).collect::<Result<Vec<_>>>()?;
         let mut results = Vec::new();
         for (outcome, fact) in (self.compiled)(&inputs)?.into_iter().zip(&self.results) {

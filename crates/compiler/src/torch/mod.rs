@@ -12,6 +12,7 @@ use std::sync::Arc;
 use demitasse_ir::{Node, ValueId};
 use demitasse_runtime::device::moved;
 use demitasse_runtime::{Error, Operator, Result, Value, interrupt};
+use demitasse_tensor::Device;
 use demitasse_tensor::sharing::{Version, version};
 use parking_lot::Mutex;
 
@@ -55,11 +56,11 @@ impl Torch {
     fn constant(&self, stage: &Stage<'_>, id: ValueId, value: Value) -> Result<Value> {
         let Some(tensor) = value.as_tensor().filter(|tensor| !tensor.is_short_list()) else { return Ok(value) };
         let is_weight = stage.graph.facts[id].value.is_some();
-        let Some(version) = version(tensor).filter(|_| is_weight) else { return moved(&value, Some(self.gpu)) };
+        let Some(version) = version(tensor).filter(|_| is_weight) else { return moved(&value, Device::Cuda(self.gpu)) };
         if let Some((_, uploaded)) = self.uploads.lock().get(&id).filter(|(known, _)| *known == version) {
             return Ok(uploaded.clone());
         }
-        let uploaded = moved(&value, Some(self.gpu))?;
+        let uploaded = moved(&value, Device::Cuda(self.gpu))?;
         self.uploads.lock().insert(id, (version, uploaded.clone()));
         Ok(uploaded)
     }

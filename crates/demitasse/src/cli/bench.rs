@@ -16,7 +16,7 @@ use crate::loader::file_error;
 
 const FEWEST_RUNS: usize = 5;
 /// Steps are timed in runs of their own, so that reading the clock does not count toward the latency.
-const MOST_PROFILED_RUNS: usize = 25;
+const MAX_PROFILED_RUNS: usize = 25;
 
 #[derive(Args)]
 pub(super) struct Bench {
@@ -75,7 +75,7 @@ impl Bench {
             times.push(milliseconds(|| model.0.run(&feeds, None))?.1);
             bar.set_position((100.0 * start.elapsed().as_secs_f64() / self.seconds).min(100.0) as u64);
         }
-        let mut profiles = vec![Vec::new(); (times.len() / 2).min(MOST_PROFILED_RUNS)];
+        let mut profiles = vec![Vec::new(); (times.len() / 2).min(MAX_PROFILED_RUNS)];
         profiles.iter_mut().try_for_each(|timings| model.0.run(&feeds, Some(timings)).map(drop))?;
         drop(bar);
         if let Some(path) = &self.trace {

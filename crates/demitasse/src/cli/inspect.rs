@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use super::report::{Report, metric, port_json, printable, table};
 use super::{Subject, plan};
 use crate::loader::{file_error, read_weights};
-use crate::source::Source;
+use crate::source::ModelSource;
 
 #[derive(Args)]
 pub(super) struct Inspect {
@@ -37,12 +37,12 @@ struct Census {
 }
 
 impl Census {
-    fn of(source: &Source, predict: &NetDef) -> Result<Self> {
+    fn of(source: &ModelSource, predict: &NetDef) -> Result<Self> {
         let mut census = Self::default();
         predict.op.iter().for_each(|operator| census.count(operator, true));
         let files = match source {
-            Source::Nets(files) => files,
-            Source::Onnx(_, imported) => {
+            ModelSource::Nets(files) => files,
+            ModelSource::Onnx(_, imported) => {
                 census.filled.extend(imported.weights().map(|(name, tensor)| (name.into(), tensor.len())));
                 return Ok(census);
             }
@@ -90,10 +90,10 @@ impl Inspect {
     pub fn execute(&self) -> Result<Report> {
         let (files, data) = self.subject.find()?;
         let (predict, paths) = match &files {
-            Source::Nets(NetFiles { init, predict, .. }) => {
+            ModelSource::Nets(NetFiles { init, predict, .. }) => {
                 (predict.decode().map_err(file_error)?, [init.as_ref().map(|init| &init.path), Some(&predict.path)])
             }
-            Source::Onnx(path, imported) => (imported.to_net(), [None, Some(path)]),
+            ModelSource::Onnx(path, imported) => (imported.to_net(), [None, Some(path)]),
         };
         let (census, paths) = (Census::of(&files, &predict)?, paths.map(|path| Some(path?.display().to_string())));
         let signature = if census.unsupported.is_empty() || self.plan {
@@ -153,7 +153,7 @@ impl Inspect {
         Ok(Report { text, json })
     }
 
-    fn loaded(&self, files: Source, data: &[PathBuf]) -> Result<Signature> {
+    fn loaded(&self, files: ModelSource, data: &[PathBuf]) -> Result<Signature> {
         let model = self.subject.load(files)?;
         let mut feeds = self.subject.inputs.feeds(&model, data)?;
         let all_given = feeds.open(&model).is_empty();

@@ -21,7 +21,7 @@ use demitasse_runtime::{Result, guarded};
 use demitasse_tensor::Tensor;
 
 use self::report::{Report, printable, progress_bar};
-use crate::source::Source;
+use crate::source::ModelSource;
 use crate::{Loader, Model};
 
 /// Runs, inspects, times and converts Caffe2 and ONNX models.
@@ -78,7 +78,7 @@ struct Subject {
 
 impl Subject {
     /// The model's nets, and the paths that hold data.
-    fn find(&self) -> Result<(Source, Vec<PathBuf>)> {
+    fn find(&self) -> Result<(ModelSource, Vec<PathBuf>)> {
         let is_data =
             |path: &PathBuf| matches!(Content::of_file(path), Ok(Content::Picture | Content::Npy | Content::Npz));
         let (mut data, mut nets): (Vec<_>, Vec<_>) = self.paths.iter().cloned().partition(is_data);
@@ -86,10 +86,10 @@ impl Subject {
             nets.append(&mut data);
         }
         nets.extend(self.weights.clone());
-        Ok((Source::find(&nets)?, data))
+        Ok((ModelSource::find(&nets)?, data))
     }
 
-    fn load(&self, source: Source) -> Result<Model> {
+    fn load(&self, source: ModelSource) -> Result<Model> {
         let mut loader = Loader::new().threads(self.threads.map_or(0, usize::from));
         if !self.blobs.is_empty() {
             loader = loader.outputs(&self.blobs);

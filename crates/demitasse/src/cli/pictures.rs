@@ -12,7 +12,7 @@ use crate::Model;
 use crate::loader::file_error;
 
 /// Far above any photo, and far below what would exhaust memory.
-const MOST_PIXELS: u64 = 1 << 28;
+const MAX_PIXELS: u64 = 1 << 28;
 
 #[derive(Args)]
 #[command(next_help_heading = "Images, whose values become (pixel * scale - mean) / std")]
@@ -60,14 +60,14 @@ fn parse_fraction(text: &str) -> Result<f32, &'static str> {
 
 /// How an input wants its images.
 #[derive(Clone, Copy)]
-struct Layout {
+struct ImageLayout {
     channels: usize,
     channels_last: bool,
     /// The width and the height, if they are fixed.
     size: Option<[u32; 2]>,
 }
 
-impl Layout {
+impl ImageLayout {
     fn of(shape: Option<&[Option<usize>]>) -> Option<Self> {
         let (channels, channels_last, height, width) = match shape {
             None => (3, false, None, None),
@@ -121,7 +121,7 @@ impl Preprocessing {
     pub fn tensor(&self, path: &Path, model: &Model, feeds: &Feeds, name: &str) -> Result<(Tensor, Picture)> {
         let (port, place) = (port(model, name), path.display());
         let shape = port.and_then(|port| port.shape.as_deref());
-        let layout = Layout::of(shape)
+        let layout = ImageLayout::of(shape)
             .ok_or_else(|| Error::new(format!("{place}: it is an image, but the input {name:?} is none")))?;
         let picture = Picture::read(path).map_err(file_error)?;
         let crop = match (self.crop, self.size) {
@@ -138,7 +138,7 @@ impl Preprocessing {
             Some(Size::Side(side)) => covering(picture.size(), [side; 2]),
             None => crop.map_or(picture.size(), |crop| covering(picture.size(), crop)),
         };
-        ensure!(u64::from(size[0]) * u64::from(size[1]) <= MOST_PIXELS, "{place}: {size:?} pixels are too many");
+        ensure!(u64::from(size[0]) * u64::from(size[1]) <= MAX_PIXELS, "{place}: {size:?} pixels are too many");
         let crop = crop.unwrap_or(size);
         let picture = picture.resized(size, path).map_err(file_error)?.cropped(crop);
         let picture =
@@ -158,7 +158,7 @@ impl Preprocessing {
     /// The picture in an output that is one image, with the options undone.
     pub fn picture(&self, tensor: &Tensor) -> Option<Picture> {
         let shape: Vec<_> = tensor.shape().iter().copied().map(Some).collect();
-        let layout = Layout::of(Some(&shape)).filter(|_| shape[0] == Some(1))?;
+        let layout = ImageLayout::of(Some(&shape)).filter(|_| shape[0] == Some(1))?;
         let image = tensor.reshaped(&tensor.shape()[1..]).ok()?;
         let mut values =
             if layout.channels_last { image } else { image.permute(&[1, 2, 0]).ok()? }.cast(DType::F32).ok()?;

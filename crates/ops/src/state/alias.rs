@@ -51,13 +51,13 @@ fn coalesce(call: &WorkspaceCall<'_>) -> Result<()> {
             && parts.iter().zip(starts()).all(in_position)
     };
     let kept = call.outputs[count].read().as_tensor().filter(|buffer| holds_parts(buffer)).cloned();
-    let mut buffer = kept.clone().map_or_else(|| Tensor::empty(parts[0].place(), dtype, &[length]), Ok)?;
+    let mut buffer = kept.clone().map_or_else(|| Tensor::empty(parts[0].device(), dtype, &[length]), Ok)?;
     // SAFETY: the aliases live in blobs, where the executor keeps an operator's inputs and outputs apart.
     let shared = unsafe { sharing::alias(&mut buffer) }?;
     for ((part, start), output) in parts.iter().zip(starts()).zip(call.outputs) {
         let mut view = shared.narrow(0, start, part.len())?.reshaped(part.shape())?;
         if kept.is_none() {
-            view.copy_from(&part.to(shared.place())?)?;
+            view.copy_from(&part.to(shared.device())?)?;
         }
         output.set(view);
     }

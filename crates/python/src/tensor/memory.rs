@@ -5,7 +5,7 @@
 use std::ffi::c_int;
 use std::sync::Arc;
 
-use demitasse_tensor::{shared_memory, sharing};
+use demitasse_tensor::{Device, shared_memory, sharing};
 use numpy::PyUntypedArray;
 use pyo3::exceptions::{PyAttributeError, PyBufferError, PyTypeError, PyValueError};
 use pyo3::ffi;
@@ -33,7 +33,7 @@ impl Tensor {
     /// An array on the same memory. Strings and bfloat16, which NumPy cannot share, are copied.
     fn numpy<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyUntypedArray>> {
         let values = self.values();
-        if let Some(gpu) = values.place() {
+        if let Device::Cuda(gpu) = values.device() {
             return Err(PyTypeError::new_err(format!(
                 "the tensor lies on cuda:{gpu}, where NumPy cannot; use cpu() first"
             )));
@@ -90,7 +90,7 @@ impl Tensor {
         if self.0.requires_grad() {
             return Err(PyBufferError::new_err("the tensor requires grad, which DLPack would lose; use detach()"));
         }
-        if self.0.place().is_some() {
+        if self.0.device().is_gpu() {
             let options = (stream, max_version, dl_device, copy);
             return cuda::adapter(py)?.call_method1("export", (cuda::torch_view(py, self)?, options));
         }
@@ -103,15 +103,15 @@ impl Tensor {
     }
 
     fn __dlpack_device__(&self, py: Python<'_>) -> PyResult<(i32, i32)> {
-        match self.0.place() {
-            Some(_) => cuda::torch_view(py, self)?.call_method0("__dlpack_device__")?.extract(),
-            None => Ok(dlpack::CPU),
+        match self.0.device() {
+            Device::Cuda(_) => cuda::torch_view(py, self)?.call_method0("__dlpack_device__")?.extract(),
+            Device::Cpu => Ok(dlpack::CPU),
         }
     }
 
     #[getter]
     fn __cuda_array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        if self.0.place().is_none() {
+        if self.0.device().is_cpu() {
             return Err(PyAttributeError::new_err("the tensor lies on the CPU"));
         }
         if self.0.requires_grad() {

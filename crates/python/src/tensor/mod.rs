@@ -7,14 +7,13 @@ mod memory;
 mod views;
 
 use demitasse_eager::Variable;
-use demitasse_tensor::device::Place;
-use demitasse_tensor::{DType, Tensor as Values};
+use demitasse_tensor::{DType, Device, Tensor as Values};
 use pyo3::exceptions::{PyRuntimeError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use crate::array::array_for_reading;
-use crate::dtype::{Device, ElementType, dtype_object};
+use crate::dtype::{ElementType, PyDevice, dtype_object};
 use crate::error::OrRaise;
 use crate::operands::{axis, compute};
 use crate::release::DroppedUnlocked;
@@ -55,11 +54,11 @@ impl Tensor {
         compute(py, self.0.element_count(), || work(&self.0)).map(Self::from)
     }
 
-    fn moved(this: Bound<'_, Self>, place: Place) -> PyResult<Bound<'_, Self>> {
-        if this.get().0.place() == place {
+    fn moved(this: Bound<'_, Self>, device: Device) -> PyResult<Bound<'_, Self>> {
+        if this.get().0.device() == device {
             return Ok(this);
         }
-        Bound::new(this.py(), this.get().derive(this.py(), |variable| variable.to(place))?)
+        Bound::new(this.py(), this.get().derive(this.py(), |variable| variable.to(device))?)
     }
 
     fn cast<'py>(this: Bound<'py, Self>, dtype: DType) -> PyResult<Bound<'py, Self>> {
@@ -80,8 +79,8 @@ impl Tensor {
 
     /// The device that holds the memory.
     #[getter]
-    fn device(&self) -> Device {
-        self.0.place().into()
+    fn device(&self) -> PyDevice {
+        self.0.device().into()
     }
 
     /// The size of each dimension.
@@ -150,23 +149,25 @@ impl Tensor {
     ) -> PyResult<Bound<'py, Self>> {
         let mut dtype = dtype.map(|dtype| dtype.0);
         let own = this.get().0.dtype();
-        let mut place = device.map(Device::place).transpose()?;
+        let mut wanted = device.map(PyDevice::resolve).transpose()?;
         for target in targets {
             let named = if let Ok(like) = target.cast::<Self>() {
-                place = Some(like.get().0.place());
+                wanted = Some(like.get().0.device());
                 like.get().0.dtype()
             } else if let Ok(named) = target.cast::<ElementType>() {
                 named.get().0
             } else {
-                place = Some(Device::place(&target)?);
+                wanted = Some(PyDevice::resolve(&target)?);
                 continue;
             };
             if dtype.replace(named).is_some() {
                 return Err(PyTypeError::new_err("two dtypes are given"));
             }
         }
-        if let Some(place) = place.filter(|&place| place != this.get().0.place()) {
-            return Self::cast(Self::moved(this, place)?, dtype.unwrap_or(own));
+        if let Some(device) = wanted
+            && device != this.get().0.device()
+        {
+            return Self::cast(Self::moved(this, device)?, dtype.unwrap_or(own));
         }
         match dtype.unwrap_or(own) {
             dtype if copy && dtype == own => Bound::new(this.py(), this.get().copy(this.py())?),
@@ -176,21 +177,21 @@ impl Tensor {
 
     /// This tensor on the CPU.
     fn cpu(this: Bound<'_, Self>) -> PyResult<Bound<'_, Self>> {
-        Self::moved(this, None)
+        Self::moved(this, Device::Cpu)
     }
 
     /// This tensor on the GPU of that index, or on the current one.
     #[pyo3(signature = (index = None))]
     fn cuda(this: Bound<'_, Self>, index: Option<u16>) -> PyResult<Bound<'_, Self>> {
         let name = index.map_or_else(|| "cuda".into(), |index| format!("cuda:{index}"));
-        let place = Device::place(name.into_pyobject(this.py())?.as_any())?;
-        Self::moved(this, place)
+        let device = PyDevice::resolve(name.into_pyobject(this.py())?.as_any())?;
+        Self::moved(this, device)
     }
 
     /// Whether the tensor is on a GPU.
     #[getter]
     fn is_cuda(&self) -> bool {
-        self.0.place().is_some()
+        self.0.device().is_gpu()
     }
 
     /// `to(float32)`.

@@ -11,8 +11,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use demitasse_proto::{DeviceOption, device_type};
-use demitasse_tensor::device::{self, Place};
-use demitasse_tensor::{DType, Tensor, sharing};
+use demitasse_tensor::{DType, Device, Tensor, sharing};
 use parking_lot::Mutex;
 
 pub use self::differentiation::has_lowering;
@@ -94,30 +93,33 @@ fn without_device(name: &str) -> Error {
         .help("remove the device option, or open the model with demitasse.load(..., device=\"cpu\")")
 }
 
-/// Fails unless tensors can lie there.
-pub fn require(place: Place) -> Result<()> {
-    place.map_or(Ok(()), |gpu| engine()?.require(gpu))
+/// Fails unless tensors can lie on that device.
+pub fn require(device: Device) -> Result<()> {
+    match device {
+        Device::Cpu => Ok(()),
+        Device::Cuda(gpu) => engine()?.require(gpu),
+    }
 }
 
-/// The place that a device option names, which must exist.
-pub fn place_of(option: Option<&DeviceOption>) -> Result<Place> {
+/// The device that a device option names, which must exist.
+pub fn device_of(option: Option<&DeviceOption>) -> Result<Device> {
     let (kind, index) = option.map_or((None, None), |option| (option.device_type, option.cuda_gpu_id));
-    let place = match (kind.unwrap_or(device_type::PROTO_CPU), u16::try_from(index.unwrap_or(0))) {
+    let device = match (kind.unwrap_or(device_type::PROTO_CPU), u16::try_from(index.unwrap_or(0))) {
         // These two name libraries that ran on the CPU.
-        (device_type::PROTO_CPU | device_type::PROTO_MKLDNN | device_type::PROTO_IDEEP, _) => None,
-        (device_type::PROTO_CUDA, Ok(gpu)) => Some(gpu),
+        (device_type::PROTO_CPU | device_type::PROTO_MKLDNN | device_type::PROTO_IDEEP, _) => Device::Cpu,
+        (device_type::PROTO_CUDA, Ok(gpu)) => Device::Cuda(gpu),
         (kind, _) => {
             let name = device_type::name(kind).unwrap_or("device").trim_start_matches("PROTO_");
             return Err(without_device(&format!("{name} {}", index.unwrap_or(0))));
         }
     };
-    require(place).map(|()| place)
+    require(device).map(|()| device)
 }
 
-/// The value in a place, if it is of a kind that can leave the host.
-pub fn moved(value: &Value, place: Place) -> Result<Value> {
+/// The value on a device, if it is of a kind that can leave the host.
+pub fn moved(value: &Value, device: Device) -> Result<Value> {
     match value {
-        Value::Tensor(tensor) if tensor.dtype() != DType::String => Ok(tensor.to(place)?.into()),
+        Value::Tensor(tensor) if tensor.dtype() != DType::String => Ok(tensor.to(device)?.into()),
         other => Ok(other.clone()),
     }
 }
@@ -140,28 +142,28 @@ fn deliver(output: &mut Value, result: Value) -> Result<()> {
 
 impl Operator {
     /// The GPU of its first input that lies on one.
-    pub(crate) fn gpu_of_inputs(sources: &[Source<'_>], outputs: &[&mut Value]) -> Place {
-        sources.iter().find_map(|source| read(source, outputs).as_tensor()?.place())
+    pub(crate) fn gpu_of_inputs(sources: &[Source<'_>], outputs: &[&mut Value]) -> Option<u16> {
+        sources.iter().find_map(|source| read(source, outputs).as_tensor()?.device().gpu())
     }
 
     /// [`Self::run`] for an operator of a net, whose inputs must lie where it is placed.
-    pub(crate) fn run_placed(&self, place: Place, sources: &[Source<'_>], outputs: &mut [&mut Value]) -> Result<()> {
+    pub(crate) fn run_placed(&self, device: Device, sources: &[Source<'_>], outputs: &mut [&mut Value]) -> Result<()> {
         let declaration = self.declaration();
         let takes_any = declaration.takes_any_device
-            && (place.is_some() || !declaration.only_reshapes || declaration.host_outputs == [0]);
+            && (device.is_gpu() || !declaration.only_reshapes || declaration.host_outputs == [0]);
         for (input, source) in sources.iter().enumerate().filter(|_| !takes_any) {
             let tensor = read(source, outputs).as_tensor().filter(|tensor| tensor.dtype() != DType::String);
-            let is_free = place.is_some() && declaration.host_inputs.contains(&input);
-            if let Some(tensor) = tensor.filter(|tensor| tensor.place() != place && !is_free) {
-                let (name, [found, wanted]) =
-                    (&self.definition().input[input], [tensor.place(), place].map(device::name));
-                let error = Error::new(format!("{name:?} lies on {found}, but the operator is placed on {wanted}"));
+            let is_free = device.is_gpu() && declaration.host_inputs.contains(&input);
+            if let Some(tensor) = tensor.filter(|tensor| tensor.device() != device && !is_free) {
+                let name = &self.definition().input[input];
+                let found = tensor.device();
+                let error = Error::new(format!("{name:?} lies on {found}, but the operator is placed on {device}"));
                 return Err(self.blame(error.help("core.InjectCrossDeviceCopies adds the copies that a net needs")));
             }
         }
-        match place {
-            Some(gpu) => self.run_on_gpu(gpu, true, sources, outputs),
-            None => self.run(sources, outputs),
+        match device {
+            Device::Cuda(gpu) => self.run_on_gpu(gpu, true, sources, outputs),
+            Device::Cpu => self.run(sources, outputs),
         }
     }
 
@@ -192,12 +194,12 @@ impl Operator {
         if Self::gpu_of_inputs(sources, outputs).is_some() {
             announce_fallback(self.definition().kind())?;
         }
-        let inputs = sources.iter().map(|source| moved(read(source, outputs), None)).collect::<Result<Vec<_>>>()?;
+        let inputs =
+            sources.iter().map(|source| moved(read(source, outputs), Device::Cpu)).collect::<Result<Vec<_>>>()?;
         for (position, (output, result)) in outputs.iter_mut().zip(self.evaluate(inputs)?).enumerate() {
-            deliver(
-                output,
-                moved(&result, Some(gpu).filter(|_| !self.declaration().host_outputs.contains(&position)))?,
-            )?;
+            let device =
+                if self.declaration().host_outputs.contains(&position) { Device::Cpu } else { Device::Cuda(gpu) };
+            deliver(output, moved(&result, device)?)?;
         }
         Ok(())
     }

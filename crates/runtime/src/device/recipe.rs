@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use demitasse_tensor::device::Place;
-use demitasse_tensor::{DType, Extents, Shape, Tensor, sharing};
+use demitasse_tensor::{DType, Device, Extents, Shape, Tensor, sharing};
 use parking_lot::Mutex;
 
 use super::differentiation::lower_by_differentiation;
@@ -19,7 +18,7 @@ const MOST_RECIPES: usize = 32;
 struct Key {
     gpu: u16,
     is_placed: bool,
-    inputs: Vec<(Fact, Place)>,
+    inputs: Vec<(Fact, Device)>,
 }
 
 /// An operator's recipes, the last used first. `None` means that it runs on the CPU.
@@ -40,16 +39,16 @@ enum Output {
 pub(super) struct Recipe {
     function: Option<Box<Function>>,
     /// Where the function wants each input, and whether it writes to it.
-    inputs: Vec<(Place, bool)>,
-    outputs: Vec<(Output, Place)>,
+    inputs: Vec<(Device, bool)>,
+    outputs: Vec<(Output, Device)>,
 }
 
 impl Key {
     fn fits(&self, tensors: &[&Tensor]) -> bool {
-        self.inputs.iter().zip(tensors).all(|((fact, place), tensor)| {
-            (fact.dtype, *place) == (Some(tensor.dtype()), tensor.place())
+        self.inputs.iter().zip(tensors).all(|((fact, device), tensor)| {
+            (fact.dtype, *device) == (Some(tensor.dtype()), tensor.device())
                 && fact.dims.as_deref() == Some(tensor.shape().dims())
-                && fact.value.as_ref().is_none_or(|value| tensor.to(None).is_ok_and(|found| found == *value))
+                && fact.value.as_ref().is_none_or(|value| tensor.to(Device::Cpu).is_ok_and(|found| found == *value))
         })
     }
 }
@@ -72,7 +71,7 @@ impl Operator {
 
     /// Tries with the shapes alone, and then with the values of the inputs that may be sizes or axes.
     fn new_recipe(&self, gpu: u16, is_placed: bool, tensors: &[&Tensor]) -> Result<(Arc<Key>, Option<Arc<Recipe>>)> {
-        let inputs = || tensors.iter().map(|tensor| (Fact::like(tensor), tensor.place())).collect();
+        let inputs = || tensors.iter().map(|tensor| (Fact::like(tensor), tensor.device())).collect();
         let plain = Key { gpu, is_placed, inputs: inputs() };
         if let Some(recipe) = self.plan(&plain, tensors)? {
             return Ok((plain.into(), Some(recipe.into())));
@@ -81,7 +80,7 @@ impl Operator {
         for ((fact, _), tensor) in
             valued.inputs.iter_mut().zip(tensors).skip(1).filter(|(_, tensor)| tensor.is_short_list())
         {
-            fact.value = Some(sharing::snapshot(&tensor.to(None)?)?);
+            fact.value = Some(sharing::snapshot(&tensor.to(Device::Cpu)?)?);
         }
         Ok(match if valued == plain { None } else { self.plan(&valued, tensors)? } {
             Some(recipe) => (valued.into(), Some(recipe.into())),
@@ -104,14 +103,16 @@ impl Operator {
 
         let (mut outputs, mut computed) = (Vec::new(), Vec::new());
         for (position, fact) in results.into_iter().enumerate() {
-            let place = match tensors {
-                _ if declaration.host_outputs.contains(&position) || (fact.value.is_some() && !key.is_placed) => None,
-                [_, like] if declaration.takes_any_device => like.place(),
-                _ => Some(key.gpu),
+            let device = match tensors {
+                _ if declaration.host_outputs.contains(&position) || (fact.value.is_some() && !key.is_placed) => {
+                    Device::Cpu
+                }
+                [_, like] if declaration.takes_any_device => like.device(),
+                _ => Device::Cuda(key.gpu),
             };
             let sizes = fact.dims.as_ref().and_then(|dims| dims.sizes().map(Shape::from));
             let output = match (&fact.value, lowered.get(position).copied().flatten(), sizes) {
-                (Some(value), ..) => Output::Known(value.to(place)?),
+                (Some(value), ..) => Output::Known(value.to(device)?),
                 (_, _, Some(shape)) if declaration.only_reshapes && position == 0 => Output::Reshaped(shape),
                 (_, Some(wire), _) if fact.quantization.is_none() && fact.dtype != Some(DType::String) => {
                     computed.push(wire);
@@ -119,19 +120,21 @@ impl Operator {
                 }
                 _ => return Ok(None),
             };
-            outputs.push((output, place));
+            outputs.push((output, device));
         }
         let is_written = |wire| graph.nodes.iter().any(|node| node.kind == PUT_ROWS && node.inputs[0] == Some(wire));
         let input = |(position, (tensor, &wire)): (usize, (&&Tensor, &WireId))| {
             let stays =
-                tensor.place().is_none() && (tensor.is_short_list() || declaration.host_inputs.contains(&position));
-            (Some(key.gpu).filter(|_| !stays || is_written(wire)), is_written(wire))
+                tensor.device().is_cpu() && (tensor.is_short_list() || declaration.host_inputs.contains(&position));
+            let is_written = is_written(wire);
+            let device = if stays && !is_written { Device::Cpu } else { Device::Cuda(key.gpu) };
+            (device, is_written)
         };
         let inputs: Vec<_> = tensors.iter().zip(&wires).enumerate().map(input).collect();
         if computed.is_empty() {
             return Ok((!outputs.is_empty()).then_some(Recipe { function: None, inputs, outputs }));
         }
-        let terminals: Vec<_> = wires.iter().zip(&inputs).map(|(&wire, (place, _))| (wire, place.is_none())).collect();
+        let terminals: Vec<_> = wires.iter().zip(&inputs).map(|(&wire, (device, _))| (wire, device.is_cpu())).collect();
         let function = engine()?.compile(key.gpu, graph, &terminals, &computed)?;
         Ok(function.map(|function| Recipe { function: Some(function), inputs, outputs }))
     }
@@ -157,22 +160,22 @@ impl Operator {
 impl Recipe {
     pub(super) fn follow(&self, sources: &[Source<'_>], outputs: &mut [&mut Value]) -> Result<()> {
         let mut inputs = Vec::new();
-        for (source, &(place, is_written)) in sources.iter().zip(&self.inputs).filter(|_| self.function.is_some()) {
-            inputs.push(match (*source, read(source, outputs).tensor("an input")?.place()) {
-                (Source::Output(output), found) if is_written && found == place => {
+        for (source, &(device, is_written)) in sources.iter().zip(&self.inputs).filter(|_| self.function.is_some()) {
+            inputs.push(match (*source, read(source, outputs).tensor("an input")?.device()) {
+                (Source::Output(output), found) if is_written && found == device => {
                     sharing::for_writing(outputs[output].make_tensor())?
                 }
-                _ if is_written => read(source, outputs).tensor("an input")?.to(place)?.deep_copy()?,
-                _ => read(source, outputs).tensor("an input")?.to(place)?,
+                _ if is_written => read(source, outputs).tensor("an input")?.to(device)?.deep_copy()?,
+                _ => read(source, outputs).tensor("an input")?.to(device)?,
             });
         }
         let mut outcomes = self.function.as_ref().map(|function| function(&inputs)).transpose()?.into_iter().flatten();
         // All results are taken before any is written, since an output may be an input too.
         let mut results = Vec::new();
-        for (position, (output, place)) in self.outputs.iter().enumerate() {
+        for (position, (output, device)) in self.outputs.iter().enumerate() {
             let is_own = |input: usize, outputs: &[&mut Value]| {
                 matches!(sources[input], Source::Output(own) if own == position)
-                    && outputs[position].as_tensor().is_some_and(|tensor| tensor.place() == *place)
+                    && outputs[position].as_tensor().is_some_and(|tensor| tensor.device() == *device)
             };
             results.push(match output {
                 Output::Known(value) => Some(value.clone()),
@@ -180,12 +183,13 @@ impl Recipe {
                     outputs[position].make_tensor().reshape(shape).map(|()| None)?
                 }
                 Output::Reshaped(shape) => Some(
-                    sharing::snapshot(&read(&sources[0], outputs).tensor("the input")?.to(*place)?)?.reshaped(shape)?,
+                    sharing::snapshot(&read(&sources[0], outputs).tensor("the input")?.to(*device)?)?
+                        .reshaped(shape)?,
                 ),
                 Output::Computed(fact) => match outcomes.next() {
                     Some(Outcome::Input(input)) if is_own(input, outputs) => None,
-                    Some(Outcome::Input(input)) => Some(sharing::snapshot(&inputs[input].to(*place)?)?),
-                    Some(Outcome::New(result)) => Some(expected(result, fact)?.to(*place)?),
+                    Some(Outcome::Input(input)) => Some(sharing::snapshot(&inputs[input].to(*device)?)?),
+                    Some(Outcome::New(result)) => Some(expected(result, fact)?.to(*device)?),
                     None => None,
                 },
             });
