@@ -150,8 +150,11 @@ def set_python_operator_factory(
     factory: Callable[[bytes], Callable[[list[TensorCPU], list[TensorCPU], Workspace], object]],
 ) -> None: ...
 def operator_gradient(
-    operator: bytes, output_gradients: Sequence[_Gradient], makers: _GradientMakers
+    operator: bytes, output_gradients: Sequence[_Gradient], makers: _GradientMakers, is_built_in: bool
 ) -> tuple[list[bytes], list[_Gradient]]: ...
+def body_backward(
+    operators: Sequence[bytes], seeds: dict[str, str], inputs: Sequence[str], makers: _GradientMakers
+) -> tuple[list[bytes], dict[str, str]]: ...
 def backward_pass(
     operators: Sequence[bytes],
     seeds: Sequence[tuple[str, _Gradient]],

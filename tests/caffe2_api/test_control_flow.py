@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from caffe2.python import brew, core, model_helper, workspace
+from caffe2.python import brew, control_ops_grad, core, model_helper, workspace
 from caffe2.python.net_builder import NetBuilder, ops
 
 
@@ -64,3 +64,20 @@ def test_onnx_while_carries_and_collects():
     assert workspace.FetchBlob("last").tolist() == [8, 16]
     assert workspace.FetchBlob("all").tolist() == [[1, 2], [2, 4], [4, 8]]
     assert workspace.FetchBlob("x").tolist() == [1, 2]
+
+
+def test_gradients_from_python_serve_inside_a_branch_and_can_wrap_the_built_in_one(monkeypatch):
+    def passing_on(op, g_output):
+        return [], list(g_output)
+
+    def counted(op, g_output):
+        calls.append(op.type)
+        return control_ops_grad.gen_if_gradient(op, g_output)
+
+    calls, model, branch = [], model_helper.ModelHelper(), model_helper.ModelHelper()
+    monkeypatch.setattr(core.GradientRegistry, "gradient_registry_", {"Floor": passing_on, "If": counted})
+    model.net.Scale("x", "y", scale=2.0)
+    branch.net.Floor("x", "y")
+    brew.cond(model, "flag", ["x", "y"], branch)
+    assert run(model.net, "y", x=2.5, flag=True) == (2, {"x": 1})
+    assert calls == ["If"]

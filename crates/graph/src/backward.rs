@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use demitasse_proto::{DeviceOption, NetDef, OperatorDef};
 use demitasse_runtime::{Declaration, Error, Grad, Registry, Result};
 
+use crate::control_flow::{differentiate_control_flow, is_control_flow};
 use crate::gradient_blobs::{GradientBlobs, blobs_of};
 use crate::ssa::{self, Assignment, Versioned};
 
@@ -21,6 +22,9 @@ pub trait Differentiate {
 
 impl Differentiate for Registry {
     fn differentiate(&self, operator: &OperatorDef, output_grads: &[Grad]) -> Result<(Vec<OperatorDef>, Vec<Grad>)> {
+        if is_control_flow(operator) {
+            return differentiate_control_flow(operator, output_grads, self);
+        }
         let blame = |error: Error| error.in_operator(None, operator);
         let declaration = self.get(operator.kind()).map_err(blame)?;
         declaration.verify(operator).map_err(|error| blame(error.within("it does not fit its schema")))?;

@@ -7,7 +7,7 @@ use demitasse_runtime::{Error, Registry, Result, ensure};
 
 /// A device, without the seed and the notes that a [`DeviceOption`] also carries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Device {
+pub enum DeviceKey {
     /// The CPU, whichever library computes on it.
     Cpu,
     /// An accelerator.
@@ -19,7 +19,7 @@ pub enum Device {
     },
 }
 
-impl From<&DeviceOption> for Device {
+impl From<&DeviceOption> for DeviceKey {
     fn from(option: &DeviceOption) -> Self {
         match option.device_type.unwrap_or(device_type::PROTO_CPU) {
             device_type::PROTO_CPU | device_type::PROTO_MKLDNN | device_type::PROTO_IDEEP => Self::Cpu,
@@ -28,18 +28,18 @@ impl From<&DeviceOption> for Device {
     }
 }
 
-impl From<Device> for DeviceOption {
-    fn from(device: Device) -> Self {
+impl From<DeviceKey> for DeviceOption {
+    fn from(device: DeviceKey) -> Self {
         match device {
-            Device::Cpu => Self::default(),
-            Device::Other { kind, index } => {
+            DeviceKey::Cpu => Self::default(),
+            DeviceKey::Other { kind, index } => {
                 Self { device_type: Some(kind), cuda_gpu_id: Some(index), ..Self::default() }
             }
         }
     }
 }
 
-impl std::fmt::Display for Device {
+impl std::fmt::Display for DeviceKey {
     /// As in the names of copies: `cpu` or `cuda_1`.
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let Self::Other { kind, index } = *self else { return f.write_str("cpu") };
@@ -73,7 +73,7 @@ pub struct Placement {
     /// The device of each blob.
     pub devices: BTreeMap<String, DeviceOption>,
     /// For a blob and another device, the blob that holds its value there.
-    pub copies: BTreeMap<String, BTreeMap<Device, String>>,
+    pub copies: BTreeMap<String, BTreeMap<DeviceKey, String>>,
 }
 
 impl Placement {
@@ -121,7 +121,7 @@ impl Placement {
     fn copy_to(&mut self, name: &str, wanted: &DeviceOption) -> Result<Option<(String, Option<OperatorDef>)>> {
         let unplaced = || Error::new(format!("{name:?} is neither an external input nor written earlier"));
         let home = self.devices.get(name).ok_or_else(unplaced)?;
-        let (from, to) = (Device::from(home), Device::from(wanted));
+        let (from, to) = (DeviceKey::from(home), DeviceKey::from(wanted));
         if from == to {
             return Ok(None);
         }
@@ -130,8 +130,8 @@ impl Placement {
             return Ok(Some((copy.clone(), None)));
         }
         let (kind, device) = match (from, to) {
-            (Device::Cpu, _) => ("CopyCPUToGPU", wanted),
-            (_, Device::Cpu) => ("CopyGPUToCPU", home),
+            (DeviceKey::Cpu, _) => ("CopyCPUToGPU", wanted),
+            (_, DeviceKey::Cpu) => ("CopyGPUToCPU", home),
             _ => ("Copy", wanted),
         };
         let copy = format!("{name}_{to}");
@@ -153,7 +153,7 @@ impl Placement {
         device: DeviceOption,
         may_move: bool,
     ) -> Result<()> {
-        let (home, target) = (self.devices.get(name).map(Device::from), Device::from(&device));
+        let (home, target) = (self.devices.get(name).map(DeviceKey::from), DeviceKey::from(&device));
         match (home.filter(|&home| home != target), read_as.filter(|&copy| copy != name)) {
             (None, _) => _ = self.copies.remove(name),
             (Some(_), Some(copy)) => name.clone_from(copy),

@@ -3,7 +3,10 @@
 use std::collections::HashMap;
 
 use demitasse_graph::ssa::{self, Assignment};
-use demitasse_graph::{Backward, Differentiate, PartialClone, Placement, Renames};
+use demitasse_graph::{
+    Backward, BodyBackward, DenseGrads, Differentiate, PartialClone, Placement, Renames, differentiate_control_flow,
+    is_control_flow,
+};
 use demitasse_proto::{DeviceOption, Message, NetDef, OperatorDef};
 use demitasse_runtime::{Grad, Result, guarded};
 use pyo3::exceptions::{PyAssertionError, PyValueError};
@@ -46,33 +49,68 @@ fn from_grad(grad: Grad) -> Option<GradientBlobs> {
     }
 }
 
-/// Gradient functions by operator type. As in Caffe2, a built-in gradient comes first.
+/// Gradient functions by operator type. As in Caffe2, a declared gradient comes first, but those of control flow can be
+/// replaced.
 #[derive(FromPyObject)]
 pub struct Makers<'py>(HashMap<String, Bound<'py, PyAny>>);
 
 impl Differentiate for Makers<'_> {
     fn differentiate(&self, operator: &OperatorDef, output_grads: &[Grad]) -> Result<(Vec<OperatorDef>, Vec<Grad>)> {
-        match (registry().differentiate(operator, output_grads), self.0.get(operator.kind())) {
-            (Err(_), Some(maker)) => {
-                let given: Vec<_> = output_grads.iter().cloned().map(from_grad).collect();
-                let made = maker.call1((operator.encode(), given)).and_then(|made| made.extract());
-                let (operators, grads): (Vec<PyBackedBytes>, Vec<Option<GradientBlobs>>) =
-                    made.map_err(from_exception)?;
-                Ok((decode_all(&operators)?, grads.into_iter().map(to_grad).collect()))
-            }
+        let maker = self.0.get(operator.kind());
+        if is_control_flow(operator) {
+            return match maker {
+                Some(maker) => call_maker(maker, operator, output_grads),
+                None => differentiate_control_flow(operator, output_grads, self),
+            };
+        }
+        match (registry().differentiate(operator, output_grads), maker) {
+            (Err(_), Some(maker)) => call_maker(maker, operator, output_grads),
             (built_in, _) => built_in,
         }
     }
 }
 
+fn call_maker(
+    maker: &Bound<'_, PyAny>,
+    operator: &OperatorDef,
+    output_grads: &[Grad],
+) -> Result<(Vec<OperatorDef>, Vec<Grad>)> {
+    let given: Vec<_> = output_grads.iter().cloned().map(from_grad).collect();
+    let made = maker.call1((operator.encode(), given)).and_then(|made| made.extract());
+    let (operators, grads): (Vec<PyBackedBytes>, Vec<Option<GradientBlobs>>) = made.map_err(from_exception)?;
+    Ok((decode_all(&operators)?, grads.into_iter().map(to_grad).collect()))
+}
+
+/// The backward pass of a step net, and the gradients of its inputs.
+#[pyfunction]
+pub fn body_backward(
+    operators: Vec<PyBackedBytes>,
+    seeds: DenseGrads,
+    inputs: Vec<String>,
+    makers: Makers<'_>,
+) -> PyResult<(Encoded, DenseGrads)> {
+    let backward = guarded(|| BodyBackward::new(&decode_all(&operators)?, &seeds, &inputs, &makers)).or_raise()?;
+    Ok((encode_all(&backward.operators), backward.gradients))
+}
+
+/// The gradient of one operator. With `is_built_in`, it is a `Do`, `If` or `While`, whose own maker is not asked.
 #[pyfunction]
 pub fn operator_gradient(
     operator: &[u8],
     output_gradients: Vec<Option<GradientBlobs>>,
     makers: Makers<'_>,
+    is_built_in: bool,
 ) -> PyResult<(Encoded, Vec<Option<GradientBlobs>>)> {
     let given: Vec<_> = output_gradients.into_iter().map(to_grad).collect();
-    let (operators, grads) = guarded(|| makers.differentiate(&OperatorDef::decode(operator)?, &given)).or_raise()?;
+    let differentiate = || {
+        let operator = OperatorDef::decode(operator)?;
+        if is_built_in {
+            differentiate_control_flow(&operator, &given, &makers)
+        } else {
+            makers.differentiate(&operator, &given)
+        }
+    };
+    let (operators, grads) = guarded(differentiate).or_raise()?;
     Ok((encode_all(&operators), grads.into_iter().map(from_grad).collect()))
 }
 

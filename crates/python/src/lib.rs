@@ -59,8 +59,8 @@ mod _native {
         functions::{call_operator, concatenate, is_elementwise, set_recording, zeros},
         gil::check_interrupt,
         graph::{
-            backward_pass, clone_net, extract_predictor, inject_copies, operator_devices, operator_gradient,
-            operators_between, plan_partial_clone, single_assignment,
+            backward_pass, body_backward, clone_net, extract_predictor, inject_copies, operator_devices,
+            operator_gradient, operators_between, plan_partial_clone, single_assignment,
         },
         memory::{dependencies, group_lifetimes, release_blobs, same_wiring, share_blobs},
         model::{Model, command, external_blobs, importable_operators},

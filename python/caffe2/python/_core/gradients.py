@@ -68,8 +68,7 @@ class GradientRegistry:
         cls, op: caffe2_pb2.OperatorDef, g_output: Sequence[Any]
     ) -> tuple[list[caffe2_pb2.OperatorDef], list[Any]]:
         """The operators that turn the gradients of `op`'s outputs into those of its inputs, and the latter's names."""
-        operators, gradients = _native.operator_gradient(op.SerializeToString(), _names(g_output), cls._makers())
-        return list(map(caffe2_pb2.OperatorDef.FromString, operators)), _names(gradients)
+        return operator_gradient(op, g_output, is_built_in=False)
 
     @classmethod
     def GetBackwardPass(
@@ -92,6 +91,15 @@ class GradientRegistry:
         )
         located = {BlobReference(blob): _convert(gradient, BlobReference) for blob, gradient in gradients}
         return list(map(caffe2_pb2.OperatorDef.FromString, backward)), located
+
+
+def operator_gradient(
+    op: caffe2_pb2.OperatorDef, g_output: Sequence[Any], *, is_built_in: bool
+) -> tuple[list[caffe2_pb2.OperatorDef], list[Any]]:
+    """With `is_built_in`, `op` is a `Do`, `If` or `While`, and a gradient that is registered for it is passed over."""
+    makers = GradientRegistry._makers()
+    operators, gradients = _native.operator_gradient(op.SerializeToString(), _names(g_output), makers, is_built_in)
+    return list(map(caffe2_pb2.OperatorDef.FromString, operators)), _names(gradients)
 
 
 def GetIndexFromGradientList(g_list: Sequence[Any], name: str) -> int | None:

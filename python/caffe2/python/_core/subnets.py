@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from caffe2.proto import caffe2_pb2
-from caffe2.python._core.blob import GradientSlice
 from caffe2.python._core.gradients import GradientRegistry
 from caffe2.python.utils import MakeArgument
+from demitasse import _native
 
 
 def operator(kind: str, inputs: Iterable[Any], outputs: Iterable[Any], **arguments: Any) -> caffe2_pb2.OperatorDef:
@@ -35,20 +35,7 @@ def differentiate(
 
     Each gradient lies in a blob of its own, which is no seed. Inputs that none reaches are left out.
     """
-    # A blob may be overwritten, so its first value gets a name. `Alias` hands a gradient on without an operator.
-    entries = {name: f"{name} (on entry)" for name in inputs}
-    aliases = [operator("Alias", [entry], [name]) for name, entry in entries.items()]
-    # The gradient of `Copy` reads its input for the device alone, which would keep a loop from overwriting it.
-    body = [operator("Alias", each.input, each.output) if each.type == "Copy" else each for each in operators]
-    backward, found = GradientRegistry.GetBackwardPass([*aliases, *body], dict(seeds))
-    by_name = {str(blob): gradient for blob, gradient in found.items()}
-    gradients: dict[str, str] = {}
-    for name, gradient in ((name, by_name[entry]) for name, entry in entries.items() if entry in by_name):
-        gradients[name], taken = f"{name}_own_grad", {*seeds.values(), *gradients.values()}
-        if isinstance(gradient, GradientSlice):
-            backward.append(operator("SparseToDense", [*gradient, name], [gradients[name]]))
-        elif gradient in taken:
-            backward.append(operator("Copy", [gradient], [gradients[name]]))
-        else:
-            gradients[name] = str(gradient)
-    return backward, gradients
+    body = [each.SerializeToString() for each in operators]
+    named_seeds = {str(blob): str(seed) for blob, seed in seeds.items()}
+    backward, gradients = _native.body_backward(body, named_seeds, list(map(str, inputs)), GradientRegistry._makers())
+    return list(map(caffe2_pb2.OperatorDef.FromString, backward)), gradients
