@@ -14,7 +14,6 @@ mod left_out;
 mod linalg;
 mod loss;
 mod nn;
-mod onnx;
 mod optimizer;
 mod quantized;
 mod recurrent;
@@ -51,7 +50,6 @@ pub fn registry() -> &'static Registry {
         linalg::register(&ops);
         loss::register(&ops);
         nn::register(&ops);
-        onnx::register(&ops);
         optimizer::register(&ops);
         recurrent::register(&ops);
         reduce::register(&ops);

@@ -340,7 +340,8 @@ impl<'r, A: Arguments> Declare<'r, A> {
     /// Its gradient is one operator, named as this one with `Gradient` after it.
     pub fn gradient_operator(self, inputs: &'static [Port<'static>], outputs: &'static [Port<'static>]) -> Self {
         self.gradient(move |gradient| {
-            let kind = format!("{}Gradient", gradient.definition().kind());
+            // An alias for imported models shares the gradient operator of its twin.
+            let kind = format!("{}Gradient", gradient.definition().kind().trim_start_matches("onnx::"));
             gradient.add(&kind, inputs, outputs).map(drop)
         })
     }

@@ -5,9 +5,7 @@ use std::sync::Arc;
 use demitasse_proto::Argument;
 use demitasse_runtime::onnx::{Form, Wire};
 use demitasse_runtime::saved::PlainString;
-use demitasse_runtime::{
-    Arguments, Call, Declare, Fact, FromArgument, Inference, Registry, Result, Value, ensure, fail,
-};
+use demitasse_runtime::{Arguments, Call, Declare, FromArgument, Inference, Registry, Result, Value, ensure, fail};
 use demitasse_tensor::{ByteString, DType, Dim, Dims, Extents, Number, Tensor, by_number, by_size, contiguous_strides};
 
 use crate::support::axes::signed;
@@ -221,7 +219,6 @@ pub(super) fn register(ops: &Registry) {
     .example(|example| example.with("shape", [2, 3]).with("value", 2.0));
 
     register_given(ops);
-    register_ranges(ops);
 }
 
 fn register_given(ops: &Registry) {
@@ -280,72 +277,5 @@ fn diagonal<T: Number>(op: &Constant, call: &Call<'_>) -> Result<()> {
     let (values, value) = (output.as_mut_slice::<T>()?, op.number()?);
     values.fill(T::default());
     values.iter_mut().step_by(step).take(count).for_each(|slot| *slot = value);
-    Ok(())
-}
-
-fn register_ranges(ops: &Registry) {
-    fill(ops, "RangeFill", "A float32 tensor that counts up from zero.", |shape: &FillShape| (shape, DType::F32))
-        .run(|shape, call| {
-            call.output::<f32>(0, shape.of_call(call)?)?
-                .iter_mut()
-                .enumerate()
-                .for_each(|(index, y)| *y = index as f32);
-            Ok(())
-        })
-        .onnx(|shape, form| {
-            let shape = shape.of_form(form);
-            let count = shape.apply("ReduceProd").with("keepdims", 0).cast(DType::F32);
-            let [zero, one] = [0f32, 1.0].map(|value| form.constant(Tensor::scalar(value)));
-            form.set(0, form.node("Range", [zero, count, one]).reshape_to(shape))
-        })
-        .example(|example| example.floats(&[2, 3]));
-
-    ops.declare_as::<()>("Range", "The numbers from `start`, or zero, up to `stop`, as `numpy.arange` gives them.")
-        .inputs("start?, stop, step?")
-        .shape(|_, facts| facts.set(0, facts.dtype(0)?, [Dim::UNKNOWN]))
-        .run(|_, call| by_dtype!(call, 0, T => range::<T>(call)))
-        .no_gradient()
-        .onnx(|_, form| {
-            let mut bounds: Vec<_> = form.inputs().into_iter().map(|bound| bound.reshape([])).collect();
-            if bounds.len() == 1 {
-                bounds.insert(0, form.scalar(0)?);
-            }
-            form.set(0, form.node("Range", bounds.into_iter().chain([form.scalar(1)?]).take(3)))
-        })
-        .example(|example| example.values(&[], &[4]))
-        .example(|example| example.values(&[], &[5f32]).values(&[], &[1f32]).values(&[], &[-1.5f32]));
-
-    ops.declare_as::<()>("LengthsRangeFill", "Counts from zero up to each length in turn.")
-        .inputs("lengths")
-        .shape(|_, facts| facts.set_fact(0, Fact::new(DType::I32, [Dim::UNKNOWN])))
-        .run(|_, call| {
-            let lengths = call.integers(0)?;
-            let output = call.output::<i32>(0, [sizes(&lengths)?.into_iter().sum::<Dim>()])?;
-            output
-                .iter_mut()
-                .zip(lengths.iter().flat_map(|&length| 0..length))
-                .for_each(|(y, index)| *y = index as i32);
-            Ok(())
-        })
-        .no_gradient()
-        .example(|example| example.values(&[3], &[2, 0, 3]));
-}
-
-fn range<T: Number>(call: &Call<'_>) -> Result<()> {
-    let (start, stop) = match call.input_count() {
-        1 => (T::default(), call.scalar::<T>(0)?),
-        _ => (call.scalar(0)?, call.scalar(1)?),
-    };
-    let step = if call.input_count() == 3 { call.scalar(2)? } else { T::from_i64(1) };
-    ensure!(step != T::default(), "Step size cannot be 0");
-    // The distance between two integers need not fit their type.
-    let distance = match T::DTYPE.is_float() {
-        true => stop.minus(start).to_f64(),
-        false => (i128::from(stop.to_i64()) - i128::from(start.to_i64())) as f64,
-    };
-    let count = (distance / step.to_f64()).ceil() as usize;
-    for (index, value) in call.output::<T>(0, [count])?.iter_mut().enumerate() {
-        *value = start.plus(step.times(T::from_i64(index as i64)));
-    }
     Ok(())
 }

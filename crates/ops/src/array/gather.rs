@@ -7,8 +7,10 @@ use demitasse_runtime::{Arguments, Call, Grad, Gradient, Registry, Result, ensur
 use demitasse_tensor::{DType, Dim, Dims, Extents, Number, by_size};
 
 use crate::support::axes::{around, resolve_axis};
+use crate::support::imported::declare_onnx;
 use crate::support::indices::checked_index;
 use crate::support::rows::accumulate;
+use crate::support::selection::{Selection, slice_dims};
 
 #[derive(Arguments)]
 struct Gather {
@@ -18,6 +20,18 @@ struct Gather {
     wrap_indices: Option<bool>,
     #[default(false)]
     dense_gradient: bool,
+}
+
+#[derive(Arguments)]
+struct GatherElements {
+    #[default(0)]
+    axis: i64,
+}
+
+#[derive(Arguments)]
+struct GatherND {
+    #[default(0)]
+    batch_dims: usize,
 }
 
 #[derive(Arguments)]
@@ -170,4 +184,20 @@ pub(super) fn register(ops: &Registry) {
             form.set(0, form.node("ScatterND", [zeros, indices, values]).with("reduction", "add"))
         })
         .example(|example| example.values(&[3], &[3, 0, 3]).floats(&[3, 2]));
+
+    declare_onnx::<GatherElements>(ops, "GatherElements", "data, indices")
+        .shape(|_, facts| facts.set(0, facts.dtype(0)?, facts.dims(1)?))
+        .run(|op, call| Selection::of_elements(call, op.axis)?.gather(call))
+        .onnx(|op, form| form.set(0, form.node("GatherElements", form.inputs()).with("axis", op.axis)))
+        .example(|example| example.floats(&[2, 3]).values(&[2, 2], &[2i64, 0, -1, 1]).with("axis", 1));
+
+    declare_onnx::<GatherND>(ops, "GatherND", "data, indices")
+        .shape(|op, facts| match slice_dims(facts.dims(0)?, facts.dims(1)?, op.batch_dims)? {
+            Some(dims) => facts.set(0, facts.dtype(0)?, dims),
+            None => Ok(()),
+        })
+        .run(|op, call| Selection::of_slices(call, op.batch_dims)?.gather(call))
+        .onnx(|op, form| form.set(0, form.node("GatherND", form.inputs()).with("batch_dims", op.batch_dims)))
+        .example(|example| example.floats(&[2, 3, 2]).values(&[2, 2], &[1i64, 2, 0, -1]))
+        .example(|example| example.floats(&[2, 3, 2]).values(&[2, 1], &[1i64, 2]).with("batch_dims", 1));
 }

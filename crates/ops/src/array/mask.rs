@@ -8,9 +8,11 @@ use demitasse_tensor::{Bool, DType, Dim, Extents, Number, by_size, f16};
 
 use crate::sparse::Lengths;
 use crate::support::axes::{column_shape, resolve_axis};
+use crate::support::imported::declare_onnx;
 use crate::support::indices::Indices;
 use crate::support::inputs::{expect_count, expect_dtype, rows_and_width};
 use crate::support::picking::{pick_rows, with_front};
+use crate::support::selection::coordinates;
 
 /// Which columns of a row `SequenceMask` replaces.
 #[derive(Clone, Copy, PartialEq)]
@@ -195,6 +197,20 @@ fn remove_rows(call: &Call<'_>) -> Result<()> {
     pick_rows(call, (0, 1), (0, &[kept().count()]), kept().map(Some)).map(drop)
 }
 
+/// Writes the coordinates of the elements that are not zero, with a row for each axis.
+fn nonzero(call: &Call<'_>) -> Result<()> {
+    let mask = call.tensor(0)?.cast(DType::Bool)?;
+    let is_set = mask.as_slice::<Bool>()?;
+    let found: Vec<_> = (0..is_set.len()).filter(|&position| is_set[position].get()).collect();
+    let output = call.output::<i64>(0, [mask.rank(), found.len()])?;
+    for (column, &position) in found.iter().enumerate() {
+        for (axis, coordinate) in coordinates(mask.shape(), position) {
+            output[axis * found.len() + column] = coordinate as i64;
+        }
+    }
+    Ok(())
+}
+
 pub(super) fn register(ops: &Registry) {
     ops.declare::<SequenceMask>(
         "Sees the data as rows that start at `axis`, and puts `fill_val` beyond each row's length, outside a window \
@@ -288,4 +304,10 @@ pub(super) fn register(ops: &Registry) {
         .shape(|(), facts| facts.set(0, facts.dtype(0)?, with_front(facts.dims(0)?, 1, &[Dim::UNKNOWN])?))
         .no_gradient()
         .example(|e| e.floats(&[3, 2]).values(&[2], &[1, 1]));
+
+    declare_onnx::<()>(ops, "NonZero", "X")
+        .shape(|_, facts| facts.set(0, DType::I64, [facts.dims(0)?.len().into(), Dim::UNKNOWN]))
+        .run(|_, call| nonzero(call))
+        .onnx_as("NonZero")
+        .example(|example| example.values(&[2, 2], &[0f32, 2.0, 3.0, 0.0]));
 }

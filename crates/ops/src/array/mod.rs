@@ -8,6 +8,7 @@ mod mask;
 pub(crate) mod one_hot;
 mod pad;
 mod random;
+mod range;
 pub(crate) mod reshape;
 pub(crate) mod sampling;
 mod scatter;
@@ -29,6 +30,7 @@ pub(crate) fn register(ops: &Registry) {
     one_hot::register(ops);
     pad::register(ops);
     random::register(ops);
+    range::register(ops);
     reshape::register(ops);
     sampling::register(ops);
     scatter::register(ops);

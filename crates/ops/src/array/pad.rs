@@ -1,11 +1,12 @@
-//! Padding the borders of images, and moving blocks of pixels into the batch.
+//! Padding the borders of tensors, and moving blocks of pixels into the batch.
 
 use demitasse_proto::Argument;
 use demitasse_runtime::Port::{InGrad, OutGrad};
 use demitasse_runtime::{Arguments, Call, FromArgument, Registry, Result, ensure, fail};
-use demitasse_tensor::{Dim, Dims, Extents};
+use demitasse_tensor::{Dim, Dims, Extents, by_size};
 
 use crate::support::axes::Order;
+use crate::support::imported::{declare_onnx, shape_or_rank};
 use crate::support::resample::{PixelMap, expect_image};
 use crate::support::roles::{DeclareRoles, Primitive};
 
@@ -14,15 +15,43 @@ enum Mode {
     Constant,
     Reflect,
     Edge,
+    Wrap,
 }
 
-const MODES: [(&str, Mode); 3] = [("constant", Mode::Constant), ("reflect", Mode::Reflect), ("edge", Mode::Edge)];
+const MODES: [(&str, Mode); 4] =
+    [("constant", Mode::Constant), ("reflect", Mode::Reflect), ("edge", Mode::Edge), ("wrap", Mode::Wrap)];
 
 impl FromArgument for Mode {
-    const KIND: &'static str = "\"constant\", \"reflect\" or \"edge\"";
+    const KIND: &'static str = "\"constant\", \"reflect\", \"edge\" or \"wrap\"";
 
     fn read(argument: &Argument) -> Option<Self> {
         MODES.iter().find(|(name, _)| argument.s.as_deref() == Some(name.as_bytes())).map(|(_, mode)| *mode)
+    }
+}
+
+impl Mode {
+    /// The position that is read for one that may lie outside `0..size`, or `None` for the constant.
+    fn source(self, position: i64, size: i64) -> Option<usize> {
+        if (0..size).contains(&position) {
+            return Some(position as usize);
+        }
+        let source = match self {
+            Self::Constant => return None,
+            Self::Edge => position.clamp(0, size - 1),
+            Self::Wrap => position.rem_euclid(size),
+            Self::Reflect => {
+                let period = (2 * size - 2).max(1);
+                let phase = position.rem_euclid(period);
+                phase.min(period - phase)
+            }
+        };
+        Some(source as usize)
+    }
+
+    /// The mode's name, if the operator set that is written has it.
+    fn written_name(self) -> Result<&'static str> {
+        ensure!(self != Self::Wrap, "the ONNX that is written has no padding that wraps");
+        Ok(MODES[self as usize].0)
     }
 }
 
@@ -88,17 +117,65 @@ impl PadImage {
         let fits = (0..4).all(|side| match self.mode {
             Mode::Constant => true,
             Mode::Reflect => widths[side] < sizes[side % 2],
-            Mode::Edge => sizes[side % 2] > 0,
+            Mode::Edge | Mode::Wrap => sizes[side % 2] > 0,
         });
         ensure!(fits, "an image of {sizes:?} pixels is too small to fill the borders {widths:?}");
-        PixelMap::new(self.order, old, new, |axis, index| {
-            let (index, last) = (index as i64 - widths[axis], sizes[axis] - 1);
-            match self.mode {
-                Mode::Constant => (0..=last).contains(&index).then_some(index as usize),
-                Mode::Reflect => Some((last - (last - index.abs()).abs()) as usize),
-                Mode::Edge => Some(index.clamp(0, last) as usize),
-            }
-        })
+        let source = |axis: usize, index: usize| self.mode.source(index as i64 - widths[axis], sizes[axis]);
+        PixelMap::new(self.order.spatial_axes(4), old, new, source)
+    }
+}
+
+#[derive(Arguments)]
+struct OnnxPad {
+    #[default(Mode::Constant)]
+    mode: Mode,
+}
+
+/// The shape with `pads` added, which lists the widths before each axis and then those after each.
+fn padded_dims(dims: &[Dim], pads: &[i64]) -> Result<Dims> {
+    ensure!(pads.len() == 2 * dims.len(), "there are {} pads, but {dims:?} needs two for each axis", pads.len());
+    let mut padded = Dims::from(dims);
+    for (axis, size) in padded.iter_mut().enumerate() {
+        let change = pads[axis].saturating_add(pads[dims.len() + axis]) as isize;
+        if change != 0 {
+            let fits = size.known().is_none_or(|size| size.checked_add_signed(change).is_some());
+            ensure!(fits, "the pads {pads:?} take more than there is from {dims:?}");
+            *size = size.map(|size| size.checked_add_signed(change));
+        }
+    }
+    Ok(padded)
+}
+
+impl OnnxPad {
+    fn run(&self, call: &Call<'_>) -> Result<()> {
+        let x = call.tensor(0)?;
+        let pads = call.integers(1)?;
+        let value = call.tensor(2)?;
+        let is_one_value = value.dtype() == x.dtype() && value.len() == 1;
+        ensure!(is_one_value, "the value is {value}, but one {} is wanted", x.dtype());
+        let dims = padded_dims(call.dims(0)?, &pads)?;
+        let y = call.output_tensor(0, x.dtype(), &dims)?;
+        if y.is_empty() {
+            return Ok(());
+        }
+
+        // A negative pad crops first, so that what it takes away is neither wrapped nor reflected.
+        let (before, after) = pads.split_at(x.rank());
+        let cropped = |pad: i64| pad.saturating_neg().max(0);
+        let kept = |axis: usize| (x.shape()[axis] as i64 - cropped(before[axis])).saturating_sub(cropped(after[axis]));
+        let can_fill = self.mode == Mode::Constant || (0..x.rank()).all(|axis| kept(axis) > 0);
+        ensure!(can_fill, "an empty axis can be padded only with a constant");
+
+        let is_padded = |&axis: &usize| before[axis] != 0 || after[axis] != 0;
+        let first = (0..x.rank()).find(is_padded).unwrap_or(0);
+        let end = (0..x.rank()).rfind(is_padded).map_or(0, |last| last + 1);
+        let map = PixelMap::new(first..end, call.dims(0)?, &dims, |nth, index| {
+            let axis = first + nth;
+            let source = self.mode.source(index as i64 - before[axis].max(0), kept(axis))?;
+            Some(source + cropped(before[axis]) as usize)
+        })?;
+        by_size!(x.dtype(), T => map.apply::<T>(x.bits()?, y.bits_mut()?, &value.bits()?[0]));
+        Ok(())
     }
 }
 
@@ -191,16 +268,18 @@ pub(super) fn register(ops: &Registry) {
         .run(|op, call| {
             let (old, new) = (call.dims(0)?, op.borders.apply(call.dims(0)?, op.order, 1)?);
             let (x, y) = (call.input::<f32>(0)?, call.output::<f32>(0, &new)?);
-            op.map(old, &new)?.apply(&x, y, op.value);
+            op.map(old, &new)?.apply(&x, y, &op.value);
             Ok(())
         })
         .gradient_operator(&[OutGrad(0)], &[InGrad(0)])
         .onnx(|op, form| {
-            let (widths, first, mut pads) = (op.borders.widths()?, op.order.spatial_axes(4).start, [0; 8]);
+            let widths = op.borders.widths()?;
+            let first = op.order.spatial_axes(4).start;
+            let mut pads = [0; 8];
             pads[first..][..2].copy_from_slice(&widths[..2]);
             pads[first + 4..][..2].copy_from_slice(&widths[2..]);
             let padded = form.node("Pad", [form.input(0), form.integers(pads), form.scalar(op.value)?]);
-            form.set(0, padded.with("mode", MODES[op.mode as usize].0))
+            form.set(0, padded.with("mode", op.mode.written_name()?))
         })
         .example(|example| example.floats(&[1, 2, 2, 3]).with("pads", [1, 0, 2, -1]).with("value", 0.5))
         .example(|example| example.floats(&[2, 3, 3, 2]).with("pad", 2).with("mode", "reflect").with("order", "NHWC"))
@@ -212,6 +291,13 @@ pub(super) fn register(ops: &Registry) {
             let old = op.borders.apply(call.dims(0)?, op.order, -1)?;
             op.map(&old, call.dims(0)?)?.backward(call, 0, &old)
         });
+
+    declare_onnx::<OnnxPad>(ops, "Pad", "X, pads, value")
+        .shape(|_, facts| shape_or_rank(facts, |facts| padded_dims(facts.dims(0)?, &facts.integers(1)?)))
+        .run(OnnxPad::run)
+        .onnx(|op, form| form.set(0, form.node("Pad", form.inputs()).with("mode", op.mode.written_name()?)))
+        .example(|example| example.floats(&[2, 3]).values(&[4], &[1i64, -1, 0, 2]).floats(&[]))
+        .example(|e| e.floats(&[1, 2, 4]).values(&[6], &[0i64, 0, 2, 0, 0, 1]).floats(&[]).with("mode", "reflect"));
 
     // ONNX moves blocks to and from the channels, so the batch and the channels trade places around that.
     const SWAP: &[usize] = &[1, 0, 2, 3];

@@ -2,15 +2,22 @@
 
 use demitasse_runtime::Port::{In, InGrad, Named, Out, OutGrad};
 use demitasse_runtime::{Arguments, Call, Declare, Fact, Gradient, Registry, Result, ensure, fail};
-use demitasse_tensor::{Bool, DType, Dim, Dims, Extents, Tensor};
+use demitasse_tensor::{Bool, DType, Dim, Dims, Extents, MAX_RANK, Tensor};
 
 use crate::array::fill::listed_dims;
-use crate::support::axes::{SCALAR, resolve_axes, resolve_axis, signed};
+use crate::support::axes::{SCALAR, distinct_axes, resolve_axes, resolve_axis, signed};
+use crate::support::imported::declare_onnx;
 use crate::support::roles::DeclareRoles;
 
 #[derive(Arguments)]
 struct Reshape {
     shape: Option<Vec<i64>>,
+}
+
+#[derive(Arguments)]
+struct OnnxReshape {
+    #[default(false)]
+    allowzero: bool,
 }
 
 #[derive(Arguments)]
@@ -36,10 +43,15 @@ struct Shape {
 
 /// The shape that `wanted` asks for. In it, -1 is whatever remains, and 0 keeps the old size unless `old` is empty.
 fn resolve(old: &[Dim], wanted: &[i64]) -> Result<Dims> {
+    resolve_with(old, wanted, old.volume() != 0)
+}
+
+/// [`resolve`], where `zero_keeps` says whether 0 keeps the old size or is a size itself.
+fn resolve_with(old: &[Dim], wanted: &[i64], zero_keeps: bool) -> Result<Dims> {
     let (mut dims, mut remainder) = (Dims::new(), None);
     for (axis, &size) in wanted.iter().enumerate() {
         dims.push(match (size, old.get(axis)) {
-            (0, Some(&kept)) if old.volume() != 0 => kept,
+            (0, Some(&kept)) if zero_keeps => kept,
             (0.., _) => (size as usize).into(),
             (-1, _) if remainder.replace(axis).is_none() => Dim::ONE,
             _ => fail!("the shape {wanted:?} can have one -1, and no other negative size"),
@@ -63,6 +75,19 @@ fn resolve(old: &[Dim], wanted: &[i64]) -> Result<Dims> {
         _ => Dim::UNKNOWN,
     };
     Ok(dims)
+}
+
+/// The shape without these axes, which must be of size one.
+fn squeezed(dims: &[Dim], axes: &[usize]) -> Result<Dims> {
+    ensure!(axes.iter().all(|&axis| dims[axis].may_equal(1)), "the axes {axes:?} of {dims:?} must have the size 1");
+    Ok((0..dims.len()).filter(|axis| !axes.contains(axis)).map(|axis| dims[axis]).collect())
+}
+
+/// The shape with a size of one at each of these axes, which are in order.
+fn unsqueezed(dims: &[Dim], axes: &[usize]) -> Dims {
+    let mut expanded = Dims::from(dims);
+    axes.iter().for_each(|&axis| expanded.insert(axis, Dim::ONE));
+    expanded
 }
 
 /// Gives the first output the first input's elements in this shape.
@@ -108,6 +133,7 @@ pub(crate) fn listing(dims: &[Dim], dtype: DType) -> Result<Fact> {
 pub(super) fn register(ops: &Registry) {
     register_reshape(ops);
     register_rules(ops);
+    register_onnx(ops);
     register_queries(ops);
 }
 
@@ -201,8 +227,7 @@ fn register_rules(ops: &Registry) {
     reshaper(ops, "Squeeze", "Removes the dimensions `dims`, each of size one.", |op: &Axes, dims| {
         let axes = resolve_axes(&op.dims, dims.len())?;
         ensure!(!axes.is_empty(), "the argument \"dims\" is missing");
-        ensure!(axes.iter().all(|&axis| dims[axis].may_equal(1)), "the axes {axes:?} of {dims:?} must have the size 1");
-        Ok((0..dims.len()).filter(|axis| !axes.contains(axis)).map(|axis| dims[axis]).collect())
+        squeezed(dims, &axes)
     })
     .gradient(undone_by("ExpandDims"))
     .onnx(|op, form| {
@@ -212,9 +237,7 @@ fn register_rules(ops: &Registry) {
     .example(|example| example.floats(&[1, 3, 1]).with("dims", [2, 0]));
 
     reshaper(ops, "ExpandDims", "Inserts dimensions of size one, which become the axes `dims`.", |op: &Axes, dims| {
-        let mut expanded = Dims::from(dims);
-        op.inserted(dims.len())?.into_iter().for_each(|axis| expanded.insert(axis, Dim::ONE));
-        Ok(expanded)
+        Ok(unsqueezed(dims, &op.inserted(dims.len())?))
     })
     .gradient(undone_by("Squeeze"))
     .onnx(|op, form| {
@@ -249,6 +272,45 @@ fn register_rules(ops: &Registry) {
         form.set(0, form.input(0).combine("Reshape", form.node("Concat", parts).with("axis", 0)))
     })
     .example(|example| example.floats(&[2, 3, 2]));
+}
+
+/// Declares an operator whose second input lists what `rule` makes the new shape from.
+///
+/// While the list's values are not known, `rank` gives the new rank from the old one, if known, and the list's length.
+fn onnx_reshaper<'r, A: Arguments>(
+    ops: &'r Registry,
+    name: &'static str,
+    rank: fn(Option<usize>, usize) -> Option<usize>,
+    rule: fn(&A, &[Dim], &[i64]) -> Result<Dims>,
+) -> Declare<'r, A> {
+    declare_onnx::<A>(ops, name, "X, list")
+        .only_reshapes()
+        .shape(move |op, facts| {
+            let length = facts.dims(1)?.volume().known().filter(|&length| length <= MAX_RANK);
+            let old_rank = facts.dims(0).ok().map(<[Dim]>::len);
+            if let Some(rank) = length.and_then(|length| rank(old_rank, length)) {
+                facts.set(0, facts.dtype(0)?, Dims::from_elem(Dim::UNKNOWN, rank))?;
+            }
+            facts.set(0, facts.dtype(0)?, rule(op, facts.dims(0)?, &facts.integers(1)?)?)
+        })
+        .run(move |op, call| reshape(call, &rule(op, call.dims(0)?, &call.integers(1)?)?))
+        .onnx_as(name)
+}
+
+fn register_onnx(ops: &Registry) {
+    let reshaped = |op: &OnnxReshape, dims: &[Dim], wanted: &[i64]| resolve_with(dims, wanted, !op.allowzero);
+    onnx_reshaper(ops, "Reshape", |_, length| Some(length), reshaped)
+        .onnx(|op, form| form.set(0, form.node("Reshape", form.inputs()).with("allowzero", op.allowzero)))
+        .example(|example| example.floats(&[2, 1, 3]).values(&[2], &[0i64, -1]));
+
+    let fewer = |_: &(), dims: &[Dim], axes: &[i64]| squeezed(dims, &distinct_axes(axes, dims.len())?);
+    onnx_reshaper(ops, "Squeeze", |old, length| Some(old?.saturating_sub(length)), fewer)
+        .example(|example| example.floats(&[2, 1, 3]).values(&[1], &[-2i64]));
+
+    let more =
+        |_: &(), dims: &[Dim], axes: &[i64]| Ok(unsqueezed(dims, &distinct_axes(axes, dims.len() + axes.len())?));
+    onnx_reshaper(ops, "Unsqueeze", |old, length| Some(old? + length), more)
+        .example(|example| example.floats(&[2, 1, 3]).values(&[2], &[-1i64, 0]));
 }
 
 impl Axes {

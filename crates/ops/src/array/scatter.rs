@@ -1,15 +1,20 @@
 //! Writing to some elements or rows of a tensor, by index.
 
+use demitasse_proto::Argument;
 use demitasse_runtime::Port::{In, InGrad, Named, OutGrad};
 use demitasse_runtime::device::PUT_ROWS;
-use demitasse_runtime::{Arguments, Call, Registry, Result, ensure};
-use demitasse_tensor::{DType, Number, by_size, contiguous_strides};
+use demitasse_runtime::{Arguments, Call, FromArgument, Registry, Result, ensure};
+use demitasse_tensor::{DType, Number, by_size, filled_vec};
 
 use crate::optimizer::device::{Rows, scalar};
 use crate::optimizer::update::Update;
 use crate::support::axes::{column_shape, resolve_axis};
+use crate::support::imported::declare_onnx;
 use crate::support::indices::Indices;
 use crate::support::inputs::{expect_count, expect_dtype, matrix};
+use crate::support::ordering::{maximum, minimum};
+use crate::support::selection::Selection;
+use crate::support::wide::{widened, write_narrowed};
 
 /// `add` adds one input of slices, times its weight, to the table.
 fn weighted_sum<T: Number>(call: &Call<'_>, add: impl Fn(Update<'_>, &mut [T], &[T], f32)) -> Result<()> {
@@ -59,30 +64,99 @@ struct Scatter {
 
 impl Scatter {
     fn run(&self, call: &Call<'_>) -> Result<()> {
-        let (shape, region, updates) = (call.shape(0)?, call.shape(1)?, call.tensor(2)?);
-        let axis = resolve_axis(self.axis, shape.len())?;
-        let fits = region.len() == shape.len()
-            && updates.rank() == shape.len()
-            && (0..shape.len()).all(|at| region[at] <= updates.shape()[at] && (at == axis || region[at] <= shape[at]));
-        ensure!(fits, "the indices {region:?} reach outside the data {shape:?} or the updates {:?}", updates.shape());
+        // Unlike ONNX, Caffe2 has no negative indices, and reads only a corner of updates that are larger.
+        Indices::below(call, 1, call.shape(0)?[resolve_axis(self.axis, call.shape(0)?.len())?])?;
+        let region = call.shape(1)?;
+        let updates = call.tensor(2)?;
+        let fits =
+            updates.rank() == region.len() && region.iter().zip(updates.shape()).all(|(used, size)| used <= size);
+        ensure!(fits, "the indices {region:?} reach outside the updates {:?}", updates.shape());
         expect_dtype(call, 2, call.dtype(0)?)?;
-        let (indices, strides) =
-            (Indices::below(call, 1, shape[axis])?, [contiguous_strides(shape), updates.strides()]);
-        let moves = indices.iter().enumerate().map(|(mut rest, index)| {
-            let (mut to, mut from) = (0, 0);
-            for at in (0..shape.len()).rev() {
-                to += strides[0][at] as usize * if at == axis { index } else { rest % region[at] };
-                from += strides[1][at] as usize * (rest % region[at]);
-                rest /= region[at];
+        let corner = updates.as_strided(region, &updates.strides(), updates.storage_offset())?.contiguous()?;
+        Selection::of_elements(call, self.axis)?.scatter(&corner, call.update_tensor(0, 0)?)
+    }
+}
+
+/// How ONNX's scatters combine an update with the value that is there.
+#[derive(Clone, Copy, PartialEq)]
+enum Reduction {
+    None,
+    Add,
+    Mul,
+    Max,
+    Min,
+    /// The mean of the value and all its updates. That of integers rounds down.
+    Mean,
+}
+
+const REDUCTIONS: [(&str, Reduction); 6] = [
+    ("none", Reduction::None),
+    ("add", Reduction::Add),
+    ("mul", Reduction::Mul),
+    ("max", Reduction::Max),
+    ("min", Reduction::Min),
+    ("mean", Reduction::Mean),
+];
+
+impl FromArgument for Reduction {
+    const KIND: &'static str = "none, add, mul, max, min or mean";
+
+    fn read(argument: &Argument) -> Option<Self> {
+        let text = String::read(argument)?;
+        REDUCTIONS.iter().find(|(name, _)| *name == text).map(|&(_, reduction)| reduction)
+    }
+}
+
+#[derive(Arguments)]
+struct OnnxScatter {
+    #[default(0)]
+    axis: i64,
+    #[default(Reduction::None)]
+    reduction: Reduction,
+}
+
+impl OnnxScatter {
+    fn run(&self, call: &Call<'_>, selection: &Selection) -> Result<()> {
+        call.expect_shape(2, &selection.dims)?;
+        expect_dtype(call, 2, call.dtype(0)?)?;
+        if self.reduction == Reduction::None {
+            return selection.scatter(call.tensor(2)?, call.update_tensor(0, 0)?);
+        }
+        by_wide_type!(call, 0, T => write_narrowed(call, 0, call.dtype(0)?, call.dims(0)?, |values| {
+            values.copy_from_slice(widened::<T>(call, 0)?.as_slice()?);
+            self.reduce::<T>(selection, widened::<T>(call, 2)?.as_slice()?, values)
+        }))
+    }
+
+    fn reduce<T: Number>(&self, selection: &Selection, updates: &[T], values: &mut [T]) -> Result<()> {
+        let combine = match self.reduction {
+            Reduction::Mul => T::times,
+            Reduction::Max => maximum,
+            Reduction::Min => minimum,
+            _ => T::plus,
+        };
+        for (position, &update) in selection.positions().zip(updates) {
+            values[position] = combine(values[position], update);
+        }
+        if self.reduction == Reduction::Mean {
+            let mut counts = filled_vec(values.len(), 1)?;
+            selection.positions().for_each(|position| counts[position] += 1);
+            for (value, count) in values.iter_mut().zip(counts) {
+                let count = T::from_i64(count);
+                let mean = value.over(count);
+                let rounded_up = !T::DTYPE.is_float() && mean.times(count) > *value;
+                *value = if rounded_up { mean.minus(T::from_i64(1)) } else { mean };
             }
-            (to, from)
-        });
-        let y = call.update_tensor(0, 0)?;
-        by_size!(y.dtype(), T => {
-            let (y, updates) = (y.bits_mut::<T>()?, updates.bits::<T>()?);
-            moves.for_each(|(to, from)| y[to].clone_from(&updates[from]));
-        });
+        }
         Ok(())
+    }
+
+    /// The reduction's name, if the operator set that is written has it.
+    fn written_reduction(&self) -> Result<&str> {
+        let name = REDUCTIONS[self.reduction as usize].0;
+        let is_known = matches!(self.reduction, Reduction::None | Reduction::Add | Reduction::Mul);
+        ensure!(is_known, "the ONNX that is written has no reduction {name:?}");
+        Ok(name)
     }
 }
 
@@ -107,6 +181,21 @@ pub(super) fn register(ops: &Registry) {
         .no_gradient()
         .onnx(|op, form| form.set(0, form.node("ScatterElements", form.inputs()).with("axis", op.axis)))
         .example(|example| example.floats(&[3, 4]).values(&[2, 2], &[3, 0, 1, 2]).floats(&[2, 2]));
+
+    declare_onnx::<OnnxScatter>(ops, "ScatterElements", "data, indices, updates")
+        .shape_like(&[0])
+        .run(|op, call| op.run(call, &Selection::of_elements(call, op.axis)?))
+        .onnx(|op, form| {
+            let node = form.node("ScatterElements", form.inputs()).with("axis", op.axis);
+            form.set(0, node.with("reduction", op.written_reduction()?))
+        })
+        .example(|e| e.floats(&[3, 2]).values(&[2, 1], &[2i64, 2]).floats(&[2, 1]).with("reduction", "add"));
+
+    declare_onnx::<OnnxScatter>(ops, "ScatterND", "data, indices, updates")
+        .shape_like(&[0])
+        .run(|op, call| op.run(call, &Selection::of_slices(call, 0)?))
+        .onnx(|op, form| form.set(0, form.node("ScatterND", form.inputs()).with("reduction", op.written_reduction()?)))
+        .example(|example| example.floats(&[3, 2]).values(&[2, 1], &[2i64, 0]).floats(&[2, 2]));
 
     ops.declare_as::<()>("CopyRowsToTensor", "Writes one row over each of the rows that `indices` names.")
         .inputs("table, indices, row")

@@ -1,8 +1,11 @@
 //! Taking a block out of a tensor.
 
 use demitasse_runtime::Port::{In, InGrad, OutGrad};
-use demitasse_runtime::{Arguments, Call, Registry, Result, ensure};
+use demitasse_runtime::{Arguments, Call, Inference, Registry, Result, ensure};
 use demitasse_tensor::{DType, Dim, Dims, Extents, Shape, by_size, contiguous_strides, copy_strided};
+
+use crate::support::axes::{distinct_axes, resolve_axes, resolve_axis};
+use crate::support::imported::{declare_onnx, shape_or_rank};
 
 #[derive(Arguments)]
 struct Slice {
@@ -49,6 +52,79 @@ impl Slice {
     }
 }
 
+/// Makes a block of the first input the first output. The block starts at the element `first`.
+fn copy_block(call: &Call<'_>, first: usize, dims: &[Dim], strides: &[isize]) -> Result<()> {
+    let whole = call.tensor(0)?;
+    let part = call.output_tensor(0, whole.dtype(), dims)?;
+    let shape = Shape::from(part.shape());
+    by_size!(whole.dtype(), T => {
+        copy_strided::<T>(&shape, (whole.bits()?, first, strides), (part.bits_mut()?, 0, &contiguous_strides(&shape)))
+    });
+    Ok(())
+}
+
+/// The positions that ONNX's slice takes along one axis.
+struct Cut {
+    axis: usize,
+    first: usize,
+    count: Dim,
+    step: i64,
+}
+
+impl Cut {
+    /// A negative bound counts from the end, and one out of range stops at the axis's end.
+    fn new(dims: &[Dim], [start, end, axis, step]: [i64; 4]) -> Result<Self> {
+        let axis = resolve_axis(axis, dims.len())?;
+        ensure!(step != 0, "a step is 0");
+        let Some(size) = dims[axis].known() else { return Ok(Self { axis, first: 0, count: Dim::UNKNOWN, step }) };
+        let size = size as i128;
+        // Backward, a slice starts at the last element at most, and may end just before the first.
+        let (lowest_end, highest) = if step < 0 { (-1, size - 1) } else { (0, size) };
+        let from_start = |bound: i64| i128::from(bound) + if bound < 0 { size } else { 0 };
+        let first = from_start(start).max(0).min(highest);
+        let end = from_start(end).max(lowest_end).min(highest);
+        let span = ((end - first) * i128::from(step.signum())).max(0) as u64;
+        let count = span.div_ceil(step.unsigned_abs()) as usize;
+        // A step that is never taken may be large enough to overflow a stride.
+        Ok(Self { axis, first: first.max(0) as usize, count: count.into(), step: if count > 1 { step } else { 1 } })
+    }
+
+    /// One cut for each position in the lists of starts, ends, axes and steps.
+    fn all(dims: &[Dim], lists: [&[i64]; 4]) -> Result<Vec<Self>> {
+        let lengths = lists.map(<[i64]>::len);
+        ensure!(lengths == [lengths[0]; 4], "the starts, ends, axes and steps have the lengths {lengths:?}");
+        distinct_axes(lists[2], dims.len())?;
+        (0..lengths[0]).map(|index| Self::new(dims, lists.map(|list| list[index]))).collect()
+    }
+}
+
+fn onnx_slice_dims(facts: &Inference<'_>) -> Result<Dims> {
+    let mut dims = Dims::from(facts.dims(0)?);
+    let axes = facts.integers(3)?;
+    if let (Ok(starts), Ok(ends), Ok(steps)) = (facts.integers(1), facts.integers(2), facts.integers(4)) {
+        for cut in Cut::all(&dims, [&starts, &ends, &axes, &steps])? {
+            dims[cut.axis] = cut.count;
+        }
+    } else {
+        for axis in resolve_axes(&axes, dims.len())? {
+            dims[axis] = Dim::UNKNOWN;
+        }
+    }
+    Ok(dims)
+}
+
+fn onnx_slice(call: &Call<'_>) -> Result<()> {
+    let mut dims = Dims::from(call.dims(0)?);
+    let mut strides = call.tensor(0)?.strides();
+    let mut first = 0;
+    for cut in Cut::all(&dims, [&call.integers(1)?, &call.integers(2)?, &call.integers(3)?, &call.integers(4)?])? {
+        dims[cut.axis] = cut.count;
+        first += cut.first * strides[cut.axis] as usize;
+        strides[cut.axis] *= cut.step as isize;
+    }
+    copy_block(call, first, &dims, &strides)
+}
+
 pub(super) fn register(ops: &Registry) {
     ops.declare::<Slice>("The block from `starts` up to `ends`. A negative bound counts back from one past the end.")
         .inputs("X, starts?, ends?")
@@ -63,15 +139,8 @@ pub(super) fn register(ops: &Registry) {
         })
         .run(|op, call| {
             ensure!(call.input_count() != 2, "starts is an input, so ends must be one too");
-            let (whole, (first, sizes)) = (call.tensor(0)?, op.locate(call)?);
-            let part = call.output_tensor(0, whole.dtype(), sizes)?;
-            let shape = Shape::from(part.shape());
-            by_size!(whole.dtype(), T => copy_strided::<T>(
-                &shape,
-                (whole.bits()?, first, &whole.strides()),
-                (part.bits_mut()?, 0, &contiguous_strides(&shape)),
-            ));
-            Ok(())
+            let (first, sizes) = op.locate(call)?;
+            copy_block(call, first, &sizes, &call.tensor(0)?.strides())
         })
         .gradient(|gradient| {
             let inputs: Vec<_> = (0..gradient.input_count()).map(In).chain([OutGrad(0)]).collect();
@@ -107,5 +176,14 @@ pub(super) fn register(ops: &Registry) {
                 copy_strided::<T>(part.shape(), (part.bits()?, 0, &part.strides()), (whole.bits_mut()?, first, &strides));
             });
             Ok(())
+        });
+
+    declare_onnx::<()>(ops, "Slice", "X, starts, ends, axes, steps")
+        .shape(|_, facts| shape_or_rank(facts, onnx_slice_dims))
+        .run(|_, call| onnx_slice(call))
+        .onnx_as("Slice")
+        .example(|example| {
+            let lists: [[i64; 2]; 4] = [[1, -1], [99, -99], [0, -1], [1, -2]];
+            lists.iter().fold(example.floats(&[3, 5]), |example, list| example.values(&[2], list))
         });
 }

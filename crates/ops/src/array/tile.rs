@@ -7,6 +7,7 @@ use demitasse_tensor::{DType, Dim, Dims, Extents, Strides, by_size, contiguous_s
 use crate::array::fill::{listed_dims, sizes};
 use crate::support::axes::resolve_axis;
 use crate::support::broadcast::{align_numpy, sum_to};
+use crate::support::imported::declare_onnx;
 
 #[derive(Arguments)]
 struct Tile {
@@ -45,7 +46,7 @@ fn as_broadcast(dims: &[Dim], repeats: &[Dim]) -> (Dims, Dims) {
 }
 
 /// Broadcasts the first input from the shape `small` to `full`, and gives the result the shape `dims`.
-pub(crate) fn broadcast(call: &Call<'_>, (small, full): (&[Dim], &[Dim]), dims: &[Dim]) -> Result<()> {
+fn broadcast(call: &Call<'_>, (small, full): (&[Dim], &[Dim]), dims: &[Dim]) -> Result<()> {
     let (input, output) = (call.tensor(0)?, call.output_tensor(0, call.dtype(0)?, dims)?);
     let (Some(small), Some(full), false) = (small.sizes(), full.sizes(), output.is_empty()) else { return Ok(()) };
     let strides: Strides = contiguous_strides(small)
@@ -75,6 +76,11 @@ fn untiled(dims: &[Dim], repeats: &[Dim]) -> Result<Dims> {
 /// In `Expand`, a size that is not positive keeps the input's.
 fn expansion(wanted: &[i64]) -> Result<Dims> {
     sizes(&wanted.iter().map(|&size| if size == -1 || size == 0 { 1 } else { size }).collect::<Vec<_>>())
+}
+
+fn expand(call: &Call<'_>, dims: &[Dim]) -> Result<()> {
+    let aligned = align_numpy(call.dims(0)?, dims)?;
+    broadcast(call, (&aligned.a, &aligned.result), &aligned.result)
 }
 
 pub(super) fn register(ops: &Registry) {
@@ -125,10 +131,7 @@ pub(super) fn register(ops: &Registry) {
         .shape(|_, facts| {
             facts.set(0, facts.dtype(0)?, align_numpy(facts.dims(0)?, &listed_dims(facts, 1, expansion)?)?.result)
         })
-        .run(|_, call| {
-            let aligned = align_numpy(call.dims(0)?, &expansion(&call.integers(1)?)?)?;
-            broadcast(call, (&aligned.a, &aligned.result), &aligned.result)
-        })
+        .run(|_, call| expand(call, &expansion(&call.integers(1)?)?))
         .gradient_operator(&[OutGrad(0), In(0)], &[InGrad(0)])
         .onnx(|_, form| {
             form.set(
@@ -147,4 +150,13 @@ pub(super) fn register(ops: &Registry) {
             by_dtype!(call, 0, T => sum_to(&call.input::<T>(0)?, &aligned.result, call.output(0, call.dims(1)?)?, &aligned.a));
             Ok(())
         });
+
+    // In ONNX, 0 is a size like any other.
+    declare_onnx::<()>(ops, "Expand", "X, shape")
+        .shape(|_, facts| {
+            facts.set(0, facts.dtype(0)?, align_numpy(facts.dims(0)?, &listed_dims(facts, 1, sizes)?)?.result)
+        })
+        .run(|_, call| expand(call, &sizes(&call.integers(1)?)?))
+        .onnx_as("Expand")
+        .example(|example| example.floats(&[3, 1]).values(&[3], &[2i64, 1, 2]));
 }

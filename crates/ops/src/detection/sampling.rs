@@ -6,7 +6,6 @@ use demitasse_tensor::{DType, Dim, Dims, Extents, Tensor};
 
 use super::boxes::indexed_regions;
 use super::roi_align::Map;
-use crate::support::axes::Order;
 use crate::support::indices::checked_index;
 use crate::support::resample::{PixelMap, expect_image};
 
@@ -206,7 +205,7 @@ impl UpsampleNearest {
         let planes =
             |dims: &[Dim]| [dims[..dims.len() - 2].volume(), Dim::ONE, dims[dims.len() - 2], dims[dims.len() - 1]];
         let new = self.dims(old)?;
-        PixelMap::new(Order::Nchw, &planes(old), &planes(&new), |_, index| Some(index / self.scale))
+        PixelMap::new(2..4, &planes(old), &planes(&new), |_, index| Some(index / self.scale))
     }
 }
 
@@ -258,7 +257,7 @@ pub(crate) fn register(ops: &Registry) {
         .shape_from(UpsampleNearest::dims)
         .run(|op, call| {
             let (x, y) = (call.input::<f32>(0)?, call.output::<f32>(0, op.dims(call.dims(0)?)?)?);
-            op.map(call.dims(0)?).map(|map| map.apply(&x, y, 0.0))
+            op.map(call.dims(0)?).map(|map| map.apply(&x, y, &0.0))
         })
         .gradient_operator(&[In(0), OutGrad(0)], &[InGrad(0)])
         .onnx(|op, form| {

@@ -221,7 +221,7 @@ fn register_smooth(ops: &Registry) {
         .onnx_same_name();
 
     ops.unary_as::<()>("Tanh", "The hyperbolic tangent.")
-        .forward_slices(math::tanh, math::tanh_in_place)
+        .forward_float_slices(math::tanh, math::tanh_in_place, f64::tanh)
         .backward_from_output(|_, y, dy| dy * (1.0 - y * y))
         .device_from_output(|_, y, dy| dy * ((y * y).apply("Neg") + 1.0))
         .onnx_same_name();

@@ -1,13 +1,18 @@
 //! Arithmetic on two tensors, with broadcasting.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
 use demitasse_proto::Argument;
 use demitasse_runtime::Port::{In, InGrad, Out, OutGrad};
 use demitasse_runtime::{Arguments, Call, Declare, Example, Gradient, Registry, Result, ensure, fail};
 use demitasse_tensor::{DType, Extents, Number};
 
 use crate::support::broadcast::{Broadcast, Walk, combine, sum_to};
+use crate::support::imported::onnx_name;
 use crate::support::roles::{Activation, DeclareRoles, Epilogue};
 use crate::support::unary::map;
+use crate::support::wide::{wide_type, widened};
 
 #[derive(Arguments)]
 struct Pow {
@@ -38,6 +43,7 @@ pub(crate) fn binary<'r>(
 
 fn arithmetic<'r>(ops: &'r Registry, name: &'static str, doc: &'static str) -> Declare<'r, Broadcast> {
     binary(ops, name, doc, None)
+        .alias(onnx_name(name))
         .gradient_operator(&[OutGrad(0), In(0), In(1)], &[InGrad(0), InGrad(1)])
         .onnx(move |rule, form| form.set(0, form.input(0).combine(name, rule.second_input(form)?)))
         .example(|example| operands(example, &[2, 3], &[2, 3]))
@@ -57,24 +63,24 @@ fn gradient<'r>(ops: &'r Registry, name: &str) -> Declare<'r, Broadcast> {
 pub(super) fn register(ops: &Registry) {
     arithmetic(ops, "Add", "`A + B`.")
         .epilogue(|rule, image| image.sum(Activation::None).or_else(|| rule.per_channel(image).map(Epilogue::shift)))
-        .run(|rule, call| by_dtype!(call, 0, T => combine(rule, call, T::plus)));
+        .run(|rule, call| by_wide_type!(call, 0, T => combine(rule, call, T::plus)));
     gradient(ops, "AddGradient").run(|rule, call| by_dtype!(call, 0, T => linear_gradient::<T>(rule, call, false)));
 
     arithmetic(ops, "Sub", "`A - B`.")
         .epilogue(|rule, image| rule.second_per_channel(image, |value| -value).map(Epilogue::shift))
-        .run(|rule, call| by_dtype!(call, 0, T => combine(rule, call, T::minus)));
+        .run(|rule, call| by_wide_type!(call, 0, T => combine(rule, call, T::minus)));
     gradient(ops, "SubGradient").run(|rule, call| by_dtype!(call, 0, T => linear_gradient::<T>(rule, call, true)));
 
     arithmetic(ops, "Mul", "`A * B`.")
         .epilogue(|rule, image| rule.per_channel(image).map(Epilogue::scale))
-        .run(|rule, call| by_dtype!(call, 0, T => combine(rule, call, T::times)));
+        .run(|rule, call| by_wide_type!(call, 0, T => combine(rule, call, T::times)));
     gradient(ops, "MulGradient").run(|rule, call| {
         by_dtype!(call, 0, T => chain(rule, call, [0, 1, 2, 0], |dc: T, a, b, _| (dc.times(b), dc.times(a))))
     });
 
     arithmetic(ops, "Div", "`A / B`. Integers round toward zero.")
         .epilogue(|rule, image| rule.second_per_channel(image, f32::recip).map(Epilogue::scale))
-        .run(|rule, call| by_dtype!(call, 0, T => divide::<T>(rule, call)))
+        .run(|rule, call| by_wide_type!(call, 0, T => divide::<T>(rule, call)))
         .gradient_operator(&[OutGrad(0), In(0), In(1), Out(0)], &[InGrad(0), InGrad(1)]);
     // Old nets hold a form with the three inputs B, C and dC.
     gradient(ops, "DivGradient")
@@ -119,9 +125,11 @@ fn register_pow(ops: &Registry) {
         .run(|op, call| match (op.exponent, call.input_count()) {
             (Some(2.0), 1) => map(call, |x: f32| x * x),
             (Some(exponent), 1) => map(call, |x: f32| x.powf(exponent)),
-            (None, 2) if call.dtype(0)? == DType::F32 => combine(&op.rule, call, f32::powf),
-            (None, 2) if call.dtype(0)? == DType::F64 => combine(&op.rule, call, f64::powf),
-            (None, 2) => by_dtype!(call, 0, [i32, i64], T => integer_power::<T>(&op.rule, call)),
+            (None, 2) => {
+                let is_natural = call.dtype(1)?.is_float() || call.integers(1)?.iter().all(|&exponent| exponent >= 0);
+                ensure!(is_natural, "{:?} holds a negative exponent, which needs floating-point numbers", call.name(1));
+                power(&op.rule, call)
+            }
             _ => fail!("the exponent must be given once, as an argument or as a second input"),
         })
         .gradient(pow_gradient)
@@ -132,6 +140,12 @@ fn register_pow(ops: &Registry) {
         .example(|example| example.between(&[2, 3], 0.5, 2.0).with("exponent", -1.5))
         .example(|example| operands(example, &[2, 3], &[2]).with("broadcast", 1).with("axis", 0));
 
+    binary(ops, "onnx::Pow", "`A` to the power `B`. A negative power of an integer rounds toward zero.", None)
+        .run(power)
+        .onnx_as("Pow")
+        .example(|example| operands(example, &[2, 1], &[3]))
+        .example(|example| example.values(&[2, 1], &[7, 3]).values(&[2], &[3, 2]));
+
     gradient(ops, "PowGradient").inputs("dC, A, B, C").run(|rule, call| {
         // Where the power is constant its slope is zero, though the general rules would give NaN at zero.
         by_dtype!(call, 0, [f32, f64], T => chain(rule, call, [0, 1, 2, 3], |dc: T, a, b, c| {
@@ -141,15 +155,42 @@ fn register_pow(ops: &Registry) {
     });
 }
 
-fn integer_power<T: Number>(rule: &Broadcast, call: &Call<'_>) -> Result<()> {
-    let is_natural = call.input::<T>(1)?.iter().all(|exponent| exponent.to_i64() >= 0);
-    ensure!(is_natural, "{:?} holds a negative exponent, which needs floating-point numbers", call.name(1));
+fn power(rule: &Broadcast, call: &Call<'_>) -> Result<()> {
+    match wide_type(call, 0)? {
+        DType::F32 => combine(rule, call, f32::powf),
+        DType::F64 => combine(rule, call, f64::powf),
+        DType::U64 => integer_powers::<u64>(rule, call),
+        _ => integer_powers::<i64>(rule, call),
+    }
+}
+
+fn integer_powers<T: Number>(rule: &Broadcast, call: &Call<'_>) -> Result<()> {
+    let divides_by_zero = AtomicBool::new(false);
     combine(rule, call, |base: T, exponent: T| {
-        let exponent = exponent.to_i64();
-        (0..i64::BITS - exponent.leading_zeros()).rev().fold(T::from_i64(1), |power, bit| {
-            if exponent >> bit & 1 == 1 { power.times(power).times(base) } else { power.times(power) }
-        })
-    })
+        if base == T::default() && exponent < T::default() {
+            divides_by_zero.store(true, Relaxed);
+        }
+        integer_power(base, exponent)
+    })?;
+    ensure!(!divides_by_zero.into_inner(), "an integer zero is raised to a negative power");
+    Ok(())
+}
+
+/// The power by repeated squaring, which wraps. A negative power rounds toward zero.
+fn integer_power<T: Number>(base: T, exponent: T) -> T {
+    // Only 1 and -1 have a reciprocal that is not zero, and each is its own.
+    if exponent < T::default() && base.to_i64().unsigned_abs() != 1 {
+        return T::default();
+    }
+    let bits = exponent.to_i64();
+    let mut power = T::from_i64(1);
+    for bit in (0..i64::BITS - bits.leading_zeros()).rev() {
+        power = power.times(power);
+        if (bits >> bit) & 1 == 1 {
+            power = power.times(base);
+        }
+    }
+    power
 }
 
 fn pow_gradient(gradient: &mut Gradient<'_>) -> Result<()> {
@@ -164,9 +205,14 @@ fn pow_gradient(gradient: &mut Gradient<'_>) -> Result<()> {
     Ok(())
 }
 
+pub(super) fn expect_no_integer_zero<T: Number>(call: &Call<'_>, divisors: usize) -> Result<()> {
+    let has_zero = !T::DTYPE.is_float() && widened::<T>(call, divisors)?.as_slice()?.contains(&T::default());
+    ensure!(!has_zero, "{:?} holds an integer zero", call.name(divisors));
+    Ok(())
+}
+
 fn divide<T: Number>(rule: &Broadcast, call: &Call<'_>) -> Result<()> {
-    let divisors = call.input::<T>(1)?;
-    ensure!(T::DTYPE.is_float() || !divisors.contains(&T::default()), "{:?} holds an integer zero", call.name(1));
+    expect_no_integer_zero::<T>(call, 1)?;
     combine(rule, call, T::over)
 }
 

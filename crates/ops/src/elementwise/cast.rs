@@ -2,7 +2,7 @@
 
 use demitasse_proto::Argument;
 use demitasse_runtime::Port::{InGrad, OutGrad};
-use demitasse_runtime::{Arguments, Call, Declare, Fact, Registry, Result, data_type, fail};
+use demitasse_runtime::{Arguments, Call, Declare, Fact, FromArgument, Registry, Result, data_type, fail};
 use demitasse_tensor::{ByteString, DType, Extents, Number, f16};
 
 #[derive(Arguments)]
@@ -10,6 +10,22 @@ struct Cast {
     #[default(DType::F32)]
     to: DType,
     from_type: Option<DType>,
+}
+
+#[derive(Arguments)]
+struct OnnxCast {
+    to: OnnxType,
+}
+
+/// A type by its number in ONNX, which has types that Caffe2 lacks.
+struct OnnxType(DType);
+
+impl FromArgument for OnnxType {
+    const KIND: &'static str = "one of ONNX's types";
+
+    fn read(argument: &Argument) -> Option<Self> {
+        data_type::from_onnx(i32::read(argument)?).map(Self)
+    }
 }
 
 #[derive(Arguments)]
@@ -61,6 +77,9 @@ pub(super) fn register(ops: &Registry) {
         })
         .example(|example| example.floats(&[4]).with("to", 2))
         .example(|example| example.floats(&[4]).with("to", "float").with("from_type", "float"));
+
+    conversion(ops, "onnx::Cast", "`Cast`, with ONNX's number for the type.", |op: &OnnxCast| op.to.0)
+        .example(|example| example.between(&[3], 0.0, 9.0).with("to", data_type::to_onnx(DType::U32)));
 
     conversion(ops, "HalfToFloat", "Converts float16 to float32.", |_: &()| DType::F32)
         .gradient(|gradient| gradient.add("FloatToHalf", &[OutGrad(0)], &[InGrad(0)]).map(drop))

@@ -1,18 +1,13 @@
 //! Comparisons, and operators on truth values and bits.
 
-use demitasse_runtime::onnx::Wire;
-use demitasse_runtime::{Arguments, Call, Registry, Result, ensure};
-use demitasse_tensor::{Bool, DType, Extents, Number, by_size};
+use demitasse_runtime::{Call, Registry, Result};
+use demitasse_tensor::{Bool, DType, Number};
 
 use crate::elementwise::arithmetic::binary;
 use crate::support::broadcast::{Broadcast, combine};
+use crate::support::imported::onnx_name;
+use crate::support::inputs::expect_dtype;
 use crate::support::unary::map;
-
-#[derive(Arguments)]
-struct Where {
-    #[default(false)]
-    broadcast_on_rows: bool,
-}
 
 /// Which of less, equal, greater and unordered make a comparison true.
 #[derive(Clone, Copy)]
@@ -29,6 +24,21 @@ fn compare<T: Number>(
     })
 }
 
+/// Shifts integers. A count that is negative, or as large as the type, shifts every bit out.
+fn shift(rule: &Broadcast, call: &Call<'_>, to_left: bool) -> Result<()> {
+    if !call.dtype(0)?.is_integer() {
+        return Err(call.wrong_dtype(0, &[DType::U32]));
+    }
+    let shifted = move |value: i128, count: i64| {
+        let count = if (0..64).contains(&count) { count } else { 64 };
+        if to_left { value << count } else { value >> count }
+    };
+    if call.dtype(0)? == DType::U64 {
+        return combine(rule, call, |value: u64, count: u64| shifted(value.into(), count as i64) as u64);
+    }
+    combine(rule, call, |value: i64, count: i64| shifted(value.into(), count) as i64)
+}
+
 pub(super) fn register(ops: &Registry) {
     for (name, doc, onnx, outcomes) in [
         ("EQ", "`A == B`.", "Equal", [false, true, false, false]),
@@ -38,8 +48,11 @@ pub(super) fn register(ops: &Registry) {
         ("GT", "`A > B`.", "Greater", [false, false, true, false]),
         ("GE", "`A >= B`.", "GreaterOrEqual", [false, true, true, false]),
     ] {
-        binary(ops, name, doc, Some(DType::Bool))
-            .run(move |rule, call| by_dtype!(call, 0, [f32, f64, i32, i64, Bool], T => compare::<T>(rule, call, Outcomes(outcomes))))
+        let comparison = binary(ops, name, doc, Some(DType::Bool));
+        // ONNX has no operator for `!=`.
+        let comparison = if name == "NE" { comparison } else { comparison.alias(onnx_name(onnx)) };
+        comparison
+            .run(move |rule, call| by_wide_type!(call, 0, T => compare::<T>(rule, call, Outcomes(outcomes))))
             .onnx(move |rule, form| {
                 let result = form.input(0).combine(onnx, rule.second_input(form)?);
                 form.set(0, if name == "NE" { result.apply("Not") } else { result })
@@ -59,7 +72,10 @@ pub(super) fn register(ops: &Registry) {
             combine(rule, call, |a: T, b: T| T::from_i64(bits(a.to_i64(), b.to_i64())))
         }
         binary(ops, name, doc, None)
-            .run(move |rule, call| apply::<Bool>(rule, call, bits))
+            .run(move |rule, call| {
+                expect_dtype(call, 0, DType::Bool)?;
+                apply::<Bool>(rule, call, bits)
+            })
             .onnx(move |rule, form| form.set(0, form.input(0).combine(name, rule.second_input(form)?)))
             .example(|example| {
                 example.values(&[2, 1], &[0, 1]).cast(DType::Bool).values(&[2], &[0, 1]).cast(DType::Bool)
@@ -68,6 +84,13 @@ pub(super) fn register(ops: &Registry) {
             .run(move |rule, call| by_dtype!(call, 0, [i32, i64, Bool], T => apply::<T>(rule, call, bits)))
             .device(move |rule, form| form.set(0, form.input(0).combine(name, rule.second_input(form)?)))
             .example(|example| example.values(&[2], &[12, -1]).values(&[1], &[10]));
+    }
+
+    for (name, direction) in [("onnx::ShiftLeft", "LEFT"), ("onnx::ShiftRight", "RIGHT")] {
+        binary(ops, name, "Shifts the bits of `A` by `B` places.", None)
+            .run(move |rule, call| shift(rule, call, direction == "LEFT"))
+            .onnx(move |_, form| form.set(0, form.node("BitShift", form.inputs()).with("direction", direction)))
+            .example(|example| example.values(&[2, 1], &[7u32, 3]).values(&[2], &[3u32, 2]));
     }
 
     ops.declare_as::<()>("Not", "The opposite truth value.")
@@ -88,38 +111,4 @@ pub(super) fn register(ops: &Registry) {
         })
         .onnx_same_name()
         .example(|example| example.values(&[2], &[1.0, f32::NAN]));
-
-    ops.declare::<Where>("`A` where the condition holds and `B` elsewhere, by element or by row.")
-        .inputs("condition, A, B")
-        .shape_like(&[1])
-        .run(select)
-        .onnx(|_, form| {
-            let axes = form.dims(0)?.len() as i64..form.dims(1)?.len() as i64;
-            let condition: Wire =
-                if axes.is_empty() { form.input(0) } else { form.input(0).combine("Unsqueeze", form.integers(axes)) };
-            form.set(0, form.node("Where", [condition, form.input(1), form.input(2)]))
-        })
-        .example(|example| example.values(&[2], &[0, 1]).cast(DType::Bool).floats(&[2]).floats(&[2]))
-        .example(|example| {
-            example
-                .values(&[2], &[1, 0])
-                .cast(DType::Bool)
-                .floats(&[2, 3])
-                .floats(&[2, 3])
-                .with("broadcast_on_rows", true)
-        });
-}
-
-fn select(op: &Where, call: &Call<'_>) -> Result<()> {
-    let (condition, a, b) = (call.input::<Bool>(0)?, call.tensor(1)?, call.tensor(2)?);
-    ensure!((a.dtype(), a.shape()) == (b.dtype(), b.shape()), "{:?} is {b}, but {a} is wanted", call.name(2));
-    call.expect_shape(0, a.shape()[..if op.broadcast_on_rows { a.rank().min(1) } else { a.rank() }].dims())?;
-    let (result, width) = (call.output_tensor(0, a.dtype(), a.shape())?, (a.len() / condition.len().max(1)).max(1));
-    by_size!(a.dtype(), T => {
-        let rows = a.bits::<T>()?.chunks(width).zip(b.bits::<T>()?.chunks(width)).zip(condition.iter());
-        for (row, ((a, b), holds)) in result.bits_mut::<T>()?.chunks_mut(width).zip(rows) {
-            row.clone_from_slice(if holds.get() { a } else { b });
-        }
-    });
-    Ok(())
 }

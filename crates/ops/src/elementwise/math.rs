@@ -6,9 +6,10 @@ use demitasse_kernels::math;
 use demitasse_proto::Argument;
 use demitasse_runtime::Port::{In, InGrad, Out, OutGrad};
 use demitasse_runtime::{Arguments, Registry, fail};
-use demitasse_tensor::{DType, Number, Tensor};
+use demitasse_tensor::Number;
 
 use crate::elementwise::activation::clamp;
+use crate::support::imported::declare_onnx;
 use crate::support::roles::{DeclareRoles, Epilogue};
 use crate::support::unary::{DeclareUnary, Unary, map};
 
@@ -24,24 +25,6 @@ pub struct Scale {
 struct Logit {
     #[default(1e-6)]
     eps: f32,
-}
-
-#[derive(Arguments)]
-struct Mod {
-    divisor: i64,
-    #[default(false)]
-    sign_follow_divisor: bool,
-}
-
-impl Mod {
-    fn of(&self, value: i64) -> i64 {
-        let rest = value.wrapping_rem(self.divisor);
-        if self.sign_follow_divisor && rest != 0 && (rest < 0) != (self.divisor < 0) {
-            rest + self.divisor
-        } else {
-            rest
-        }
-    }
 }
 
 #[derive(Arguments)]
@@ -63,24 +46,6 @@ pub struct Sqr {}
 pub struct Sqrt {}
 
 pub(super) fn register(ops: &Registry) {
-    ops.declare::<Mod>("The remainder of integers by `divisor`, with their own sign or with the divisor's.")
-        .elementwise()
-        .updates(&[(0, 0)])
-        .shape_like(&[0])
-        .run(|op, call| match op.divisor {
-            0 => fail!("the divisor is 0"),
-            _ => by_dtype!(call, 0, [i32, i64], T => map(call, |x: T| T::from_i64(op.of(x.to_i64())))),
-        })
-        .no_gradient()
-        .onnx(|op, form| {
-            let (x, divisor) = (form.input(0).cast(DType::I64), form.constant(Tensor::scalar(op.divisor)));
-            // ONNX divides integers towards zero.
-            let rest = || x.combine("Sub", x.combine("Div", divisor).combine("Mul", divisor));
-            form.set(0, if op.sign_follow_divisor { x.combine("Mod", divisor) } else { rest() }.cast(form.dtype(0)?))
-        })
-        .example(|example| example.values(&[3], &[7, -7, 6]).with("divisor", -3))
-        .example(|example| example.values(&[3], &[7i64, -7, 6]).with("divisor", -3).with("sign_follow_divisor", 1));
-
     ops.unary::<ReplaceNaN>("`value` in place of what is not a number.")
         .run(|op, call| by_dtype!(call, 0, [f32, f64], T => map(call, |x: T| if x.is_nan() { T::from_f64(op.value.into()) } else { x })))
         .no_gradient()
@@ -106,6 +71,7 @@ pub(super) fn register(ops: &Registry) {
     register_powers(ops);
     register_exponentials(ops);
     register_angles(ops);
+    register_onnx_only(ops);
 }
 
 fn sign<T: Number>(x: T) -> T {
@@ -129,8 +95,11 @@ fn register_signs(ops: &Registry) {
         .onnx_same_name()
         .signed_example();
 
-    ops.unary_as::<()>("Floor", "Rounds down.").forward(|_, x| x.floor()).onnx_same_name().signed_example();
-    ops.unary_as::<()>("Ceil", "Rounds up.").forward(|_, x| x.ceil()).onnx_same_name().signed_example();
+    ops.unary_as::<()>("Floor", "Rounds down.")
+        .forward_floats(f32::floor, f64::floor)
+        .onnx_same_name()
+        .signed_example();
+    ops.unary_as::<()>("Ceil", "Rounds up.").forward_floats(f32::ceil, f64::ceil).onnx_same_name().signed_example();
 
     ops.unary::<Scale>("Multiplies by `scale`.")
         .run(|op, call| by_dtype!(call, 0, [f32, f64], T => map(call, |x: T| T::from(op.scale) * x)))
@@ -152,7 +121,7 @@ fn register_powers(ops: &Registry) {
         .onnx(|_, form| form.set(0, form.input(0).combine("Mul", form.input(0))));
 
     ops.unary::<Sqrt>("The square root.")
-        .run(|_, call| by_dtype!(call, 0, [f32, f64], T => map(call, T::sqrt)))
+        .forward_floats(f32::sqrt, f64::sqrt)
         .gradient(|gradient| {
             gradient.add("Scale", &[OutGrad(0)], &[InGrad(0)])?.arg.push(Argument::new("scale", 0.5));
             gradient.add("Div", &[InGrad(0), Out(0)], &[InGrad(0)]).map(drop)
@@ -189,17 +158,17 @@ fn register_powers(ops: &Registry) {
 
 fn register_exponentials(ops: &Registry) {
     ops.unary_as::<()>("Exp", "The exponential.")
-        .forward_slices(math::exp, math::exp_in_place)
+        .forward_float_slices(math::exp, math::exp_in_place, f64::exp)
         .gradient(|gradient| gradient.add("Mul", &[Out(0), OutGrad(0)], &[InGrad(0)]).map(drop))
         .onnx_same_name();
 
     ops.unary_as::<()>("Log", "The natural logarithm.")
-        .forward(|_, x| x.ln())
+        .forward_floats(f32::ln, f64::ln)
         .gradient(|gradient| gradient.add("Div", &[OutGrad(0), In(0)], &[InGrad(0)]).map(drop))
         .onnx_same_name();
 
     ops.unary_as::<()>("Log1p", "`log(1 + x)`, exact near zero.")
-        .forward(|_, x| x.ln_1p())
+        .forward_floats(f32::ln_1p, f64::ln_1p)
         .backward_from_input(|_, x, dy| dy / (1.0 + x))
         .onnx(|_, form| form.set(0, form.input(0).combine("Add", form.scalar(1)?).apply("Log")));
 
@@ -216,28 +185,49 @@ fn register_exponentials(ops: &Registry) {
         });
 
     ops.unary::<Erf>("The error function.")
-        .forward_slices(math::erf, math::erf_in_place)
+        .forward_float_slices(math::erf, math::erf_in_place, libm::erf)
         .backward_from_input(|_, x, dy| dy * FRAC_2_SQRT_PI * (-x * x).exp())
         .onnx_same_name();
 }
 
 fn register_angles(ops: &Registry) {
     type Function = fn(f32) -> f32;
-    let functions: [(&str, &'static str, Function, Function); 8] = [
-        ("Sin", "The sine.", f32::sin, f32::cos),
-        ("Cos", "The cosine.", f32::cos, |x| -x.sin()),
-        ("Tan", "The tangent.", f32::tan, |x| x.cos().powi(-2)),
-        ("Asin", "The inverse sine.", f32::asin, |x| (1.0 - x * x).sqrt().recip()),
-        ("Acos", "The inverse cosine.", f32::acos, |x| -(1.0 - x * x).sqrt().recip()),
-        ("Atan", "The inverse tangent.", f32::atan, |x| (1.0 + x * x).recip()),
-        ("Sinh", "The hyperbolic sine.", f32::sinh, f32::cosh),
-        ("Cosh", "The hyperbolic cosine.", f32::cosh, f32::sinh),
+    let functions: [(&str, &'static str, Function, fn(f64) -> f64, Function); 8] = [
+        ("Sin", "The sine.", f32::sin, f64::sin, f32::cos),
+        ("Cos", "The cosine.", f32::cos, f64::cos, |x| -x.sin()),
+        ("Tan", "The tangent.", f32::tan, f64::tan, |x| x.cos().powi(-2)),
+        ("Asin", "The inverse sine.", f32::asin, f64::asin, |x| (1.0 - x * x).sqrt().recip()),
+        ("Acos", "The inverse cosine.", f32::acos, f64::acos, |x| -(1.0 - x * x).sqrt().recip()),
+        ("Atan", "The inverse tangent.", f32::atan, f64::atan, |x| (1.0 + x * x).recip()),
+        ("Sinh", "The hyperbolic sine.", f32::sinh, f64::sinh, f32::cosh),
+        ("Cosh", "The hyperbolic cosine.", f32::cosh, f64::cosh, f32::sinh),
     ];
-    for (name, doc, function, derivative) in functions {
+    for (name, doc, single, double, derivative) in functions {
         let inputs = if name.ends_with('h') { &[OutGrad(0), In(0)] } else { &[In(0), OutGrad(0)] };
         ops.unary_as::<()>(name, doc)
-            .forward(move |_, x| function(x))
+            .forward_floats(single, double)
             .backward(inputs, move |_, x, dy| dy * derivative(x))
             .onnx_same_name();
     }
+}
+
+/// The functions that ONNX has and Caffe2 lacks. Each is computed in float64.
+fn register_onnx_only(ops: &Registry) {
+    let declare = |name, function: fn(f64) -> f64, low: f32| {
+        declare_onnx::<()>(ops, name, "X")
+            .elementwise()
+            .updates(&[(0, 0)])
+            .shape_like(&[0])
+            .run(
+                move |_, call| by_dtype!(call, 0, [f32, f64], T => map(call, |x: T| T::from_f64(function(x.to_f64())))),
+            )
+            .onnx_as(name)
+            .example(move |example| example.between(&[2, 3], low, low + 0.8))
+    };
+    declare("Acosh", f64::acosh, 1.1);
+    declare("Asinh", f64::asinh, 0.1);
+    declare("Atanh", f64::atanh, 0.1);
+    declare("Round", f64::round_ties_even, 0.1);
+    declare("Expm1", f64::exp_m1, 0.1)
+        .onnx(|_, form| form.set(0, form.input(0).apply("Exp").combine("Sub", form.scalar(1)?)));
 }

@@ -7,7 +7,9 @@ mod cast;
 mod logic;
 pub(crate) mod math;
 pub(crate) mod prelu;
+mod remainder;
 mod row_scaling;
+mod select;
 mod strings;
 mod variadic;
 
@@ -21,7 +23,9 @@ pub(crate) fn register(ops: &Registry) {
     logic::register(ops);
     math::register(ops);
     prelu::register(ops);
+    remainder::register(ops);
     row_scaling::register(ops);
+    select::register(ops);
     strings::register(ops);
     variadic::register(ops);
 }

@@ -6,6 +6,9 @@ use demitasse_runtime::{Arguments, Call, Declare, Registry, Result, ensure};
 use demitasse_tensor::{Dim, Extents, Number};
 use smallvec::SmallVec;
 
+use super::arithmetic::binary;
+use crate::support::broadcast;
+use crate::support::imported::onnx_name;
 use crate::support::ordering::{maximum, minimum};
 use crate::support::roles::{Activation, DeclareRoles};
 use crate::support::unary::source_and_target;
@@ -138,6 +141,15 @@ fn register_extremes(ops: &Registry) {
         .run(|_, call| by_dtype!(call, 0, T => combine(call, maximum::<T>, |x| x)));
     extreme("Min", "The smallest of the tensors' elements at each position.")
         .run(|_, call| by_dtype!(call, 0, T => combine(call, minimum::<T>, |x| x)));
+
+    // Unlike Caffe2's, these broadcast.
+    let of_two = |name: &'static str, doc| {
+        binary(ops, &onnx_name(name), doc, None).onnx_as(name).example(|example| example.floats(&[2, 1]).floats(&[3]))
+    };
+    of_two("Max", "The larger of two elements.")
+        .run(|rule, call| by_wide_type!(call, 0, T => broadcast::combine(rule, call, maximum::<T>)));
+    of_two("Min", "The smaller of two elements.")
+        .run(|rule, call| by_wide_type!(call, 0, T => broadcast::combine(rule, call, minimum::<T>)));
 }
 
 fn extreme_gradient<T: Number>(call: &Call<'_>) -> Result<()> {

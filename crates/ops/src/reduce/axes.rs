@@ -8,14 +8,17 @@ use demitasse_tensor::{DType, Dim, Dims, Extents, Number, Shape};
 
 use crate::support::axes::{SCALAR, around, resolve_axes, resolve_axis, signed};
 use crate::support::broadcast::{Walk, pairwise_sum, sum_to};
+use crate::support::imported::declare_onnx;
 use crate::support::ordering::{is_new_maximum, is_new_minimum, maximum, minimum};
 use crate::support::roles::{DeclareRoles, Primitive};
+use crate::support::wide::{extremes, wide_type, widened, write_narrowed};
 
 /// How many values become one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Reducer {
     Sum,
     Mean,
+    Prod,
     Max,
     Min,
     L1,
@@ -25,21 +28,17 @@ pub(crate) enum Reducer {
 impl Reducer {
     /// Reduces `x`, of the shape `full`, over the axes where `kept` has a one.
     pub(crate) fn apply<T: Number>(self, x: &[T], full: &[Dim], y: &mut [T], kept: &[Dim]) {
-        let (zero, count) = (T::default(), T::from_i64((x.len() / y.len().max(1)).max(1) as i64));
-        let fold = |y: &mut [T], start: T, step: fn(T, T) -> T| {
-            y.fill(start);
-            Walk::new(full, [kept]).runs(0..x.len(), |run, [within]| match &mut y[within] {
-                [total] => *total = x[run].iter().fold(*total, |total, &x| step(total, x)),
-                totals => totals.iter_mut().zip(&x[run]).for_each(|(total, &x)| *total = step(*total, x)),
-            });
-        };
+        let zero = T::default();
+        let count = T::from_i64((x.len() / y.len().max(1)).max(1) as i64);
+        let walk = Walk::new(full, [kept]);
         let (lowest, highest) = limits::<T>(x.is_empty());
         match self {
             Self::Sum | Self::Mean => sum_to(x, full, y, kept),
-            Self::Max => fold(y, lowest, maximum),
-            Self::Min => fold(y, highest, minimum),
-            Self::L1 => fold(y, zero, |total, x| if x < T::default() { total.minus(x) } else { total.plus(x) }),
-            Self::L2 => fold(y, zero, |total, x| total.plus(x.times(x))),
+            Self::Prod => fold(&walk, x, y, T::from_i64(1), T::times),
+            Self::Max => fold(&walk, x, y, lowest, maximum),
+            Self::Min => fold(&walk, x, y, highest, minimum),
+            Self::L1 => fold(&walk, x, y, zero, |total, x| if x < zero { total.minus(x) } else { total.plus(x) }),
+            Self::L2 => fold(&walk, x, y, zero, |total, x| total.plus(x.times(x))),
         }
         match self {
             Self::Mean => y.iter_mut().for_each(|y| *y = y.over(count)),
@@ -53,6 +52,7 @@ impl Reducer {
         match self {
             Self::Sum => 1.0,
             Self::Mean => 1.0 / count as f64,
+            Self::Prod => unreachable!("no gradient operator is declared for a product"),
             Self::Max | Self::Min => f64::from(x == y),
             Self::L1 => f64::from(x > 0.0) - f64::from(x < 0.0),
             Self::L2 if y == 0.0 => 0.0,
@@ -81,14 +81,21 @@ impl Reducer {
     }
 }
 
+/// Sets each of `totals` to `start`, and takes in its values of `x` with `step`.
+fn fold<T: Number>(walk: &Walk<1>, x: &[T], totals: &mut [T], start: T, step: impl Fn(T, T) -> T) {
+    totals.fill(start);
+    walk.runs(0..x.len(), |run, [within]| match &mut totals[within] {
+        [total] => *total = x[run].iter().fold(*total, |total, &x| step(total, x)),
+        totals => totals.iter_mut().zip(&x[run]).for_each(|(total, &x)| *total = step(*total, x)),
+    });
+}
+
 /// Where a maximum and a minimum start. Over no elements Caffe2 gives the type's finite limits.
 fn limits<T: Number>(finite: bool) -> (T, T) {
     match T::DTYPE {
-        DType::I32 => (T::from_i64(i32::MIN.into()), T::from_i64(i32::MAX.into())),
-        DType::I64 => (T::from_i64(i64::MIN), T::from_i64(i64::MAX)),
         DType::F32 if finite => (T::from_f64(f32::MIN.into()), T::from_f64(f32::MAX.into())),
-        _ if finite => (T::from_f64(f64::MIN), T::from_f64(f64::MAX)),
-        _ => (T::from_f64(f64::NEG_INFINITY), T::from_f64(f64::INFINITY)),
+        DType::F64 if finite => (T::from_f64(f64::MIN), T::from_f64(f64::MAX)),
+        dtype => extremes(dtype),
     }
 }
 
@@ -116,11 +123,56 @@ pub(crate) fn reduced(dims: &[Dim], axes: &[usize], keeps: bool) -> Dims {
 }
 
 pub(crate) fn reduce(call: &Call<'_>, reducer: Reducer, axes: &[usize], keeps: bool) -> Result<()> {
+    if reducer == Reducer::Mean && wide_type(call, 0)? == DType::I32 {
+        // A mean fits the type even where the sum does not.
+        return reduce_as::<i64>(call, reducer, axes, keeps);
+    }
+    by_wide_type!(call, 0, T => reduce_as::<T>(call, reducer, axes, keeps))
+}
+
+fn reduce_as<T: Number>(call: &Call<'_>, reducer: Reducer, axes: &[usize], keeps: bool) -> Result<()> {
     let full = call.dims(0)?;
-    by_dtype!(call, 0, T => {
-        reducer.apply::<T>(&call.input(0)?, full, call.output(0, reduced(full, axes, keeps))?, &reduced(full, axes, true));
-    });
-    Ok(())
+    let x = widened::<T>(call, 0)?;
+    write_narrowed(call, 0, call.dtype(0)?, reduced(full, axes, keeps), |y| {
+        reducer.apply::<T>(x.as_slice()?, full, y, &reduced(full, axes, true));
+        Ok(())
+    })
+}
+
+/// The arguments of ONNX's reductions, whose axes are an input.
+#[derive(Arguments)]
+struct OnnxReduce {
+    #[default(true)]
+    keepdims: bool,
+    #[default(false)]
+    noop_with_empty_axes: bool,
+}
+
+impl OnnxReduce {
+    fn axes(&self, listed: &[i64], rank: usize) -> Result<Shape> {
+        if listed.is_empty() && !self.noop_with_empty_axes {
+            return Ok((0..rank).collect());
+        }
+        resolve_axes(listed, rank)
+    }
+
+    fn run(&self, call: &Call<'_>, reducer: Reducer) -> Result<()> {
+        let axes = self.axes(&call.integers(1)?, call.dims(0)?.len())?;
+        if !call.tensor(0)?.is_empty() || matches!(reducer, Reducer::Sum | Reducer::Prod) {
+            return reduce(call, reducer, &axes, self.keepdims);
+        }
+        // ONNX and Caffe2 differ on the extremes and the mean of no elements.
+        let dtype = call.dtype(0)?;
+        by_wide_type!(call, 0, T => write_narrowed(call, 0, dtype, reduced(call.dims(0)?, &axes, self.keepdims), |y| {
+            ensure!(reducer != Reducer::Mean || dtype.is_float() || y.is_empty(), "the mean of no integers is not defined");
+            y.fill(match reducer {
+                Reducer::Max => extremes::<T>(dtype).0,
+                Reducer::Min => extremes::<T>(dtype).1,
+                _ => T::from_f64(f64::NAN),
+            });
+            Ok(())
+        }))
+    }
 }
 
 /// The gradient of a reduction, from the inputs at the positions of `dY`, `X` and `Y`.
@@ -206,8 +258,28 @@ pub(super) fn register(ops: &Registry) {
             .run(move |_, call| backward(call, Reducer::Max, &axes(call.dims(0)?)?, [2, 0, 1]));
     }
 
+    register_onnx(ops);
     register_totals(ops);
     register_positions(ops);
+}
+
+fn register_onnx(ops: &Registry) {
+    for reducer in [Reducer::Sum, Reducer::Mean, Reducer::Prod, Reducer::Max, Reducer::Min] {
+        declare_onnx::<OnnxReduce>(ops, &format!("Reduce{reducer:?}"), "X, axes")
+            .shape(|op, facts| {
+                let (dtype, dims) = (facts.dtype(0)?, facts.dims(0)?);
+                if op.keepdims {
+                    facts.set(0, dtype, Dims::from_elem(Dim::UNKNOWN, dims.len()))?;
+                }
+                facts.set(0, dtype, reduced(dims, &op.axes(&facts.integers(1)?, dims.len())?, op.keepdims))
+            })
+            .run(move |op, call| op.run(call, reducer))
+            .onnx(move |op, form| {
+                let axes = op.axes(&form.integer_values(1)?, form.dims(0)?.len())?;
+                form.set(0, reducer.onnx(form, &axes, op.keepdims))
+            })
+            .example(|example| example.between(&[2, 3, 2], 0.9, 1.1).values(&[2], &[-1i64, 0]).with("keepdims", false));
+    }
 }
 
 fn register_totals(ops: &Registry) {

@@ -2,12 +2,44 @@
 
 use demitasse_runtime::Port::{In, InGrad, Out, OutGrad};
 use demitasse_runtime::{Arguments, Call, Inference, Registry, Result, ensure, fail};
-use demitasse_tensor::{DType, Dim, Dims, Extents};
+use demitasse_tensor::{DType, Dim, Dims, Extents, Number};
 
 use crate::support::axes::{around, resolve_axis, rows_from};
+use crate::support::imported::{declare_onnx, shape_or_rank};
 use crate::support::indices::{Indices, checked_index};
-use crate::support::inputs::expect_count;
-use crate::support::ordering::largest;
+use crate::support::inputs::{expect_count, single_integer};
+use crate::support::ordering::{ascending, first_in_order, largest};
+use crate::support::wide::{widened, write_narrowed};
+
+/// Writes the `count` largest or smallest values along `axis`, their positions there, and their flat positions if there
+/// is a third output. Where the axis has fewer values, the rest are 0 at position -1.
+fn write_top<T: Number>(call: &Call<'_>, axis: usize, count: usize, largest: bool) -> Result<()> {
+    let tensor = widened::<T>(call, 0)?;
+    let x = tensor.as_slice::<T>()?;
+    let (outer, size, inner) = around(tensor.shape(), axis);
+    let mut dims = Dims::from(call.dims(0)?);
+    dims[axis] = count.into();
+    let positions = call.output::<i64>(1, &dims)?;
+    let mut flat_positions = call.optional_output::<i64>(2, [positions.len()])?;
+    write_narrowed(call, 0, call.dtype(0)?, &dims, |values: &mut [T]| {
+        for line in 0..outer * inner {
+            let (block, offset) = (line / inner, line % inner);
+            let source = |position: usize| (block * size + position) * inner + offset;
+            let order = |a: usize, b: usize| ascending(x[source(a)], x[source(b)]);
+            let best = first_in_order(size, count, |a, b| if largest { order(b, a) } else { order(a, b) });
+            for rank in 0..count {
+                let position = best.get(rank).copied();
+                let target = (block * count + rank) * inner + offset;
+                values[target] = position.map_or(T::default(), |position| x[source(position)]);
+                positions[target] = position.map_or(-1, |position| position as i64);
+                if let Some(flat_positions) = &mut flat_positions {
+                    flat_positions[target] = position.map_or(-1, |position| source(position) as i64);
+                }
+            }
+        }
+        Ok(())
+    })
+}
 
 #[derive(Arguments)]
 struct TopK {
@@ -34,24 +66,9 @@ impl TopK {
     }
 
     fn run(&self, call: &Call<'_>) -> Result<()> {
-        let count = self.count((call.input_count() > 1).then(|| call.integers(1)).transpose()?.as_deref())?;
-        let (x, dims) = (call.input::<f32>(0)?, self.output_dims(call.dims(0)?, count.into())?);
-        let (outer, size, inner) = around(x.shape, resolve_axis(self.axis, x.shape.len())?);
-        let (values, indices) = (call.output::<f32>(0, &dims)?, call.output::<i64>(1, &dims)?);
-        let mut flat = call.optional_output::<i64>(2, [values.len()])?;
-        for (block, offset) in (0..outer * inner).map(|line| (line / inner, line % inner)) {
-            let source = |position: usize| (block * size + position) * inner + offset;
-            let best = largest(&(0..size).map(|position| x[source(position)]).collect::<Vec<_>>(), count);
-            for (rank, position) in (0..count).map(|rank| (rank, best.get(rank).copied())) {
-                let target = (block * count + rank) * inner + offset;
-                values[target] = position.map_or(0.0, |position| x[source(position)]);
-                indices[target] = position.map_or(-1, |position| position as i64);
-                if let Some(flat) = &mut flat {
-                    flat[target] = position.map_or(-1, |position| source(position) as i64);
-                }
-            }
-        }
-        Ok(())
+        let given = if call.input_count() > 1 { Some(call.integers(1)?) } else { None };
+        let count = self.count(given.as_deref())?;
+        write_top::<f32>(call, resolve_axis(self.axis, call.input::<f32>(0)?.shape.len())?, count, true)
     }
 
     fn run_backward(&self, call: &Call<'_>) -> Result<()> {
@@ -76,6 +93,37 @@ impl TopK {
         facts.set(0, DType::F32, &dims)?;
         facts.set(1, DType::I64, &dims)?;
         facts.set(2, DType::I64, [dims.volume()])
+    }
+}
+
+#[derive(Arguments)]
+struct OnnxTopK {
+    #[default(-1)]
+    axis: i64,
+    #[default(true)]
+    largest: bool,
+}
+
+impl OnnxTopK {
+    /// The result's shape, for the values of `k` if they are known.
+    fn output_dims(&self, dims: &[Dim], k: Option<&[i64]>) -> Result<Dims> {
+        let axis = resolve_axis(self.axis, dims.len())?;
+        let mut result = Dims::from(dims);
+        result[axis] = Dim::UNKNOWN;
+        if let Some(k) = k {
+            let count = single_integer(k, "k")?;
+            let fits = count >= 0 && dims[axis].known().is_none_or(|size| count as usize <= size);
+            ensure!(fits, "k is {count}, but the axis has {} values", dims[axis]);
+            result[axis] = (count as usize).into();
+        }
+        Ok(result)
+    }
+
+    fn run(&self, call: &Call<'_>) -> Result<()> {
+        let dims = self.output_dims(call.dims(0)?, Some(&call.integers(1)?))?;
+        let axis = resolve_axis(self.axis, dims.len())?;
+        let count = dims[axis].known().unwrap_or(0);
+        by_wide_type!(call, 0, T => write_top::<T>(call, axis, count, self.largest))
     }
 }
 
@@ -133,6 +181,19 @@ pub(super) fn register(ops: &Registry) {
         .inputs("dvalues, positions, X")
         .run(TopK::run_backward)
         .shape_like(&[2]);
+
+    declare_onnx::<OnnxTopK>(ops, "TopK", "X, k")
+        .outputs("values, indices")
+        .shape(|op, facts| {
+            shape_or_rank(facts, |facts| op.output_dims(facts.dims(0)?, facts.integers(1).ok().as_deref()))?;
+            facts.set(1, DType::I64, Dims::from(facts.output_dims(0)?))
+        })
+        .run(OnnxTopK::run)
+        .onnx(|op, form| {
+            let node = form.node("TopK", form.inputs()).with("axis", op.axis).with("largest", op.largest);
+            node.outputs(2).into_iter().enumerate().try_for_each(|(output, wire)| form.set(output, wire))
+        })
+        .example(|example| example.floats(&[4, 3]).values(&[1], &[2i64]).with("axis", 0));
 
     ops.declare_as::<()>(
         "FlexibleTopK",

@@ -1,7 +1,7 @@
 //! Axes and layouts, as arguments name them.
 
 use demitasse_proto::Argument;
-use demitasse_runtime::{FromArgument, Result, fail};
+use demitasse_runtime::{FromArgument, Result, ensure, fail};
 use demitasse_tensor::Shape;
 
 /// The shape of a scalar.
@@ -68,6 +68,13 @@ pub(crate) fn resolve_axes(axes: &[i64], rank: usize) -> Result<Shape> {
     let mut resolved: Shape = axes.iter().map(|&axis| resolve_axis(axis, rank)).collect::<Result<_>>()?;
     resolved.sort_unstable();
     resolved.dedup();
+    Ok(resolved)
+}
+
+/// [`resolve_axes`], for a list in which no axis may come twice.
+pub(crate) fn distinct_axes(axes: &[i64], rank: usize) -> Result<Shape> {
+    let resolved = resolve_axes(axes, rank)?;
+    ensure!(resolved.len() == axes.len(), "the axes {axes:?} name one twice");
     Ok(resolved)
 }
 

@@ -5,11 +5,13 @@ use std::ops::Range;
 use demitasse_kernels::{parallel_chunks_mut, vectorized};
 use demitasse_runtime::onnx::{Form, Wire};
 use demitasse_runtime::{Arguments, Call, Result, ensure, fail};
-use demitasse_tensor::{Dim, Dims, Element, Extents, Number};
+use demitasse_tensor::{Dim, Dims, Extents, Number};
 use smallvec::SmallVec;
 
 use crate::support::axes::resolve_axis;
+use crate::support::inputs::expect_dtype;
 use crate::support::roles::Image;
+use crate::support::wide::{widened, write_narrowed};
 
 /// How a binary operator lines up its inputs: as NumPy does, or with `broadcast=1` as early Caffe2 did.
 ///
@@ -174,6 +176,8 @@ impl<const N: usize> Walk<N> {
 }
 
 /// Writes `function` of the two inputs' elements, lined up by `rule`, to the first output.
+///
+/// The inputs are of one type, which may be narrower than `T`. If `U` is `T`, the output is of that type too.
 pub(crate) fn combine<T: Number, U: Number>(
     rule: &Broadcast,
     call: &Call<'_>,
@@ -193,23 +197,28 @@ pub(crate) fn combine<T: Number, U: Number>(
 
 type RunKernel<'a, T, U> = &'a (dyn Fn(&[T], &[T], &mut [U]) + Sync);
 
-fn combine_runs<T: Element, U: Element>(rule: &Broadcast, call: &Call<'_>, kernel: RunKernel<'_, T, U>) -> Result<()> {
-    let (a, b) = (call.input::<T>(0)?, call.input::<T>(1)?);
-    if a.shape == b.shape && rule.axis == -1 && rule.axis_str.is_none() {
-        let result = call.output::<U>(0, a.shape)?;
-        parallel_chunks_mut(result, 1, 2, |range, result| kernel(&a[range.clone()], &b[range], result));
-        return Ok(());
-    }
-    let aligned = rule.align(a.shape.dims(), b.shape.dims())?;
-    let result = call.output::<U>(0, &aligned.result)?;
-    let walk = Walk::new(&aligned.result, [&aligned.a, &aligned.b]);
-    parallel_chunks_mut(result, 1, 2, |range, result| {
-        let first = range.start;
-        walk.runs(range, |run, [in_a, in_b]| {
-            kernel(&a[in_a], &b[in_b], &mut result[run.start - first..run.end - first])
+fn combine_runs<T: Number, U: Number>(rule: &Broadcast, call: &Call<'_>, kernel: RunKernel<'_, T, U>) -> Result<()> {
+    expect_dtype(call, 1, call.dtype(0)?)?;
+    let dtype = if U::DTYPE == T::DTYPE { call.dtype(0)? } else { U::DTYPE };
+    let (a_tensor, b_tensor) = (widened::<T>(call, 0)?, widened::<T>(call, 1)?);
+    let (a, b) = (a_tensor.as_slice::<T>()?, b_tensor.as_slice::<T>()?);
+    if a_tensor.shape() == b_tensor.shape() && rule.axis == -1 && rule.axis_str.is_none() {
+        return write_narrowed(call, 0, dtype, a_tensor.shape(), |result| {
+            parallel_chunks_mut(result, 1, 2, |range, result| kernel(&a[range.clone()], &b[range], result));
+            Ok(())
         });
-    });
-    Ok(())
+    }
+    let aligned = rule.align(a_tensor.shape().dims(), b_tensor.shape().dims())?;
+    write_narrowed(call, 0, dtype, &aligned.result, |result| {
+        let walk = Walk::new(&aligned.result, [&aligned.a, &aligned.b]);
+        parallel_chunks_mut(result, 1, 2, |range, result| {
+            let first = range.start;
+            walk.runs(range, |run, [in_a, in_b]| {
+                kernel(&a[in_a], &b[in_b], &mut result[run.start - first..run.end - first])
+            });
+        });
+        Ok(())
+    })
 }
 
 /// The reverse of broadcasting: sums `source`, of the shape `full`, over the axes where `reduced` has a one.

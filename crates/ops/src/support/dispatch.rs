@@ -14,3 +14,16 @@ macro_rules! by_dtype {
         }
     };
 }
+
+/// Evaluates `$body` with `$T` bound to the [wide type](crate::support::wide) of an input, which may hold any numbers.
+macro_rules! by_wide_type {
+    ($call:expr, $input:expr, $T:ident => $body:expr) => {
+        by_wide_type!(@match $call, $input, $T, $body, F32 f32, F64 f64, I32 i32, I64 i64)
+    };
+    (@match $call:expr, $input:expr, $T:ident, $body:expr, $($name:ident $type:ty),+) => {
+        match crate::support::wide::wide_type($call, $input)? {
+            $(demitasse_tensor::DType::$name => { type $T = $type; $body })+
+            _ => { type $T = u64; $body }
+        }
+    };
+}

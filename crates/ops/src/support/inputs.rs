@@ -53,3 +53,11 @@ pub(crate) fn all_values<T: Number>(call: &Call<'_>, magnitudes: bool) -> Result
     negative.for_each(|value| *value = T::default().minus(*value));
     Ok(values)
 }
+
+/// The one integer in a list, which is `what`.
+pub(crate) fn single_integer(values: &[i64], what: &str) -> Result<i64> {
+    match values {
+        &[value] => Ok(value),
+        _ => fail!("{what} has {} elements, but one is wanted", values.len()),
+    }
+}

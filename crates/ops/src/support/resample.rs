@@ -1,10 +1,11 @@
 //! What padding and resizing share: each output pixel is a copy of one input pixel, or of none.
 
+use std::ops::Range;
+
 use demitasse_kernels::{Scratch, parallel_chunks_mut};
 use demitasse_runtime::{Call, Result, ensure, fail};
-use demitasse_tensor::{DType, Dim, Extents, element_count};
+use demitasse_tensor::{DType, Dim, Element, Extents, element_count};
 
-use crate::support::axes::Order;
 use crate::support::rows::accumulate;
 
 const NOWHERE: usize = usize::MAX;
@@ -24,9 +25,9 @@ pub(crate) fn expect_image(dims: &[Dim], spatial: usize) -> Result<()> {
 }
 
 impl PixelMap {
-    /// `source(axis, index)` gives the old index for a new one along the nth spatial axis.
+    /// A map of the `axes`, which make a pixel. `source(n, index)` gives the old index for a new one along the nth.
     pub(crate) fn new(
-        order: Order,
+        axes: Range<usize>,
         old: &[Dim],
         new: &[Dim],
         source: impl Fn(usize, usize) -> Option<usize>,
@@ -34,7 +35,6 @@ impl PixelMap {
         let (Some(old), Some(new)) = (old.sizes(), new.sizes()) else { fail!("the shape {new:?} is too large") };
         // One of the shapes comes from arguments, and no tensor has it yet.
         let (_, count) = (element_count(DType::F32, old)?, element_count(DType::F32, new)?);
-        let axes = order.spatial_axes(old.len());
         let pixels = if count == 0 { 0 } else { new[axes.clone()].iter().product() };
         let (mut sources, mut filled) = (Scratch::filled(pixels, 0usize), usize::from(pixels > 0));
         // Each axis multiplies the table so far, which is rewritten from its end so that it can stay in place.
@@ -51,21 +51,21 @@ impl PixelMap {
     }
 
     /// Writes the new images, with `blank` where a pixel has no source.
-    pub(crate) fn apply(&self, old: &[f32], new: &mut [f32], blank: f32) {
+    pub(crate) fn apply<T: Element>(&self, old: &[T], new: &mut [T], blank: &T) {
         let (sources, depth) = (&self.sources[..], self.depth);
         let (old_length, new_length) = (self.old_pixels * depth, sources.len() * depth);
         parallel_chunks_mut(new, new_length, new_length, |planes, new| {
             for (plane, new) in planes.zip(new.chunks_mut(new_length)) {
                 let old = &old[plane * old_length..][..old_length];
                 if depth == 1 {
-                    new.iter_mut().zip(sources).for_each(|(y, &source)| *y = old.get(source).copied().unwrap_or(blank));
+                    new.iter_mut().zip(sources).for_each(|(y, &source)| y.clone_from(old.get(source).unwrap_or(blank)));
                     continue;
                 }
                 for (pixel, &source) in new.chunks_mut(depth).zip(sources) {
                     if source == NOWHERE {
-                        pixel.fill(blank)
+                        pixel.fill(blank.clone())
                     } else {
-                        pixel.copy_from_slice(&old[source * depth..][..depth])
+                        pixel.clone_from_slice(&old[source * depth..][..depth])
                     }
                 }
             }

@@ -4,8 +4,9 @@ use demitasse_kernels::{parallel_chunks_mut, vectorized};
 use demitasse_runtime::Port::{self, In, InGrad, Out, OutGrad};
 use demitasse_runtime::onnx::Wire;
 use demitasse_runtime::{Arguments, Call, Declare, Registry, Result, Transform};
-use demitasse_tensor::{Extents, Number};
+use demitasse_tensor::{DType, Extents, Number};
 
+use crate::support::imported::onnx_name;
 use crate::support::inputs::expect_count;
 
 /// Starts the declaration of an element-wise operator.
@@ -39,6 +40,17 @@ pub(crate) trait Unary<A>: Sized {
     /// The function as a kernel on slices, in its two forms.
     fn forward_slices(self, apart: fn(&[f32], &mut [f32]), in_place: fn(&mut [f32])) -> Self;
 
+    /// The function of one float32 and of one float64. ONNX's operator of the same name is then this one.
+    fn forward_floats(self, single: impl Fn(f32) -> f32 + Send + Sync + 'static, double: fn(f64) -> f64) -> Self;
+
+    /// [`Self::forward_floats`], with [`Self::forward_slices`] for float32.
+    fn forward_float_slices(
+        self,
+        apart: fn(&[f32], &mut [f32]),
+        in_place: fn(&mut [f32]),
+        double: fn(f64) -> f64,
+    ) -> Self;
+
     /// Declares `<Name>Gradient` with these inputs. `function` gets the first that is not the gradient, and then that.
     fn backward(
         self,
@@ -70,6 +82,19 @@ impl<A: Arguments> Unary<A> for Declare<'_, A> {
 
     fn forward_slices(self, apart: fn(&[f32], &mut [f32]), in_place: fn(&mut [f32])) -> Self {
         self.run(move |_, call| map_slices(call, &apart, &in_place))
+    }
+
+    fn forward_floats(self, single: impl Fn(f32) -> f32 + Send + Sync + 'static, double: fn(f64) -> f64) -> Self {
+        with_doubles(self, move |call| map(call, &single), double)
+    }
+
+    fn forward_float_slices(
+        self,
+        apart: fn(&[f32], &mut [f32]),
+        in_place: fn(&mut [f32]),
+        double: fn(f64) -> f64,
+    ) -> Self {
+        with_doubles(self, move |call| map_slices(call, &apart, &in_place), double)
     }
 
     fn backward(
@@ -108,6 +133,20 @@ impl<A: Arguments> Unary<A> for Declare<'_, A> {
     fn signed_example(self) -> Self {
         self.example(|example| example.floats(&[4, 5]))
     }
+}
+
+/// Gives an operator a kernel for float32, a function for float64, and its name in imported models.
+fn with_doubles<A: Arguments>(
+    declaration: Declare<'_, A>,
+    singles: impl Fn(&Call<'_>) -> Result<()> + Send + Sync + 'static,
+    double: fn(f64) -> f64,
+) -> Declare<'_, A> {
+    let alias = onnx_name(declaration.name());
+    declaration.alias(alias).run(move |_, call| match call.dtype(0)? {
+        DType::F32 => singles(call),
+        DType::F64 => map(call, double),
+        _ => Err(call.wrong_dtype(0, &[DType::F32, DType::F64])),
+    })
 }
 
 /// Writes `function` of each element of the first input to the first output.

@@ -38,8 +38,7 @@ const SPREAD_NAN: &Exceptions = &[
          SparseAdagradFusedWithSparseLengthsSumGradientApprox
          SparseAdagradFusedWithSparseLengthsWeightedSumGradient
          SparseAdagradFusedWithSparseLengthsWeightedSumGradientApprox SparseLengthsMean8BitsRowwise
-         SparseLengthsSum8BitsRowwise SparseLengthsWeightedSumFused2BitRowwise SparseMomentumSGDUpdate
-         UpsampleBilinear",
+         SparseLengthsSum8BitsRowwise SparseLengthsWeightedSumFused2BitRowwise SparseMomentumSGDUpdate",
     ),
     ("A query that sees one key gives it the weight 1, unless the score is NaN.", "onnx::Attention"),
 ];

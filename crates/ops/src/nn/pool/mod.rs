@@ -1,5 +1,7 @@
 //! Pooling.
 
+mod onnx;
+
 use demitasse_kernels::{Pooling, Scratch, Window, pool, pool_backward};
 use demitasse_runtime::Port::{In, InGrad, Out, OutGrad};
 use demitasse_runtime::onnx::{Form, Wire};
@@ -138,15 +140,21 @@ struct LpPool {
 /// A window's sum is this times its size.
 const SCALED_SUM: Pooling = Pooling::Average { count_padding: true };
 
+/// Writes the `p`-norm of each window. `average` pools with [`SCALED_SUM`].
+fn lp_pool(p: f32, window: &Window, x: &[f32], y: &mut [f32], average: impl FnOnce(&[f32], &mut [f32])) {
+    let mut powers = Scratch::new(x.len());
+    powers.iter_mut().zip(x).for_each(|(power, x)| *power = x.abs().powf(p));
+    average(&powers, y);
+    let taps = window.taps() as f32;
+    y.iter_mut().for_each(|y| *y = (*y * taps).powf(p.recip()));
+}
+
 impl LpPool {
     fn run(&self, call: &Call<'_>) -> Result<()> {
         let x = call.input::<f32>(0)?;
         let geometry = self.pool.geometry(x.shape)?;
-        let (mut powers, y) = (Scratch::new(x.len()), call.output::<f32>(0, &geometry.output)?);
-        powers.iter_mut().zip(x.data).for_each(|(power, x)| *power = x.abs().powf(self.p));
-        self.pool.apply(SCALED_SUM, &geometry, &powers, y);
-        let taps = geometry.window.taps() as f32;
-        y.iter_mut().for_each(|y| *y = (*y * taps).powf(self.p.recip()));
+        let y = call.output::<f32>(0, &geometry.output)?;
+        lp_pool(self.p, &geometry.window, &x, y, |powers, y| self.pool.apply(SCALED_SUM, &geometry, powers, y));
         Ok(())
     }
 
@@ -243,4 +251,6 @@ pub(super) fn register(ops: &Registry) {
         .onnx(LpPool::onnx)
         .example(|e| e.floats(&[1, 2, 4, 4]).with("kernel", 2).with("pad", 1).with("stride", 2))
         .example(|e| e.floats(&[2, 2, 3, 2]).with("global_pooling", 1).with("p", 2.5f32).with("order", "NHWC"));
+
+    onnx::register(ops);
 }

@@ -1,12 +1,12 @@
-//! Interpolation along any axes, one axis at a time.
+//! ONNX's `Resize`, which interpolates along any axes.
 
-use demitasse_kernels::parallel_chunks_mut;
 use demitasse_runtime::onnx::Form;
 use demitasse_runtime::{Arguments, Call, Error, Registry, Result, ensure, fail};
-use demitasse_tensor::{DType, Dim, Dims, Shape, Tensor, filled_vec};
+use demitasse_tensor::{Dim, Dims, Shape, Tensor};
 
-use super::{declare, shape_or_rank};
-use crate::support::axes::{around, resolve_axis};
+use super::interpolate::{Taps, interpolate};
+use crate::support::axes::resolve_axis;
+use crate::support::imported::{declare_onnx, shape_or_rank};
 
 #[derive(Arguments)]
 struct Resize {
@@ -35,9 +35,6 @@ struct Stretch {
     scale: f64,
     output: Dim,
 }
-
-/// The positions that one output is a weighted sum of. There are none outside a crop.
-type Taps = Vec<(usize, f32)>;
 
 impl Resize {
     /// `target` holds scales if it is of floats, and else sizes.
@@ -88,12 +85,13 @@ impl Resize {
         })
     }
 
+    /// The inputs that make the output at `origin`. There are none outside a crop.
     fn taps(&self, origin: f64, size: usize, scale: f64) -> Result<Taps> {
         let (last, a) = (size as f64 - 1.0, f64::from(self.cubic_coeff_a));
         if self.coordinate_transformation_mode == "tf_crop_and_resize" && !(0.0..=last).contains(&origin) {
             return Ok(Taps::new());
         }
-        let nearest = |place: f64| Ok(vec![(place.clamp(0.0, last) as usize, 1.0)]);
+        let nearest = |place: f64| Ok(Taps::from_slice(&[(place.clamp(0.0, last) as usize, 1.0)]));
         // A whole position can come out a rounding error short of itself.
         let snapped = (origin * 1e9).round() / 1e9;
         let radius = match (self.mode.as_str(), self.nearest_mode.as_str()) {
@@ -122,45 +120,23 @@ impl Resize {
 
     fn run(&self, call: &Call<'_>) -> Result<()> {
         call.input::<f32>(0)?;
-        let (mut x, crop) = (call.tensor(0)?.clone(), call.tensor(2)?.to_f64s()?);
+        let crop = call.tensor(2)?.to_f64s()?;
         let stretches = self.stretches(call.dims(0)?, call.tensor(1)?)?;
-        for (index, &Stretch { axis, scale, output }) in stretches.iter().enumerate() {
-            let bounds =
-                [(index, 0.0), (stretches.len() + index, 1.0)].map(|(at, whole)| *crop.get(at).unwrap_or(&whole));
-            let ((_, size, inner), mut shape) = (around(x.shape(), axis), Shape::from(x.shape()));
-            shape[axis] = output.known().unwrap_or(usize::MAX);
+        let mut x = call.tensor(0)?.clone();
+        // The last axis is the slowest to interpolate, so it goes first, while an enlarged tensor is still small.
+        for (index, &Stretch { axis, scale, output }) in stretches.iter().enumerate().rev() {
+            let bounds = [*crop.get(index).unwrap_or(&0.0), *crop.get(stretches.len() + index).unwrap_or(&1.0)];
             if scale == 1.0 && bounds == [0.0, 1.0] {
                 continue;
             }
-            let (mut y, count) = (Tensor::zeros(DType::F32, &shape)?, shape[axis]);
-            if !y.is_empty() {
-                ensure!(size > 0, "an empty axis cannot be resized");
-                let sizes = [size as f64, count as f64, scale];
-                let mut taps = filled_vec(count, Taps::new())?;
-                for (place, taps) in taps.iter_mut().enumerate() {
-                    *taps = self.taps(self.origin(place as f64, sizes, bounds)?, size, scale)?;
-                }
-                self.apply(&taps, x.as_slice()?, [size, inner], y.as_mut_slice()?);
-            }
-            x = y;
+            let size = x.shape()[axis];
+            let count = output.known().unwrap_or(usize::MAX);
+            x = interpolate(&x, axis, count, self.extrapolation_value, |place| {
+                let origin = self.origin(place as f64, [size as f64, count as f64, scale], bounds)?;
+                self.taps(origin, size, scale)
+            })?;
         }
         Ok(call.output_value(0)?.make_tensor().copy_from(&x)?)
-    }
-
-    fn apply(&self, taps: &[Taps], x: &[f32], [size, inner]: [usize; 2], y: &mut [f32]) {
-        parallel_chunks_mut(y, taps.len() * inner, 4 * taps.len() * inner, |blocks, y| {
-            let blocks = x[blocks.start * size * inner..].chunks(size * inner);
-            for (block, rows) in blocks.zip(y.chunks_mut(taps.len() * inner)) {
-                for (row, taps) in rows.chunks_mut(inner).zip(taps) {
-                    if taps.is_empty() {
-                        row.fill(self.extrapolation_value);
-                    }
-                    for &(place, weight) in taps {
-                        row.iter_mut().zip(&block[place * inner..]).for_each(|(y, x)| *y += weight * x);
-                    }
-                }
-            }
-        });
     }
 
     fn onnx(&self, form: &Form<'_>) -> Result<()> {
@@ -184,7 +160,7 @@ impl Resize {
 }
 
 pub(super) fn register(ops: &Registry) {
-    declare::<Resize>(ops, "Resize", "X, scales_or_sizes, crop")
+    declare_onnx::<Resize>(ops, "Resize", "X, scales_or_sizes, crop")
         .shape(|op, facts| {
             shape_or_rank(facts, |facts| {
                 let mut dims = Dims::from(facts.dims(0)?);

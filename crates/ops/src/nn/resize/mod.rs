@@ -1,11 +1,15 @@
 //! Changing the size of images.
 
+mod interpolate;
+mod onnx;
+
 use demitasse_runtime::Port::{In, InGrad, OutGrad};
 use demitasse_runtime::onnx::{Form, Wire};
 use demitasse_runtime::{Arguments, Call, Declare, Registry, Result, ensure};
 use demitasse_tensor::{Dim, Dims, Tensor};
 use smallvec::SmallVec;
 
+use self::interpolate::{Taps, interpolate};
 use crate::support::axes::Order;
 use crate::support::resample::{PixelMap, expect_image};
 
@@ -22,6 +26,17 @@ struct Resize {
 }
 
 type Scales = SmallVec<[f32; 3]>;
+
+/// The inputs that a linear interpolation from `old` to `new` positions blends at `index`, with the ends aligned.
+fn aligned_taps(old: usize, new: usize, index: usize) -> Taps {
+    let last = old - 1;
+    let step = if new > 1 { last as f32 / (new - 1) as f32 } else { 0.0 };
+    let position = step * index as f32;
+    let low = position as usize;
+    let taps = [(low.min(last), 1.0 - position.fract()), ((low + 1).min(last), position.fract())];
+    // A weight of zero would spread a NaN.
+    taps.into_iter().filter(|&(_, weight)| weight != 0.0).collect()
+}
 
 impl Resize {
     /// The factor of each spatial axis, from the arguments unless an input gives them.
@@ -50,20 +65,27 @@ impl Resize {
 
     fn nearest(&self, old: &[Dim], new: &[Dim], scales: &[f32]) -> Result<PixelMap> {
         let sizes = &old[self.order.spatial_axes(old.len())];
-        PixelMap::new(self.order, old, new, |axis, index| {
+        PixelMap::new(self.order.spatial_axes(old.len()), old, new, |axis, index| {
             Some(((index as f32 / scales[axis]) as usize).min(sizes[axis].known()?.checked_sub(1)?))
         })
     }
 
-    /// Calls `visit` with each output index, an input index that it blends, and the weight. The corners are aligned.
-    fn bilinear(&self, old: &[usize], new: &[usize], mut visit: impl FnMut(usize, usize, f32)) -> Result<()> {
+    fn bilinear(&self, call: &Call<'_>) -> Result<()> {
         ensure!(self.order == Order::Nchw, "the order must be NCHW");
-        let neighbours = |axis: usize, index: usize| {
-            let step = if new[axis] > 1 { (old[axis] - 1) as f32 / (new[axis] - 1) as f32 } else { 0.0 };
-            let position = step * index as f32;
-            let (low, last) = (position as usize, old[axis] - 1);
-            [(low.min(last), 1.0 - position.fract()), ((low + 1).min(last), position.fract())]
-        };
+        let old = call.input::<f32>(0)?.shape;
+        let (_, new) = self.plan(call, 2, 0)?;
+        let mut images = call.tensor(0)?.clone();
+        for axis in [3, 2] {
+            let count = new[axis].known().unwrap_or(usize::MAX);
+            images = interpolate(&images, axis, count, 0.0, |index| Ok(aligned_taps(old[axis], count, index)))?;
+        }
+        Ok(call.output_value(0)?.make_tensor().copy_from(&images)?)
+    }
+
+    /// Calls `visit` with each output index, an input index that it blends, and the weight.
+    fn for_each_tap(&self, old: &[usize], new: &[usize], mut visit: impl FnMut(usize, usize, f32)) -> Result<()> {
+        ensure!(self.order == Order::Nchw, "the order must be NCHW");
+        let neighbours = |axis: usize, index: usize| aligned_taps(old[axis], new[axis], index);
         for line in (0..new[0] * new[1] * new[2]).take_while(|_| new[3] > 0) {
             for (row, vertical) in neighbours(2, line % new[2]) {
                 let start = (line / new[2] * old[2] + row) * old[3];
@@ -125,7 +147,7 @@ pub(super) fn register(ops: &Registry) {
             .run(move |op, call| {
                 let (scales, new) = op.plan(call, spatial, 0)?;
                 let (x, y) = (call.input::<f32>(0)?, call.output::<f32>(0, &new)?);
-                op.nearest(call.dims(0)?, &new, &scales)?.apply(&x, y, 0.0);
+                op.nearest(call.dims(0)?, &new, &scales)?.apply(&x, y, &0.0);
                 Ok(())
             })
             .onnx(move |op, form| {
@@ -154,12 +176,7 @@ pub(super) fn register(ops: &Registry) {
     let (forward, backward) =
         declare(ops, "UpsampleBilinear", "Scales images by blending pixels, with the corners aligned.", 2);
     forward
-        .run(|op, call| {
-            let (x, y) = (call.input::<f32>(0)?, call.output_tensor(0, call.dtype(0)?, op.plan(call, 2, 0)?.1)?);
-            let (shape, y) = (demitasse_tensor::Shape::from(y.shape()), y.as_mut_slice::<f32>()?);
-            y.fill(0.0);
-            op.bilinear(x.shape, &shape, |new, old, weight| y[new] += weight * x[old])
-        })
+        .run(Resize::bilinear)
         .onnx(|op, form| {
             form.set(
                 0,
@@ -171,6 +188,8 @@ pub(super) fn register(ops: &Registry) {
         call.expect_shape(0, op.plan(call, 2, 1)?.1)?;
         let (dy, dx) = (call.input::<f32>(0)?, call.output::<f32>(0, call.shape(1)?)?);
         dx.fill(0.0);
-        op.bilinear(call.shape(1)?, dy.shape, |new, old, weight| dx[old] += weight * dy[new])
+        op.for_each_tap(call.shape(1)?, dy.shape, |new, old, weight| dx[old] += weight * dy[new])
     });
+
+    onnx::register(ops);
 }
