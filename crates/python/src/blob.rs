@@ -89,7 +89,8 @@ impl Blob {
 
     /// The value as a serialized `BlobProto` of that name.
     fn serialize(&self, py: Python<'_>, name: &str) -> PyResult<Vec<u8>> {
-        released(py, || self.blob.visit(|| Ok(saved::value_to_proto(name, &self.blob.read())?.encode()))).or_raise()
+        released(py, || self.blob.with_borrowed(|| Ok(saved::value_to_proto(name, &self.blob.read())?.encode())))
+            .or_raise()
     }
 
     /// Takes the value of a serialized `BlobProto`.
@@ -102,16 +103,16 @@ impl Blob {
 /// A clone of the blob's value. Any wait for the blob's lock is without the GIL.
 pub fn current_value(py: Python<'_>, blob: &runtime::Blob) -> PyResult<Value> {
     if let Some(value) = blob.try_read()
-        && !blob.may_have_guest()
+        && !blob.may_be_external()
     {
         return Ok(value.clone());
     }
     // An external tensor's memory is only borrowed, so no clone may outlive the borrow.
     let read = || match &*blob.read() {
-        Value::Tensor(tensor) if blob.may_have_guest() => Ok(tensor.deep_copy()?.into()),
+        Value::Tensor(tensor) if blob.may_be_external() => Ok(tensor.deep_copy()?.into()),
         value => Ok(value.clone()),
     };
-    released(py, || blob.visit(read)).or_raise()
+    released(py, || blob.with_borrowed(read)).or_raise()
 }
 
 /// Copies `value` into a blob. `blob` is called only once the value has been accepted, so a refusal creates no blob.

@@ -26,7 +26,7 @@ impl Net {
             let interrupt = self.0.cancellable(interrupt::current());
             // An empty net never asks for an interrupt itself.
             let repeat = || (0..runs).try_for_each(|_| interrupt.check().and_then(|()| run()));
-            interrupt.clone().govern(|| self.0.visit(repeat))
+            interrupt.clone().govern(|| self.0.with_borrowed(repeat))
         })
     }
 

@@ -25,7 +25,7 @@ impl TensorView {
     }
 
     fn change<T: Send>(&self, py: Python<'_>, change: impl FnOnce(&mut Tensor) -> Result<T> + Send) -> PyResult<T> {
-        released(py, || self.blob.visit(|| change(self.blob.write().make_tensor()))).or_raise()
+        released(py, || self.blob.with_borrowed(|| change(self.blob.write().make_tensor()))).or_raise()
     }
 
     fn tensor(&self, py: Python<'_>) -> PyResult<Tensor> {

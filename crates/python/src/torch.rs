@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use demitasse_runtime::{Blob, Error, Guest, Object, Result, Value};
+use demitasse_runtime::{Blob, Error, ExternalTensor, Object, Result, Value};
 use demitasse_tensor::{DType, Tensor as Values, sharing};
 use numpy::{PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::prelude::*;
@@ -89,7 +89,7 @@ struct ExternalTorchTensor {
 }
 
 impl ExternalTorchTensor {
-    fn of(tensor: Bound<'_, PyAny>) -> Arc<dyn Guest> {
+    fn of(tensor: Bound<'_, PyAny>) -> Arc<dyn ExternalTensor> {
         Arc::new(Self { tensor: Deferred::new(tensor.unbind()), lent: None.into() })
     }
 }
@@ -106,7 +106,7 @@ fn for_torch(values: &Values) -> PyResult<(Tensor, bool)> {
     Ok((Tensor::holding(if is_alias { values.clone() } else { values.deep_copy().or_raise()? })?, is_alias))
 }
 
-impl Guest for ExternalTorchTensor {
+impl ExternalTensor for ExternalTorchTensor {
     fn lend(&self) -> Result<Values> {
         let (loan, values) = with_python(|py| Loan::begin(self.tensor.bind(py)))?;
         let _earlier = self.lent.lock().unwrap_or_else(PoisonError::into_inner).replace((values.clone(), loan));
@@ -143,9 +143,9 @@ impl Guest for ExternalTorchTensor {
 /// Makes a blob share a torch tensor. `blob` is called only once the tensor has been accepted.
 pub fn feed(tensor: &Bound<'_, PyAny>, blob: impl FnOnce() -> Blob) -> PyResult<()> {
     adapter(tensor.py())?.call_method1("check", (tensor,))?;
-    let guest = ExternalTorchTensor::of(tensor.clone());
+    let external = ExternalTorchTensor::of(tensor.clone());
     let blob = blob();
-    released(tensor.py(), || blob.host(guest)).or_raise()
+    released(tensor.py(), || blob.set_external(external)).or_raise()
 }
 
 /// The torch tensor that a blob shares. The first call moves the blob's values into a new one.
@@ -154,9 +154,9 @@ pub fn fetch(py: Python<'_>, name: &str, blob: &Blob) -> PyResult<Py<PyAny>> {
     let make = |values: &Values| {
         with_python(|py| adapter(py)?.call_method1("adopt", for_torch(values)?).map(ExternalTorchTensor::of))
     };
-    let guest: Arc<dyn Any + Send + Sync> = released(py, || blob.guest_or(name, make)).or_raise()?;
-    let guest = guest
+    let external: Arc<dyn Any + Send + Sync> = released(py, || blob.external_or(name, make)).or_raise()?;
+    let external = external
         .downcast_ref::<ExternalTorchTensor>()
         .ok_or_else(|| Error::new(format!("{name:?} is another framework's")));
-    Ok(guest.or_raise()?.tensor.clone_ref(py))
+    Ok(external.or_raise()?.tensor.clone_ref(py))
 }

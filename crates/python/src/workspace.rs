@@ -37,7 +37,7 @@ impl Workspace {
 
     fn fact(&self, name: &str) -> runtime::Result<Fact> {
         let blob = self.0.blob(name)?;
-        blob.visit(|| Ok(blob.read().as_tensor().map(Fact::like).unwrap_or_default()))
+        blob.with_borrowed(|| Ok(blob.read().as_tensor().map(Fact::like).unwrap_or_default()))
     }
 }
 

@@ -6,7 +6,7 @@ use demitasse_proto::BlobProto;
 use demitasse_tensor::{Bool, Device, Tensor, sharing};
 use parking_lot::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 
-use crate::guest::Lodging;
+use crate::external::BorrowState;
 use crate::{Error, Quantization, Quantized, Result};
 
 /// Something other than a tensor that a blob can hold, such as a mutex, a counter or a queue.
@@ -119,17 +119,17 @@ impl fmt::Display for Value {
     }
 }
 
-/// A place that holds one value. Clones are the same place.
+/// A slot that holds one value. Clones are the same slot.
 ///
 /// An operator holds the locks of its blobs while it runs. Hold at most one yourself, and never wait for one while
 /// holding Python's GIL.
 #[derive(Clone, Default)]
-pub struct Blob(pub(crate) Arc<Place>);
+pub struct Blob(pub(crate) Arc<Slot>);
 
 #[derive(Default)]
-pub(crate) struct Place {
+pub(crate) struct Slot {
     value: RwLock<Value>,
-    pub(crate) lodging: Lodging,
+    pub(crate) borrow_state: BorrowState,
 }
 
 impl Blob {
@@ -163,7 +163,7 @@ impl Blob {
 
     /// Gives the blob the tensor's values. If it is an alias of the same extent, they show in the other blobs too.
     pub fn feed(&self, tensor: Tensor) -> Result<()> {
-        self.visit(|| self.store(tensor))
+        self.with_borrowed(|| self.store(tensor))
     }
 
     fn store(&self, tensor: Tensor) -> Result<()> {
@@ -179,12 +179,12 @@ impl Blob {
 
     /// The tensor as it is now, untouched by later writes. `name` is for the error.
     pub fn fetch(&self, name: &str) -> Result<Tensor> {
-        self.visit(|| Ok(sharing::snapshot(self.read().tensor(name)?)?))
+        self.with_borrowed(|| Ok(sharing::snapshot(self.read().tensor(name)?)?))
     }
 
     /// [`Self::fetch`], for a value of any kind.
     pub fn fetch_value(&self) -> Result<Value> {
-        self.visit(|| match &*self.read() {
+        self.with_borrowed(|| match &*self.read() {
             Value::Tensor(tensor) => Ok(sharing::snapshot(tensor)?.into()),
             other => Ok(other.clone()),
         })

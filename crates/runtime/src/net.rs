@@ -5,7 +5,7 @@ use demitasse_proto::{NetDef, OperatorDef};
 use parking_lot::RwLock;
 
 use crate::interrupt::Interrupt;
-use crate::{Error, ErrorKind, Observer, Operator, Result, Step, Workspace, fork, guest, interrupt};
+use crate::{Error, ErrorKind, Observer, Operator, Result, Step, Workspace, external, fork, interrupt};
 
 /// A net that is ready to run: names are resolved and arguments parsed.
 ///
@@ -44,7 +44,7 @@ impl Net {
     /// Like [`Self::run`], but leaves running each step to `run`, which can time or observe it.
     pub fn run_with(&self, mut run: impl FnMut(usize, &Step) -> Result<()>) -> Result<()> {
         let interrupt = interrupt::current();
-        self.visit(|| {
+        self.with_borrowed(|| {
             self.steps.iter().enumerate().try_for_each(|(index, step)| {
                 fork::safe_point();
                 interrupt.check()?;
@@ -67,9 +67,9 @@ impl Net {
         })
     }
 
-    /// [`crate::Blob::visit`] for all of its blobs, so that each guest lends its memory once and not for each step.
-    pub fn visit<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        guest::visit(self.steps.iter().flat_map(Step::blobs), work)
+    /// [`crate::Blob::with_borrowed`] for all of its blobs, so that an external tensor is borrowed once for all steps.
+    pub fn with_borrowed<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        external::with_borrowed(self.steps.iter().flat_map(Step::blobs), work)
     }
 }
 

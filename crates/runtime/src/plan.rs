@@ -193,7 +193,7 @@ impl Loop<'_> {
     /// A stop blob that nothing has written yet is false.
     fn should_stop(&self) -> Result<bool> {
         let Some(blob) = &self.stop_blob else { return Ok(false) };
-        blob.visit(|| self.read_stop(&blob.read()))
+        blob.with_borrowed(|| self.read_stop(&blob.read()))
     }
 
     fn read_stop(&self, value: &Value) -> Result<bool> {

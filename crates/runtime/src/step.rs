@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 
 use crate::operator::guarded;
 use crate::workspace::WeakWorkspace;
-use crate::{Blob, Declaration, Error, Object, Operator, Result, Source, Value, Workspace, device, guest};
+use crate::{Blob, Declaration, Error, Object, Operator, Result, Source, Value, Workspace, device, external};
 
 /// What a kernel declared with `run_in_workspace` sees of one run. No blob is locked.
 #[allow(missing_docs)]
@@ -111,7 +111,7 @@ impl Step {
 
     /// Runs the operator, with its blobs locked.
     pub fn run(&self) -> Result<()> {
-        while !guest::visit(self.blobs(), || self.try_run())? {}
+        while !external::with_borrowed(self.blobs(), || self.try_run())? {}
         Ok(())
     }
 
@@ -119,7 +119,7 @@ impl Step {
         self.locks.iter().map(|(blob, _)| blob)
     }
 
-    /// Gives `false`, having done nothing, if a guest has just moved into one of the blobs.
+    /// Gives `false`, having done nothing, if one of the blobs has just got an external tensor.
     fn try_run(&self) -> Result<bool> {
         if let Some(kernel) = &self.operator.declaration.workspace_kernel {
             let run = || {
@@ -148,7 +148,7 @@ impl Step {
                 }
                 Access::Write(output) => writes[output].insert(blob.write()),
             };
-            if blob.has_new_guest(value) {
+            if blob.has_become_external(value) {
                 return Ok(false);
             }
         }
