@@ -7,7 +7,8 @@ use demitasse_tensor::{Dim, Dims};
 
 use crate::onnx::Form;
 use crate::{
-    ArgumentInfo, Arguments, Call, Error, Example, Gradient, Inference, Port, Registry, Result, WorkspaceCall, ensure,
+    ArgumentInfo, Arguments, Call, Error, Example, Gradient, GradientPorts, Inference, Port, Registry, Result,
+    WorkspaceCall, ensure,
 };
 
 pub(crate) type Parsed = dyn Any + Send + Sync;
@@ -16,6 +17,7 @@ type WorkspaceKernel = dyn Fn(&Parsed, &WorkspaceCall<'_>) -> Result<()> + Send 
 type ShapeRule = dyn Fn(&Parsed, &mut Inference<'_>) -> Result<()> + Send + Sync;
 type FlopsRule = dyn Fn(&Parsed, &Inference<'_>) -> Result<Dim> + Send + Sync;
 type GradientRule = dyn Fn(&mut Gradient<'_>) -> Result<()> + Send + Sync;
+type PortsRule = dyn Fn(&OperatorDef) -> Option<GradientPorts> + Send + Sync;
 pub(crate) type OnnxRule = dyn Fn(&Parsed, &Form<'_>) -> Result<()> + Send + Sync;
 type ExampleMaker = dyn Fn(Example) -> Example + Send + Sync;
 type UpdateRule = dyn Fn(usize, usize) -> bool + Send + Sync;
@@ -89,6 +91,7 @@ pub struct Declaration {
     pub(crate) shape: Option<Arc<ShapeRule>>,
     pub(crate) flops: Option<Arc<FlopsRule>>,
     pub(crate) gradient: Option<Arc<GradientRule>>,
+    pub(crate) gradient_ports: Option<Arc<PortsRule>>,
     pub(crate) onnx: Option<Arc<OnnxRule>>,
     pub(crate) device: Option<Arc<OnnxRule>>,
     examples: Vec<Arc<ExampleMaker>>,
@@ -193,6 +196,7 @@ impl<'r, A: Arguments> Declare<'r, A> {
             shape: None,
             flops: None,
             gradient: None,
+            gradient_ports: None,
             onnx: None,
             device: None,
             takes_any_device: false,
@@ -344,6 +348,34 @@ impl<'r, A: Arguments> Declare<'r, A> {
             let kind = format!("{}Gradient", gradient.definition().kind().trim_start_matches("onnx::"));
             gradient.add(&kind, inputs, outputs).map(drop)
         })
+        .gradient_ports(move |_| Some(GradientPorts::new(inputs.iter().copied(), outputs.iter().copied())))
+    }
+
+    /// [`Self::gradient_operator`], where its blobs depend on the arguments and on the number of forward inputs.
+    ///
+    /// `input_count` tells that number from a use of the gradient operator.
+    pub fn varying_gradient_operator(
+        self,
+        ports: impl Fn(&A, usize) -> GradientPorts + Copy + Send + Sync + 'static,
+        input_count: impl Fn(&OperatorDef) -> usize + Send + Sync + 'static,
+    ) -> Self {
+        let kind = format!("{}Gradient", self.name());
+        self.gradient(move |gradient| {
+            let GradientPorts { inputs, outputs } = ports(&gradient.arguments()?, gradient.input_count());
+            gradient.add(&kind, &inputs, &outputs).map(drop)
+        })
+        .gradient_ports(move |gradient| Some(ports(&A::parse(gradient).ok()?, input_count(gradient))))
+    }
+
+    /// Says what a use of `<Name>Gradient` reads and writes, where [`Self::gradient`] adds that operator.
+    ///
+    /// A GPU can then compute a gradient that has no form by differentiating this operator's.
+    pub fn gradient_ports(
+        mut self,
+        rule: impl Fn(&OperatorDef) -> Option<GradientPorts> + Send + Sync + 'static,
+    ) -> Self {
+        self.declaration.gradient_ports = Some(Arc::new(rule));
+        self
     }
 
     /// No gradient flows through it, and that is no error.

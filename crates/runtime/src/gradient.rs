@@ -21,7 +21,7 @@ pub enum Grad {
 }
 
 /// A blob that a gradient operator reads or writes, named by its part in the forward operator.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Port<'a> {
     /// An input.
     In(usize),
@@ -33,6 +33,24 @@ pub enum Port<'a> {
     InGrad(usize),
     /// Any other blob.
     Named(&'a str),
+}
+
+/// What an operator's one gradient operator reads and writes.
+#[derive(Clone)]
+#[allow(missing_docs)]
+pub struct GradientPorts {
+    pub inputs: Vec<Port<'static>>,
+    pub outputs: Vec<Port<'static>>,
+}
+
+impl GradientPorts {
+    /// The gradient operator with these inputs and outputs.
+    pub fn new(
+        inputs: impl IntoIterator<Item = Port<'static>>,
+        outputs: impl IntoIterator<Item = Port<'static>>,
+    ) -> Self {
+        Self { inputs: inputs.into_iter().collect(), outputs: outputs.into_iter().collect() }
+    }
 }
 
 /// Collects the operators that compute one operator's gradient.

@@ -39,7 +39,7 @@ pub use demitasse_proto::OperatorDef;
 pub use error::{Error, ErrorKind, Result, nearest};
 pub use example::Example;
 pub use external::ExternalTensor;
-pub use gradient::{Grad, Gradient, Port};
+pub use gradient::{Grad, Gradient, GradientPorts, Port};
 pub use inference::{Cost, Fact, Inference};
 pub use net::Net;
 pub use observer::{Observer, require_finite_results};

@@ -4,12 +4,14 @@ use std::sync::Arc;
 use parking_lot::RwLock;
 
 use crate::saved::Restorer;
-use crate::{Arguments, Declaration, Declare, Error, Result};
+use crate::{Arguments, Declaration, Declare, Error, GradientPorts, OperatorDef, Result};
 
 /// The operators that nets can use, by name.
 #[derive(Default)]
 pub struct Registry {
     declarations: RwLock<HashMap<String, Arc<Declaration>>>,
+    /// The name of the forward operator of each gradient operator whose ports are declared.
+    forward_names: RwLock<HashMap<String, String>>,
     restorers: RwLock<HashMap<String, Restorer>>,
     /// For each operator of Caffe2 that is left out, what to use instead.
     left_out: RwLock<BTreeMap<&'static str, &'static str>>,
@@ -27,7 +29,24 @@ impl Registry {
     }
 
     pub(crate) fn insert(&self, declaration: Declaration) {
+        if declaration.gradient_ports.is_some() {
+            self.forward_names.write().insert(format!("{}Gradient", declaration.name), declaration.name.clone());
+        }
         self.declarations.write().insert(declaration.name.clone(), Arc::new(declaration));
+    }
+
+    /// The declaration that names this operator as its gradient.
+    pub(crate) fn forward_declaration(&self, gradient: &str) -> Option<Arc<Declaration>> {
+        let name = self.forward_names.read().get(gradient)?.clone();
+        self.find(&name)
+    }
+
+    /// That declaration, and the part that each blob of the gradient operator has in the forward operator.
+    pub(crate) fn forward_of(&self, gradient: &OperatorDef) -> Option<(Arc<Declaration>, GradientPorts)> {
+        let forward = self.forward_declaration(gradient.kind())?;
+        let ports = forward.gradient_ports.as_ref()?(gradient)?;
+        let fits = (ports.inputs.len(), ports.outputs.len()) == (gradient.input.len(), gradient.output.len());
+        fits.then_some((forward, ports))
     }
 
     /// Says how to read the saved blobs of one `type`.

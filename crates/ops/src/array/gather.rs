@@ -3,7 +3,7 @@
 use demitasse_proto::Argument;
 use demitasse_runtime::Port::{In, InGrad, OutGrad};
 use demitasse_runtime::onnx::Form;
-use demitasse_runtime::{Arguments, Call, Grad, Gradient, Registry, Result, ensure};
+use demitasse_runtime::{Arguments, Call, Grad, Gradient, GradientPorts, Registry, Result, ensure};
 use demitasse_tensor::{DType, Dim, Dims, Extents, Number, by_size};
 
 use crate::support::axes::{around, resolve_axis};
@@ -150,6 +150,7 @@ pub(super) fn register(ops: &Registry) {
             .shape(move |op, facts| facts.set(0, facts.dtype(0)?, op.layout(axis, facts.dims(0)?, facts.dims(1)?)?.1))
             .run(move |op, call| op.run(call, axis))
             .gradient(move |builder| gradient(builder, axis))
+            .gradient_ports(|_| Some(GradientPorts::new([In(0), In(1), OutGrad(0)], [InGrad(0)])))
             .onnx(move |op, form| op.onnx(form, axis))
             .example(|example| example.floats(&[3, 4, 2]).values(&[2, 2], &[2, 0, 2, 1]))
             .example(|example| example.floats(&[3, 3]).values(&[2], &[2i64, 2]).with("dense_gradient", true))

@@ -1,7 +1,7 @@
 //! Taking a block out of a tensor.
 
 use demitasse_runtime::Port::{In, InGrad, OutGrad};
-use demitasse_runtime::{Arguments, Call, Inference, Registry, Result, ensure};
+use demitasse_runtime::{Arguments, Call, GradientPorts, Inference, Registry, Result, ensure};
 use demitasse_tensor::{DType, Dim, Dims, Extents, Shape, by_size, contiguous_strides, copy_strided};
 
 use crate::support::axes::{distinct_axes, resolve_axes, resolve_axis};
@@ -142,10 +142,10 @@ pub(super) fn register(ops: &Registry) {
             let (first, sizes) = op.locate(call)?;
             copy_block(call, first, &sizes, &call.tensor(0)?.strides())
         })
-        .gradient(|gradient| {
-            let inputs: Vec<_> = (0..gradient.input_count()).map(In).chain([OutGrad(0)]).collect();
-            gradient.add("SliceGradient", &inputs, &[InGrad(0)]).map(drop)
-        })
+        .varying_gradient_operator(
+            |_, count| GradientPorts::new((0..count).map(In).chain([OutGrad(0)]), [InGrad(0)]),
+            |gradient| gradient.input.len().saturating_sub(1),
+        )
         .onnx(|op, form| {
             let [starts, ends] = [(1, &op.starts), (2, &op.ends)].map(|(input, bounds)| {
                 if form.input_count() == 1 {

@@ -1,7 +1,7 @@
 //! Operators that repeat a tensor.
 
 use demitasse_runtime::Port::{In, InGrad, OutGrad};
-use demitasse_runtime::{Arguments, Call, Registry, Result, ensure, fail};
+use demitasse_runtime::{Arguments, Call, GradientPorts, Registry, Result, ensure, fail};
 use demitasse_tensor::{DType, Dim, Dims, Extents, Strides, by_size, contiguous_strides, copy_strided};
 
 use crate::array::fill::{listed_dims, sizes};
@@ -93,10 +93,10 @@ pub(super) fn register(ops: &Registry) {
             facts.set(0, facts.dtype(0)?, tiled(dims, &repeats)?)
         })
         .run(|op, call| tile(call, &op.repeats_of_call(call)?))
-        .gradient(|gradient| {
-            let inputs: Vec<_> = [OutGrad(0)].into_iter().chain((1..gradient.input_count()).map(In)).collect();
-            gradient.add("TileGradient", &inputs, &[InGrad(0)]).map(drop)
-        })
+        .varying_gradient_operator(
+            |_, count| GradientPorts::new([OutGrad(0)].into_iter().chain((1..count).map(In)), [InGrad(0)]),
+            |gradient| gradient.input.len(),
+        )
         .onnx(|op, form| {
             let repeats = op.repeats(form.dims(0)?.len(), form.input_count(), |input| form.integer_values(input))?;
             let repeats = repeats.into_iter().filter_map(Dim::known).map(|count| count as i64);

@@ -264,9 +264,7 @@ pub(crate) fn register(ops: &Registry) {
                 facts.set(0, DType::F32, op.bins.output_dims(facts.dims(0)?, facts.dims(1)?, numbers)?)
             })
             .run(move |op, call| op.forward(call, rotated))
-            .gradient(move |gradient| {
-                gradient.add(&format!("{name}Gradient"), &[In(0), In(1), OutGrad(0)], &[InGrad(0)]).map(drop)
-            })
+            .gradient_operator(&[In(0), In(1), OutGrad(0)], &[InGrad(0)])
             .example(move |example| {
                 binned(example)
                     .floats(&[2, 2, 4, 5])

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use demitasse_proto::Argument;
 use demitasse_runtime::Port::{In, InGrad, Out, OutGrad};
-use demitasse_runtime::{Arguments, Call, Declare, Example, Gradient, Registry, Result, ensure, fail};
+use demitasse_runtime::{Arguments, Call, Declare, Example, Gradient, GradientPorts, Registry, Result, ensure, fail};
 use demitasse_tensor::{DType, Extents, Number};
 
 use crate::support::broadcast::{Broadcast, Walk, combine, sum_to};
@@ -133,6 +133,7 @@ fn register_pow(ops: &Registry) {
             _ => fail!("the exponent must be given once, as an argument or as a second input"),
         })
         .gradient(pow_gradient)
+        .gradient_ports(|_| Some(GradientPorts::new([OutGrad(0), In(0), In(1), Out(0)], [InGrad(0), InGrad(1)])))
         .onnx(|op, form| {
             let exponent = op.exponent.map_or_else(|| op.rule.second_input(form), |exponent| form.scalar(exponent))?;
             form.set(0, form.input(0).combine("Pow", exponent))

@@ -2,7 +2,7 @@
 
 use demitasse_kernels::{parallel_chunks_mut, vectorized};
 use demitasse_runtime::Port::{In, InGrad, Out, OutGrad};
-use demitasse_runtime::{Arguments, Call, Declare, Registry, Result, ensure};
+use demitasse_runtime::{Arguments, Call, Declare, GradientPorts, Registry, Result, ensure};
 use demitasse_tensor::{Dim, Extents, Number};
 use smallvec::SmallVec;
 
@@ -102,10 +102,10 @@ pub(super) fn register(ops: &Registry) {
                 combine(call, T::plus, |total| total / count)
             })
         })
-        .gradient(|gradient| {
-            let outputs: Vec<_> = (0..gradient.input_count()).map(InGrad).collect();
-            gradient.add("MeanGradient", &[OutGrad(0)], &outputs).map(drop)
-        })
+        .varying_gradient_operator(
+            |_, count| GradientPorts::new([OutGrad(0)], (0..count).map(InGrad)),
+            |gradient| gradient.output.len(),
+        )
         .onnx_same_name()
         .example(three);
 
@@ -131,11 +131,12 @@ fn register_extremes(ops: &Registry) {
             .outputs("dX...")
             .shape(|_, facts| (0..facts.output_count()).try_for_each(|output| facts.set_like(output, 0)))
             .run(|_, call| by_dtype!(call, 0, T => extreme_gradient::<T>(call)));
-        variadic::<()>(ops, name, doc).onnx_same_name().example(three).gradient(move |gradient| {
-            let count = gradient.input_count();
-            let inputs: Vec<_> = [Out(0), OutGrad(0)].into_iter().chain((0..count).map(In)).collect();
-            gradient.add(&format!("{name}Gradient"), &inputs, &(0..count).map(InGrad).collect::<Vec<_>>()).map(drop)
-        })
+        variadic::<()>(ops, name, doc).onnx_same_name().example(three).varying_gradient_operator(
+            |_, count| {
+                GradientPorts::new([Out(0), OutGrad(0)].into_iter().chain((0..count).map(In)), (0..count).map(InGrad))
+            },
+            |gradient| gradient.output.len(),
+        )
     };
     extreme("Max", "The largest of the tensors' elements at each position.")
         .run(|_, call| by_dtype!(call, 0, T => combine(call, maximum::<T>, |x| x)));
@@ -179,13 +180,14 @@ fn register_weighted(ops: &Registry) {
                 |x| x,
             )
         })
-        .gradient(|gradient| {
-            let count = gradient.input_count();
-            let weights = if gradient.arguments::<WeightedSum>()?.grad_on_w { count } else { 0 };
-            let inputs: Vec<_> = [OutGrad(0)].into_iter().chain((0..count).map(In)).collect();
-            let outputs: Vec<_> = (0..count).step_by(2).chain((1..weights).step_by(2)).map(InGrad).collect();
-            gradient.add("WeightedSumGradient", &inputs, &outputs).map(drop)
-        })
+        .varying_gradient_operator(
+            |op, count| {
+                let weights = if op.grad_on_w { count } else { 0 };
+                let outputs = (0..count).step_by(2).chain((1..weights).step_by(2)).map(InGrad);
+                GradientPorts::new([OutGrad(0)].into_iter().chain((0..count).map(In)), outputs)
+            },
+            |gradient| gradient.input.len().saturating_sub(1),
+        )
         .onnx(|_, form| {
             let inputs = form.inputs();
             form.set(

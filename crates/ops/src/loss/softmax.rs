@@ -3,7 +3,7 @@
 use demitasse_kernels::{math, parallel_chunks_mut};
 use demitasse_runtime::Port::{In, InGrad, Out, OutGrad};
 use demitasse_runtime::onnx::Form;
-use demitasse_runtime::{Arguments, Call, Registry, Result, ensure};
+use demitasse_runtime::{Arguments, Call, GradientPorts, Registry, Result, ensure};
 use demitasse_tensor::{DType, Dim, Extents};
 
 use crate::linalg::matmul::flattened;
@@ -143,10 +143,10 @@ pub(super) fn register(ops: &Registry) {
     .run(SoftmaxWithLoss::run)
     .shape(|_, facts| facts.set_like(0, 0).and_then(|()| facts.set(1, DType::F32, [0_usize; 0])))
     .flops(|_, facts| Ok(Dim::from(3) * facts.dims(0)?.volume()))
-    .gradient(|gradient| {
-        let inputs: Vec<_> = (0..gradient.input_count()).map(In).chain([Out(0), OutGrad(1)]).collect();
-        gradient.add("SoftmaxWithLossGradient", &inputs, &[InGrad(0)]).map(drop)
-    })
+    .varying_gradient_operator(
+        |_, count| GradientPorts::new((0..count).map(In).chain([Out(0), OutGrad(1)]), [InGrad(0)]),
+        |gradient| gradient.input.len().saturating_sub(2),
+    )
     .onnx(SoftmaxWithLoss::onnx)
     .example(|e| e.floats(&[3, 4]).values(&[3], &[0, 3, 1]).gradient_from(1))
     .example(|e| {

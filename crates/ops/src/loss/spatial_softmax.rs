@@ -3,7 +3,7 @@
 use demitasse_kernels::{Scratch, parallel_chunks_mut, transpose};
 use demitasse_runtime::Port::{In, InGrad, Out, OutGrad};
 use demitasse_runtime::onnx::Form;
-use demitasse_runtime::{Arguments, Call, Registry, Result, ensure, fail};
+use demitasse_runtime::{Arguments, Call, GradientPorts, Registry, Result, ensure, fail};
 use demitasse_tensor::{DType, Dim, Extents};
 
 use crate::nn::softmax::{LEAST_PROBABILITY, softmax};
@@ -123,10 +123,10 @@ pub(super) fn register(ops: &Registry) {
         .run(SpatialSoftmaxWithLoss::run)
         .shape(|_, facts| facts.set_like(0, 0).and_then(|()| facts.set(1, DType::F32, SCALAR)))
         .flops(|_, facts| Ok(Dim::from(3) * facts.dims(0)?.volume()))
-        .gradient(|gradient| {
-            let inputs: Vec<_> = (0..gradient.input_count()).map(In).chain([Out(0), OutGrad(1)]).collect();
-            gradient.add("SpatialSoftmaxWithLossGradient", &inputs, &[InGrad(0)]).map(drop)
-        })
+        .varying_gradient_operator(
+            |_, count| GradientPorts::new((0..count).map(In).chain([Out(0), OutGrad(1)]), [InGrad(0)]),
+            |gradient| gradient.input.len().saturating_sub(2),
+        )
         .onnx(SpatialSoftmaxWithLoss::onnx)
         .example(|e| e.floats(&[1, 3, 2, 3]).values(&[1, 2, 3], &LABELS).gradient_from(1))
         .example(|e| {

@@ -1,7 +1,7 @@
 //! Decoding weights that are stored as codes or as bytes.
 
 use demitasse_runtime::Port::{In, InGrad, OutGrad};
-use demitasse_runtime::{Arguments, Call, Registry, Result, ensure, fail};
+use demitasse_runtime::{Arguments, Call, GradientPorts, Registry, Result, ensure, fail};
 use demitasse_tensor::{ByteString, DType};
 
 use crate::support::indices::checked_index;
@@ -67,11 +67,10 @@ pub(super) fn register(ops: &Registry) {
         .shape(|(), facts| {
             (1..facts.input_count()).try_for_each(|input| facts.set(input - 1, DType::F32, facts.dims(input)?))
         })
-        .gradient(|gradient| {
-            let inputs: Vec<_> =
-                (0..gradient.input_count()).map(In).chain((0..gradient.output_count()).map(OutGrad)).collect();
-            gradient.add("QuantDecodeGradient", &inputs, &[InGrad(0)]).map(drop)
-        })
+        .varying_gradient_operator(
+            |_, count| GradientPorts::new((0..count).map(In).chain((0..count - 1).map(OutGrad)), [InGrad(0)]),
+            |gradient| gradient.input.len() / 2 + 1,
+        )
         .onnx(|(), form| {
             let decoded = |input| form.input(0).reshape([-1]).combine("Gather", form.input(input).cast(DType::I64));
             (1..form.input_count()).try_for_each(|input| form.set(input - 1, decoded(input)))

@@ -3,7 +3,7 @@
 use demitasse_kernels::math;
 use demitasse_runtime::Port::{In, InGrad, Out, OutGrad};
 use demitasse_runtime::onnx::{Form, Wire};
-use demitasse_runtime::{Arguments, Call, Registry, Result, ensure};
+use demitasse_runtime::{Arguments, Call, GradientPorts, Registry, Result, ensure};
 use demitasse_tensor::{DType, Dim, Dims, Extents, Number, Shape};
 
 use crate::support::axes::{SCALAR, around, resolve_axes, resolve_axis, signed};
@@ -305,7 +305,8 @@ fn register_totals(ops: &Registry) {
                 call.output_scalar(0, pairwise_sum(&x).over(T::from_i64(divisor(op, x.len()) as i64)))
             })
         })
-        .gradient(|gradient| gradient.add("SumElementsGradient", &[In(0), OutGrad(0)], &[InGrad(0)]).map(drop));
+        .gradient(|gradient| gradient.add("SumElementsGradient", &[In(0), OutGrad(0)], &[InGrad(0)]).map(drop))
+        .gradient_ports(|_| Some(GradientPorts::new([In(0), OutGrad(0)], [InGrad(0)])));
     total("SumSqrElements", "The sum of the squares of all elements, or their mean.", "ReduceSumSquare").run(
         move |op, call| {
             if let Ok(x) = call.tensor(0)?.as_slice::<f64>() {

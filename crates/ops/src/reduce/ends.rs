@@ -2,7 +2,7 @@
 
 use demitasse_kernels::math::axpy;
 use demitasse_runtime::Port::{In, InGrad, Out, OutGrad};
-use demitasse_runtime::{Arguments, Call, Error, Registry, Result, ensure};
+use demitasse_runtime::{Arguments, Call, Error, GradientPorts, Registry, Result, ensure};
 use demitasse_tensor::{DType, Dim, Dims, Extents, Number, Shape};
 
 use crate::array::fill::{listed_dims, sizes};
@@ -172,12 +172,16 @@ pub(super) fn register(ops: &Registry) {
                     (axes, 1) => reduce(call, reducer, &axes, false),
                     (axes, _) => by_dtype!(call, 0, T => end.forward::<T>(call, reducer, &axes)),
                 })
-                .gradient(move |gradient| {
-                    let mut inputs = vec![OutGrad(0), In(0)];
-                    inputs.extend((reducer == Reducer::Max).then_some(Out(0)));
-                    inputs.extend((1..gradient.input_count()).map(In));
-                    gradient.add(&backward, &inputs, &[InGrad(0)]).map(drop)
-                })
+                .varying_gradient_operator(
+                    move |_, count| {
+                        let result = (reducer == Reducer::Max).then_some(Out(0));
+                        GradientPorts::new(
+                            [OutGrad(0), In(0)].into_iter().chain(result).chain((1..count).map(In)),
+                            [InGrad(0)],
+                        )
+                    },
+                    move |gradient| gradient.input.len().saturating_sub(if reducer == Reducer::Max { 2 } else { 1 }),
+                )
                 .onnx(move |op, form| match form.input_count() {
                     1 => form.set(0, reducer.onnx(form, &end.axes(op, form.dims(0)?.len())?, false)),
                     _ => Err(Error::unsupported("it has no ONNX form with lengths")),

@@ -7,7 +7,7 @@ use demitasse_tensor::{DType, Extents, Tensor};
 
 use crate::declaration::lacks;
 use crate::onnx::{Graph, Origin, WireId};
-use crate::{Declaration, Example, Fact, Grad, Operator, Registry, Result};
+use crate::{Declaration, Example, Fact, Grad, GradientPorts, Operator, Port, Registry, Result};
 
 /// A use of the forward operator whose gradient is the operator in hand.
 struct Forward {
@@ -18,55 +18,51 @@ struct Forward {
     inputs: Vec<(Option<usize>, Option<usize>)>,
 }
 
-/// Finds it by differentiating each candidate.
+/// Returns the forward operator whose gradient this operator is, if differentiating its form gives that gradient.
 fn forward_of(registry: &Registry, gradient: &OperatorDef) -> Option<Forward> {
-    let declaration = registry.find(gradient.kind().strip_suffix("Gradient")?)?;
-    // Where the two differ, Caffe2's gradient is not the derivative.
-    (declaration.has_onnx() && declaration.examples().all(|example| example.is_differentiable)).then_some(())?;
-    let candidate = |inputs: usize, outputs: usize, from: usize| {
-        let names = |letter: char, count: usize| (0..count).map(|index| format!("{letter}{index}")).collect::<Vec<_>>();
-        let mut definition = OperatorDef::new(&declaration.name, names('x', inputs), names('y', outputs));
-        definition.arg.clone_from(&gradient.arg);
-        let grads: Vec<_> =
-            (0..outputs).map(|output| if output == from { Grad::Dense("dy".into()) } else { Grad::None }).collect();
-        let (operators, input_grads) = declaration.differentiate(&definition, &grads).ok()?;
-        let [made] = &operators[..] else { return None };
-        let is_same = (made.kind(), made.input.len(), made.output.len())
-            == (gradient.kind(), gradient.input.len(), gradient.output.len())
-            && made.arg.iter().all(|argument| gradient.arg.contains(argument));
-        let find = |list: &[String], name: &str| list.iter().position(|other| other == name);
-        let written = |grad: &Grad| if let Grad::Dense(name) = grad { find(&made.output, name) } else { None };
-        let inputs: Vec<_> = definition
-            .input
-            .iter()
-            .zip(&input_grads)
-            .map(|(name, grad)| (find(&made.input, name), written(grad)))
-            .collect();
-        // A gradient that reads neither an input nor any output cannot depend on that input, so zeros stand in for it.
-        let reads_outputs = definition.output.iter().any(|name| made.input.contains(name));
-        let is_complete = inputs.iter().all(|(read, written)| read.is_some() || (written.is_some() && !reads_outputs));
-        (is_same && is_complete).then_some(Forward { seed: (from, find(&made.input, "dy")?), definition, inputs })
-    };
-    let counts = |least: usize, most: usize| least..=most.min(least + gradient.input.len() + gradient.output.len());
-    counts(declaration.inputs.least, declaration.inputs.most).find_map(|inputs| {
-        counts(declaration.outputs.least, declaration.outputs.most)
-            .find_map(|outputs| (0..outputs).find_map(|from| candidate(inputs, outputs, from)))
-    })
+    let (declaration, GradientPorts { inputs: reads, outputs: writes }) = registry.forward_of(gradient)?;
+    // Where an example is marked so, Caffe2's gradient is not the derivative.
+    if !declaration.has_onnx() || !declaration.examples().all(|example| example.is_differentiable) {
+        return None;
+    }
+    let mut input_count = declaration.inputs.least;
+    let mut output_count = declaration.outputs.least;
+    let mut seeds = Vec::new();
+    for (position, port) in reads.iter().chain(&writes).enumerate() {
+        match *port {
+            Port::In(input) | Port::InGrad(input) => input_count = input_count.max(input + 1),
+            Port::Out(output) | Port::OutGrad(output) => output_count = output_count.max(output + 1),
+            Port::Named(_) => {}
+        }
+        if let Port::OutGrad(output) = *port {
+            seeds.push((output, position));
+        }
+    }
+    let &[seed] = seeds.as_slice() else { return None };
+
+    let find = |ports: &[Port<'_>], wanted: Port<'_>| ports.iter().position(|&port| port == wanted);
+    let uses = |input| (find(&reads, Port::In(input)), find(&writes, Port::InGrad(input)));
+    let inputs: Vec<_> = (0..input_count).map(uses).collect();
+    // A gradient that reads neither an input nor any output cannot depend on that input, so zeros stand in for it.
+    let reads_outputs = reads.iter().any(|port| matches!(port, Port::Out(_)));
+    if inputs.iter().any(|(read, written)| read.is_none() && (written.is_none() || reads_outputs)) {
+        return None;
+    }
+    let names = |letter: char, count: usize| (0..count).map(|index| format!("{letter}{index}")).collect::<Vec<_>>();
+    let mut definition = OperatorDef::new(&declaration.name, names('x', input_count), names('y', output_count));
+    definition.arg.clone_from(&gradient.arg);
+    Some(Forward { definition, seed, inputs })
 }
 
 /// Whether an operator can run on a GPU, for some arguments and inputs at least.
 pub fn has_lowering(registry: &Registry, declaration: &Declaration) -> bool {
     let is_derived = || {
-        let forward = registry.find(declaration.name.strip_suffix("Gradient")?)?;
+        let forward = registry.forward_declaration(&declaration.name)?;
         forward.examples().find_map(|example| {
             let mut grads = vec![Grad::None; example.gradient_output];
             grads.push(Grad::Dense("dy".into()));
-            forward
-                .differentiate(&example.definition, &grads)
-                .ok()?
-                .0
-                .iter()
-                .find_map(|made| forward_of(registry, made))
+            let (operators, _) = forward.differentiate(&example.definition, &grads).ok()?;
+            operators.iter().find_map(|made| forward_of(registry, made))
         })
     };
     let has_form = declaration.device.is_some() || (declaration.has_onnx() && !declaration.needs_workspace());

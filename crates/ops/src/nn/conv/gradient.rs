@@ -4,7 +4,9 @@ use demitasse_kernels::conv_weight_gradient;
 use demitasse_proto::Argument;
 use demitasse_runtime::Port::{In, InGrad, OutGrad};
 use demitasse_runtime::onnx::Form;
-use demitasse_runtime::{Arguments, Call, Gradient, Inference, Registry, Result};
+use demitasse_runtime::{
+    Arguments, Call, Gradient, GradientPorts, Inference, OperatorDef, Registry, Result, read_argument,
+};
 use demitasse_tensor::Dim;
 
 use super::{Conv, ConvGeometry, Convolution, flops};
@@ -18,15 +20,25 @@ struct Backward<C: Convolution> {
 }
 
 pub(super) fn define(gradient: &mut Gradient<'_>) -> Result<()> {
-    let (definition, has_bias) = (gradient.definition(), gradient.input_count() == 3);
-    let to_input = !gradient.arguments::<Conv>()?.no_gradient_to_input;
-    let outputs: Vec<_> =
-        [Some(1), has_bias.then_some(2), to_input.then_some(0)].into_iter().flatten().map(InGrad).collect();
-    let operator = gradient.add(&format!("{}Gradient", definition.kind()), &[In(0), In(1), OutGrad(0)], &outputs)?;
+    let definition = gradient.definition();
+    let has_bias = gradient.input_count() == 3;
+    let GradientPorts { inputs, outputs } = ports(has_bias, !gradient.arguments::<Conv>()?.no_gradient_to_input);
+    let operator = gradient.add(&format!("{}Gradient", definition.kind()), &inputs, &outputs)?;
     if !has_bias || definition.argument("no_bias").is_some() {
         operator.arg.push(Argument::new("no_bias", i64::from(!has_bias)));
     }
     Ok(())
+}
+
+fn ports(has_bias: bool, reaches_input: bool) -> GradientPorts {
+    let outputs = [Some(1), has_bias.then_some(2), reaches_input.then_some(0)];
+    GradientPorts::new([In(0), In(1), OutGrad(0)], outputs.into_iter().flatten().map(InGrad))
+}
+
+/// What a use of the gradient operator reads and writes.
+pub(super) fn ports_of(gradient: &OperatorDef) -> Option<GradientPorts> {
+    let has_bias = !read_argument(gradient, "no_bias", Some(false)).ok()?;
+    Some(ports(has_bias, gradient.output.len() > 1 + usize::from(has_bias)))
 }
 
 impl<C: Convolution> Backward<C> {

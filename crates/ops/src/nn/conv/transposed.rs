@@ -109,6 +109,7 @@ pub(super) fn register(ops: &Registry) {
         .shape(|op, facts| shape(op, facts, 1))
         .flops(|op, facts| flops(&op.conv, facts.dims(0)?, facts.dims(1)?))
         .gradient(gradient::define)
+        .gradient_ports(gradient::ports_of)
         .onnx(ConvTranspose::onnx)
         .primitive(super::primitive)
         .weights(&[1, 2])

@@ -2,7 +2,7 @@
 
 use demitasse_kernels::{Channels, Scratch};
 use demitasse_runtime::Port::{In, InGrad, OutGrad};
-use demitasse_runtime::{Arguments, Call, Registry, Result, ensure};
+use demitasse_runtime::{Arguments, Call, GradientPorts, Registry, Result, ensure};
 use demitasse_tensor::{Dim, Extents};
 
 use super::{per_channel, scale_and_shift};
@@ -127,13 +127,16 @@ pub(super) fn register(ops: &Registry) {
             .example(|e| e.floats(&[2, 3, 2, 2]).floats(&[3]).floats(&[3]))
     };
     declare("AffineChannel")
-        .gradient(|gradient| {
-            let (inputs, outputs): (&[_], &[_]) = match gradient.arguments::<AffineChannel>()?.is_learnable {
-                true => (&[OutGrad(0), In(0), In(1)], &[InGrad(0), InGrad(1), InGrad(2)]),
-                false => (&[OutGrad(0), In(1)], &[InGrad(0)]),
-            };
-            gradient.add("AffineChannelGradient", inputs, outputs).map(drop)
-        })
+        .varying_gradient_operator(
+            |op, _| {
+                if op.is_learnable {
+                    GradientPorts::new([OutGrad(0), In(0), In(1)], (0..3).map(InGrad))
+                } else {
+                    GradientPorts::new([OutGrad(0), In(1)], [InGrad(0)])
+                }
+            },
+            |_| 3,
+        )
         .example(|e| e.floats(&[2, 2, 3]).floats(&[3]).floats(&[3]).with("order", "NHWC").with("is_learnable", 1));
     ops.declare_as::<AffineChannel>("AffineChannelGradient", "The gradient of `AffineChannel`.")
         .inputs("dY, X?, scale")

@@ -5,7 +5,7 @@ use std::ops::Range;
 use demitasse_kernels::{Channels, Scratch};
 use demitasse_runtime::Port::{In, InGrad, Out, OutGrad};
 use demitasse_runtime::onnx::Form;
-use demitasse_runtime::{Arguments, Call, Inference, Registry, Result, ensure};
+use demitasse_runtime::{Arguments, Call, GradientPorts, Inference, Registry, Result, ensure};
 use demitasse_tensor::{Dim, Extents};
 
 use super::{computed, per_channel, scale_and_shift};
@@ -189,6 +189,10 @@ fn onnx(op: &InstanceNorm, groups: Option<usize>, form: &Form<'_>) -> Result<()>
 
 pub(super) fn register(ops: &Registry) {
     const GRADIENTS: &[demitasse_runtime::Port<'_>] = &[InGrad(0), InGrad(1), InGrad(2)];
+    let with_saved = |statistics: usize| {
+        let inputs = [In(0), In(1), In(2), OutGrad(0)].into_iter().chain((1..=statistics).map(Out));
+        GradientPorts::new(inputs, GRADIENTS.iter().copied())
+    };
     ops.declare::<InstanceNorm>("Normalises each channel of each image, then scales and shifts it.")
         .inputs("X, scale, bias")
         .weights(&[1, 2])
@@ -197,11 +201,11 @@ pub(super) fn register(ops: &Registry) {
         .run(|op, call| Groups::new(op, None, call.shape(0)?)?.forward(call))
         .shape(|op, facts| shape(op, None, facts))
         .flops(|_, facts| Ok(Dim::from(6) * facts.dims(0)?.volume()))
-        .gradient(|gradient| {
-            let saved = (1..gradient.output_count()).map(Out);
-            let inputs: Vec<_> = [In(0), In(1), In(2), OutGrad(0)].into_iter().chain(saved).collect();
-            gradient.add("InstanceNormGradient", &inputs, GRADIENTS).map(drop)
+        .gradient(move |gradient| {
+            let GradientPorts { inputs, outputs } = with_saved(gradient.output_count() - 1);
+            gradient.add("InstanceNormGradient", &inputs, &outputs).map(drop)
         })
+        .gradient_ports(move |gradient| Some(with_saved(gradient.input.len().checked_sub(4)?)))
         .onnx(|op, form| onnx(op, None, form))
         .example(|e| e.floats(&[2, 2, 2, 3]).floats(&[2]).floats(&[2]))
         .example(|e| e.floats(&[2, 5, 3]).floats(&[3]).floats(&[3]).with("order", "NHWC").outputs(3));

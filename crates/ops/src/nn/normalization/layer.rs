@@ -3,7 +3,7 @@
 use demitasse_kernels::{math, parallel_chunks_mut, parallel_zip_mut, vectorized};
 use demitasse_runtime::Port::{In, InGrad, Out, OutGrad};
 use demitasse_runtime::onnx::Form;
-use demitasse_runtime::{Arguments, Call, Registry, Result, ensure};
+use demitasse_runtime::{Arguments, Call, GradientPorts, Registry, Result, ensure};
 use demitasse_tensor::{Dim, Dims, Extents, Number};
 
 use crate::support::axes::{resolve_axis, rows_from};
@@ -160,11 +160,17 @@ pub(super) fn register(ops: &Registry) {
             (1..3).try_for_each(|output| facts.set(output, dtype, &dims))
         })
         .flops(|_, facts| Ok(Dim::from(6) * facts.dims(0)?.volume()))
-        .gradient(|gradient| {
-            let affine = usize::from(gradient.arguments::<LayerNorm>()?.elementwise_affine);
-            let inputs = &[OutGrad(0), Out(0), Out(1), Out(2), In(0), In(1)][..5 + affine];
-            gradient.add("LayerNormGradient", inputs, &[InGrad(0), InGrad(1), InGrad(2)][..1 + 2 * affine]).map(drop)
-        })
+        .varying_gradient_operator(
+            |op, _| {
+                let inputs = [OutGrad(0), Out(0), Out(1), Out(2), In(0)];
+                if op.elementwise_affine {
+                    GradientPorts::new(inputs.into_iter().chain([In(1)]), (0..3).map(InGrad))
+                } else {
+                    GradientPorts::new(inputs, [InGrad(0)])
+                }
+            },
+            |gradient| gradient.output.len(),
+        )
         .onnx(LayerNorm::onnx)
         .example(|e| e.floats(&[2, 2, 3]))
         .example(|e| e.floats(&[2, 2, 5]).floats(&[5]).floats(&[5]).with("axis", -1).with("elementwise_affine", 1));

@@ -5,7 +5,7 @@ mod onnx;
 
 use demitasse_runtime::Port::{In, InGrad, OutGrad};
 use demitasse_runtime::onnx::{Form, Wire};
-use demitasse_runtime::{Arguments, Call, Declare, Registry, Result, ensure};
+use demitasse_runtime::{Arguments, Call, Declare, GradientPorts, Registry, Result, ensure};
 use demitasse_tensor::{Dim, Dims, Tensor};
 use smallvec::SmallVec;
 
@@ -133,10 +133,10 @@ fn declare<'r>(
             }
             facts.set(0, facts.dtype(0)?, dims)
         })
-        .gradient(move |gradient| {
-            let count = gradient.input_count() + 1;
-            gradient.add(&backward_name, &[OutGrad(0), In(0), In(1)][..count], &[InGrad(0)]).map(drop)
-        });
+        .varying_gradient_operator(
+            |_, count| GradientPorts::new([OutGrad(0)].into_iter().chain((0..count).map(In)), [InGrad(0)]),
+            |gradient| gradient.input.len().saturating_sub(1),
+        );
     (forward, backward.inputs("dY, X, scales?").shape_like(&[1]))
 }
 
