@@ -112,6 +112,17 @@ def test_any_other_initializer_is_overridden_everywhere(tmp_path):
     assert_close(model.run({"x": x, "w": np.float32(3)})["y"], 6 * gelu + 3)
 
 
+def test_a_rank_may_stay_unknown_until_the_run(tmp_path):
+    body = "s = Squeeze(x) p = Softmax(s) q = Mul(p, p) y = ArgMax<axis=-1, keepdims=0>(q)"
+    model = demitasse.load(save(f"g (float[n,m,4,1] x) => (float[?] q, int64[?] y) {{ {body} }}", tmp_path))
+    for x in (random(2, 3, 4, 1), random(1, 3, 4, 1), random(1, 1, 4, 1)):
+        squares, largest = model(x)
+        assert_close(squares, torch.tensor(x).squeeze().softmax(-1) ** 2)
+        assert_close(largest, x.squeeze().argmax(-1))
+    model.to_onnx(tmp_path / "again.onnx", {"x": x})
+    assert_close(demitasse.load(tmp_path / "again.onnx")(x)[0], squares)
+
+
 def test_named_sizes_survive_a_conversion(tmp_path):
     body = "c = Concat<axis=1>(x, x) y = MaxPool<kernel_shape=[3], strides=[2]>(c)"
     model = demitasse.load(save(f"g (float[batch,bands,time] x) => (float[?,?,?] y) {{ {body} }}", tmp_path))

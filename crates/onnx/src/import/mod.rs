@@ -1,5 +1,6 @@
 //! ONNX import: each node becomes a few operators of the graph, by the rule for its type.
 
+mod deferred;
 mod node;
 mod rules;
 mod scope;
@@ -31,12 +32,21 @@ pub struct Imported {
 }
 
 impl Imported {
+    /// The graph with only the nodes that its outputs need.
+    fn pruned(&self) -> Graph {
+        let mut graph = self.graph.clone();
+        graph.forget_computed_facts();
+        graph.prune();
+        graph
+    }
+
     /// Its operators as a net, which a listing can count.
     pub fn to_net(&self) -> NetDef {
-        let external_output = self.graph.names_of(&self.graph.body.outputs);
+        let graph = self.pruned();
+        let external_output = graph.names_of(&graph.body.outputs);
         NetDef {
             name: Some("onnx".into()),
-            op: self.graph.to_operators(&external_output),
+            op: graph.to_operators(&external_output),
             external_input: self.graph.names_of(&self.inputs),
             external_output,
             ..NetDef::default()
@@ -45,7 +55,7 @@ impl Imported {
 
     /// The weights that its operators read, by name.
     pub fn weights(&self) -> impl Iterator<Item = (&str, &Tensor)> {
-        let counts = self.graph.count_readers();
+        let counts = self.pruned().count_readers();
         let read = self.graph.sources.iter().filter(move |&&source| counts[source] > 0);
         read.filter_map(|&source| Some((self.graph.names[source].as_str(), self.graph.facts[source].value.as_ref()?)))
     }

@@ -6,10 +6,14 @@ use demitasse_ir::{Block, Graph, Node as GraphNode, NodeId, ValueId, either};
 use demitasse_ops::compose::{Builder, Fragment, op};
 use demitasse_proto::NetDef;
 use demitasse_proto::onnx::{GraphProto, NodeProto};
-use demitasse_runtime::{Error, Fact, Result, ensure, interrupt, truth};
+use demitasse_runtime::{Error, ErrorKind, Fact, Result, ensure, interrupt, truth};
+use demitasse_tensor::{Dim, Dims};
 
 use super::node::Node;
-use super::{ExternalData, rules, tensors};
+use super::{ExternalData, deferred, rules, tensors};
+
+/// The highest rank that is tried for an input whose rank only the run will tell.
+const MAX_ASSUMED_RANK: usize = 5;
 
 /// What all the graphs of one model share.
 pub(super) struct Importer<'a> {
@@ -74,7 +78,7 @@ impl Importer<'_> {
         let outputs = if proto.op_type.as_deref() == Some("If") {
             self.add_branch(scope, proto, &inputs, &targets)?.into_iter().map(Some).collect()
         } else {
-            let fragment = self.translate(proto, &inputs)?;
+            let fragment = self.translate_or_defer(proto, &inputs)?;
             let inputs: Vec<_> = inputs.into_iter().flatten().collect();
             self.inlined.extend(fragment.inlined_inputs.iter().map(|&input| inputs[input]));
             let spliced = self.graph.splice(fragment, &inputs, &targets, None)?;
@@ -112,15 +116,50 @@ impl Importer<'_> {
     }
 
     /// The operators that compute a node's outputs from those of its inputs that are given.
-    fn translate(&self, proto: NodeProto, inputs: &[Option<ValueId>]) -> Result<Fragment> {
+    ///
+    /// An input whose rank is not known is taken to have `assumed_rank`, if that is given.
+    fn translate(&self, proto: NodeProto, inputs: &[Option<ValueId>], assumed_rank: Option<usize>) -> Result<Fragment> {
         let builder = Builder::new(proto.output.first().map_or("", String::as_str));
-        let input = |value: ValueId| match (&self.graph.names[value], &self.graph.facts[value]) {
-            (name, Fact { value: Some(tensor), .. }) if self.is_weight(value) => builder.weight(name, tensor.clone()),
-            (name, fact) => builder.input(name, fact.clone()),
+        let input = |value: ValueId| {
+            let name = &self.graph.names[value];
+            let mut fact = self.graph.facts[value].clone();
+            fact.dims = fact.dims.or(assumed_rank.map(|rank| Dims::from_elem(Dim::UNKNOWN, rank)));
+            match fact.value {
+                Some(tensor) if self.is_weight(value) => builder.weight(name, tensor),
+                _ => builder.input(name, fact),
+            }
         };
         let inputs = inputs.iter().map(|value| value.map(input)).collect();
         let outputs = rules::apply(Node::new(&builder, self.opset, self.external, inputs, proto))?;
         builder.finish(outputs)
+    }
+
+    /// [`Self::translate`], or one deferred operator if the node's rule needs a rank that is not known.
+    fn translate_or_defer(&self, proto: NodeProto, inputs: &[Option<ValueId>]) -> Result<Fragment> {
+        if inputs.iter().flatten().all(|&input| self.graph.facts[input].dims.is_some()) {
+            return self.translate(proto, inputs, None);
+        }
+        let error = match self.translate(proto.clone(), inputs, None) {
+            Err(error) if error.kind() == ErrorKind::Undetermined => error,
+            result => return result,
+        };
+        // Some rank must fit, or the node is wrong. The types of the outputs are the same for every rank that does.
+        let mut trials = (0..=MAX_ASSUMED_RANK).map(|rank| self.translate(proto.clone(), inputs, Some(rank)));
+        let Some(trial) = trials.find_map(Result::ok) else {
+            return Err(self.translate(proto, inputs, Some(MAX_ASSUMED_RANK)).err().unwrap_or(error));
+        };
+        let builder = Builder::new("deferred");
+        let input = |&value: &ValueId| builder.input(&self.graph.names[value], self.graph.facts[value].clone());
+        let operands: Vec<_> = inputs.iter().flatten().map(input).collect();
+        let outputs = builder.emit_all(deferred::operator(&proto, self.opset), &operands, trial.outputs.len());
+        let mut fragment = builder.finish(outputs.into_iter().map(Some))?;
+        for (output, tried) in fragment.outputs.iter_mut().zip(&trial.outputs) {
+            match (*output, tried) {
+                (Some(value), Some(tried)) => fragment.values[value].1.dtype = trial.values[*tried].1.dtype,
+                _ => *output = None,
+            }
+        }
+        Ok(fragment)
     }
 
     fn add_branch(

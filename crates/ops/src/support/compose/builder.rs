@@ -144,16 +144,7 @@ impl Builder {
             return Err(error);
         }
         let entries = self.values.take();
-        let mut is_needed = vec![false; entries.len()];
-        outputs.iter().flatten().for_each(|&output| is_needed[output] = true);
-        let mut parts = Vec::new();
-        for part in self.parts.take().into_iter().rev() {
-            if part.outputs.iter().any(|&output| is_needed[output]) {
-                part.inputs.iter().for_each(|&input| is_needed[input] = true);
-                parts.push(part);
-            }
-        }
-        parts.reverse();
+        let parts = self.parts.take();
         let inlined_input = |entry: &Entry| match entry.origin {
             Origin::Input(position) if entry.is_inlined && entry.is_constant => Some(position),
             _ => None,

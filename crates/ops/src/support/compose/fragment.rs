@@ -27,7 +27,7 @@ pub struct Part {
 pub struct Fragment {
     /// Each value's origin, and what is known of it.
     pub values: Vec<(Origin, Fact)>,
-    /// The operators that the outputs need, in order.
+    /// The operators in order. The outputs may not need them all.
     pub parts: Vec<Part>,
     /// The value of each output. `None` is an output that the fragment does not compute.
     pub outputs: Vec<Option<usize>>,

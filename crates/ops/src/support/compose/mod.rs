@@ -37,7 +37,7 @@ pub(crate) fn decompose<A>(
 }
 
 /// The kernel that runs a decomposition, for the inputs that an operator's own kernel does not take.
-pub(crate) fn run<A>(rule: Decomposition<A>, arguments: &A, call: &Call<'_>) -> Result<()> {
+pub fn run<A>(rule: Decomposition<A>, arguments: &A, call: &Call<'_>) -> Result<()> {
     let inputs = (0..call.input_count()).map(|input| call.value(input).cloned()).collect::<Result<Vec<_>>>()?;
     let facts: Vec<_> = inputs.iter().map(Fact::like_value).collect();
     let fragment = decompose(rule, arguments, &Vec::from_iter(&facts), call.output_count())?;

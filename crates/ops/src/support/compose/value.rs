@@ -1,7 +1,7 @@
 //! A value of the fragment that is being built, and the operators that rules compose it with.
 
 #![allow(missing_docs, reason = "most methods add the operator that they are named after")]
-#![allow(clippy::return_self_not_must_use, reason = "an unused value is dropped from its fragment")]
+#![allow(clippy::return_self_not_must_use, reason = "the graph drops a value that nothing reads")]
 
 use std::ops::{Add, Div, Mul, Neg, Sub};
 
@@ -72,8 +72,7 @@ impl Val<'_> {
     }
 
     pub fn rank(self) -> Result<i64> {
-        let unknown = || Error::unsupported("the rank of an input is not known before the model runs");
-        self.fact().dims.map(|dims| dims.len() as i64).ok_or_else(unknown)
+        Ok(self.fact().known_dims()?.len() as i64)
     }
 
     pub fn axis(self, axis: i64) -> Result<i64> {
