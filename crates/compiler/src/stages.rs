@@ -51,7 +51,9 @@ impl Stages {
             read_until.extend(graph[node].inputs.iter().map(|&input| (input, position + 1)));
         }
         read_until.extend(region.outputs.iter().map(|&output| (output, usize::MAX)));
-        let (nodes, inputs, outputs) = (region.nodes.clone(), region.inputs.clone(), region.outputs.clone());
+        let nodes = region.nodes.clone();
+        let inputs = region.inputs.clone();
+        let outputs = region.outputs.clone();
         Self { nodes, inputs, outputs, read_until, plans: Mutex::default() }
     }
 

@@ -133,7 +133,8 @@ pub fn register<O: Operator>(name: &str) -> Result<()> {
         })
     });
     declare(name).run(|operator, call| run(call, |inputs| operator.0.run(inputs))).gradient(move |gradient| {
-        let (inputs, outputs) = (0..gradient.input_count(), 0..gradient.output_count());
+        let inputs = 0..gradient.input_count();
+        let outputs = 0..gradient.output_count();
         let read: Vec<_> = inputs.clone().map(Port::In).chain(outputs.map(Port::OutGrad)).collect();
         gradient.add(&backward, &read, &inputs.map(Port::InGrad).collect::<Vec<_>>()).map(drop)
     });

@@ -46,7 +46,8 @@ impl ModelSource {
     }
 
     fn onnx(listing: &Listing, file: &ModelFile) -> Result<Self> {
-        let (path, model) = (&file.path, read_onnx(file).map_err(file_error)?);
+        let path = &file.path;
+        let model = read_onnx(file).map_err(file_error)?;
         let external = |location: &str, offset, dtype, shape: &[usize]| {
             read_external_data(listing, file, location, offset, dtype, shape).map_err(file_error)
         };

@@ -209,7 +209,8 @@ mod tests {
     #[test]
     fn weights_of_any_type_are_saved() -> Result<()> {
         let folder = std::env::temp_dir().join(format!("demitasse-saved-{}", std::process::id()));
-        let (mut net, workspace) = (Net::new("lookup"), Workspace::new());
+        let mut net = Net::new("lookup");
+        let workspace = Workspace::new();
         net.add("Gather", &["table", "rows"], &["found"]);
         workspace.feed("table", Tensor::vector(&[7u8, 8, 9]))?;
         workspace.save(&folder, &net, &["rows"], &["found"])?;

@@ -14,7 +14,7 @@ const SUM_TAG: &str = "is_auto_gen_sum_ops:1";
 /// On a forward operator, keeps its other notes off those sums.
 const ONLY_SUM_TAG: &str = "only_keep_is_auto_gen_sum_ops_tag";
 
-/// Knows the gradient of single operators.
+/// Gives the gradient of one operator at a time.
 pub trait Differentiate {
     /// The operators that turn the gradients of the outputs into those of the inputs, and where they leave each.
     fn differentiate(&self, operator: &OperatorDef, output_grads: &[Grad]) -> Result<(Vec<OperatorDef>, Vec<Grad>)>;
@@ -55,19 +55,19 @@ fn lost_input<'a>(declaration: &Declaration, operator: &'a OperatorDef, output_g
     in_place.find(is_needed).map(|(_, name)| name)
 }
 
-/// What to differentiate.
+/// The blobs to differentiate, and how their gradients start.
 #[derive(Clone, Debug, Default)]
 pub struct Backward {
     /// The blobs to start from, each with the blobs that hold its gradient. [`Grad::None`] stands for all ones.
     pub seeds: Vec<(String, Grad)>,
-    /// Where those ones are made.
+    /// The device on which the seeds of ones are made.
     pub seed_device: Option<DeviceOption>,
 }
 
 /// The operators that compute gradients, to run after the forward ones.
 #[derive(Clone, Debug, Default)]
 pub struct BackwardPass {
-    /// In the order in which they run.
+    /// The gradient operators, in the order in which they run.
     pub operators: Vec<OperatorDef>,
     /// Where each blob's gradient ends up. For a blob that is updated in place, it is that of its first value.
     pub gradients: BTreeMap<String, Grad>,
@@ -142,9 +142,9 @@ struct Walk<'a> {
     last_versions: HashMap<&'a str, usize>,
     writers: HashMap<Versioned<'a>, usize>,
     first_readers: HashMap<Versioned<'a>, usize>,
-    /// For the values that have readers still to be visited.
+    /// The parts of the gradient of each value that has readers still to be visited.
     parts: HashMap<Versioned<'a>, Vec<Part>>,
-    /// For the values whose readers have all been visited, until their writer is.
+    /// The complete gradient of each value whose readers have all been visited, until its writer is.
     complete: HashMap<Versioned<'a>, Grad>,
     blobs: GradientBlobs,
     pass: BackwardPass,
@@ -160,7 +160,7 @@ impl<'a> Walk<'a> {
                 self.emit(fill, backward.seed_device.clone());
                 Grad::Dense(ones)
             } else {
-                // The second hold is for good: a net that wrote the caller's blob could not be run twice.
+                // The seed's blob is held once more and never released, since a net that wrote the caller's blob could not be run twice.
                 blobs_of(given).chain(blobs_of(given)).for_each(|blob| self.blobs.hold(blob));
                 given.clone()
             };
@@ -292,7 +292,9 @@ impl<'a> Walk<'a> {
 
     fn sum(&mut self, name: &str, parts: &[Part]) -> Grad {
         let device = Some(sum_device(parts));
-        let (mut dense, mut indices, mut values) = (Vec::new(), Vec::new(), Vec::new());
+        let mut dense = Vec::new();
+        let mut indices = Vec::new();
+        let mut values = Vec::new();
         for part in parts {
             match &part.grad {
                 Grad::None => {}

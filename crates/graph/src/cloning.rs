@@ -65,7 +65,7 @@ pub fn clone_net(net: &NetDef, positions: &[usize], renames: &Renames, update_ex
     Ok(clone)
 }
 
-/// A net without its operators, which can hold all of a model's weights.
+/// A copy of a net without its operators, since those can hold all of a model's weights.
 fn header(net: &NetDef) -> NetDef {
     NetDef {
         name: net.name.clone(),

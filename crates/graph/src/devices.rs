@@ -121,7 +121,8 @@ impl Placement {
     fn copy_to(&mut self, name: &str, wanted: &DeviceOption) -> Result<Option<(String, Option<OperatorDef>)>> {
         let unplaced = || Error::new(format!("{name:?} is neither an external input nor written earlier"));
         let home = self.devices.get(name).ok_or_else(unplaced)?;
-        let (from, to) = (DeviceKey::from(home), DeviceKey::from(wanted));
+        let from = DeviceKey::from(home);
+        let to = DeviceKey::from(wanted);
         if from == to {
             return Ok(None);
         }
@@ -153,7 +154,8 @@ impl Placement {
         device: DeviceOption,
         may_move: bool,
     ) -> Result<()> {
-        let (home, target) = (self.devices.get(name).map(DeviceKey::from), DeviceKey::from(&device));
+        let home = self.devices.get(name).map(DeviceKey::from);
+        let target = DeviceKey::from(&device);
         match (home.filter(|&home| home != target), read_as.filter(|&copy| copy != name)) {
             (None, _) => _ = self.copies.remove(name),
             (Some(_), Some(copy)) => name.clone_from(copy),

@@ -62,7 +62,9 @@ fn inner_blobs<'a>(operator: &'a OperatorDef, names: &mut HashSet<&'a str>) {
 fn temporaries<'a>(registry: &Registry, net: &'a NetDef, allowed: &HashSet<String>) -> Result<Vec<Temporary<'a>>> {
     let mut kept: HashSet<_> = net.external_output.iter().map(String::as_str).collect();
     kept.extend(ssa::free_inputs(&net.op));
-    let (mut found, mut places, mut unread) = (Vec::<Temporary>::new(), HashMap::new(), HashSet::new());
+    let mut found = Vec::<Temporary>::new();
+    let mut places = HashMap::new();
+    let mut unread = HashSet::new();
     for (position, operator) in (0..).zip(&net.op) {
         let declaration = registry.get(operator.kind()).map_err(|error| error.in_operator(None, operator))?;
         // These may alias their blobs, or find in an output what an earlier run left there.
@@ -135,7 +137,8 @@ pub fn release_blobs(registry: &Registry, net: &mut NetDef, allowed: &HashSet<St
 
 /// The pairs of positions whose order matters, because one operator writes a blob that the other names.
 pub fn dependencies(operators: &[OperatorDef]) -> BTreeSet<(usize, usize)> {
-    let (mut pairs, mut uses) = (BTreeSet::new(), HashMap::<&str, Vec<(usize, bool)>>::new());
+    let mut pairs = BTreeSet::new();
+    let mut uses = HashMap::<&str, Vec<(usize, bool)>>::new();
     for (position, operator) in operators.iter().enumerate() {
         let reads = operator.input.iter().map(|name| (name, false));
         for (name, writes) in reads.chain(operator.output.iter().map(|name| (name, true))) {

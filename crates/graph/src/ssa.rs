@@ -41,7 +41,8 @@ pub fn writers<'a>(assignments: &[Assignment<'a>]) -> HashMap<Versioned<'a>, usi
 /// The positions of the operators that are needed to compute `outputs` when `inputs` are given.
 pub fn operators_between(assignments: &[Assignment], inputs: &[Versioned], outputs: &[Versioned]) -> BTreeSet<usize> {
     let (writers, given): (_, HashSet<_>) = (writers(assignments), inputs.iter().collect());
-    let (mut needed, mut wanted) = (BTreeSet::new(), outputs.to_vec());
+    let mut needed = BTreeSet::new();
+    let mut wanted = outputs.to_vec();
     while let Some(blob) = wanted.pop() {
         if let Some(&position) = writers.get(&blob)
             && !given.contains(&blob)
@@ -55,7 +56,8 @@ pub fn operators_between(assignments: &[Assignment], inputs: &[Versioned], outpu
 
 /// The blobs that are read before they are written, each once, in the order of their first use.
 pub fn free_inputs<'a>(operators: impl IntoIterator<Item = &'a OperatorDef>) -> Vec<&'a str> {
-    let (mut seen, mut free) = (HashSet::new(), Vec::new());
+    let mut seen = HashSet::new();
+    let mut free = Vec::new();
     for operator in operators {
         free.extend(operator.input.iter().map(String::as_str).filter(|&name| seen.insert(name)));
         seen.extend(operator.output.iter().map(String::as_str));
@@ -65,7 +67,8 @@ pub fn free_inputs<'a>(operators: impl IntoIterator<Item = &'a OperatorDef>) -> 
 
 /// The blobs whose last write nothing reads, in the order of those writes.
 pub(crate) fn unread_outputs(operators: &[OperatorDef]) -> Vec<&str> {
-    let (mut seen, mut unread) = (HashSet::new(), Vec::new());
+    let mut seen = HashSet::new();
+    let mut unread = Vec::new();
     for operator in operators.iter().rev() {
         unread.extend(operator.output.iter().rev().map(String::as_str).filter(|&name| seen.insert(name)));
         seen.extend(operator.input.iter().map(String::as_str));

@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 
 use crate::call::Input;
 use crate::declaration::{Parsed, lacks};
-use crate::device::Recipes;
+use crate::device::Lowerings;
 use crate::random::OperatorRandomness;
 use crate::{Arguments, Call, Declaration, Error, Registry, Result, Value, ensure};
 
@@ -34,7 +34,7 @@ pub struct Operator {
     pub(crate) randomness: OperatorRandomness,
     /// The second buffers of outputs that are written in place by a kernel that cannot do so.
     spares: Mutex<Vec<Value>>,
-    pub(crate) recipes: Recipes,
+    pub(crate) lowerings: Lowerings,
 }
 
 /// Inputs that the kernel reads from somewhere other than their blob, by position.
@@ -49,8 +49,8 @@ impl Operator {
             Ok(((declaration.parse)(&definition)?, declaration))
         };
         let (arguments, declaration) = parse().map_err(|error| error.in_operator(index, &definition))?;
-        let (randomness, spares, recipes) = Default::default();
-        Ok(Self { definition, index, replaced: None, declaration, arguments, randomness, spares, recipes })
+        let (randomness, spares, lowerings) = Default::default();
+        Ok(Self { definition, index, replaced: None, declaration, arguments, randomness, spares, lowerings })
     }
 
     /// Makes its errors name `original`, the operator that the user wrote and that this one replaces.

@@ -10,7 +10,7 @@ use super::steps::{Action, Schedule, Step};
 
 /// The kernels of these actions, if each has one that can be a link. The addend is the last one's.
 pub(super) fn links<'a>(actions: &'a [(Action, usize)], addend: Option<Pixels<'a>>) -> Option<SmallVec<[Link<'a>; 4]>> {
-    let addends = (1..=actions.len()).map(|count| addend.filter(|_| count == actions.len()));
+    let addends = (1..=actions.len()).map(|count| if count == actions.len() { addend } else { None });
     actions.iter().zip(addends).map(|((action, channels), addend)| link(action, *channels, addend)).collect()
 }
 
@@ -29,7 +29,8 @@ pub(super) fn join(schedule: &mut Schedule) {
     let mut steps: Vec<Option<Step>> = std::mem::take(&mut schedule.steps).into_iter().map(Some).collect();
     for position in 0..steps.len() {
         let (earlier, [Some(step), ..]) = steps.split_at_mut(position) else { continue };
-        let Some(writer) = step.inputs.first().and_then(|&input| writers[input].filter(|_| counts[input] == 1)) else {
+        let Some(writer) = step.inputs.first().filter(|&&input| counts[input] == 1).and_then(|&input| writers[input])
+        else {
             continue;
         };
         let Some(source) = earlier[writer].take_if(|source| can_feed(schedule, source, step)) else { continue };

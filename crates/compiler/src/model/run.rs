@@ -57,7 +57,9 @@ impl Model {
         let mut results =
             compiled.program.run(values, timings).map_err(|error| self.mention_placeholder(error, &unfed))?;
         for (result, output) in results.iter_mut().zip(&self.outputs) {
-            if let Some(workspace) = shared_workspace.filter(|_| self.target.pinned.contains(&output.name)) {
+            if let Some(workspace) = shared_workspace
+                && self.target.pinned.contains(&output.name)
+            {
                 *result = workspace.blob(&output.name)?.fetch_value()?;
             }
         }

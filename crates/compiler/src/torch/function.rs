@@ -26,7 +26,8 @@ fn lists_sizes(fact: &Fact) -> bool {
 /// Whether a node may be part of a function, if its form turns out to fit.
 pub(super) fn can_hold(node: &Node, facts: &[Fact]) -> bool {
     let declaration = node.operator.declaration();
-    let (inputs, outputs) = (node.input_facts(facts), node.output_facts(facts));
+    let inputs = node.input_facts(facts);
+    let outputs = node.output_facts(facts);
     let is_constant = |facts: &[&Fact], positions: &[usize]| {
         positions.iter().all(|&position| facts.get(position).is_none_or(|fact| fact.value.is_some()))
     };
@@ -77,7 +78,8 @@ impl Function {
             };
             let operands: Option<Vec<_>> = node.inputs.iter().map(|&input| wire_of(input)).collect();
             let Some(operands) = operands else { return Ok(None) };
-            let (input_facts, output_facts) = (node.input_facts(facts), node.output_facts(facts));
+            let input_facts = node.input_facts(facts);
+            let output_facts = node.output_facts(facts);
             let results = node.operator.lower_for_device(&mut graph, &operands, &input_facts, &output_facts)?;
             for (position, &output) in node.outputs.iter().enumerate().filter(|(_, id)| facts[**id].value.is_none()) {
                 wires.insert(output, results.get(position).copied().flatten());

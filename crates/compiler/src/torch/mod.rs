@@ -56,7 +56,9 @@ impl Torch {
     fn constant(&self, stage: &Stage<'_>, id: ValueId, value: Value) -> Result<Value> {
         let Some(tensor) = value.as_tensor().filter(|tensor| !tensor.is_short_list()) else { return Ok(value) };
         let is_weight = stage.graph.facts[id].value.is_some();
-        let Some(version) = version(tensor).filter(|_| is_weight) else { return moved(&value, Device::Cuda(self.gpu)) };
+        let Some(version) = (if is_weight { version(tensor) } else { None }) else {
+            return moved(&value, Device::Cuda(self.gpu));
+        };
         if let Some((_, uploaded)) = self.uploads.lock().get(&id).filter(|(known, _)| *known == version) {
             return Ok(uploaded.clone());
         }
@@ -139,7 +141,9 @@ impl Backend for Torch {
 
         let mut constants = HashMap::new();
         for &id in planner.steps.iter().flat_map(|step| &step.inputs).chain(stage.outputs) {
-            if let Some(value) = stage.facts[id].to_value().filter(|_| !constants.contains_key(&id)) {
+            if !constants.contains_key(&id)
+                && let Some(value) = stage.facts[id].to_value()
+            {
                 constants.insert(id, self.constant(stage, id, value)?);
             }
         }

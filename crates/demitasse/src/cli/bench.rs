@@ -70,7 +70,9 @@ impl Bench {
         let feeds = feeds.borrowed();
         let (_, first) = milliseconds(|| model.0.run(&feeds, None))?;
 
-        let (bar, start, mut times) = (progress_bar("timing", 100), Instant::now(), Vec::new());
+        let bar = progress_bar("timing", 100);
+        let start = Instant::now();
+        let mut times = Vec::new();
         while times.len() < FEWEST_RUNS || start.elapsed().as_secs_f64() < self.seconds {
             times.push(milliseconds(|| model.0.run(&feeds, None))?.1);
             bar.set_position((100.0 * start.elapsed().as_secs_f64() / self.seconds).min(100.0) as u64);
@@ -83,12 +85,12 @@ impl Bench {
         }
 
         let [least, median, slow] = [0.0, 0.5, 0.9].map(|fraction| quantile(&mut times, fraction));
-        let (threads, set) = (
-            self.subject.threads.map_or_else(demitasse_kernels::threads, usize::from),
-            InstructionSet::current().name(),
-        );
-        let (steps, inputs) = (step_rows(&profiles), feeds.iter().map(|(name, tensor)| format!("{name:?} {tensor}")));
-        let (kinds, peak) = (totals(&steps), with_threads(threads, peak_flops) / 1e9);
+        let threads = self.subject.threads.map_or_else(demitasse_kernels::threads, usize::from);
+        let set = InstructionSet::current().name();
+        let steps = step_rows(&profiles);
+        let inputs = feeds.iter().map(|(name, tensor)| format!("{name:?} {tensor}"));
+        let kinds = totals(&steps);
+        let peak = with_threads(threads, peak_flops) / 1e9;
         let rate = steps.iter().map(|step| step.flops).sum::<usize>() as f64 / median / 1e6;
         let text = format!(
             "{}, on {threads} thread{} with {set}\n\

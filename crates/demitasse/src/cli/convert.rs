@@ -104,8 +104,8 @@ impl Job<'_> {
         if self.format != Format::Safetensors {
             return Loader::new().load(self.format.files(path));
         }
-        let (weights, net) =
-            (read_weights(&ModelFile::on_disk(path)).map_err(file_error)?, self.model.0.predict_net()?);
+        let weights = read_weights(&ModelFile::on_disk(path)).map_err(file_error)?;
+        let net = self.model.0.predict_net()?;
         demitasse_compiler::Model::from_nets(&mut std::iter::empty(), weights, net, &Options::default()).map(Model)
     }
 
@@ -132,7 +132,9 @@ impl Job<'_> {
             _ => self.reopen(path)?.0.layers(self.examples)?.into_iter().map(|layer| layer.value).collect(),
         };
         Ok(self.model.0.layers(self.examples)?.into_iter().zip(found).find_map(|(Layer { operator, value }, found)| {
-            let (gap, kind, name) = (distance(&found, &value), operator.kind(), &operator.output[0]);
+            let gap = distance(&found, &value);
+            let kind = operator.kind();
+            let name = &operator.output[0];
             (gap > tolerance)
                 .then(|| format!("the first layer that differs is the {kind} that writes {name:?}, by {gap:.1e}"))
         }))
@@ -164,7 +166,8 @@ impl Convert {
     }
 
     pub fn execute(&self, python: Option<&dyn Python>) -> Result<Report> {
-        let (format, (source, data)) = (self.format()?, self.subject.find()?);
+        let format = self.format()?;
+        let (source, data) = self.subject.find()?;
         let read: Vec<_> = source
             .paths()
             .into_iter()
@@ -194,7 +197,8 @@ impl Convert {
     }
 
     fn check(&self, job: &Job<'_>, report: &mut Report) -> Result<()> {
-        let ((found, engine), wanted) = (job.run(&self.output)?, job.model.0.run(job.examples, None)?);
+        let (found, engine) = job.run(&self.output)?;
+        let wanted = job.model.0.run(job.examples, None)?;
         ensure!(found.len() == wanted.len(), "it has {} outputs, but the model has {}", found.len(), wanted.len());
         let names = job.model.outputs().iter().map(|output| &output.name);
         let gaps: Vec<_> =

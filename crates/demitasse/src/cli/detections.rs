@@ -27,10 +27,12 @@ impl Detections {
     pub fn find(outputs: &[(String, Tensor)], threshold: f64) -> Option<Self> {
         let tensors = || outputs.iter().map(|(_, tensor)| tensor);
         let boxes = tensors().find(|tensor| matches!(tensor.shape(), [_, 4]))?;
-        let (count, boxes) = (boxes.shape()[0], boxes.to_f64s().ok()?);
+        let count = boxes.shape()[0];
+        let boxes = boxes.to_f64s().ok()?;
         let mut vectors =
             tensors().filter(|tensor| tensor.shape() == [count]).filter_map(|tensor| tensor.to_f64s().ok());
-        let (mut scores, mut classes) = (vectors.next()?, vectors.next()?);
+        let mut scores = vectors.next()?;
+        let mut classes = vectors.next()?;
         let is_whole = |values: &[f64]| values.iter().all(|value| value.fract() == 0.0 && *value >= 0.0);
         if !is_whole(&classes) {
             (scores, classes) = is_whole(&scores).then_some((classes, scores))?;

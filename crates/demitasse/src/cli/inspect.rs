@@ -95,7 +95,8 @@ impl Inspect {
             }
             ModelSource::Onnx(path, imported) => (imported.to_net(), [None, Some(path)]),
         };
-        let (census, paths) = (Census::of(&files, &predict)?, paths.map(|path| Some(path?.display().to_string())));
+        let census = Census::of(&files, &predict)?;
+        let paths = paths.map(|path| Some(path?.display().to_string()));
         let signature = if census.unsupported.is_empty() || self.plan {
             self.loaded(files, &data)?
         } else {

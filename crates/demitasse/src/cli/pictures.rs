@@ -119,7 +119,8 @@ impl Preprocessing {
 
     /// The image at `path` as a batch of one for the input `name`, and the picture that this shows.
     pub fn tensor(&self, path: &Path, model: &Model, feeds: &Feeds, name: &str) -> Result<(Tensor, Picture)> {
-        let (port, place) = (port(model, name), path.display());
+        let port = port(model, name);
+        let place = path.display();
         let shape = port.and_then(|port| port.shape.as_deref());
         let layout = ImageLayout::of(shape)
             .ok_or_else(|| Error::new(format!("{place}: it is an image, but the input {name:?} is none")))?;

@@ -39,12 +39,15 @@ impl Run {
         let labels = self.labels.as_deref().map(read_labels).transpose().map_err(file_error)?.unwrap_or_default();
         self.output.iter().try_for_each(|path| self.check_output_path(path))?;
         let (nets, files) = self.subject.find()?;
-        let (model, options) = (self.subject.load(nets)?, &self.subject.inputs);
+        let model = self.subject.load(nets)?;
+        let options = &self.subject.inputs;
         // With one input left to fill, each file is a run of its own. With more, the files fill them together.
         let one_each = options.feeds(&model, &[])?.open(&model).len() == 1 && !files.is_empty();
         let runs: Vec<&[PathBuf]> = if one_each { files.chunks(1).collect() } else { vec![&files] };
 
-        let (mut report, mut results, mut saved) = (String::new(), Vec::new(), Vec::new());
+        let mut report = String::new();
+        let mut results = Vec::new();
+        let mut saved = Vec::new();
         for (index, files) in progress_bar("running", runs.len()).wrap_iter(runs.iter().enumerate()) {
             let feeds = options.feeds(&model, files)?;
             if let (Some(port), true) = (feeds.open(&model).first(), feeds.borrowed().is_empty()) {
@@ -54,7 +57,8 @@ impl Run {
             let names: Vec<_> = files.iter().map(|file| file.to_string_lossy()).collect();
             report.extend((!names.is_empty()).then(|| format!("{}\n", printable(&names.join(", ")))));
             let tensors = Vec::from_iter(model.run(feeds.borrowed())?);
-            let (detections, mut result) = (Detections::find(&tensors, self.threshold), json!({ "files": names }));
+            let detections = Detections::find(&tensors, self.threshold);
+            let mut result = json!({ "files": names });
             let no_labels = Labels::new();
             let class_labels = if detections.is_some() { &no_labels } else { &labels };
             let described = tensors
@@ -146,7 +150,8 @@ fn top_classes(scores: &[f64], count: usize, labels: &Labels) -> Report {
     let weight = |score: f64| if is_distribution { score } else { (score - scores[classes[0]]).exp() };
     let total: f64 = scores.iter().copied().map(weight).sum();
     let entries = classes.iter().take(count).map(|&class| {
-        let (score, label) = (scores[class], labels.get(&class));
+        let score = scores[class];
+        let label = labels.get(&class);
         let probability = weight(score) / total;
         let row = vec![
             format!("{:.2}%", 100.0 * probability),

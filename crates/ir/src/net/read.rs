@@ -119,7 +119,8 @@ impl Reader<'_> {
 
     /// A node that reads and writes every blob that its operator might.
     fn workspace_node(&mut self, operator: Arc<Operator>) -> Node {
-        let (definition, declaration) = (operator.definition(), operator.declaration());
+        let definition = operator.definition();
+        let declaration = operator.declaration();
         let inner = InnerBlobs::of(definition);
         let exists = |name: &str| self.graph.blob(name).is_some() || self.surroundings.blobs.contains(name);
         let mut reads: BTreeSet<_> = inner.reads.iter().copied().filter(|name| exists(name)).collect();

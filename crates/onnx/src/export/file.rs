@@ -35,7 +35,8 @@ impl Names {
 impl Lowered {
     /// The model. If a file is named for the weights, also the tensors whose bytes it must hold, one after the other.
     pub fn to_onnx(&self, external: Option<&str>) -> Result<(ModelProto, Vec<Tensor>)> {
-        let (mut taken, mut names) = (Names::default(), vec![None; self.blobs.len()]);
+        let mut taken = Names::default();
+        let mut names = vec![None; self.blobs.len()];
         let mut result = GraphProto { name: Some("main".into()), ..GraphProto::default() };
         for port in &self.inputs {
             result.input.push(describe(names[port.wire].insert(taken.claim(&port.name, port.wire)), &port.fact)?);
@@ -55,7 +56,8 @@ impl Lowered {
         }
 
         let name = |wire: WireId| names[wire].clone().unwrap_or_default();
-        let (mut outside, mut offset) = (Vec::new(), 0);
+        let mut outside = Vec::new();
+        let mut offset = 0;
         for (wire, value) in &self.constants {
             let length = if value.dtype() == DType::String { 0 } else { value.len() * value.dtype().size() };
             let proto = match external.filter(|_| length >= MIN_EXTERNAL_BYTES) {
@@ -118,7 +120,8 @@ fn stored_outside(value: &Tensor, location: &str, offset: usize, length: usize) 
         value: Some(value),
         ..StringStringEntryProto::default()
     };
-    let (external_data, data_location) = (entries.map(entry).into(), Some(data_location::EXTERNAL));
+    let external_data = entries.map(entry).into();
+    let data_location = Some(data_location::EXTERNAL);
     TensorProto { external_data, data_location, ..without_data(value) }
 }
 

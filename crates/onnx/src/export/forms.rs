@@ -28,7 +28,9 @@ pub(super) fn join(graph: &Graph, inputs: &[ValueId], outputs: &[String]) -> Res
     let outputs = terminals(&graph.body.outputs, outputs)?;
     let mut blobs = vec![None; joiner.target.wires.len()];
     for (value, wire) in joiner.wires.iter().enumerate() {
-        if let Some(wire) = wire.filter(|_| is_named(graph, value)) {
+        if let Some(wire) = *wire
+            && is_named(graph, value)
+        {
             blobs[wire].get_or_insert_with(|| graph.names[value].clone());
         }
     }
@@ -98,7 +100,8 @@ impl Joiner<'_> {
     fn operator(&mut self, node: &Node) -> Result<()> {
         // The nets in an operator's arguments may use more blobs, which are no part of its form.
         let definition = node.operator.definition();
-        let (input_count, output_count) = (definition.input.len(), definition.output.len());
+        let input_count = definition.input.len();
+        let output_count = definition.output.len();
         let inputs = node.inputs[..input_count].iter().map(|&input| self.wire(input)).collect::<Result<Vec<_>>>();
         let inputs = inputs.map_err(|error| node.operator.blame(error))?;
         let input_facts = &node.input_facts(&self.graph.facts)[..input_count];

@@ -44,15 +44,17 @@ impl Lowered {
 fn prune(nodes: &mut Vec<Node>, used: &mut HashSet<WireId>) {
     nodes.reverse();
     nodes.retain_mut(|node| {
-        let is_used = node.outputs.iter().any(|wire| used.contains(wire));
-        used.extend(node.inputs.iter().flatten().filter(|_| is_used));
-        for (_, attribute) in node.attributes.iter_mut().filter(|_| is_used) {
+        if !node.outputs.iter().any(|wire| used.contains(wire)) {
+            return false;
+        }
+        used.extend(node.inputs.iter().flatten());
+        for (_, attribute) in &mut node.attributes {
             if let Attribute::Branch(inner, outputs) = attribute {
                 used.extend(outputs.iter());
                 prune(inner, used);
             }
         }
-        is_used
+        true
     });
     nodes.reverse();
 }

@@ -67,7 +67,8 @@ fn is_standard(domain: Option<&str>) -> bool {
 
 fn unknown_kinds(graph: &GraphProto, known: &[&str], found: &mut BTreeSet<String>) {
     for node in &graph.node {
-        let (domain, kind) = (node.domain.as_deref(), node.op_type.as_deref().unwrap_or_default());
+        let domain = node.domain.as_deref();
+        let kind = node.op_type.as_deref().unwrap_or_default();
         if !is_standard(domain) {
             found.insert(format!("{}.{kind}", domain.unwrap_or_default()));
         } else if !known.contains(&kind) {

@@ -172,7 +172,8 @@ impl Importer<'_> {
         let condition = inputs.first().copied().flatten().ok_or_else(|| Error::new("its input 0 is missing"))?;
         let mut graphs: HashMap<_, _> = proto.attribute.into_iter().filter_map(|each| each.name.zip(each.g)).collect();
         let mut take = |name: &str| graphs.remove(name).ok_or_else(|| Error::new(format!("it has no {name}")));
-        let (then, otherwise) = (take("then_branch")?, take("else_branch")?);
+        let then = take("then_branch")?;
+        let otherwise = take("else_branch")?;
         let counts = [then.output.len(), otherwise.output.len()];
         ensure!(counts[0] == counts[1], "its branches differ in their number of outputs");
 

@@ -29,7 +29,8 @@ pub(super) fn declared(value: &ValueInfoProto) -> Result<Fact> {
 }
 
 pub(super) fn read(proto: TensorProto, external: &ExternalData<'_>) -> Result<Tensor> {
-    let (dtype, shape) = (dtype(proto.data_type)?, proto.dims.iter().map(|&size| usize::try_from(size)));
+    let dtype = dtype(proto.data_type)?;
+    let shape = proto.dims.iter().map(|&size| usize::try_from(size));
     let Ok(shape) = shape.collect::<Result<Vec<_>, _>>() else { fail!("the shape {:?} is negative", proto.dims) };
     let count = element_count(dtype, &shape)?;
     if proto.data_location == Some(data_location::EXTERNAL) {
@@ -37,7 +38,8 @@ pub(super) fn read(proto: TensorProto, external: &ExternalData<'_>) -> Result<Te
         let (Some(location), Ok(offset)) = (entry("location"), entry("offset").unwrap_or("0").parse()) else {
             fail!("it is stored outside the model, but its place is not given")
         };
-        let (length, wanted) = (entry("length"), (count * dtype.size()).to_string());
+        let length = entry("length");
+        let wanted = (count * dtype.size()).to_string();
         ensure!(length.is_none_or(|length| length == wanted), "it has {length:?} bytes, but its shape needs {wanted}");
         return external(location, offset, dtype, &shape);
     }

@@ -85,7 +85,9 @@ pub(super) fn lower_by_differentiation(
 ) -> Result<Vec<Option<WireId>>> {
     let lacking = || lacks(gradient.declaration(), "lowering");
     let Forward { definition, seed, inputs } = forward_of(registry, gradient.definition()).ok_or_else(lacking)?;
-    let (mut operands, mut operand_facts, mut tracked) = (Vec::new(), Vec::new(), Vec::new());
+    let mut operands = Vec::new();
+    let mut operand_facts = Vec::new();
+    let mut tracked = Vec::new();
     for (read, written) in inputs {
         let fact = read.map(|input| facts[input]).or(written.map(|output| results[output])).ok_or_else(lacking)?;
         let mut wire = match read {
@@ -99,7 +101,9 @@ pub(super) fn lower_by_differentiation(
             }
         };
         if let Some(output) = written {
-            fact.known_dtype()?.is_float().then_some(()).ok_or_else(lacking)?;
+            if !fact.known_dtype()?.is_float() {
+                return Err(lacking());
+            }
             wire = graph.add("Track", vec![Some(wire)], 1)[0];
             tracked.push((output, wire));
         }

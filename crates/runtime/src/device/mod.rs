@@ -4,7 +4,7 @@
 //! cannot be lowered runs on the CPU between two copies.
 
 mod differentiation;
-mod recipe;
+mod lowering;
 
 use std::collections::BTreeSet;
 use std::sync::OnceLock;
@@ -15,8 +15,8 @@ use demitasse_tensor::{DType, Device, Tensor, sharing};
 use parking_lot::Mutex;
 
 pub use self::differentiation::has_lowering;
-pub(crate) use self::recipe::Recipes;
-pub use self::recipe::expected;
+pub(crate) use self::lowering::Lowerings;
+pub use self::lowering::expected;
 use crate::onnx::{Graph, WireId};
 use crate::{Error, Operator, Registry, Result, Source, Value};
 
@@ -34,15 +34,17 @@ pub enum Outcome {
 /// A compiled graph.
 pub type Function = dyn Fn(&[Tensor]) -> Result<Vec<Outcome>> + Send + Sync;
 
-/// What computes on the GPUs.
+/// Compiles graphs into functions on the GPUs. The Python package installs one that uses PyTorch.
 pub trait Engine: Send + Sync {
-    /// The operators, among which a gradient finds the one that it is of.
+    /// The registry in which a gradient operator finds its forward operator.
     fn registry(&self) -> &Registry;
 
     /// Fails unless there is such a GPU.
     fn require(&self, gpu: u16) -> Result<()>;
 
-    /// Each input comes with whether it is given on the host. `None` if the graph has a node that it lacks.
+    /// Makes a function of a graph, or returns `None` if the engine lacks one of its nodes.
+    ///
+    /// Each input comes with whether it is given on the host.
     fn compile(
         &self,
         gpu: u16,
@@ -51,7 +53,7 @@ pub trait Engine: Send + Sync {
         outputs: &[WireId],
     ) -> Result<Option<Box<Function>>>;
 
-    /// Tells the user.
+    /// Shows the user a warning.
     fn warn(&self, message: &str) -> Result<()>;
 }
 
@@ -151,7 +153,8 @@ impl Operator {
         let declaration = self.declaration();
         let takes_any = declaration.takes_any_device
             && (device.is_gpu() || !declaration.only_reshapes || declaration.host_outputs == [0]);
-        for (input, source) in sources.iter().enumerate().filter(|_| !takes_any) {
+        let checked = if takes_any { &[] } else { sources };
+        for (input, source) in checked.iter().enumerate() {
             let tensor = read(source, outputs).as_tensor().filter(|tensor| tensor.dtype() != DType::String);
             let is_free = device.is_gpu() && declaration.host_inputs.contains(&input);
             if let Some(tensor) = tensor.filter(|tensor| tensor.device() != device && !is_free) {
@@ -167,7 +170,7 @@ impl Operator {
         }
     }
 
-    /// Unless it `is_placed`, the sizes that it gives stay on the host.
+    /// Runs the operator on a GPU. Unless it `is_placed` there by its net, the sizes that it gives stay on the host.
     pub(crate) fn run_on_gpu(
         &self,
         gpu: u16,
@@ -178,12 +181,12 @@ impl Operator {
         if self.declaration().takes_any_device && !self.declaration().only_reshapes {
             return self.run_here(sources, outputs);
         }
-        let mut run = || match self.recipe(
+        let mut run = || match self.lowering(
             gpu,
             is_placed,
             &sources.iter().map(|source| read(source, outputs)).collect::<Vec<_>>(),
         )? {
-            Some(recipe) => recipe.follow(sources, outputs),
+            Some(lowering) => lowering.call(sources, outputs),
             None => self.fall_back(gpu, sources, outputs),
         };
         run().map_err(|error| if error.is_from_operator() { error } else { self.blame(error) })

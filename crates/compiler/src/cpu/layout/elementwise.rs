@@ -15,7 +15,8 @@ impl Layout<'_> {
         if node.outputs.len() != 1 || self.shape(node.outputs[0]) != Some(shape) {
             return None;
         }
-        let (inputs, outputs) = (node.input_facts(self.facts), node.output_facts(self.facts));
+        let inputs = node.input_facts(self.facts);
+        let outputs = node.output_facts(self.facts);
         let operands = Operands { inputs: &inputs, outputs: &outputs };
         let epilogue = node.operator.epilogue(&Image { operands, position, order, shape })?;
         // In the weights, an infinite factor would meet zeros and mixed signs, and give NaN where the net does not.

@@ -73,7 +73,8 @@ impl<'a> Layout<'a> {
     }
 
     fn primitive(&self, node: &Node) -> Option<Primitive> {
-        let (inputs, outputs) = (node.input_facts(self.facts), node.output_facts(self.facts));
+        let inputs = node.input_facts(self.facts);
+        let outputs = node.output_facts(self.facts);
         node.operator.primitive(Operands { inputs: &inputs, outputs: &outputs })
     }
 
@@ -195,7 +196,8 @@ impl<'a> Layout<'a> {
 
     /// Adds a node whose first output has its first input's elements, in their order.
     fn view(&mut self, node: &Node) -> Option<()> {
-        let (input, output) = (*node.inputs.first()?, *node.outputs.first()?);
+        let input = *node.inputs.first()?;
+        let output = *node.outputs.first()?;
         if self.facts[input].quantization.is_some() {
             return None;
         }

@@ -29,7 +29,8 @@ impl Layout<'_> {
         order: Order,
         transposed: bool,
     ) -> Option<()> {
-        let (x, y) = (node.inputs[0], node.outputs[0]);
+        let x = node.inputs[0];
+        let y = node.outputs[0];
         let result = self.shape(y)?;
         let (weights, epilogue) = self.weights_and_bias(node, result[order.channel_axis(result.len())])?;
         let reads_channels_first = order == Order::Nchw && self.forms[x].channels_last.is_none();
@@ -40,7 +41,8 @@ impl Layout<'_> {
 
     /// Each row of the result is a pixel to the steps that follow, and each column a channel.
     pub(super) fn matmul(&mut self, node: &Node, transposed: bool) -> Option<()> {
-        let (x, y) = (node.inputs[0], node.outputs[0]);
+        let x = node.inputs[0];
+        let y = node.outputs[0];
         let (&depth, outer) = self.shape(x)?.split_last()?;
         let (&columns, result_outer) = self.shape(y)?.split_last()?;
         let (weights, epilogue) = self.weights_and_bias(node, columns)?;

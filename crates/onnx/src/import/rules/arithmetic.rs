@@ -68,14 +68,19 @@ pub(super) const RULES: Rules = &[
             .through(node.passing("Selu", &["alpha"]).with("scale", node.float("gamma").unwrap_or(1.050701))))
     }),
     ("Celu", |node| {
-        let (x, alpha) = (node.input(0)?, node.input(0)?.like(node.float("alpha").unwrap_or(1.0)));
+        let x = node.input(0)?;
+        let alpha = node.input(0)?.like(node.float("alpha").unwrap_or(1.0));
         Ok(x.less(x.like(0)).select(alpha * (x / alpha).apply("onnx::Expm1"), x))
     }),
     ("Gelu", |node| {
-        let (x, is_fast) = (node.input(0)?, node.text("approximate").as_deref() == Some("tanh"));
-        let sign = || match is_fast {
-            true => ((x + x * x * x * x.like(0.044715)) * x.like(FRAC_2_PI.sqrt())).math("Tanh"),
-            false => (x / x.like(SQRT_2)).math("Erf"),
+        let x = node.input(0)?;
+        let is_fast = node.text("approximate").as_deref() == Some("tanh");
+        let sign = || {
+            if is_fast {
+                ((x + x * x * x * x.like(0.044715)) * x.like(FRAC_2_PI.sqrt())).math("Tanh")
+            } else {
+                (x / x.like(SQRT_2)).math("Erf")
+            }
         };
         Ok(if x.is(DType::F32) {
             x.through(op("Gelu").with("fast_gelu", is_fast))
@@ -94,7 +99,8 @@ pub(super) const RULES: Rules = &[
         Ok(x.less(-bound).select(x + bias, bound.less(x).select(x - bias, x.like(0))))
     }),
     ("PRelu", |node| {
-        let ((x, slope), rank) = (pair(node)?, node.input(0)?.rank()?);
+        let (x, slope) = pair(node)?;
+        let rank = node.input(0)?.rank()?;
         let by_channel = slope
             .constant()
             .is_some_and(|values| rank > 2 && slope.rank().ok() == Some(rank - 1) && values.len() == values.shape()[0]);
@@ -120,13 +126,15 @@ pub(super) const CONVERSIONS: Rules = &[
     ("QuantizeLinear", |node| {
         node.ignore(&["saturate"]);
         let dtype = node.dtype("output_dtype")?.or(node.optional(2).map(Val::dtype)).unwrap_or(DType::U8);
-        let (x, [scale, zero]) = (node.input(0)?, quantization(node)?);
+        let x = node.input(0)?;
+        let [scale, zero] = quantization(node)?;
         let precision = node.dtype("precision")?.unwrap_or(node.input(1)?.dtype());
         let steps = (x.cast(precision).cast(DType::F32) / scale).cast(precision).cast(DType::F32);
         saturated(steps.apply("onnx::Round") + zero, dtype)
     }),
     ("DequantizeLinear", |node| {
-        let (x, [scale, zero]) = (node.input(0)?, quantization(node)?);
+        let x = node.input(0)?;
+        let [scale, zero] = quantization(node)?;
         Ok(((x.cast(DType::F32) - zero) * scale).cast(node.dtype("output_dtype")?.unwrap_or(node.input(1)?.dtype())))
     }),
 ];
@@ -159,7 +167,9 @@ fn clip<'b>(node: &Node<'b>) -> Result<Val<'b>> {
 
 /// The scale and the zero point as floats that broadcast to the first input.
 fn quantization<'b>(node: &Node<'b>) -> Result<[Val<'b>; 2]> {
-    let (x, axis, block) = (node.input(0)?, node.int("axis").unwrap_or(1), node.int("block_size").unwrap_or(0));
+    let x = node.input(0)?;
+    let axis = node.int("axis").unwrap_or(1);
+    let block = node.int("block_size").unwrap_or(0);
     let spread = |value: Val<'b>| -> Result<Val<'b>> {
         Ok(match value.cast(DType::F32) {
             value if value.rank()? == 0 || (value.rank()? == 1 && value.declared_size(0) == Some(1)) => {

@@ -25,7 +25,8 @@ pub(super) const RULES: Rules = &[
     }),
     ("GroupNormalization", |node| {
         node.ignore(&["stash_type"]);
-        let (x, groups) = (node.input(0)?, node.int("num_groups").unwrap_or(0));
+        let x = node.input(0)?;
+        let groups = node.int("num_groups").unwrap_or(0);
         // Before operator set 21, there is one scale and one bias for each group.
         let owners = || x.size(1).count_up() / (x.size(1) / node.builder.integer(groups));
         let [scale, bias] =
@@ -39,7 +40,8 @@ pub(super) const RULES: Rules = &[
         Ok(node.builder.emit(norm, &[node.input(0)?, node.input(1)?]))
     }),
     ("MeanVarianceNormalization", |node| {
-        let (x, axes) = (node.input(0)?, node.ints("axes").unwrap_or(vec![0, 2, 3]));
+        let x = node.input(0)?;
+        let axes = node.ints("axes").unwrap_or(vec![0, 2, 3]);
         let (_, centered, variance) = moments(x, &axes);
         Ok(centered / (variance.math("Sqrt") + x.like(node.float("epsilon").unwrap_or(1e-9))))
     }),
@@ -62,7 +64,8 @@ fn moments<'b>(x: Val<'b>, axes: &[i64]) -> (Val<'b>, Val<'b>, Val<'b>) {
 fn fully_connected<'b>(kind: &str, x: Val<'b>, weights: Val<'b>, bias: Option<Val<'b>>) -> Option<Val<'b>> {
     let matrix =
         weights.constant().filter(|matrix| matrix.rank() == 2 && matrix.dtype() == DType::F32 && !matrix.is_empty())?;
-    let (columns, axis) = (matrix.shape()[usize::from(kind != "FC")], x.rank().ok().filter(|&rank| rank > 1)? - 1);
+    let columns = matrix.shape()[usize::from(kind != "FC")];
+    let axis = x.rank().ok().filter(|&rank| rank > 1)? - 1;
     let bias = match bias {
         Some(bias) => bias.constant().is_some_and(|values| values.shape() == [columns]).then_some(bias)?,
         None => x.builder.constant(Tensor::zeros(DType::F32, &[columns]).ok()?),
@@ -83,11 +86,13 @@ fn product<'b>(a: Val<'b>, b: Val<'b>) -> Result<Val<'b>> {
 }
 
 fn gemm<'b>(node: &Node<'b>) -> Result<Val<'b>> {
-    let turned = |x: Val<'b>, turns: bool| match x.rank().unwrap_or(2) {
-        rank @ 2.. if turns => x.transpose(&Vec::from_iter((0..rank - 2).chain([rank - 1, rank - 2]))),
+    let transposed = |x: Val<'b>, transposes: bool| match x.rank().unwrap_or(2) {
+        rank @ 2.. if transposes => x.transpose(&Vec::from_iter((0..rank - 2).chain([rank - 1, rank - 2]))),
         _ => x,
     };
-    let (a, b, is_turned) = (turned(node.input(0)?, node.flag("transA")), node.input(1)?, node.flag("transB"));
+    let a = transposed(node.input(0)?, node.flag("transA"));
+    let b = node.input(1)?;
+    let is_transposed = node.flag("transB");
     let [alpha, beta] = ["alpha", "beta"].map(|name| node.float(name).unwrap_or(1.0));
     let scaled = |x: Val<'b>, factor: f32| match x.dtype() {
         _ if factor == 1.0 => x,
@@ -95,18 +100,20 @@ fn gemm<'b>(node: &Node<'b>) -> Result<Val<'b>> {
         _ => x.cast(DType::F64) * x.cast(DType::F64).like(factor),
     };
     let bias = node.optional(2).filter(|_| beta != 0.0).map(|bias| scaled(bias, beta));
-    let kind = if is_turned { "FC" } else { "FCTransposed" };
+    let kind = if is_transposed { "FC" } else { "FCTransposed" };
     if let Some(layer) = (alpha == 1.0).then(|| fully_connected(kind, a, b, bias)).flatten() {
         return Ok(layer);
     }
-    let result = scaled(product(a, turned(b, is_turned))?, alpha);
+    let result = scaled(product(a, transposed(b, is_transposed))?, alpha);
     let wide = |x: Val<'b>| if a.dtype().is_float() || [alpha, beta] == [1.0; 2] { x } else { x.cast(DType::F64) };
     Ok(bias.map_or(result, |bias| wide(result) + wide(bias)).cast(a.dtype()))
 }
 
 fn batch_norm<'b>(node: &Node<'b>) -> Result<Val<'b>> {
-    let (inputs, epsilon) = (node.inputs()?, node.float("epsilon").unwrap_or(1e-5));
-    let (x, momentum) = (inputs[0], node.float("momentum").unwrap_or(0.9));
+    let inputs = node.inputs()?;
+    let epsilon = node.float("epsilon").unwrap_or(1e-5);
+    let x = inputs[0];
+    let momentum = node.float("momentum").unwrap_or(0.9);
     ensure!(
         inputs.len() == 5 && node.int("spatial") != Some(0),
         "five inputs, with one value for each channel, are wanted"
@@ -131,7 +138,9 @@ fn trailing_axes(node: &Node<'_>) -> Result<(Vec<i64>, f32)> {
 }
 
 fn layer_norm<'b>(node: &Node<'b>) -> Result<Val<'b>> {
-    let (x, scale, (axes, epsilon)) = (node.input(0)?, node.input(1)?, trailing_axes(node)?);
+    let x = node.input(0)?;
+    let scale = node.input(1)?;
+    let (axes, epsilon) = trailing_axes(node)?;
     let bias = node.optional(2).unwrap_or_else(|| scale.like(0).combine("onnx::Expand", scale.shape()));
     let is_whole_row = |vector: Val<'b>| {
         vector.rank().ok() == Some(1) && vector.declared_size(0).is_some_and(|size| size > 1) && axes.len() == 1

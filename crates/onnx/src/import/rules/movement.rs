@@ -41,12 +41,15 @@ pub(super) const RULES: Rules = &[
             .cast(node.dtype("dtype")?.unwrap_or(x.dtype())))
     }),
     ("Trilu", |node| {
-        let (x, offset) = (node.input(0)?, node.optional(1).unwrap_or_else(|| node.builder.integer(0)));
+        let x = node.input(0)?;
+        let offset = node.optional(1).unwrap_or_else(|| node.builder.integer(0));
         Ok(diagonals(x).combine(if node.int("upper") == Some(0) { "LE" } else { "GE" }, offset).select(x, x.like(0)))
     }),
     ("OneHot", |node| {
-        let (indices, depth) = (node.input(0)?.cast(DType::I64), node.input(1)?.cast(DType::I64).reshape(&[]));
-        let (axis, rank) = (node.int("axis").unwrap_or(-1), indices.rank()? + 1);
+        let indices = node.input(0)?.cast(DType::I64);
+        let depth = node.input(1)?.cast(DType::I64).reshape(&[]);
+        let axis = node.int("axis").unwrap_or(-1);
+        let rank = indices.rank()? + 1;
         let indices = indices.less(depth.like(0)).select(indices + depth, indices).unsqueeze(&[resolve(axis, rank)?]);
         let [off, on] = [0, 1].map(|index| node.input(2).map(|values| values.gather(0, node.builder.integer(index))));
         Ok(indices
@@ -66,12 +69,14 @@ pub(super) const RULES: Rules = &[
         None => same(node, &["allowzero"]),
     }),
     ("Flatten", |node| {
-        let (x, axis) = (node.input(0)?, node.int("axis").unwrap_or(1));
+        let x = node.input(0)?;
+        let axis = node.int("axis").unwrap_or(1);
         Ok(x.through(op("Flatten").with("axis", if axis < 0 { x.axis(axis)? } else { axis })))
     }),
     ("Squeeze", squeeze),
     ("Unsqueeze", |node| {
-        let (x, axes) = (node.input(0)?, node.list(1, "axes").map_or_else(|| node.input(1), Ok)?);
+        let x = node.input(0)?;
+        let axes = node.list(1, "axes").map_or_else(|| node.input(1), Ok)?;
         Ok(axes.integers().map_or_else(|| x.combine("onnx::Unsqueeze", axes), |axes| x.unsqueeze(&axes)))
     }),
     ("Transpose", |node| {
@@ -86,7 +91,8 @@ pub(super) const RULES: Rules = &[
     ("DepthToSpace SpaceToDepth", blocks),
     ("Gather", |node| Ok(node.input(0)?.gather(node.int("axis").unwrap_or(0), node.input(1)?))),
     ("Compress", |node| {
-        let (x, chosen) = (node.input(0)?, node.input(1)?.apply("onnx::NonZero").gather(0, node.builder.integer(0)));
+        let x = node.input(0)?;
+        let chosen = node.input(1)?.apply("onnx::NonZero").gather(0, node.builder.integer(0));
         Ok(node.int("axis").map_or_else(|| x.reshape(&[-1]).gather(0, chosen), |axis| x.gather(axis, chosen)))
     }),
     ("Where NonZero", |node| same(node, &[])),
@@ -119,7 +125,9 @@ fn squeeze<'b>(node: &Node<'b>) -> Result<Val<'b>> {
 }
 
 fn split<'b>(node: &Node<'b>) -> Result<Val<'b>> {
-    let (x, builder, axis) = (node.input(0)?, node.builder, node.int("axis").unwrap_or(0));
+    let x = node.input(0)?;
+    let builder = node.builder;
+    let axis = node.int("axis").unwrap_or(0);
     let count = node.int("num_outputs").map_or(node.output_count, |count| count as usize);
     ensure!(
         (node.output_count..1 << 20).contains(&count),
@@ -127,7 +135,9 @@ fn split<'b>(node: &Node<'b>) -> Result<Val<'b>> {
         node.output_count
     );
     let sizes = node.list(1, "split").unwrap_or_else(|| {
-        let (parts, total, zero) = (builder.integer(count as i64), x.size(axis), builder.integer(0));
+        let parts = builder.integer(count as i64);
+        let total = x.size(axis);
+        let zero = builder.integer(0);
         let most = (total + parts - builder.integer(1)) / parts;
         (total - parts.count_up() * most).min(most).max(zero)
     });
@@ -151,7 +161,9 @@ fn slice<'b>(node: &Node<'b>) -> Result<Val<'b>> {
 }
 
 fn pad<'b>(node: &Node<'b>) -> Result<Val<'b>> {
-    let (x, builder, padding) = (node.input(0)?, node.builder, node.passing("onnx::Pad", &["mode"]));
+    let x = node.input(0)?;
+    let builder = node.builder;
+    let padding = node.passing("onnx::Pad", &["mode"]);
     let mut pads = node.list(1, "pads").map_or_else(|| node.input(1), Ok)?;
     let value = node.optional(2).unwrap_or_else(|| x.like(node.float("value").unwrap_or(0.0)));
     if let Some(axes) = node.optional(3) {
@@ -165,7 +177,8 @@ fn pad<'b>(node: &Node<'b>) -> Result<Val<'b>> {
 }
 
 fn blocks<'b>(node: &Node<'b>) -> Result<Val<'b>> {
-    let (x, block) = (node.input(0)?, node.builder.integer(node.int("blocksize").unwrap_or(0)));
+    let x = node.input(0)?;
+    let block = node.builder.integer(node.int("blocksize").unwrap_or(0));
     let [batch, depth, height, width] = [0, 1, 2, 3].map(|axis| x.size(axis));
     let is_channel_first = match node.text("mode").as_deref() {
         None | Some("DCR") => false,
@@ -179,9 +192,10 @@ fn blocks<'b>(node: &Node<'b>) -> Result<Val<'b>> {
         return Ok(moved.reshape_to(&[batch, depth * block * block, rows, columns]));
     }
     let channels = depth / (block * block);
-    let moved = match is_channel_first {
-        true => x.reshape_to(&[batch, channels, block, block, height, width]).transpose(&[0, 1, 4, 2, 5, 3]),
-        false => x.reshape_to(&[batch, block, block, channels, height, width]).transpose(&[0, 3, 4, 1, 5, 2]),
+    let moved = if is_channel_first {
+        x.reshape_to(&[batch, channels, block, block, height, width]).transpose(&[0, 1, 4, 2, 5, 3])
+    } else {
+        x.reshape_to(&[batch, block, block, channels, height, width]).transpose(&[0, 3, 4, 1, 5, 2])
     };
     Ok(moved.reshape_to(&[batch, channels, height * block, width * block]))
 }

@@ -57,17 +57,20 @@ pub(super) const RULES: Rules = &[
         }))
     }),
     ("ArgMax ArgMin", |node| {
-        let (x, axis) = (node.input(0)?, node.input(0)?.axis(node.int("axis").unwrap_or(0))?);
+        let x = node.input(0)?;
+        let axis = node.input(0)?.axis(node.int("axis").unwrap_or(0))?;
         let find = op(&node.kind).with("axis", axis).with("keepdims", node.int("keepdims") != Some(0));
         let x = if x.is_common() { x } else { x.cast(DType::F64) };
-        Ok(match node.flag("select_last_index") {
-            true => x.size(axis) - node.builder.integer(1) - x.slice(axis, -1, i64::MIN, -1).through(find),
-            false => x.through(find),
+        Ok(if node.flag("select_last_index") {
+            x.size(axis) - node.builder.integer(1) - x.slice(axis, -1, i64::MIN, -1).through(find)
+        } else {
+            x.through(find)
         })
     }),
     ("Softmax LogSoftmax Hardmax", softmax),
     ("LpNormalization", |node| {
-        let (x, axes) = (node.input(0)?, [node.int("axis").unwrap_or(-1)]);
+        let x = node.input(0)?;
+        let axes = [node.int("axis").unwrap_or(-1)];
         let norm = match node.int("p").unwrap_or(2) {
             1 => x.abs().reduce("Sum", &axes),
             2 => (x * x).reduce("Sum", &axes).math("Sqrt"),
@@ -88,8 +91,10 @@ pub(super) const RULES: Rules = &[
 
 fn softmax<'b>(node: &Node<'b>) -> Result<Val<'b>> {
     // Before operator set 13, all axes from this one on make a row.
-    let (x, is_old) = (node.input(0)?, node.opset < 13);
-    let (axis, rank) = (x.axis(node.int("axis").unwrap_or(if is_old { 1 } else { -1 }))?, x.rank()?);
+    let x = node.input(0)?;
+    let is_old = node.opset < 13;
+    let axis = x.axis(node.int("axis").unwrap_or(if is_old { 1 } else { -1 }))?;
+    let rank = x.rank()?;
     let axes = Vec::from_iter(axis..if is_old { rank } else { axis + 1 });
     let lowered = || x - x.reduce("Max", &axes);
     Ok(match node.kind.as_str() {

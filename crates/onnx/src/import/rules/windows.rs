@@ -15,10 +15,12 @@ pub(super) const RULES: Rules = &[
     ("ConvTranspose", conv_transpose),
     ("MaxPool AveragePool LpPool", pool),
     ("GlobalAveragePool GlobalMaxPool", |node| {
-        let (x, kind) = (node.input(0)?, &node.kind["Global".len()..]);
-        Ok(match x.is(DType::F32) {
-            true => x.through(op(kind).with("global_pooling", true)),
-            false => x.reduce(if kind == "MaxPool" { "Max" } else { "Mean" }, &Vec::from_iter(2..x.rank()?)),
+        let x = node.input(0)?;
+        let kind = &node.kind["Global".len()..];
+        Ok(if x.is(DType::F32) {
+            x.through(op(kind).with("global_pooling", true))
+        } else {
+            x.reduce(if kind == "MaxPool" { "Max" } else { "Mean" }, &Vec::from_iter(2..x.rank()?))
         })
     }),
     ("GlobalLpPool", |node| {
@@ -89,7 +91,8 @@ impl Window {
 
     /// The pads of a whole image, given how much there is on each spatial axis and whether the larger half is last.
     fn halved<'b>(total: Val<'b>, is_upper: bool) -> Val<'b> {
-        let (two, none) = (total.like(2), total.builder.integers(&[0, 0]));
+        let two = total.like(2);
+        let none = total.builder.integers(&[0, 0]);
         let small = (total - total.combine("onnx::Mod", two)) / two;
         let [before, after] = if is_upper { [small, total - small] } else { [total - small, small] };
         Val::list(&[none, before, none, after])
@@ -101,10 +104,12 @@ fn spatial_sizes(x: Val<'_>) -> Val<'_> {
 }
 
 fn conv<'b>(node: &Node<'b>) -> Result<Val<'b>> {
-    let (mut window, mut inputs) = (Window::of(node)?, vec![node.input(0)?, node.input(1)?]);
+    let mut window = Window::of(node)?;
+    let mut inputs = vec![node.input(0)?, node.input(1)?];
     if window.operator("Conv").is_none() {
         let [strides, reaches] = [&window.strides, &window.reaches()].map(|list| node.builder.integers(list));
-        let (sizes, one) = (spatial_sizes(inputs[0]), node.builder.integer(1));
+        let sizes = spatial_sizes(inputs[0]);
+        let one = node.builder.integer(1);
         let total = ((sizes - one) / strides * strides + reaches - sizes).max(one.like(0));
         inputs[0] = inputs[0].pad(Window::halved(total, window.auto_pad == "SAME_UPPER"), 0.0);
         window.auto_pad = "VALID".into();
@@ -115,20 +120,26 @@ fn conv<'b>(node: &Node<'b>) -> Result<Val<'b>> {
 }
 
 fn conv_transpose<'b>(node: &Node<'b>) -> Result<Val<'b>> {
-    let (window, builder, x, mut weights) = (Window::of(node)?, node.builder, node.input(0)?, node.input(1)?);
-    let (rank, reaches) = (window.kernels.len(), window.reaches());
+    let window = Window::of(node)?;
+    let builder = node.builder;
+    let x = node.input(0)?;
+    let mut weights = node.input(1)?;
+    let rank = window.kernels.len();
+    let reaches = window.reaches();
     // Caffe2 has no dilation here, so the weights get zeros between them.
     for (axis, (&dilation, &reach)) in
         (2..).zip(window.dilations.iter().zip(&reaches)).filter(|(_, (step, _))| **step > 1)
     {
-        let (places, step) = (builder.integer(reach).count_up(), builder.integer(dilation));
+        let places = builder.integer(reach).count_up();
+        let step = builder.integer(dilation);
         let is_tap = places
             .combine("onnx::Mod", step)
             .equals(step.like(0))
             .unsqueeze(&Vec::from_iter(1..rank as i64 + 2 - axis));
         weights = is_tap.select(weights.gather(axis, places / step), weights.like(0));
     }
-    let (extra, wanted) = (node.ints("output_padding").unwrap_or(vec![0; rank]), node.ints("output_shape"));
+    let extra = node.ints("output_padding").unwrap_or(vec![0; rank]);
+    let wanted = node.ints("output_shape");
     let conv = op("ConvTranspose").with("kernels", &reaches).with("strides", &window.strides).with("adjs", &extra);
     let conv = conv.with("group", node.int("group").unwrap_or(1));
     let inputs: Vec<_> = [x, weights].into_iter().chain(node.optional(2)).collect();
@@ -138,14 +149,16 @@ fn conv_transpose<'b>(node: &Node<'b>) -> Result<Val<'b>> {
         None => return Ok(builder.emit(conv.with("pads", &window.pads), &inputs)),
     };
     let whole = builder.emit(conv, &inputs[..2]);
-    let (excess, zeros) = (spatial_sizes(whole) - wanted, builder.integers(&vec![0; rank + 4]));
+    let excess = spatial_sizes(whole) - wanted;
+    let zeros = builder.integers(&vec![0; rank + 4]);
     let cropped = whole.pad(-Window::halved(excess.max(excess.like(0)), window.auto_pad == "SAME_UPPER"), 0.0);
     let result = cropped.pad(Val::list(&[zeros, -excess.min(excess.like(0))]), 0.0);
     Ok(node.optional(2).map_or(result, |bias| result + bias.unsqueeze(&Vec::from_iter(1..=rank as i64))))
 }
 
 fn pool<'b>(node: &Node<'b>) -> Result<Val<'b>> {
-    let (x, mut window) = (node.input(0)?, Window::of(node)?);
+    let x = node.input(0)?;
+    let mut window = Window::of(node)?;
     let [rounds_up, counts_pads, by_columns] =
         ["ceil_mode", "count_include_pad", "storage_order"].map(|name| node.flag(name));
     let general = node
@@ -178,7 +191,8 @@ fn pool<'b>(node: &Node<'b>) -> Result<Val<'b>> {
 }
 
 fn resize<'b>(node: &Node<'b>) -> Result<Val<'b>> {
-    let (x, builder) = (node.input(0)?, node.builder);
+    let x = node.input(0)?;
+    let builder = node.builder;
     if node.kind == "Upsample" || node.opset < 11 {
         let scales = node
             .floats("scales")

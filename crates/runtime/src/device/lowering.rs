@@ -1,4 +1,4 @@
-//! How an operator runs on a GPU for one shape of input.
+//! Lowers one operator to a function on a GPU, and caches that for each shape of input.
 
 use std::sync::Arc;
 
@@ -10,10 +10,10 @@ use super::{Function, Outcome, PUT_ROWS, deliver, engine, read};
 use crate::onnx::{Graph, Origin, WireId};
 use crate::{ErrorKind, Fact, Operator, Result, Source, Value, ensure};
 
-/// The most that one operator keeps.
-const MOST_RECIPES: usize = 32;
+/// The most lowerings that one operator keeps.
+const MAX_LOWERINGS: usize = 32;
 
-/// What a recipe is for. A fact has its value only if the recipe needed that.
+/// The inputs that a lowering was made for. A fact has its value only if the lowering needed that.
 #[derive(PartialEq)]
 struct Key {
     gpu: u16,
@@ -21,14 +21,15 @@ struct Key {
     inputs: Vec<(Fact, Device)>,
 }
 
-/// An operator's recipes, the last used first. `None` means that it runs on the CPU.
+/// An operator's lowerings, the last used first. `None` means that the operator runs on the CPU.
 #[derive(Default)]
-pub(crate) struct Recipes(Mutex<Vec<Remembered>>);
+pub(crate) struct Lowerings(Mutex<Vec<Remembered>>);
 
-type Remembered = (Arc<Key>, Option<Arc<Recipe>>);
+type Remembered = (Arc<Key>, Option<Arc<Lowering>>);
 
+/// Where an output of the operator comes from.
 enum Output {
-    /// It follows from the shapes.
+    /// A constant that follows from the shapes.
     Known(Tensor),
     /// The first input in this shape.
     Reshaped(Shape),
@@ -36,7 +37,7 @@ enum Output {
     Computed(Fact),
 }
 
-pub(super) struct Recipe {
+pub(super) struct Lowering {
     function: Option<Box<Function>>,
     /// Where the function wants each input, and whether it writes to it.
     inputs: Vec<(Device, bool)>,
@@ -54,27 +55,32 @@ impl Key {
 }
 
 impl Operator {
-    pub(super) fn recipe(&self, gpu: u16, is_placed: bool, inputs: &[&Value]) -> Result<Option<Arc<Recipe>>> {
+    pub(super) fn lowering(&self, gpu: u16, is_placed: bool, inputs: &[&Value]) -> Result<Option<Arc<Lowering>>> {
         let numbers = inputs.iter().map(|value| value.as_tensor().filter(|tensor| tensor.dtype() != DType::String));
         let Some(tensors) = numbers.collect::<Option<Vec<_>>>() else { return Ok(None) };
         // Comparing values can wait for the GPU, so it is done outside the lock.
-        let known = self.recipes.0.lock().clone();
+        let known = self.lowerings.0.lock().clone();
         let fitting =
             known.into_iter().find(|(key, _)| (key.gpu, key.is_placed) == (gpu, is_placed) && key.fits(&tensors));
-        let (key, recipe) = fitting.map_or_else(|| self.new_recipe(gpu, is_placed, &tensors), Ok)?;
-        let mut recipes = self.recipes.0.lock();
-        recipes.retain(|(other, _)| !Arc::ptr_eq(other, &key));
-        recipes.truncate(MOST_RECIPES - 1);
-        recipes.insert(0, (key, recipe.clone()));
-        Ok(recipe)
+        let (key, lowering) = fitting.map_or_else(|| self.new_lowering(gpu, is_placed, &tensors), Ok)?;
+        let mut lowerings = self.lowerings.0.lock();
+        lowerings.retain(|(other, _)| !Arc::ptr_eq(other, &key));
+        lowerings.truncate(MAX_LOWERINGS - 1);
+        lowerings.insert(0, (key, lowering.clone()));
+        Ok(lowering)
     }
 
-    /// Tries with the shapes alone, and then with the values of the inputs that may be sizes or axes.
-    fn new_recipe(&self, gpu: u16, is_placed: bool, tensors: &[&Tensor]) -> Result<(Arc<Key>, Option<Arc<Recipe>>)> {
+    /// Lowers the operator with the shapes alone, and then with the values of the inputs that may be sizes or axes.
+    fn new_lowering(
+        &self,
+        gpu: u16,
+        is_placed: bool,
+        tensors: &[&Tensor],
+    ) -> Result<(Arc<Key>, Option<Arc<Lowering>>)> {
         let inputs = || tensors.iter().map(|tensor| (Fact::like(tensor), tensor.device())).collect();
         let plain = Key { gpu, is_placed, inputs: inputs() };
-        if let Some(recipe) = self.plan(&plain, tensors)? {
-            return Ok((plain.into(), Some(recipe.into())));
+        if let Some(lowering) = self.plan(&plain, tensors)? {
+            return Ok((plain.into(), Some(lowering.into())));
         }
         let mut valued = Key { gpu, is_placed, inputs: inputs() };
         for ((fact, _), tensor) in
@@ -82,14 +88,16 @@ impl Operator {
         {
             fact.value = Some(sharing::snapshot(&tensor.to(Device::Cpu)?)?);
         }
-        Ok(match if valued == plain { None } else { self.plan(&valued, tensors)? } {
-            Some(recipe) => (valued.into(), Some(recipe.into())),
+        let lowering = if valued == plain { None } else { self.plan(&valued, tensors)? };
+        Ok(match lowering {
+            Some(lowering) => (valued.into(), Some(lowering.into())),
             None => (plain.into(), None),
         })
     }
 
-    fn plan(&self, key: &Key, tensors: &[&Tensor]) -> Result<Option<Recipe>> {
-        let (declaration, facts) = (self.declaration(), key.inputs.iter().map(|(fact, _)| fact).collect::<Vec<_>>());
+    fn plan(&self, key: &Key, tensors: &[&Tensor]) -> Result<Option<Lowering>> {
+        let declaration = self.declaration();
+        let facts = key.inputs.iter().map(|(fact, _)| fact).collect::<Vec<_>>();
         let results = self.infer(&facts)?;
         let mut graph = Graph::default();
         let wire = |fact: &&Fact| graph.wire(fact.value.clone().map_or(Origin::Input, Origin::Constant));
@@ -101,7 +109,8 @@ impl Operator {
             Vec::new()
         };
 
-        let (mut outputs, mut computed) = (Vec::new(), Vec::new());
+        let mut outputs = Vec::new();
+        let mut computed = Vec::new();
         for (position, fact) in results.into_iter().enumerate() {
             let device = match tensors {
                 _ if declaration.host_outputs.contains(&position) || (fact.value.is_some() && !key.is_placed) => {
@@ -132,14 +141,16 @@ impl Operator {
         };
         let inputs: Vec<_> = tensors.iter().zip(&wires).enumerate().map(input).collect();
         if computed.is_empty() {
-            return Ok((!outputs.is_empty()).then_some(Recipe { function: None, inputs, outputs }));
+            return Ok((!outputs.is_empty()).then_some(Lowering { function: None, inputs, outputs }));
         }
         let terminals: Vec<_> = wires.iter().zip(&inputs).map(|(&wire, (device, _))| (wire, device.is_cpu())).collect();
         let function = engine()?.compile(key.gpu, graph, &terminals, &computed)?;
-        Ok(function.map(|function| Recipe { function: Some(function), inputs, outputs }))
+        Ok(function.map(|function| Lowering { function: Some(function), inputs, outputs }))
     }
 
-    /// Its form for devices, or its ONNX form, or the derivative of another's. Nothing if none of them fits.
+    /// Adds the operator's device form, or else its ONNX form, or else the derivative of its forward operator's form.
+    ///
+    /// Returns the wire of each output, or nothing if the form does not take these inputs.
     pub fn lower_for_device(
         &self,
         graph: &mut Graph,
@@ -157,10 +168,11 @@ impl Operator {
     }
 }
 
-impl Recipe {
-    pub(super) fn follow(&self, sources: &[Source<'_>], outputs: &mut [&mut Value]) -> Result<()> {
+impl Lowering {
+    pub(super) fn call(&self, sources: &[Source<'_>], outputs: &mut [&mut Value]) -> Result<()> {
         let mut inputs = Vec::new();
-        for (source, &(device, is_written)) in sources.iter().zip(&self.inputs).filter(|_| self.function.is_some()) {
+        let wanted = if self.function.is_some() { &self.inputs[..] } else { &[] };
+        for (source, &(device, is_written)) in sources.iter().zip(wanted) {
             inputs.push(match (*source, read(source, outputs).tensor("an input")?.device()) {
                 (Source::Output(output), found) if is_written && found == device => {
                     sharing::for_writing(outputs[output].make_tensor())?
@@ -202,7 +214,7 @@ impl Recipe {
     }
 }
 
-/// PyTorch promotes and broadcasts where a kernel would refuse, so what it gives is held against the shape function.
+/// Checks a result against the shape function, since PyTorch promotes and broadcasts where a kernel would refuse.
 pub fn expected(result: Tensor, fact: &Fact) -> Result<Tensor> {
     let fits = fact.dtype.is_none_or(|dtype| dtype == result.dtype())
         && fact.dims.as_ref().and_then(|dims| dims.sizes()).is_none_or(|shape| shape == result.shape());
