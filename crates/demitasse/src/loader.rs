@@ -1,6 +1,7 @@
 use std::ops::Deref;
 use std::path::Path;
 
+use demitasse_caffe::Translated;
 use demitasse_compiler::Options;
 use demitasse_formats::database::Cursor;
 use demitasse_formats::{Content, ModelFile, NetFile, NetFiles};
@@ -65,7 +66,8 @@ impl Loader {
         self
     }
 
-    /// Finds an init net and a predict net among files, in any order, folders and archives, or else an ONNX file.
+    /// Finds an init net and a predict net among files, in any order, folders and archives, or else an ONNX file,
+    /// or else Caffe 1's `.prototxt` and `.caffemodel`.
     ///
     /// A checkpoint, a Detectron pickle, an `.npz` or a safetensors file can stand in for the init net, and a predictor
     /// database for both nets. A pickle never runs code.
@@ -84,6 +86,11 @@ impl Loader {
         match source {
             ModelSource::Nets(files) => self.open_files(files, progress),
             ModelSource::Onnx(_, imported) => self.open_imported(*imported),
+            ModelSource::Caffe(.., translated) => {
+                let mut init = translated.placeholder().into_iter().map(Ok);
+                let Translated { net, weights, .. } = *translated;
+                demitasse_compiler::Model::from_nets(&mut init, weights, net, &self.options).map(Model)
+            }
         }
     }
 

@@ -1,6 +1,7 @@
 //! Model files, weights, arrays, images and labels. A file's format is told from its content, never from its name.
 
 mod archive;
+mod caffe;
 mod content;
 pub mod database;
 mod draft;
@@ -15,6 +16,7 @@ mod picture;
 mod predictor;
 mod weights;
 
+pub use caffe::CaffeFiles;
 pub use content::Content;
 pub use draft::Draft;
 pub use error::{Error, Result};

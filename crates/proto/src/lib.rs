@@ -18,6 +18,7 @@
 mod schema;
 
 mod build;
+pub mod caffe;
 mod caffe2;
 mod descriptor;
 mod error;
@@ -30,6 +31,7 @@ pub mod onnx;
 mod stream;
 mod strings;
 mod text;
+mod tree;
 mod value;
 mod wire;
 
@@ -40,6 +42,7 @@ pub use error::{Error, Result};
 pub use hierarchy::{HierarchyProto, NodeProto, PathNodeProto, PathProto, TreeProto};
 pub use metanet::{BlobsMap, MetaNetDef, ModelInfo, NetsMap, PlansMap, StringMap};
 pub use strings::{string_from_bytes, string_to_bytes};
+pub use tree::{TextMessage, TextValue};
 
 /// A protobuf message.
 pub trait Message: schema::Reflect + Default {

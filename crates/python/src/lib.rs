@@ -4,6 +4,7 @@
 
 mod array;
 mod blob;
+mod caffe;
 mod collectives;
 mod cuda;
 mod database;
@@ -47,6 +48,7 @@ mod _native {
     use crate::{
         array::{array_from_proto, array_to_proto},
         blob::Blob,
+        caffe::{caffe_layer_types, translate_caffe},
         collectives::Endpoint,
         cuda::{fallback_count, has_lowering, on_gpu_storage, torch_view},
         database::{DatabaseCursor, DatabaseWriter},

@@ -46,6 +46,10 @@ impl Census {
                 census.filled.extend(imported.weights().map(|(name, tensor)| (name.into(), tensor.len())));
                 return Ok(census);
             }
+            ModelSource::Caffe(.., translated) => {
+                census.filled.extend(translated.weights.iter().map(|(name, tensor)| (name.clone(), tensor.len())));
+                return Ok(census);
+            }
         };
         let init = files.init.as_ref().map(|init| init.open()).transpose().map_err(file_error)?;
         for operator in init.into_iter().flat_map(|(_, operators)| operators) {
@@ -94,6 +98,7 @@ impl Inspect {
                 (predict.decode().map_err(file_error)?, [init.as_ref().map(|init| &init.path), Some(&predict.path)])
             }
             ModelSource::Onnx(path, imported) => (imported.to_net(), [None, Some(path)]),
+            ModelSource::Caffe(path, weights, translated) => (translated.net.clone(), [weights.as_ref(), Some(path)]),
         };
         let census = Census::of(&files, &predict)?;
         let paths = paths.map(|path| Some(path?.display().to_string()));
