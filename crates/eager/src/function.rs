@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use demitasse_ops::registry;
-use demitasse_runtime::{Error, Grad, Operator, OperatorDef, Result, Source, Value, Workspace, ensure};
+use demitasse_runtime::{Error, Grad, InputLocation, Operator, OperatorDef, Result, Value, Workspace, ensure};
 use demitasse_tensor::{Tensor, device, sharing};
 use smallvec::SmallVec;
 
@@ -52,7 +52,7 @@ impl Function {
     pub fn compute<const N: usize>(&self, inputs: [Tensor; N]) -> Result<Tensor> {
         let inputs = inputs.map(Value::from);
         let mut output = Value::Empty;
-        self.0.run(&inputs.each_ref().map(Source::Value), &mut [&mut output])?;
+        self.0.run(&inputs.each_ref().map(InputLocation::Value), &mut [&mut output])?;
         match output {
             Value::Tensor(tensor) => Ok(tensor),
             other => other.tensor("output 0").cloned(),
@@ -93,8 +93,10 @@ impl Function {
             return definition.output.iter().map(|name| Ok(workspace.blob(name)?.read().clone())).collect();
         }
         let mut outputs = vec![Value::Empty; definition.output.len()];
-        self.0
-            .run(&inputs.iter().map(Source::Value).collect::<Vec<_>>(), &mut outputs.iter_mut().collect::<Vec<_>>())?;
+        self.0.run(
+            &inputs.iter().map(InputLocation::Value).collect::<Vec<_>>(),
+            &mut outputs.iter_mut().collect::<Vec<_>>(),
+        )?;
         for output in &mut outputs {
             if let Value::Tensor(tensor) = output {
                 *tensor = sharing::snapshot(tensor)?;

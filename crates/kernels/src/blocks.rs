@@ -23,15 +23,16 @@ pub(crate) struct Block {
 pub(crate) struct Blocks {
     batch: usize,
     size: [usize; 3],
-    /// The parts that the lines of a plane are shared between, and those that each line is cut into.
+    /// The number of blocks down a plane, and the number along each line.
     parts: [usize; 2],
 }
 
 impl Blocks {
-    /// Blocks that fit the cache if each pixel takes `pixel_values` in it. They come in a multiple of `threads`, and
-    /// there are `wanted` of them, as far as that leaves them large enough.
+    /// Cuts blocks that fit the cache at `pixel_values` values a pixel. Their number is a multiple of `threads`, and
+    /// reaches `wanted` unless that would make them too small.
     pub(crate) fn new(batch: usize, size: [usize; 3], pixel_values: usize, wanted: usize, threads: usize) -> Self {
-        let ([depth, height, width], planes) = (size, batch * size[0]);
+        let [depth, height, width] = size;
+        let planes = batch * size[0];
         let for_cache = height * width / (ROW_BLOCK / pixel_values.max(1)).max(MIN_BLOCK_ROWS);
         let for_threads = wanted.div_ceil(planes).min(height * width / (MIN_BLOCK_ROWS / 2));
         let mut pieces = for_cache.max(for_threads).max(1);
@@ -47,7 +48,8 @@ impl Blocks {
     }
 
     pub(crate) fn get(&self, index: usize) -> Block {
-        let ([depth, height, width], [line_parts, width_parts]) = (self.size, self.parts);
+        let [depth, height, width] = self.size;
+        let [line_parts, width_parts] = self.parts;
         let strips = share(width.div_ceil(TILE_ROWS), width_parts, index % width_parts);
         let across = strips.start * TILE_ROWS..width.min(strips.end * TILE_ROWS);
         let lines = share(height, line_parts, index / width_parts % line_parts);
@@ -62,13 +64,13 @@ impl Blocks {
     }
 }
 
-/// What the schedule needs to know of a kernel.
+/// The sizes and costs of a kernel, from which its work is divided between threads.
 pub(crate) struct Workload {
     /// The output's depth, height and width.
     pub size: [usize; 3],
     /// The input values that each output pixel brings into the cache.
     pub inputs_per_pixel: usize,
-    /// In simple operations, for each output value.
+    /// The cost of each output value, in simple operations.
     pub cost_per_value: usize,
     pub weights: usize,
     /// Threads may cut the channels within each of this many groups, at multiples of `channel_grain`.
@@ -83,7 +85,8 @@ impl Workload {
 
     /// Part `index` of the channels, cut into `parts`.
     pub(crate) fn channel_share(&self, channels: usize, parts: usize, index: usize) -> Range<usize> {
-        let (units, group_channels) = (self.channel_units(channels), channels / self.groups);
+        let units = self.channel_units(channels);
+        let group_channels = channels / self.groups;
         let per_group = units / self.groups;
         let first_channel = |unit: usize| unit / per_group * group_channels + unit % per_group * self.channel_grain;
         let units = share(units, parts, index);
@@ -107,9 +110,10 @@ impl Workload {
             return;
         }
 
-        // Each thread reads all of what is not cut, so cut the weights if they outweigh the pixels.
+        // Every thread reads the whole of the operand that is not split, so the larger of weights and pixels is split.
         let tasks = task_count((batch * pixels * channels).saturating_mul(self.cost_per_value));
-        let (threads, units) = (threads().min(tasks), self.channel_units(channels));
+        let threads = threads().min(tasks);
+        let units = self.channel_units(channels);
         let by_channel = self.weights > 2 * batch * pixels * self.inputs_per_pixel && units >= 2 * threads;
         let pixel_values = self.inputs_per_pixel + channels;
         let (wanted, multiple) = if by_channel { (1, 1) } else { (tasks, threads) };

@@ -20,7 +20,7 @@ use crate::window::{Axis, Window};
 #[derive(Clone, Copy)]
 pub struct Link<'a> {
     pub window: &'a Window,
-    /// The channels that it writes.
+    /// The number of output channels.
     pub channels: usize,
     pub work: Work<'a>,
 }
@@ -32,7 +32,7 @@ pub enum Work<'a> {
 }
 
 impl Link<'_> {
-    /// Whether it can be run by lines, and as quickly as whole.
+    /// Whether the link can run a few lines at a time, and is no slower that way.
     fn is_divisible(&self) -> bool {
         self.window.axes[0] == Axis::UNIT
             && !matches!(self.work, Work::Conv(conv, _) if !conv.is_divisible())
@@ -47,7 +47,7 @@ impl Link<'_> {
         self.window.axes[2].output * self.channels
     }
 
-    /// The lines of the input that these of the output read.
+    /// The input lines that these output lines read.
     fn reads(&self, lines: Range<usize>) -> Range<usize> {
         let span = self.window.axes[1].span(lines);
         let clip = |line: isize| line.clamp(0, span.input as isize) as usize;
@@ -77,7 +77,7 @@ impl Link<'_> {
     }
 }
 
-/// A window may see its input in another shape, as a global one does, and then its lines are not those written.
+/// Whether each link reads the lines that the one before writes. A global window, for one, sees another shape.
 fn fit_together(links: &[Link]) -> bool {
     let meets =
         |pair: &[Link]| pair[0].window.axes.map(|axis| axis.output) == pair[1].window.axes.map(|axis| axis.input);
@@ -86,7 +86,7 @@ fn fit_together(links: &[Link]) -> bool {
 
 /// Whether these links, of which each reads the one before, are quicker as a chain.
 ///
-/// They are if each image between them would leave the cache, and all their weights can stay there.
+/// A chain is quicker if each image between them would leave the cache, and all their weights can stay there.
 pub fn chain_pays(links: &[Link]) -> bool {
     let is_large = |link: &Link| link.window.output_pixels() * link.channels > ROW_BLOCK;
     fit_together(links)
@@ -101,20 +101,24 @@ pub fn run_chain(links: &[Link], input: Images<&[f32]>, output: Images<&mut [f32
     let ([first, ..], [inner @ .., last], Layout::Interleaved { pixel_stride }) = (links, links, output.layout) else {
         panic!("a chain needs a link and an interleaved output")
     };
-    let ([_, height, width], batch) = (last.window.axes.map(|axis| axis.output), output.batch);
+    let [_, height, width] = last.window.axes.map(|axis| axis.output);
+    let batch = output.batch;
     input.check(batch, input.channels, first.window.input_pixels());
     output.check(batch, last.channels, height * width);
 
-    // The values that the buffers take on for each line of the output.
+    // The number of values that the buffers grow by for each line of the output.
     let per_line = inner.iter().map(|link| link.window.output_pixels() * link.channels).sum::<usize>() / height;
     let strip = (ROW_BLOCK / per_line.max(1)).max(MIN_BLOCK_ROWS.div_ceil(width));
-    let (tasks, output) = (threads().min(batch * height), SharedSlice::new(output.data));
+    let tasks = threads().min(batch * height);
+    let output = SharedSlice::new(output.data);
     let shares = Mutex::new((0..tasks).map(|task| share(batch * height, tasks, task)).collect::<Vec<_>>());
     let next = |task| claim(&mut shares.lock().unwrap_or_else(PoisonError::into_inner), task, strip, height);
     parallel_for(tasks, |task| {
         let mut buffers: Vec<_> = (1..links.len()).map(|next| Buffer::new(&links[next - 1..], strip)).collect();
         while let Some(own) = next(task) {
-            let (image, start, count) = (own.start / height, own.start % height, own.len());
+            let image = own.start / height;
+            let start = own.start % height;
+            let count = own.len();
             let length = (count * width - 1) * pixel_stride + last.channels;
             // SAFETY: the output was checked, and these lines belong to this task alone.
             let data = unsafe { std::slice::from_raw_parts_mut(output.at(own.start * width * pixel_stride), length) };
@@ -126,7 +130,8 @@ pub fn run_chain(links: &[Link], input: Images<&[f32]>, output: Images<&mut [f32
     });
 }
 
-/// The next lines for a task: at most a strip, within one image. One that has run out takes half of the largest share.
+/// Takes a task's next lines: at most a strip, within one image. A task with none left steals half of the largest
+/// share.
 fn claim(shares: &mut [Range<usize>], task: usize, strip: usize, height: usize) -> Option<Range<usize>> {
     if shares[task].is_empty() {
         let largest = shares.iter_mut().max_by_key(|share| share.len()).filter(|share| share.len() > 2)?;
@@ -140,7 +145,7 @@ fn claim(shares: &mut [Range<usize>], task: usize, strip: usize, height: usize) 
     Some(start..shares[task].start)
 }
 
-/// Some lines of an image between two links.
+/// A buffer for some lines of the image between two links.
 struct Buffer {
     values: Scratch,
     image: usize,
@@ -148,7 +153,7 @@ struct Buffer {
 }
 
 impl Buffer {
-    /// For the output of the first of `links`, if the last computes `strip` lines at a time.
+    /// Makes the buffer for the output of the first of `links`, if the last computes `strip` lines at a time.
     fn new(links: &[Link], strip: usize) -> Self {
         let reach =
             |lines: usize, link: &Link| link.window.axes[1].span(0..lines).reach().min(link.window.axes[1].input);
@@ -165,7 +170,8 @@ fn compute(
     lines: Range<usize>,
     output: Images<&mut [f32]>,
 ) {
-    let (link, earlier) = (&links[links.len() - 1], &links[..links.len() - 1]);
+    let link = &links[links.len() - 1];
+    let earlier = &links[..links.len() - 1];
     let wanted = link.reads(lines.clone());
     let (Some((buffer, buffers)), Some(source)) = (buffers.split_last_mut(), earlier.last()) else {
         let [_, height, width] = link.window.axes.map(|axis| axis.input);
@@ -176,7 +182,8 @@ fn compute(
         let data = input.data.get((image * height + held.start) * width * step..).unwrap_or_default();
         return link.run(image, lines, (Images { data, batch: 1, ..*input }, held), output);
     };
-    let (length, channels) = (source.line_length(), source.channels);
+    let length = source.line_length();
+    let channels = source.channels;
     let kept = if buffer.image == image && buffer.held.start <= wanted.start {
         buffer.held.end.min(wanted.end).saturating_sub(wanted.start)
     } else {
@@ -202,9 +209,11 @@ mod tests {
     use crate::testing::{Batch, Finish, Random, assert_close, check};
 
     fn axis(random: &mut Random, input: usize) -> Axis {
-        let (kernel, stride, dilation) =
-            (random.pick(&[1, 1, 2, 3, 5]), random.pick(&[1, 1, 2, 3]), random.pick(&[1, 1, 2]));
-        let (pad, reach) = (random.size(0..=kernel / 2 + 1), (kernel - 1) * dilation + 1);
+        let kernel = random.pick(&[1, 1, 2, 3, 5]);
+        let stride = random.pick(&[1, 1, 2, 3]);
+        let dilation = random.pick(&[1, 1, 2]);
+        let pad = random.size(0..=kernel / 2 + 1);
+        let reach = (kernel - 1) * dilation + 1;
         let output = (input + pad + random.size(0..=2)).saturating_sub(reach) / stride + 1;
         Axis { input, output, kernel, stride, dilation, pad: pad as isize }
     }
@@ -213,7 +222,9 @@ mod tests {
     #[test]
     fn a_chain_gives_what_its_links_give_one_after_another() {
         check(40, |random| {
-            let (batch, mut size, mut channels) = (random.size(1..=2), [random.size(1..=70), random.size(1..=90)], 3);
+            let batch = random.size(1..=2);
+            let mut size = [random.size(1..=70), random.size(1..=90)];
+            let mut channels = 3;
             let input = Batch::new(random, batch, channels, size[0] * size[1], None);
             let mut layers = Vec::new();
             for later in (0..random.size(1..=4)).rev() {

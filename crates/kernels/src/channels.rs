@@ -10,7 +10,7 @@ use crate::scratch::Scratch;
 use crate::simd::{Simd, dispatch, vectorized};
 use crate::tile::each;
 
-/// The pixels that are summed in single precision before the sum moves into a double.
+/// The number of pixels that are summed in single precision before the sum moves into a double.
 const PIXELS_PER_SUM: usize = 64;
 
 /// A batch as `[images, channels, plane]`. With the channels last, each pixel is an image whose planes hold one value.
@@ -67,7 +67,7 @@ impl Channels {
     }
 
     /// `output = a * a_scale + (b - b_center) * b_scale + shift`, which is the gradient of a normalisation.
-    /// It works in place if there is no `a`.
+    /// Without `a`, the output is updated in place.
     pub fn blend(
         self,
         a: Option<&[f32]>,
@@ -112,14 +112,16 @@ impl Channels {
         formula: impl Formula<INPUTS, FACTORS>,
     ) {
         let length = if self.plane == 1 { self.channels } else { self.plane };
-        let (mut values, mut own) = ([simd.zero(); INPUTS], [simd.zero(); FACTORS]);
+        let mut values = [simd.zero(); INPUTS];
+        let mut own = [simd.zero(); FACTORS];
         for (index, row) in rows.enumerate() {
             if self.plane != 1 {
                 each!(f in FACTORS, own[f] = simd.splat(factors[f][row % self.channels]));
             }
             let mut column = 0;
             while column < length {
-                let (at, rest) = (index * length + column, length - column);
+                let at = index * length + column;
+                let rest = length - column;
                 // SAFETY: no access goes beyond the row.
                 unsafe {
                     if self.plane == 1 {
@@ -218,7 +220,8 @@ impl Channels {
     /// Calls `add` with the positions of each pixel's channels. The pixels are cut into fixed parts, so that the
     /// result does not depend on which thread takes which.
     fn sum_pixels(self, sums: &mut [f32], add: impl Fn(Range<usize>, &mut [f32]) + Sync) {
-        let (channels, parts) = (self.channels, task_count(self.images * self.channels));
+        let channels = self.channels;
+        let parts = task_count(self.images * self.channels);
         let mut totals = Scratch::filled(parts * channels, 0.0_f64);
         parallel_chunks_mut(&mut totals, channels, self.images * channels / parts, |range, totals| {
             let mut partial = Scratch::new(channels);
@@ -288,8 +291,9 @@ mod tests {
 
     /// A shape, two batches, and the channel of each position.
     fn case(random: &mut Random) -> (Channels, [Vec<f32>; 2], Vec<usize>) {
-        let (batch, count, pixels) =
-            (random.size(0..=3), random.pick(&[1, 3, 16, 37]), random.pick(&[0, 1, 7, 49, 700]));
+        let batch = random.size(0..=3);
+        let count = random.pick(&[1, 3, 16, 37]);
+        let pixels = random.pick(&[0, 1, 7, 49, 700]);
         let order = random.pick(&[Order::ChannelsFirst, Order::ChannelsLast]);
         let channel = |index| if order == Order::ChannelsFirst { index / pixels % count } else { index % count };
         let length = batch * count * pixels;

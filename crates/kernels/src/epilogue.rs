@@ -1,4 +1,4 @@
-//! What happens to a result while it is still in a register.
+//! The epilogue: the scale, bias, residual and activation that are applied to a result while it is in a register.
 
 use std::ops::Range;
 
@@ -27,7 +27,7 @@ pub enum Residual<'a> {
     Output { beta: f32 },
 }
 
-/// All of these pass NaN on.
+/// The last step of an epilogue. Every activation passes NaN on.
 #[derive(Clone, Copy, Debug, Default)]
 pub enum Activation<'a> {
     #[default]
@@ -65,7 +65,7 @@ impl<'a> Epilogue<'a> {
         }
     }
 
-    /// The scalar form, for paths that do not go through a tile.
+    /// Applies the epilogue to one sum, for paths that do not go through a tile.
     #[inline(always)]
     pub(crate) fn store(&self, sum: f32, row: usize, column: usize, output: &mut f32) {
         let value = self.alpha * sum + self.bias.map_or(0.0, |bias| bias[column]);

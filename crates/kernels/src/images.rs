@@ -2,7 +2,7 @@
 
 use crate::matrix::{Matrix, extent};
 
-/// Where the channels stand among the axes of a dense tensor.
+/// The position of the channels among the axes of a dense tensor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Order {
     /// NCHW, and `[M, C / groups, kernel..]` for weights.

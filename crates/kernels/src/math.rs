@@ -82,13 +82,16 @@ fn exp2_lanes<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
 
 #[inline(always)]
 fn sigmoid_lanes<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
-    let (small, one) = (exp_lanes(simd, simd.sub(simd.zero(), simd.abs(x))), simd.splat(1.0));
+    let small = exp_lanes(simd, simd.sub(simd.zero(), simd.abs(x)));
+    let one = simd.splat(1.0);
     simd.div(simd.select_less(x, simd.zero(), small, one), simd.add(one, small))
 }
 
 #[inline(always)]
 fn tanh_lanes<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
-    let (size, square, one) = (simd.abs(x), simd.mul(x, x), simd.splat(1.0));
+    let size = simd.abs(x);
+    let square = simd.mul(x, x);
+    let one = simd.splat(1.0);
     let near = simd.mul_add(simd.mul(polynomial(simd, TANH, square), square), size, size);
     let far = simd.sub(one, simd.div(simd.splat(2.0), simd.add(exp_lanes(simd, simd.add(size, size)), one)));
     simd.with_sign(simd.select_less(size, simd.splat(0.625), near, far), x)
@@ -96,7 +99,8 @@ fn tanh_lanes<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
 
 #[inline(always)]
 fn erf_lanes<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
-    let (size, one) = (simd.min(simd.splat(4.0), simd.abs(x)), simd.splat(1.0));
+    let size = simd.min(simd.splat(4.0), simd.abs(x));
+    let one = simd.splat(1.0);
     let near = simd.mul_add(polynomial(simd, ERF_NEAR, simd.mul(size, size)), size, size);
     let far = simd.sub(one, exp_lanes(simd, polynomial(simd, ERF_FAR, simd.sub(size, one))));
     simd.with_sign(simd.select_less(size, one, near, far), x)
@@ -281,7 +285,8 @@ pub fn axpy(alpha: f32, x: &[f32], y: &mut [f32]) {
         for (x, y) in x.chunks_exact(lanes(simd)).zip(y.chunks_exact_mut(lanes(simd))) {
             simd.write(y, simd.mul_add(simd.splat(alpha), simd.read(x), simd.read(y)));
         }
-        let (x, y) = (&x[whole..], &mut y[whole..]);
+        let x = &x[whole..];
+        let y = &mut y[whole..];
         simd.write(y, simd.mul_add(simd.splat(alpha), simd.read(x), simd.read(y)));
     })
 }
@@ -380,7 +385,8 @@ mod tests {
             let mut input: Vec<f32> = random.values(1001).iter().map(|x| x * scale).collect();
             input.extend([0.0, f32::INFINITY, f32::NEG_INFINITY, f32::NAN, f32::MAX, f32::MIN, 88.7, 88.8, -103.0]);
             for (apart, in_place, exact) in cases {
-                let (mut output, mut overwritten) = (vec![0.0; input.len()], input.clone());
+                let mut output = vec![0.0; input.len()];
+                let mut overwritten = input.clone();
                 apart(&input, &mut output);
                 in_place(&mut overwritten);
                 for ((&x, found), again) in input.iter().zip(output).zip(overwritten) {
@@ -413,7 +419,8 @@ mod tests {
     fn reductions_and_axpy_match_plain_loops() {
         check(40, |random| {
             let length = random.pick(&[0, 30, 4090]) + random.size(0..=70);
-            let (a, mut b) = (random.values(length), random.values(length));
+            let a = random.values(length);
+            let mut b = random.values(length);
             let total =
                 |term: fn(f32, f32) -> f32| a.iter().zip(&b).map(|(&a, &b)| term(a, b) as f64).sum::<f64>() as f32;
             assert_close(
@@ -430,7 +437,8 @@ mod tests {
     #[test]
     fn softmax_matches_its_definition_far_from_zero() {
         check(40, |random| {
-            let (length, offset) = (random.size(1..=70), random.pick(&[-300.0, 0.0, 300.0]));
+            let length = random.size(1..=70);
+            let offset = random.pick(&[-300.0, 0.0, 300.0]);
             let input: Vec<f32> = random.values(3 * length).iter().map(|x| 5.0 * x + offset).collect();
             let mut expected = Vec::new();
             for row in input.chunks(length) {

@@ -44,7 +44,7 @@ impl PackedMatrix {
         [self.rows, self.columns]
     }
 
-    /// Takes the values of another matrix, in the same memory if it has the same shape.
+    /// Packs another matrix, in the same memory if it has the same shape.
     pub fn repack(&mut self, matrix: Matrix) {
         if [matrix.rows, matrix.columns] != self.shape() {
             return *self = Self::new(matrix);
@@ -107,7 +107,7 @@ struct Job<'a> {
 }
 
 impl<'a> Job<'a> {
-    /// `None` if the result is empty.
+    /// Checks the extents, and returns `None` if the result is empty.
     #[inline]
     fn new(
         left: Matrix<'a>,
@@ -133,7 +133,9 @@ impl<'a> Job<'a> {
 
     /// Cuts the longer side, so that each thread reads all of the smaller operand and a part of the larger.
     fn split(&self, packing: Packing, task: impl Fn(Range<usize>, Range<usize>) + Sync) {
-        let (rows, panels, tasks) = (self.left.rows, packing.panels(self.columns), task_count(self.cost()));
+        let rows = self.left.rows;
+        let panels = packing.panels(self.columns);
+        let tasks = task_count(self.cost());
         let strips = rows.div_ceil(TILE_ROWS);
         let column_parts = if self.columns > rows { tasks.min(panels) } else { 1 };
         // Each part of the rows reads, and may pack, the right side anew.
@@ -192,7 +194,7 @@ impl<'a> Job<'a> {
         self.epilogue.store(sum, row, column, unsafe { &mut *self.output.at(row * self.stride + column) });
     }
 
-    /// For contiguous rows on the left and contiguous columns on the right, which is how `FC` has them.
+    /// The product for contiguous rows on the left and contiguous columns on the right, which is how `FC` has them.
     /// Four columns at a time make four streams from memory, and four independent sums.
     #[inline(always)]
     fn dot_products<S: Simd>(&self, simd: S, right: Matrix, columns: Range<usize>) {
@@ -203,7 +205,8 @@ impl<'a> Job<'a> {
             each!(s in STREAMS, weights[s] = weights[s].wrapping_add((first + s).min(columns.end - 1) * right.stride));
             for row in 0..self.left.rows {
                 let input = self.left.data.as_ptr().wrapping_add(row * self.left.stride);
-                let (mut sums, mut at) = ([simd.zero(); STREAMS], 0);
+                let mut sums = [simd.zero(); STREAMS];
+                let mut at = 0;
                 while at < depth {
                     // SAFETY: the row and the columns exist, hold `depth` values each, and no load goes beyond those.
                     unsafe {
@@ -219,7 +222,7 @@ impl<'a> Job<'a> {
         }
     }
 
-    /// For contiguous rows on the right, which are read once and in order.
+    /// The product for contiguous rows on the right, which are read once and in order.
     fn scaled_rows(&self, right: Matrix, columns: Range<usize>) {
         let mut sums = Scratch::filled(self.left.rows * columns.len(), 0.0);
         for inner in 0..right.rows {
@@ -274,7 +277,8 @@ mod tests {
                 let sum: f64 = (0..depth).map(|inner| f64::from(left.at(row, inner) * right.at(inner, column))).sum();
                 finish.apply(sum, row, column, &mut expected[row * stride + column]);
             }
-            let (mut plain, mut packed) = (before.clone(), before);
+            let mut plain = before.clone();
+            let mut packed = before;
             matmul(left, right, &mut plain, stride, &finish.epilogue());
             matmul_packed(left, &PackedMatrix::new(right), &mut packed, stride, &finish.epilogue());
             assert_close(&plain, &expected);

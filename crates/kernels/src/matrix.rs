@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-/// How many values lie between the start of a matrix and its end.
+/// The number of values between the start of a matrix and its end.
 #[inline]
 pub(crate) fn extent(rows: usize, columns: usize, stride: usize) -> usize {
     if rows == 0 || columns == 0 { 0 } else { (rows - 1).saturating_mul(stride).saturating_add(columns) }
@@ -14,19 +14,19 @@ pub struct Matrix<'a> {
     pub(crate) data: &'a [f32],
     pub(crate) rows: usize,
     pub(crate) columns: usize,
-    /// From one row to the next, or from one column to the next if `column_major`.
+    /// The distance from one row to the next, or from one column to the next if `column_major`.
     pub(crate) stride: usize,
     pub(crate) column_major: bool,
 }
 
 impl<'a> Matrix<'a> {
-    /// Rows that follow one another.
+    /// A matrix whose rows follow one another.
     #[inline]
     pub fn new(data: &'a [f32], rows: usize, columns: usize) -> Self {
         Self::strided(data, rows, columns, columns)
     }
 
-    /// Rows that start `stride` values apart.
+    /// A matrix whose rows start `stride` values apart.
     #[inline]
     pub fn strided(data: &'a [f32], rows: usize, columns: usize, stride: usize) -> Self {
         assert!(data.len() >= extent(rows, columns, stride), "{} values make no {rows}x{columns} matrix", data.len());

@@ -10,12 +10,12 @@ use crate::workers;
 
 /// The least cost, in simple operations on one value, that repays handing a task to another thread.
 const MIN_TASK_COST: usize = 16_384;
-/// More tasks than threads, so that a thread that is delayed does not hold up the rest.
+/// There are more tasks than threads, so that a thread that is delayed does not hold up the rest.
 const TASKS_PER_THREAD: usize = 4;
 const MAX_THREADS: usize = 1024;
 
 thread_local! {
-    /// Zero stands for the default.
+    /// The number of threads for loops started from this thread, or zero for the default.
     static THREADS: Cell<usize> = const { Cell::new(0) };
     static TASK_COST: Cell<usize> = const { Cell::new(MIN_TASK_COST) };
 }
@@ -56,7 +56,7 @@ fn default_threads() -> usize {
     DEFAULT.load(Relaxed)
 }
 
-/// OpenMP allows a list with one count for each level of nesting.
+/// Reads a thread count. OpenMP allows a list with one count for each level of nesting.
 fn parse_threads(text: &str) -> Option<usize> {
     text.split(',').next()?.trim().parse().ok().filter(|&count| count > 0)
 }
@@ -90,7 +90,8 @@ pub fn task_count(cost: usize) -> usize {
 /// Part `index` of `0..count` cut into `parts` that differ by one at most.
 #[inline]
 pub(crate) fn share(count: usize, parts: usize, index: usize) -> Range<usize> {
-    let (size, larger) = (count / parts, count % parts);
+    let size = count / parts;
+    let larger = count % parts;
     let start = index * size + index.min(larger);
     start..start + size + usize::from(index < larger)
 }
@@ -283,7 +284,8 @@ mod tests {
 
     #[test]
     fn zipped_chunks_cover_matching_rows() {
-        let (mut narrow, mut wide) = (vec![0; 10_007], vec![0; 3 * 10_007]);
+        let mut narrow = vec![0; 10_007];
+        let mut wide = vec![0; 3 * 10_007];
         with_threads(3, || {
             parallel_zip_mut(10_007, 100, (&mut narrow[..], &mut wide[..]), |rows, (narrow, wide)| {
                 for ((row, narrow), wide) in rows.zip(narrow).zip(wide.chunks_mut(3)) {

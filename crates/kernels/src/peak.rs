@@ -30,7 +30,8 @@ fn flops<S: Simd>(_: S) -> usize {
 
 #[inline(always)]
 fn multiply_and_add<S: Simd>(simd: S) {
-    let (mut sums, half) = (black_box([simd.zero(); SUMS]), simd.splat(black_box(0.5)));
+    let mut sums = black_box([simd.zero(); SUMS]);
+    let half = simd.splat(black_box(0.5));
     for _ in 0..TURNS {
         each!(index in SUMS, sums[index] = simd.mul_add(half, half, sums[index]));
     }

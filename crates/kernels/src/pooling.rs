@@ -22,7 +22,8 @@ pub enum Pooling {
 
 /// Pools each channel. The two layouts may differ.
 pub fn pool(kind: Pooling, window: &Window, input: Images<&[f32]>, output: Images<&mut [f32]>) {
-    let (pixels, channels) = (window.input_pixels(), output.channels);
+    let pixels = window.input_pixels();
+    let channels = output.channels;
     input.check(output.batch, channels, pixels);
     if window.is_global() && input.layout == Layout::Planar && output.layout == Layout::Planar {
         return parallel_chunks_mut(&mut output.data[..output.batch * channels], 1, pixels, |planes, results| {
@@ -68,7 +69,8 @@ pub fn pool_backward(
     input_gradient: &mut [f32],
 ) {
     assert!(input.len() == input_gradient.len() && output.len() == output_gradient.len());
-    let (pixels, results) = (window.input_pixels(), window.output_pixels());
+    let pixels = window.input_pixels();
+    let results = window.output_pixels();
     if order == Order::ChannelsFirst && kind != Pooling::Max && window.is_global() {
         return parallel_chunks_mut(input_gradient, pixels, pixels, |planes, input_gradient| {
             for (plane, gradient) in input_gradient.chunks_mut(pixels).zip(&output_gradient[planes]) {
@@ -82,7 +84,8 @@ pub fn pool_backward(
     let cost = (row * results).saturating_mul(window.taps());
     parallel_chunks_mut(input_gradient, row * pixels, cost, |rows, input_gradient| {
         for (first, sums) in rows.step_by(rows_at_once).zip(input_gradient.chunks_mut(rows_at_once * row * pixels)) {
-            let (first, count) = (first * row, sums.len() / pixels);
+            let first = first * row;
+            let count = sums.len() / pixels;
             let parts = [(input, pixels), (output, results), (output_gradient, results)];
             let parts = parts.map(|(all, size)| &all[first * size..][..count * size]);
             let scatter_into = |parts: [&[f32]; 3], sums: &mut [f32]| {
@@ -97,13 +100,13 @@ pub fn pool_backward(
             }
             // Some planes become the channels of one image, which fill vectors where the pixels of a plane cannot.
             let [x, y, dy] = parts.map(|planes| {
-                let mut turned = Scratch::new(planes.len());
-                transpose(planes, &mut turned, count, planes.len() / count);
-                turned
+                let mut channels_last = Scratch::new(planes.len());
+                transpose(planes, &mut channels_last, count, planes.len() / count);
+                channels_last
             });
-            let mut turned = Scratch::new(sums.len());
-            scatter_into([&x, &y, &dy], &mut turned);
-            transpose(&turned, sums, pixels, count);
+            let mut channels_last = Scratch::new(sums.len());
+            scatter_into([&x, &y, &dy], &mut channels_last);
+            transpose(&channels_last, sums, pixels, count);
         }
     });
 }
@@ -157,12 +160,16 @@ mod tests {
     fn both_directions_match_plain_loops() {
         check(150, |random| {
             let window = if random.size(0..=5) == 0 { Window::global(random.size(1..=60)) } else { random.window() };
-            let (kind, batch, channels) = (random.pick(&KINDS), random.size(0..=2), random.pick(&[1, 3, 8, 21, 70]));
+            let kind = random.pick(&KINDS);
+            let batch = random.size(0..=2);
+            let channels = random.pick(&[1, 3, 8, 21, 70]);
             let order = random.pick(&[Order::ChannelsFirst, Order::ChannelsLast]);
             let dense = random.pick(&[None, Some(order)]);
             let mut images = |pixels| Batch::new(random, batch, channels, pixels, dense);
-            let (mut input, mut input_gradient) = (images(window.input_pixels()), images(window.input_pixels()));
-            let (mut output, output_gradient) = (images(window.output_pixels()), images(window.output_pixels()));
+            let mut input = images(window.input_pixels());
+            let mut input_gradient = images(window.input_pixels());
+            let mut output = images(window.output_pixels());
+            let output_gradient = images(window.output_pixels());
             match random.size(0..=3) {
                 0 => random.spoil(&mut input.data),
                 1 => input.data.iter_mut().filter(|x| **x < 0.9).for_each(|x| *x = f32::NEG_INFINITY),
@@ -191,7 +198,9 @@ mod tests {
             pool(kind, &window, input.images(), output.images_mut());
             assert_close(&output.data, &expected.data);
             if dense.is_some() {
-                let (x, y, dy) = (&input.data, &output.data, &output_gradient.data);
+                let x = &input.data;
+                let y = &output.data;
+                let dy = &output_gradient.data;
                 pool_backward(kind, &window, order, channels, x, y, dy, &mut input_gradient.data);
                 assert_close(&input_gradient.data, &expected_gradient.data);
             }

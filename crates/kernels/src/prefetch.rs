@@ -6,10 +6,10 @@
 #[inline(always)]
 pub fn prefetch<T>(values: &[T]) {
     const LINE: usize = 64;
-    const MOST_BYTES: usize = 8 * LINE;
+    const MAX_BYTES: usize = 8 * LINE;
     let start = values.as_ptr().cast::<u8>();
     let skew = start.addr() % LINE;
-    for line in 0..(skew + size_of_val(values).min(MOST_BYTES)).div_ceil(LINE) {
+    for line in 0..(skew + size_of_val(values).min(MAX_BYTES)).div_ceil(LINE) {
         prefetch_line(start.wrapping_sub(skew).wrapping_add(line * LINE));
     }
 }

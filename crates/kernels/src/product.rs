@@ -28,7 +28,7 @@ const UNROLL: usize = 4;
 pub(crate) struct Packing {
     pub set: InstructionSet,
     pub lanes: usize,
-    /// The columns in a full panel.
+    /// The number of columns in a full panel.
     pub width: usize,
 }
 
@@ -42,7 +42,7 @@ impl Packing {
         Self { set, lanes, width }
     }
 
-    /// The last panel is filled up to whole vectors with zeros.
+    /// The number of columns with the zeros that fill the last panel up to whole vectors.
     pub(crate) fn padded(self, columns: usize) -> usize {
         columns.next_multiple_of(self.lanes)
     }
@@ -157,7 +157,8 @@ impl<S: Simd> Reduction<S> for Product<'_> {
         _last: usize,
     ) -> [[S::Vector; VECTORS]; ROWS] {
         let Runs { offsets, length, step } = self.runs;
-        let (depth, width) = (offsets.len() * length, VECTORS * S::LANES);
+        let depth = offsets.len() * length;
+        let width = VECTORS * S::LANES;
         let mut weights = self.weights.wrapping_add(column * depth);
         // Once the next block is in the cache, prefetching this one again is cheaper than a branch in the loop.
         let mut ahead = if self.upcoming.is_empty() { weights } else { self.upcoming.start };

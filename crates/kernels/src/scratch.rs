@@ -49,7 +49,7 @@ impl Aligned {
     }
 }
 
-/// Weights are read once in each run, so with small pages each 4 KiB of them would miss the TLB.
+/// Asks for huge pages. Weights are read once in each run, so with small pages each 4 KiB would miss the TLB.
 fn prefer_huge_pages(_pages: &mut [u8]) {
     #[cfg(target_os = "linux")]
     if !_pages.is_empty() {
@@ -59,7 +59,8 @@ fn prefer_huge_pages(_pages: &mut [u8]) {
 }
 
 thread_local! {
-    /// A stack, so that a steady run finds at each depth the buffer that it grew there before.
+    /// This thread's spare buffers. They form a stack, so a steady run finds at each depth the buffer that it grew
+    /// there.
     static SPARE: RefCell<Vec<Aligned>> = const { RefCell::new(Vec::new()) };
 }
 
@@ -114,7 +115,8 @@ mod tests {
     #[test]
     fn nested_buffers_are_aligned_distinct_and_reused() {
         let addresses = || {
-            let (outer, inner) = (Scratch::<f32>::new(1000), Scratch::<u64>::new(3));
+            let outer = Scratch::<f32>::new(1000);
+            let inner = Scratch::<u64>::new(3);
             [outer.as_ptr().addr(), inner.as_ptr().addr()]
         };
         let first = addresses();

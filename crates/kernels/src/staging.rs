@@ -11,7 +11,8 @@ use crate::scratch::Scratch;
 use crate::tile::Grid;
 use crate::window::{Span, inside};
 
-/// Channel `c` of tap `t` of output `o` lies at `start + o · output_steps + t · tap_steps + c`.
+/// An image as a window reads it. Channel `c` of tap `t` of output `o` lies at `start + o · output_steps + t ·
+/// tap_steps + c`.
 pub(crate) struct View {
     start: *const f32,
     pub output_steps: [usize; 3],
@@ -25,12 +26,13 @@ impl View {
         Grid { start: self.start, line_step: self.output_steps[1], step: self.output_steps[2] }
     }
 
-    /// Every tap can be read, and those in the padding are zero. `image` has a row for each pixel.
+    /// A view in which every tap can be read, and those in the padding are zero. `image` has a row for each pixel.
     pub(crate) fn padded(image: Matrix, spans: &[Span; 3]) -> Self {
         if !image.column_major && !spans.iter().any(Span::needs_padding) {
             return Self::in_place(image, spans);
         }
-        let ([depth, height, width], channels) = (spans.map(Gather::new), image.columns);
+        let [depth, height, width] = spans.map(Gather::new);
+        let channels = image.columns;
         let line = width.size() * channels;
         let pitches = [height.size() * line, line, channels];
         let mut copy = Scratch::new(depth.size() * pitches[0]);
@@ -54,7 +56,7 @@ impl View {
         }
     }
 
-    /// Only the taps that miss the padding can be read.
+    /// A view in which only the taps that miss the padding can be read.
     pub(crate) fn unpadded(image: Matrix, spans: &[Span; 3]) -> Self {
         if !image.column_major {
             return Self::in_place(image, spans);
@@ -63,7 +65,8 @@ impl View {
             let clip = |coordinate: isize| coordinate.clamp(0, span.input as isize) as usize;
             clip(span.origin)..clip(span.origin + span.reach() as isize)
         });
-        let (pixels, channels) = (used.iter().map(Range::len).product::<usize>(), image.columns);
+        let pixels = used.iter().map(Range::len).product::<usize>();
+        let channels = image.columns;
         let mut copy = Scratch::new(pixels * channels);
         // Whole lines follow one another, and so are transposed together.
         let lines_at_once = if used[2].len() == spans[2].input { used[1].len().max(1) } else { 1 };
@@ -125,7 +128,7 @@ impl Gather {
         if self.by_tap { (1, self.span.outputs) } else { (self.span.stride, self.span.dilation) }
     }
 
-    /// `None` stands for padding.
+    /// The coordinates in the order of the copy, with `None` for padding.
     fn coordinates(self) -> impl Iterator<Item = Option<usize>> {
         let (runs, length, step) = self.runs();
         (0..runs)
@@ -134,7 +137,8 @@ impl Gather {
     }
 
     fn copy_line(self, pixels: Matrix, line: &mut [f32]) {
-        let ((_, length, step), channels) = (self.runs(), pixels.columns);
+        let (_, length, step) = self.runs();
+        let channels = pixels.columns;
         for (run, target) in line.chunks_exact_mut(length * channels).enumerate() {
             let origin = self.span.coordinate(0, run);
             let valid = inside(origin, step, length, self.span.input);

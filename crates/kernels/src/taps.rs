@@ -58,7 +58,8 @@ impl Taps {
                 each!(r in ROWS, {
                     let values = load_row::<S, VECTORS>(simd, inputs[r].wrapping_add(start + $tap * self.steps[2]), last);
                     each!($vector in VECTORS, {
-                        let ($value, $sum) = (values[$vector], tile[r][$vector]);
+                        let $value = values[$vector];
+                        let $sum = tile[r][$vector];
                         tile[r][$vector] = $combined;
                     });
                 })

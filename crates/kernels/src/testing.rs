@@ -42,8 +42,12 @@ impl Random {
     pub(crate) fn window(&mut self) -> Window {
         let (rank, largest) = self.pick(&[(1, 300), (2, 20), (2, 20), (3, 6)]);
         let axis = |_| {
-            let (kernel, stride, dilation) = (self.size(1..=4), self.pick(&[1, 1, 2, 3]), self.pick(&[1, 1, 1, 2, 6]));
-            let (input, pad, reach) = (self.size(1..=largest), self.size(0..=2), (kernel - 1) * dilation + 1);
+            let kernel = self.size(1..=4);
+            let stride = self.pick(&[1, 1, 2, 3]);
+            let dilation = self.pick(&[1, 1, 1, 2, 6]);
+            let input = self.size(1..=largest);
+            let pad = self.size(0..=2);
+            let reach = (kernel - 1) * dilation + 1;
             let output = (input + pad + self.size(0..=2)).saturating_sub(reach) / stride + 1;
             Axis { input, output, kernel, stride, dilation, pad: pad as isize - self.pick(&[0, 0, 0, 1]) }
         };
@@ -159,7 +163,8 @@ pub(crate) struct Finish {
 
 impl Finish {
     pub(crate) fn new(random: &mut Random, rows: usize, columns: usize, allow_residual: bool) -> Self {
-        let (residual, stride) = (if allow_residual { random.size(0..=2) } else { 0 }, columns + 2);
+        let residual = if allow_residual { random.size(0..=2) } else { 0 };
+        let stride = columns + 2;
         Self {
             alpha: random.pick(&[1.0, -0.5]),
             bias: random.pick(&[false, true]).then(|| random.values(columns)),
@@ -190,7 +195,8 @@ impl Finish {
             + self.residual.as_ref().map_or(0.0, |residual| residual[row * self.stride + column])
             + self.beta.unwrap_or(0.0) * *output;
         let leak = |slope: f32| if value < 0.0 { slope * value } else { value };
-        let (swish, hard) = (value / (1.0 + (-value).exp()), value * (value / 4.0 + 0.5).clamp(0.0, 1.0));
+        let swish = value / (1.0 + (-value).exp());
+        let hard = value * (value / 4.0 + 0.5).clamp(0.0, 1.0);
         *output = [value, value.clamp(-0.5, 40.0), leak(0.1), leak(self.slopes[column]), swish, hard][self.activation];
     }
 }
@@ -211,7 +217,8 @@ mod fence {
     // SAFETY: each fenced block has a mapping of its own, and ends on a page, which aligns a whole number of values.
     unsafe impl GlobalAlloc for Fenced {
         unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-            let (usable, flags) = (layout.size().next_multiple_of(PAGE), libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+            let usable = layout.size().next_multiple_of(PAGE);
+            let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
             // SAFETY: the layout is passed on, or a new mapping is made and the block placed inside it.
             unsafe {
                 if layout.align() != align_of::<f32>() {

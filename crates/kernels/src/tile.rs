@@ -10,10 +10,10 @@ use crate::epilogue::{Activation, Epilogue, Residual};
 use crate::simd::{Simd, enter};
 
 pub(crate) const TILE_ROWS: usize = 6;
-/// In values.
+/// The length of a cache line, in values.
 pub(crate) const CACHE_LINE: usize = 16;
 
-/// Where rows start, when they stand in lines like the pixels of an image.
+/// The addresses of rows that are arranged in lines, like the pixels of an image.
 ///
 /// The arithmetic wraps, since the origin of a padded image lies outside its buffer.
 #[derive(Clone, Copy)]
@@ -117,7 +117,7 @@ impl<'a> Target<'a> {
     }
 }
 
-/// A way to compute the sums of a tile.
+/// Computes the sums of a tile.
 pub(crate) trait Reduction<S: Simd> {
     /// The width of a full tile in vectors, four at most.
     const VECTORS: usize;
@@ -153,11 +153,15 @@ type Inputs = [*const f32; TILE_ROWS];
 /// writable and used by no other thread, and those of its addend readable.
 pub(crate) unsafe fn sweep<S: Simd, R: Reduction<S>>(simd: S, reduction: &mut R, input: Grid, target: &Target) {
     let full_width = R::VECTORS * S::LANES;
-    let (full_tiles, rest) = (target.columns / full_width, target.columns % full_width);
+    let full_tiles = target.columns / full_width;
+    let rest = target.columns % full_width;
     let addend = target.addend.map_or(target.output, |(grid, _)| grid);
     let none = [std::ptr::null(); TILE_ROWS];
-    let (mut inputs, mut pointers) = (none, Pointers { outputs: none, addends: none });
-    let (mut line, mut position, mut remaining) = (0, 0, target.lines * target.width);
+    let mut inputs = none;
+    let mut pointers = Pointers { outputs: none, addends: none };
+    let mut line = 0;
+    let mut position = 0;
+    let mut remaining = target.lines * target.width;
     while remaining > 0 {
         // The last strips share the rows evenly, since one of fewer than four rows waits on the FMA's latency.
         let rows = match remaining {

@@ -17,13 +17,15 @@ pub fn transpose(input: &[f32], output: &mut [f32], rows: usize, columns: usize)
     }
     let size = rows.saturating_mul(columns);
     assert!(input.len().is_multiple_of(size), "{} values make no whole {rows}x{columns} matrices", input.len());
-    let (batch, tasks) = (input.len() / size, task_count(input.len()));
+    let batch = input.len() / size;
+    let tasks = task_count(input.len());
     let patches = rows.max(columns).div_ceil(PATCH);
     let pieces = tasks.div_ceil(batch.max(1)).min(patches);
     let output = SharedSlice::new(output);
     parallel_for(tasks, |task| {
         for item in share(batch * pieces, tasks, task) {
-            let (start, piece) = (item / pieces * size, share(patches, pieces, item % pieces));
+            let start = item / pieces * size;
+            let piece = share(patches, pieces, item % pieces);
             let piece = piece.start * PATCH..rows.max(columns).min(piece.end * PATCH);
             let (down, across) = if rows > columns { (piece, 0..columns) } else { (0..rows, piece) };
             let target = output.at(start + across.start * rows + down.start);
@@ -90,7 +92,8 @@ unsafe fn write_columns<S: Simd>(simd: S, matrix: Matrix, target: *mut f32, stri
                 for outer in (0..outer_count).step_by(S::SQUARE) {
                     for inner in (patch..inner_count.min(patch + PATCH)).step_by(S::SQUARE) {
                         // The last square steps back to overlap its neighbour.
-                        let (outer, inner) = (outer.min(outer_count - S::SQUARE), inner.min(inner_count - S::SQUARE));
+                        let outer = outer.min(outer_count - S::SQUARE);
+                        let inner = inner.min(inner_count - S::SQUARE);
                         let (row, column) = if source_stride > stride { (inner, outer) } else { (outer, inner) };
                         let corner = source.add(column * source_stride + row);
                         simd.transpose_square(corner, source_stride, target.add(row * stride + column), stride);
@@ -129,7 +132,8 @@ mod tests {
         check(100, |random| {
             let [rows, columns] = [(); 2].map(|()| random.pick(&[0, 1, 2, 3, 3, 5, 8, 13, 64, 67, 331]));
             let count = random.size(0..=3) * rows * columns;
-            let (input, mut output) = (random.values(count), vec![0.0; count]);
+            let input = random.values(count);
+            let mut output = vec![0.0; count];
             transpose(&input, &mut output, rows, columns);
             for (index, &value) in input.iter().enumerate() {
                 let within = index % (rows * columns);

@@ -12,7 +12,7 @@ pub struct Axis {
     pub kernel: usize,
     pub stride: usize,
     pub dilation: usize,
-    /// A negative one skips inputs.
+    /// The padding before the first input. A negative pad skips inputs.
     pub pad: isize,
 }
 
@@ -47,7 +47,7 @@ impl Axis {
     }
 }
 
-/// Depth, height and width.
+/// A sliding window along the depth, the height and the width.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Window {
     pub(crate) axes: [Axis; 3],
@@ -69,7 +69,7 @@ impl Window {
         Self { axes: all }
     }
 
-    /// One output that reads all of `pixels` inputs.
+    /// A window with one output, which reads all of `pixels` inputs.
     pub fn global(pixels: usize) -> Self {
         Self::new(&[Axis { input: pixels, kernel: pixels.max(1), ..Axis::UNIT }])
     }

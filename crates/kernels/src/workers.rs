@@ -15,7 +15,8 @@ use std::time::{Duration, Instant};
 use crate::parallel::{share, with_threads};
 use crate::simd::{InstructionSet, with_instruction_set};
 
-/// Long enough to bridge the gap between two operators, and short enough to leave an idle process idle.
+/// How long a worker spins before it sleeps: past the gap between two operators, but not so long as to keep an idle
+/// process busy.
 const SPIN_TIME: Duration = Duration::from_micros(200);
 const SPINS_PER_CHECK: usize = 64;
 
@@ -76,7 +77,8 @@ impl Pool {
     /// Starts workers until there are `count`, or as many as the system allows.
     fn grow(&mut self, count: usize) {
         while self.workers.len() < count {
-            let (mailbox, participant) = (Arc::<Mailbox>::default(), self.workers.len() + 1);
+            let mailbox = Arc::<Mailbox>::default();
+            let participant = self.workers.len() + 1;
             let inbox = Arc::clone(&mailbox);
             let builder = thread::Builder::new().name(format!("demitasse-{participant}"));
             let Ok(handle) = builder.spawn(move || with_threads(1, || serve(&inbox.0, participant))) else { break };
@@ -121,7 +123,8 @@ fn global() -> &'static Mutex<Pool> {
     unsafe { &*POOL.load(Acquire) }
 }
 
-/// A forked child has the pool's memory but not its threads, and may find its lock held for ever.
+/// Makes a forked child start a new pool. The child has the old pool's memory but not its threads, and may find its
+/// lock held for ever.
 fn forget_pool_after_fork() {
     #[cfg(unix)]
     {

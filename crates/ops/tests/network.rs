@@ -91,7 +91,8 @@ fn the_loss_stays_exact_when_the_probability_underflows() {
 
 #[test]
 fn errors_say_what_was_found_and_what_was_wanted() {
-    let (image, weights) = (filled(&[1, 5, 5, 3], 0.0), filled(&[4, 3, 3, 3], 0.0));
+    let image = filled(&[1, 5, 5, 3], 0.0);
+    let weights = filled(&[4, 3, 3, 3], 0.0);
     let cases = [
         (operator("Conv", 2, 1), vec![image.clone(), weights.clone()], "the channels seem to come last"),
         (operator("Conv", 2, 1).with("kernel", 2), vec![image.clone(), weights.clone()], "the kernel is [2, 2]"),

@@ -1,3 +1,5 @@
+//! Reading an operator's arguments into a struct.
+
 use std::cell::RefCell;
 
 use demitasse_proto::{Argument, NetDef, OperatorDef};
@@ -57,7 +59,7 @@ impl ArgumentInfo {
 
 /// A type that one argument can hold.
 pub trait FromArgument: Sized {
-    /// What is wanted, to follow "must be" in an error.
+    /// A description of the type, which follows "must be" in an error.
     const KIND: &'static str;
 
     /// The value, or `None` if the argument holds something else.
@@ -126,13 +128,13 @@ pub fn read_argument<T: FromArgument>(definition: &OperatorDef, name: &str, defa
 }
 
 fn mismatch(argument: &Argument, wanted: &str) -> Error {
-    const MOST_SHOWN: usize = 8;
+    const MAX_SHOWN: usize = 8;
     let found = match argument {
         Argument { f: Some(value), .. } => format!("{value:?}"),
         Argument { i: Some(value), .. } => value.to_string(),
         Argument { s: Some(value), .. } => format!("{:?}", String::from_utf8_lossy(value)),
-        Argument { ints, .. } if (1..=MOST_SHOWN).contains(&ints.len()) => format!("{ints:?}"),
-        Argument { floats, .. } if (1..=MOST_SHOWN).contains(&floats.len()) => format!("{floats:?}"),
+        Argument { ints, .. } if (1..=MAX_SHOWN).contains(&ints.len()) => format!("{ints:?}"),
+        Argument { floats, .. } if (1..=MAX_SHOWN).contains(&floats.len()) => format!("{floats:?}"),
         _ if holds_nothing(argument) => "empty".into(),
         _ => "of another type".into(),
     };
@@ -145,7 +147,7 @@ fn holds_nothing(argument: &Argument) -> bool {
         && (floats.is_empty() && ints.is_empty() && strings.is_empty() && nets.is_empty())
 }
 
-/// Python writes `2.0` as a float and `2` as an integer, and programs mix them up; either serves if it is exact.
+/// The integer that a float equals, if any. Python programs often pass `2.0` where `2` is wanted.
 fn whole(value: f32) -> Option<i64> {
     (value.fract() == 0.0).then_some(value as i64)
 }

@@ -1,3 +1,5 @@
+//! Blobs, and the values that they hold.
+
 use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
@@ -11,10 +13,10 @@ use crate::{Error, Quantization, Quantized, Result};
 
 /// Something other than a tensor that a blob can hold, such as a mutex, a counter or a queue.
 pub trait Object: Any + Send + Sync {
-    /// What to call it in an error: "a mutex".
+    /// The name of this kind of object in an error, such as "a mutex".
     fn description(&self) -> &'static str;
 
-    /// Its state as a message, whose `type` has a restorer in the registry.
+    /// Serialises the object's state. The registry must have a restorer for the message's `type`.
     fn save(&self) -> Result<BlobProto> {
         Err(Error::unsupported(format!("{} cannot be saved", self.description())))
     }
@@ -41,7 +43,7 @@ impl Value {
         }
     }
 
-    /// The reverse of [`Self::new`].
+    /// The tensor and its quantisation, if the value is a tensor of either kind.
     pub fn parts(&self) -> Option<(&Tensor, Option<Quantization>)> {
         match self {
             Self::Quantized(Quantized { integers, quantization }) => Some((integers, Some(*quantization))),
@@ -49,7 +51,7 @@ impl Value {
         }
     }
 
-    /// The tensor, if it is one.
+    /// The tensor, if the value is a plain tensor.
     #[inline]
     pub fn as_tensor(&self) -> Option<&Tensor> {
         match self {
@@ -79,7 +81,7 @@ impl Value {
         }
     }
 
-    /// The object, if it is a `T`.
+    /// The object, if the value is an object of type `T`.
     pub fn as_object<T: Object>(&self) -> Option<Arc<T>> {
         match self {
             Self::Object(object) => (object.clone() as Arc<dyn Any + Send + Sync>).downcast().ok(),
@@ -133,13 +135,13 @@ pub(crate) struct Slot {
 }
 
 impl Blob {
-    /// Waits until no operator writes the blob.
+    /// Locks the value for reading, and waits while an operator writes it.
     #[inline]
     pub fn read(&self) -> RwLockReadGuard<'_, Value> {
         self.0.value.read()
     }
 
-    /// Waits until no operator uses the blob.
+    /// Locks the value for writing, and waits while an operator uses it.
     #[inline]
     pub fn write(&self) -> RwLockWriteGuard<'_, Value> {
         self.0.value.write()
@@ -161,7 +163,7 @@ impl Blob {
         drop(old);
     }
 
-    /// Gives the blob the tensor's values. If it is an alias of the same extent, they show in the other blobs too.
+    /// Gives the blob the tensor's values. If the blob is an alias of the same size, its aliases get them too.
     pub fn feed(&self, tensor: Tensor) -> Result<()> {
         self.with_borrowed(|| self.store(tensor))
     }
@@ -199,7 +201,7 @@ impl Blob {
         Ok(())
     }
 
-    /// The same for all clones of a blob. Locks are taken in this order.
+    /// A number that all clones of a blob share. Steps lock their blobs in its order.
     pub fn id(&self) -> usize {
         Arc::as_ptr(&self.0).addr()
     }

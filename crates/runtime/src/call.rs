@@ -1,3 +1,5 @@
+//! A kernel's view of its inputs and outputs.
+
 use std::cell::Cell;
 use std::ops::Deref;
 use std::sync::Arc;
@@ -15,7 +17,7 @@ pub(crate) enum Input<'a> {
     InOutput(DType, Shape),
 }
 
-/// What a kernel sees of one run: contiguous inputs, and outputs that overlap none of them.
+/// The inputs and outputs of one run of a kernel. The inputs are contiguous, and the outputs overlap none of them.
 ///
 /// Each output can be taken once. All methods take `&self`, so inputs and outputs can be held together.
 pub struct Call<'a> {
@@ -49,7 +51,7 @@ pub enum Transform<'a, T> {
 }
 
 impl<'a> Call<'a> {
-    /// The operator as the net states it.
+    /// The operator's definition.
     pub fn definition(&self) -> &'a OperatorDef {
         self.operator.definition()
     }
@@ -72,7 +74,7 @@ impl<'a> Call<'a> {
         self.definition().input.get(input).map_or("", String::as_str)
     }
 
-    /// An input, whatever it holds. One that is declared with `updates` is read through [`Self::update`] instead.
+    /// An input of any kind. An input that is declared with `updates` is read through [`Self::update`] instead.
     #[inline]
     pub fn value(&self, input: usize) -> Result<&'a Value> {
         match self.inputs.get(input) {
@@ -151,7 +153,8 @@ impl<'a> Call<'a> {
     /// Fails unless an input has this shape.
     #[inline]
     pub fn expect_shape(&self, input: usize, wanted: impl Extents) -> Result<()> {
-        let (found, wanted) = (self.dims(input)?, wanted.dims());
+        let found = self.dims(input)?;
+        let wanted = wanted.dims();
         crate::ensure!(found == wanted, "{:?} has the shape {found:?}, but {wanted:?} is wanted", self.name(input));
         Ok(())
     }
@@ -172,7 +175,7 @@ impl<'a> Call<'a> {
         }
     }
 
-    /// Takes an output as the last run left it.
+    /// Takes an output, which holds what the last run left in it.
     #[inline]
     pub fn output_value(&self, output: usize) -> Result<&'a mut Value> {
         match self.outputs.get(output).and_then(Cell::take) {

@@ -25,7 +25,7 @@ const TYPES: [Row; 14] = [
 /// Caffe2's old name for `UINT8`.
 const BYTE: i32 = 3;
 
-/// The type that Caffe2 numbers so.
+/// The type with this number in Caffe2.
 pub fn from_caffe2(code: i32) -> Option<DType> {
     if code == BYTE {
         return Some(DType::U8);
@@ -33,7 +33,7 @@ pub fn from_caffe2(code: i32) -> Option<DType> {
     TYPES.iter().find(|row| row.1.is_some_and(|(_, number)| number == code)).map(|row| row.0)
 }
 
-/// The type that Caffe2 names so, in either case.
+/// The type with this name in Caffe2, in upper or lower case.
 pub fn from_caffe2_name(name: &str) -> Option<DType> {
     TYPES.iter().find(|row| row.1.is_some_and(|(known, _)| known.eq_ignore_ascii_case(name))).map(|row| row.0)
 }
@@ -43,7 +43,7 @@ pub fn to_caffe2(dtype: DType) -> Option<i32> {
     Some(TYPES.iter().find(|row| row.0 == dtype)?.1?.1)
 }
 
-/// The type that ONNX numbers so.
+/// The type with this number in ONNX.
 pub fn from_onnx(code: i32) -> Option<DType> {
     TYPES.iter().find(|row| row.2 == code).map(|row| row.0)
 }

@@ -1,3 +1,5 @@
+//! The declaration of an operator, and the builder that makes one.
+
 use std::any::Any;
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -27,11 +29,11 @@ type UpdateRule = dyn Fn(usize, usize) -> bool + Send + Sync;
 /// A name that ends in `?` is optional, and one that ends in `...` may repeat.
 #[derive(Clone, Copy, Debug)]
 pub struct Ports {
-    /// As declared.
+    /// The names, as declared.
     pub text: &'static str,
-    /// The fewest allowed.
+    /// The smallest number of ports allowed.
     pub least: usize,
-    /// The most allowed.
+    /// The largest number of ports allowed.
     pub most: usize,
 }
 
@@ -55,16 +57,16 @@ impl Ports {
     }
 }
 
-/// All that is known about one type of operator.
+/// One type of operator: its ports, arguments, kernel, shape function, gradient and forms.
 #[derive(Clone)]
 pub struct Declaration {
-    /// The `type` by which nets name it.
+    /// The `type` by which nets name the operator.
     pub name: String,
-    /// What it does, in a sentence or two.
+    /// What the operator does, in a sentence or two.
     pub doc: &'static str,
-    /// What it reads.
+    /// The names of the inputs.
     pub inputs: Ports,
-    /// What it writes.
+    /// The names of the outputs.
     pub outputs: Ports,
     /// Whether the outputs follow from the inputs alone, with no other effect. Only then is it folded or dropped.
     pub is_pure: bool,
@@ -72,13 +74,13 @@ pub struct Declaration {
     pub only_reshapes: bool,
     /// The inputs that stay on the CPU when the operator is placed on another device.
     pub host_inputs: &'static [usize],
-    /// The outputs that do.
+    /// The outputs that stay on the CPU.
     pub host_outputs: &'static [usize],
-    /// Whether its inputs may lie on any device, since it only copies them or does not read them.
+    /// Whether the operator's inputs may lie on any device, since it only copies them or does not read them.
     pub takes_any_device: bool,
     /// Whether each output element depends only on the input elements that are broadcast to its position.
     pub is_elementwise: bool,
-    /// Whether it can run code or touch files, which a model from a stranger must not.
+    /// Whether the operator can run code or touch files, which a model from a stranger must not.
     pub needs_trust: bool,
     /// Whether the nets in its arguments read and write the blobs of its own workspace.
     pub has_inline_nets: bool,
@@ -99,7 +101,7 @@ pub struct Declaration {
 }
 
 impl Declaration {
-    /// The arguments that it reads.
+    /// The arguments that the operator reads.
     pub fn arguments(&self) -> Vec<ArgumentInfo> {
         let mut list = Vec::new();
         (self.describe)(&mut list);
@@ -117,7 +119,7 @@ impl Declaration {
         self.updates.as_ref().is_some_and(|rule| rule(input, output))
     }
 
-    /// Whether it works on blobs and their workspace, and not on values.
+    /// Whether the operator works on blobs and their workspace, and not on values.
     pub fn needs_workspace(&self) -> bool {
         self.workspace_kernel.is_some()
     }
@@ -127,22 +129,22 @@ impl Declaration {
         self.roles.iter().rev().find_map(|role| role.downcast_ref())
     }
 
-    /// Whether it says anything about its gradient, even that it has none.
+    /// Whether the operator declares a gradient, or declares that none flows through it.
     pub fn has_gradient(&self) -> bool {
         self.gradient.is_some()
     }
 
-    /// Whether it has a shape function.
+    /// Whether the operator has a shape function.
     pub fn has_shape(&self) -> bool {
         self.shape.is_some()
     }
 
-    /// Whether it has an ONNX form.
+    /// Whether the operator has an ONNX form.
     pub fn has_onnx(&self) -> bool {
         self.onnx.is_some()
     }
 
-    /// Whether it has a form that a GPU can run: its own, or its ONNX form.
+    /// Whether the operator has a form that a GPU can run: its own, or its ONNX form.
     pub fn has_device_form(&self) -> bool {
         self.device.is_some() || self.has_onnx()
     }
@@ -160,7 +162,7 @@ impl Declaration {
     }
 }
 
-/// A declaration in the making, for an operator with the arguments `A`. It is registered when dropped.
+/// The builder of a declaration, for an operator with the arguments `A`. Dropping it registers the operator.
 pub struct Declare<'r, A> {
     registry: &'r Registry,
     declaration: Declaration,
@@ -216,7 +218,7 @@ impl<'r, A: Arguments> Declare<'r, A> {
         self.registry
     }
 
-    /// Registers it under another name too.
+    /// Registers the operator under another name too.
     pub fn alias(mut self, name: impl Into<String>) -> Self {
         self.aliases.push(name.into());
         self
@@ -247,37 +249,37 @@ impl<'r, A: Arguments> Declare<'r, A> {
         self
     }
 
-    /// Says that it changes at most the shape of its first input, so that a compiled model need not run it.
+    /// Declares that the operator changes at most the shape of its first input, so that a compiled model need not run it.
     pub fn only_reshapes(mut self) -> Self {
         self.declaration.only_reshapes = true;
         self.updates(&[(0, 0)])
     }
 
-    /// Says that it works element by element, so that a compiled model can run it in any layout.
+    /// Declares that the operator works element by element, so that a compiled model can run it in any layout.
     pub fn elementwise(mut self) -> Self {
         self.declaration.is_elementwise = true;
         self
     }
 
-    /// Says that it can run code or touch files. A loaded model may use it only if the caller trusts the model.
+    /// Declares that the operator can run code or touch files. A loaded model may use it only if the caller trusts the model.
     pub fn needs_trust(mut self) -> Self {
         self.declaration.needs_trust = true;
         self
     }
 
-    /// Says that it runs the nets in its arguments in its own workspace, so later operators may read what they write.
+    /// Declares that the operator runs the nets in its arguments in its own workspace, so later operators may read what they write.
     pub fn inline_nets(mut self) -> Self {
         self.declaration.has_inline_nets = true;
         self
     }
 
-    /// Says that its arguments belong to code that a user wrote, so none is reported as unknown.
+    /// Declares that the operator's arguments belong to code that a user wrote, so none is reported as unknown.
     pub fn any_arguments(mut self) -> Self {
         self.declaration.takes_any_arguments = true;
         self
     }
 
-    /// Marks it as random, or as having state or effects beyond its outputs.
+    /// Marks the operator as random, or as having state or effects beyond its outputs.
     pub fn impure(mut self) -> Self {
         self.declaration.is_pure = false;
         self
@@ -289,19 +291,19 @@ impl<'r, A: Arguments> Declare<'r, A> {
         self
     }
 
-    /// Says that its inputs may lie on any device, since it only copies them or does not read them.
+    /// Declares that the operator's inputs may lie on any device, since it only copies them or does not read them.
     pub fn any_device(mut self) -> Self {
         self.declaration.takes_any_device = true;
         self
     }
 
-    /// The kernel.
+    /// Sets the kernel.
     pub fn run(mut self, kernel: impl Fn(&A, &Call<'_>) -> Result<()> + Send + Sync + 'static) -> Self {
         self.declaration.kernel = Some(Arc::new(move |arguments, call| kernel(typed(arguments), call)));
         self
     }
 
-    /// A kernel that runs with no blob locked, because it aliases blobs, waits, runs sub-nets or calls Python.
+    /// Sets a kernel that runs with no blob locked, because it aliases blobs, waits, runs sub-nets or calls Python.
     pub fn run_in_workspace(
         mut self,
         kernel: impl Fn(&A, &WorkspaceCall<'_>) -> Result<()> + Send + Sync + 'static,
@@ -310,18 +312,18 @@ impl<'r, A: Arguments> Declare<'r, A> {
         self.impure()
     }
 
-    /// The shape function.
+    /// Sets the shape function.
     pub fn shape(mut self, rule: impl Fn(&A, &mut Inference<'_>) -> Result<()> + Send + Sync + 'static) -> Self {
         self.declaration.shape = Some(Arc::new(move |arguments, inference| rule(typed(arguments), inference)));
         self
     }
 
-    /// The first output has the first input's type, and a shape that follows from its shape.
+    /// Sets a shape function that gives the first output the first input's type, and `rule` of its shape.
     pub fn shape_from(self, rule: impl Fn(&A, &[Dim]) -> Result<Dims> + Send + Sync + 'static) -> Self {
         self.shape(move |arguments, facts| facts.set(0, facts.dtype(0)?, rule(arguments, facts.dims(0)?)?))
     }
 
-    /// Each output has the type and shape of the input whose position stands here for it.
+    /// Sets a shape function that gives output `n` the type and shape of input `inputs[n]`.
     pub fn shape_like(self, inputs: &'static [usize]) -> Self {
         self.shape(move |_, facts| {
             let count = facts.output_count();
@@ -329,19 +331,19 @@ impl<'r, A: Arguments> Declare<'r, A> {
         })
     }
 
-    /// The number of floating-point operations, a multiply-add being two. The shape function has run before.
+    /// Sets the count of floating-point operations, a multiply-add being two. It runs after the shape function.
     pub fn flops(mut self, rule: impl Fn(&A, &Inference<'_>) -> Result<Dim> + Send + Sync + 'static) -> Self {
         self.declaration.flops = Some(Arc::new(move |arguments, inference| rule(typed(arguments), inference)));
         self
     }
 
-    /// The operators that compute its gradient.
+    /// Sets the rule that adds the operators which compute the gradient.
     pub fn gradient(mut self, rule: impl Fn(&mut Gradient<'_>) -> Result<()> + Send + Sync + 'static) -> Self {
         self.declaration.gradient = Some(Arc::new(rule));
         self
     }
 
-    /// Its gradient is one operator, named as this one with `Gradient` after it.
+    /// Makes the gradient one operator, whose name is this one with `Gradient` after it.
     pub fn gradient_operator(self, inputs: &'static [Port<'static>], outputs: &'static [Port<'static>]) -> Self {
         self.gradient(move |gradient| {
             // An alias for imported models shares the gradient operator of its twin.
@@ -378,18 +380,20 @@ impl<'r, A: Arguments> Declare<'r, A> {
         self
     }
 
-    /// No gradient flows through it, and that is no error.
+    /// Declares that no gradient flows through the operator, and that this is no error.
     pub fn no_gradient(self) -> Self {
         self.gradient(|_| Ok(()))
     }
 
-    /// Its ONNX form.
+    /// Sets the ONNX form.
     pub fn onnx(mut self, rule: impl Fn(&A, &Form<'_>) -> Result<()> + Send + Sync + 'static) -> Self {
         self.declaration.onnx = Some(Arc::new(move |arguments, form| rule(typed(arguments), form)));
         self
     }
 
-    /// What it lowers to on a GPU, where that is not its ONNX form. It may use the engine's private nodes.
+    /// Sets a second form that only the GPU uses, for an operator whose ONNX form is slow there or absent.
+    ///
+    /// The form may use private nodes, which ONNX lacks.
     pub fn device(mut self, rule: impl Fn(&A, &Form<'_>) -> Result<()> + Send + Sync + 'static) -> Self {
         self.declaration.device = Some(Arc::new(move |arguments, form| rule(typed(arguments), form)));
         self
@@ -403,7 +407,7 @@ impl<'r, A: Arguments> Declare<'r, A> {
         self
     }
 
-    /// Its ONNX form is one node of this type, with the same inputs and no attributes.
+    /// Makes the ONNX form one node of this type, with the same inputs and no attributes.
     pub fn onnx_as(self, kind: impl Into<String>) -> Self {
         let kind = kind.into();
         self.onnx(move |_, form| form.set(0, form.node(&kind, form.inputs())))

@@ -1,3 +1,5 @@
+//! The error type, and suggestions for misspelt names.
+
 use std::fmt;
 
 use demitasse_proto::OperatorDef;
@@ -18,13 +20,13 @@ pub enum ErrorKind {
     Io,
     /// The user stopped the run.
     Interrupted,
-    /// An operator ran as it should, and its answer is that it failed.
+    /// An operator worked as declared, and reported a failure.
     Failed,
     /// A shape or a value is not known before the net runs.
     Undetermined,
 }
 
-/// What went wrong and where, with advice where there is some.
+/// An error, with the operator that it happened in and advice on what to do, if those are known.
 pub struct Error(Box<Details>);
 
 struct Details {
@@ -76,7 +78,7 @@ impl Error {
         self.0.kind
     }
 
-    /// Says what to do about it.
+    /// Adds advice on what to do.
     #[must_use]
     pub fn help(mut self, help: impl Into<String>) -> Self {
         self.0.help = Some(help.into());
@@ -130,7 +132,7 @@ impl Error {
         self
     }
 
-    /// Whether an operator failed.
+    /// Whether the error happened in an operator.
     #[doc(hidden)]
     pub fn is_from_operator(&self) -> bool {
         self.0.operator.is_some()

@@ -1,3 +1,5 @@
+//! Building the operators that compute a gradient.
+
 use demitasse_proto::OperatorDef;
 
 use crate::declaration::lacks;
@@ -6,16 +8,16 @@ use crate::{Arguments, Declaration, Error, Result, fail};
 /// The blobs that hold the gradient of a blob.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Grad {
-    /// No gradient reaches it.
+    /// No gradient reaches the blob.
     #[default]
     None,
     /// A tensor of the blob's shape.
     Dense(String),
-    /// Some rows only.
+    /// The gradients of some rows only.
     Sparse {
-        /// Which rows; one may appear many times.
+        /// The blob of the rows' indices, in which one may appear many times.
         indices: String,
-        /// Their gradients.
+        /// The blob of the rows' gradients.
         values: String,
     },
 }
@@ -29,7 +31,7 @@ pub enum Port<'a> {
     Out(usize),
     /// The dense gradient of an output, which must exist.
     OutGrad(usize),
-    /// The dense gradient of an input, `<input>_grad`. Naming it declares it.
+    /// The dense gradient of an input, `<input>_grad`. Using this port records it as the input's gradient.
     InGrad(usize),
     /// Any other blob.
     Named(&'a str),
@@ -90,7 +92,7 @@ impl<'a> Gradient<'a> {
         self.output_grads.get(output).unwrap_or(&Grad::None)
     }
 
-    /// Declares the gradient of an input to lie in blobs of any name.
+    /// Records the blobs that hold an input's gradient, whatever their names.
     pub fn set_input_grad(&mut self, input: usize, grad: Grad) {
         self.input_grads[input] = grad;
     }
@@ -153,7 +155,10 @@ impl Declaration {
             operator.is_gradient_op = Some(true);
             operator.device_option = operator.device_option.take().or_else(|| definition.device_option.clone());
             operator.engine.clone_from(&definition.engine);
-            for argument in definition.arg.iter().filter(|_| gradient.copies_arguments) {
+            if !gradient.copies_arguments {
+                continue;
+            }
+            for argument in &definition.arg {
                 if operator.argument(argument.name()).is_none() {
                     operator.arg.push(argument.clone());
                 }

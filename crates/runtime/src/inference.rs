@@ -1,3 +1,5 @@
+//! Inferring types, shapes and costs before a net runs.
+
 use std::fmt;
 
 use demitasse_tensor::{DType, Dim, Dims, Extents, Tensor};
@@ -5,7 +7,7 @@ use demitasse_tensor::{DType, Dim, Dims, Extents, Tensor};
 use crate::operator::guarded;
 use crate::{Error, ErrorKind, Operator, Quantization, Result, Value};
 
-/// What is known of a blob before the net runs.
+/// A blob's type, shape and value, as far as they are known before the net runs.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Fact {
     /// The type of its elements.
@@ -14,7 +16,7 @@ pub struct Fact {
     pub dims: Option<Dims>,
     /// Its values, if it is a constant.
     pub value: Option<Tensor>,
-    /// If it is quantised, what the integers that the other fields describe mean.
+    /// The scale and zero point, if the blob is quantised. The other fields then describe its integers.
     pub quantization: Option<Quantization>,
 }
 
@@ -29,7 +31,7 @@ impl Fact {
         Self::new(tensor.dtype(), tensor.shape())
     }
 
-    /// All about a blob's contents but their values.
+    /// A blob with the type, shape and quantisation of `value`.
     pub fn like_value(value: &Value) -> Self {
         value.parts().map(|(tensor, quantization)| Self { quantization, ..Self::like(tensor) }).unwrap_or_default()
     }
@@ -39,7 +41,7 @@ impl Fact {
         Some(Value::new(self.value.clone()?, self.quantization))
     }
 
-    /// That very tensor.
+    /// A blob that always holds `tensor`.
     pub fn constant(tensor: Tensor) -> Self {
         let fact = Self::like(&tensor);
         Self { value: Some(tensor), ..fact }
@@ -87,10 +89,10 @@ pub(crate) fn undetermined(what: &str) -> Error {
     Error::of_kind(ErrorKind::Undetermined, format!("{what} is not known before the net runs"))
 }
 
-/// What a shape function sees.
+/// The facts of an operator's inputs, and those of its outputs for a shape function to set.
 ///
-/// Asking for something unknown gives an error that `?` may pass on: it ends the function, and only leaves the outputs
-/// not yet set unknown.
+/// Asking for an unknown fact gives the error [`ErrorKind::Undetermined`], which the function may pass on with `?`.
+/// That is no failure: the outputs that it has not set yet stay unknown.
 pub struct Inference<'a> {
     inputs: &'a [&'a Fact],
     outputs: Vec<Fact>,
@@ -107,7 +109,7 @@ impl<'a> Inference<'a> {
         self.outputs.len()
     }
 
-    /// All that is known of an input.
+    /// The facts of an input.
     pub fn input(&self, input: usize) -> Result<&'a Fact> {
         self.inputs.get(input).copied().ok_or_else(|| Error::new(format!("at least {} inputs are wanted", input + 1)))
     }
@@ -137,17 +139,17 @@ impl<'a> Inference<'a> {
         self.outputs.get(output).ok_or_else(|| undetermined("an output"))?.known_dims()
     }
 
-    /// States an output. One that the operator does not have is ignored.
+    /// Sets an output's type and shape. An output that the operator does not have is ignored.
     pub fn set(&mut self, output: usize, dtype: DType, shape: impl Extents) -> Result<()> {
         self.set_fact(output, Fact::new(dtype, shape))
     }
 
-    /// States that an output has the type and shape of an input.
+    /// Gives an output the type and shape of an input.
     pub fn set_like(&mut self, output: usize, input: usize) -> Result<()> {
         self.set_fact(output, Fact { value: None, ..self.input(input)?.clone() })
     }
 
-    /// States all that is known of an output.
+    /// Sets all facts of an output.
     pub fn set_fact(&mut self, output: usize, fact: Fact) -> Result<()> {
         if let Some(slot) = self.outputs.get_mut(output) {
             *slot = fact;
@@ -166,16 +168,18 @@ pub struct Cost {
 }
 
 impl Operator {
-    /// What follows for the outputs from what is known of the inputs. An error means that the kernel would fail.
+    /// Infers the outputs' facts from the inputs'. An error means that the kernel would fail.
     pub fn infer(&self, inputs: &[&Fact]) -> Result<Vec<Fact>> {
         let (inference, verdict) = self.inference(inputs);
         verdict.map(|()| inference.outputs)
     }
 
-    /// The work that it does on such inputs. As in Caffe2, they need only be right enough to give the output's shape.
+    /// Estimates the work of one run. As in Caffe2, the inputs need only be valid enough to give the output's shape.
     pub fn cost(&self, inputs: &[&Fact]) -> Result<Cost> {
         let (inference, verdict) = self.inference(inputs);
-        verdict.or_else(|error| inference.output_dims(0).map(drop).or(Err(error)))?;
+        if inference.output_dims(0).is_err() {
+            verdict?;
+        }
         let flops = self.declaration.flops.as_ref().and_then(|rule| rule(&*self.arguments, &inference).ok()?.known());
         Ok(Cost {
             flops: flops.unwrap_or(0),

@@ -1,11 +1,11 @@
-//! Stopping a run from outside. Executors ask between operators, and operators that wait ask while they do.
+//! Stopping a run from outside. Executors check between operators, and an operator that waits checks while it waits.
 
 use std::cell::RefCell;
 use std::sync::Arc;
 
 use crate::Result;
 
-/// The question "should this run stop?". Clone it to hand it to another thread.
+/// A check of whether a run should stop. Clone it to hand it to another thread.
 #[derive(Clone, Default)]
 pub struct Interrupt(Option<Arc<dyn Fn() -> Result<()> + Send + Sync>>);
 
@@ -13,7 +13,7 @@ thread_local! {
     static CURRENT: RefCell<Interrupt> = RefCell::default();
 }
 
-/// The interrupt that governs this thread's runs.
+/// The interrupt that runs on this thread check.
 pub fn current() -> Interrupt {
     CURRENT.with_borrow(Interrupt::clone)
 }
@@ -30,7 +30,7 @@ impl Interrupt {
         self.0.as_ref().map_or(Ok(()), |check| check())
     }
 
-    /// Governs the runs that `work` makes on this thread.
+    /// Calls `work` with this interrupt as the thread's [`current`] one.
     pub fn govern<T>(self, work: impl FnOnce() -> T) -> T {
         struct Restore(Interrupt);
         impl Drop for Restore {

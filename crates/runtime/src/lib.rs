@@ -43,7 +43,7 @@ pub use gradient::{Grad, Gradient, GradientPorts, Port};
 pub use inference::{Cost, Fact, Inference};
 pub use net::Net;
 pub use observer::{Observer, require_finite_results};
-pub use operator::{Operator, Source, guarded};
+pub use operator::{InputLocation, Operator, guarded};
 pub use quantized::{Quantization, Quantized};
 pub use random::Generators;
 pub use registry::Registry;

@@ -1,3 +1,5 @@
+//! Nets that are bound to a workspace.
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -26,7 +28,7 @@ impl Net {
         Ok(Self { header: definition, steps, observers: RwLock::default(), is_cancelled: Arc::default() })
     }
 
-    /// The definition, without its operators.
+    /// The net's definition, without its operators.
     pub fn header(&self) -> &NetDef {
         &self.header
     }
@@ -36,7 +38,7 @@ impl Net {
         &self.steps
     }
 
-    /// Runs each operator once. An interrupt stops it between two.
+    /// Runs each operator once. An interrupt stops the run between two operators.
     pub fn run(&self) -> Result<()> {
         if self.is_watched() { self.run_watched() } else { self.run_with(|_, step| step.run()) }
     }
@@ -53,17 +55,20 @@ impl Net {
         })
     }
 
-    /// Ends one run that [`Self::cancellable`] governs: the one in progress, or else the next.
+    /// Cancels one run under [`Self::cancellable`]: the one in progress, or else the next.
     pub fn cancel(&self) {
         self.is_cancelled.store(true, Relaxed);
     }
 
-    /// An interrupt that answers to `outer` and to [`Self::cancel`].
+    /// Returns an interrupt that fires when `outer` does, or after [`Self::cancel`].
     pub fn cancellable(&self, outer: Interrupt) -> Interrupt {
         let is_cancelled = self.is_cancelled.clone();
-        Interrupt::new(move || match is_cancelled.load(Relaxed) && is_cancelled.swap(false, Relaxed) {
-            true => Err(Error::of_kind(ErrorKind::Interrupted, "the net was cancelled")),
-            false => outer.check(),
+        Interrupt::new(move || {
+            if is_cancelled.load(Relaxed) && is_cancelled.swap(false, Relaxed) {
+                Err(Error::of_kind(ErrorKind::Interrupted, "the net was cancelled"))
+            } else {
+                outer.check()
+            }
         })
     }
 
@@ -73,7 +78,7 @@ impl Net {
     }
 }
 
-/// An operator without a device of its own has its net's.
+/// Makes a step of an operator, which takes the device and the seed that it does not set from its net.
 pub(crate) fn bind(workspace: &Workspace, net: &NetDef, index: usize, mut operator: OperatorDef) -> Result<Step> {
     if let Some(inherited) = &net.device_option {
         let own = operator.device_option.get_or_insert_with(|| inherited.clone());

@@ -5,17 +5,17 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use demitasse_tensor::{Device, Tensor};
+use demitasse_tensor::Device;
 
 use crate::{Blob, Error, Net, Result, Step};
 
-/// Is told of each run of a net that it is attached to, on the thread that ran it.
+/// Receives the timings of the net that it is attached to, on the thread that ran the net.
 pub trait Observer: Send + Sync {
-    /// The operator at `index` has run.
+    /// Called after the operator at `index` has run.
     fn operator_ran(&self, index: usize, time: Duration);
-    /// An operator of a net that one of its operators holds has run.
+    /// Called after an operator of a nested net, such as the body of a `While`, has run.
     fn inner_operator_ran(&self) {}
-    /// The whole net has run.
+    /// Called after the whole net has run.
     fn net_ran(&self, time: Duration);
 }
 
@@ -80,7 +80,10 @@ impl Step {
         // An operator without inputs may well be meant to fill a blob with infinities.
         let applies = FINITE_RESULTS.load(Relaxed) && !self.inputs().is_empty() && self.inputs().iter().all(is_finite);
         self.run()?;
-        match applies.then(|| self.outputs().iter().position(|blob| !is_finite(blob))).flatten() {
+        if !applies {
+            return Ok(());
+        }
+        match self.outputs().iter().position(|blob| !is_finite(blob)) {
             Some(output) => {
                 let name = &self.operator().definition().output[output];
                 Err(self.operator().blame(Error::new(format!("{name:?} got an infinity or a NaN from finite inputs"))))
@@ -90,11 +93,10 @@ impl Step {
     }
 }
 
+/// Whether a blob holds no NaN and no infinity. Anything but a tensor of floats counts as finite.
 fn is_finite(blob: &Blob) -> bool {
-    let values = blob
-        .read()
-        .as_tensor()
-        .filter(|tensor| tensor.dtype().is_float())
-        .map(|tensor: &Tensor| tensor.to(Device::Cpu)?.to_f64s());
-    values.and_then(Result::ok).is_none_or(|values| values.iter().all(|value| value.is_finite()))
+    let value = blob.read();
+    let Some(tensor) = value.as_tensor().filter(|tensor| tensor.dtype().is_float()) else { return true };
+    let Ok(values) = tensor.to(Device::Cpu).and_then(|tensor| tensor.to_f64s()) else { return true };
+    values.iter().all(|value| value.is_finite())
 }

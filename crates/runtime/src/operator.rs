@@ -1,3 +1,5 @@
+//! Running one operator on values, in place or not.
+
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -16,8 +18,8 @@ use crate::{Arguments, Call, Declaration, Error, Registry, Result, Value, ensure
 
 /// Where an operator finds one of its inputs.
 #[derive(Clone, Copy)]
-pub enum Source<'a> {
-    /// In a value that is none of its outputs.
+pub enum InputLocation<'a> {
+    /// In a value that is none of the operator's outputs.
     Value(&'a Value),
     /// In the output at this position: the operator runs in place.
     Output(usize),
@@ -32,7 +34,7 @@ pub struct Operator {
     pub(crate) declaration: Arc<Declaration>,
     pub(crate) arguments: Box<Parsed>,
     pub(crate) randomness: OperatorRandomness,
-    /// The second buffers of outputs that are written in place by a kernel that cannot do so.
+    /// Spare buffers, for outputs that overwrite an input when the kernel cannot work in place.
     spares: Mutex<Vec<Value>>,
     pub(crate) lowerings: Lowerings,
 }
@@ -59,18 +61,18 @@ impl Operator {
         Self { replaced: Some(original), ..self }
     }
 
-    /// Its position in its net.
+    /// The operator's position in its net.
     pub fn index(&self) -> Option<usize> {
         self.index
     }
 
-    /// The operator as the net states it.
+    /// The operator's definition.
     #[inline]
     pub fn definition(&self) -> &OperatorDef {
         &self.definition
     }
 
-    /// The declaration of its type.
+    /// The declaration of the operator's type.
     pub fn declaration(&self) -> &Declaration {
         &self.declaration
     }
@@ -80,7 +82,7 @@ impl Operator {
         self.arguments.downcast_ref()
     }
 
-    /// Says that `error` happened in this operator.
+    /// Adds this operator's position and type to an error.
     pub fn blame(&self, error: Error) -> Error {
         match &self.replaced {
             Some(original) => original.blame(error),
@@ -88,26 +90,29 @@ impl Operator {
         }
     }
 
-    /// Runs it on tensors, and returns new outputs.
+    /// Runs the operator on values, and returns new outputs.
     pub fn evaluate(&self, inputs: impl IntoIterator<Item = impl Into<Value>>) -> Result<Vec<Value>> {
         let inputs: Vec<Value> = inputs.into_iter().map(Into::into).collect();
         let mut outputs = vec![Value::Empty; self.definition.output.len()];
-        self.run(&inputs.iter().map(Source::Value).collect::<Vec<_>>(), &mut outputs.iter_mut().collect::<Vec<_>>())?;
+        self.run(
+            &inputs.iter().map(InputLocation::Value).collect::<Vec<_>>(),
+            &mut outputs.iter_mut().collect::<Vec<_>>(),
+        )?;
         Ok(outputs)
     }
 
-    /// Runs it, reusing the outputs' memory. Inputs may be strided, and may overlap the outputs.
+    /// Runs the operator, reusing the outputs' memory. Inputs may be strided, and may overlap the outputs.
     ///
-    /// Wherever it is placed, it runs on the GPU of the first input that lies on one, and otherwise on the CPU.
+    /// The device option is ignored: it runs on the GPU of the first input that lies on one, and otherwise on the CPU.
     #[inline]
-    pub fn run(&self, sources: &[Source<'_>], outputs: &mut [&mut Value]) -> Result<()> {
+    pub fn run(&self, sources: &[InputLocation<'_>], outputs: &mut [&mut Value]) -> Result<()> {
         match device::is_used().then(|| Self::gpu_of_inputs(sources, outputs)).flatten() {
             Some(gpu) => self.run_on_gpu(gpu, false, sources, outputs),
             None => self.run_here(sources, outputs),
         }
     }
 
-    pub(crate) fn run_here(&self, sources: &[Source<'_>], outputs: &mut [&mut Value]) -> Result<()> {
+    pub(crate) fn run_here(&self, sources: &[InputLocation<'_>], outputs: &mut [&mut Value]) -> Result<()> {
         let (mut stand_ins, mut displaced) = (StandIns::new(), StandIns::new());
         let result = self
             .separate(sources, outputs, &mut stand_ins, &mut displaced)
@@ -122,10 +127,12 @@ impl Operator {
         result.map_err(|error| self.blame(error))
     }
 
-    /// Finds a stand-in for each input that is strided or that an output would overwrite.
+    /// Copies each input that is strided or that an output would overwrite, or moves the output to a spare buffer.
+    ///
+    /// `displaced` receives the values that such outputs held, which are put back if the kernel fails.
     fn separate(
         &self,
-        sources: &[Source<'_>],
+        sources: &[InputLocation<'_>],
         outputs: &mut [&mut Value],
         stand_ins: &mut StandIns,
         displaced: &mut StandIns,
@@ -138,9 +145,11 @@ impl Operator {
         let mut to_displace = SmallVec::<[usize; 4]>::new();
         for (input, source) in sources.iter().enumerate() {
             let value = match *source {
-                Source::Value(value) => value,
-                Source::Output(output) if self.stays_in_place(sources, input, output, outputs[output]) => continue,
-                Source::Output(output) => &*outputs[output],
+                InputLocation::Value(value) => value,
+                InputLocation::Output(output) if self.stays_in_place(sources, input, output, outputs[output]) => {
+                    continue;
+                }
+                InputLocation::Output(output) => &*outputs[output],
             };
             match (value, *source) {
                 (Value::Tensor(tensor), _)
@@ -148,7 +157,7 @@ impl Operator {
                 {
                     stand_ins.push((input, tensor.deep_copy()?.into()));
                 }
-                (_, Source::Output(output)) => {
+                (_, InputLocation::Output(output)) => {
                     stand_ins.push((input, value.clone()));
                     if value.parts().is_some() && !to_displace.contains(&output) {
                         to_displace.push(output);
@@ -165,20 +174,26 @@ impl Operator {
         Ok(())
     }
 
-    fn stays_in_place(&self, sources: &[Source<'_>], input: usize, output: usize, value: &Value) -> bool {
-        let readers = || sources.iter().filter(|source| matches!(source, Source::Output(other) if *other == output));
+    fn stays_in_place(&self, sources: &[InputLocation<'_>], input: usize, output: usize, value: &Value) -> bool {
+        let readers =
+            || sources.iter().filter(|source| matches!(source, InputLocation::Output(other) if *other == output));
         self.declaration.updates(input, output) && value.as_tensor().is_some() && readers().count() == 1
     }
 
-    fn call_kernel(&self, sources: &[Source<'_>], outputs: &mut [&mut Value], stand_ins: &StandIns) -> Result<()> {
+    fn call_kernel(
+        &self,
+        sources: &[InputLocation<'_>],
+        outputs: &mut [&mut Value],
+        stand_ins: &StandIns,
+    ) -> Result<()> {
         let kernel =
             self.declaration.kernel.as_ref().ok_or_else(|| lacks(&self.declaration, "kernel that runs here"))?;
         let mut call = Call { operator: self, inputs: SmallVec::new(), outputs: SmallVec::new() };
         let mut stand_ins = stand_ins.iter().peekable();
         for (input, source) in sources.iter().enumerate() {
             call.inputs.push(match (stand_ins.next_if(|(position, _)| *position == input), *source) {
-                (Some((_, value)), _) | (None, Source::Value(value)) => Input::Value(value),
-                (None, Source::Output(output)) => {
+                (Some((_, value)), _) | (None, InputLocation::Value(value)) => Input::Value(value),
+                (None, InputLocation::Output(output)) => {
                     let tensor = outputs[output].make_tensor();
                     Input::InOutput(tensor.dtype(), Shape::from_slice(tensor.shape()))
                 }
@@ -209,12 +224,12 @@ pub fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
 
 #[cold]
 fn list_inputs(error: Error, call: &Call<'_>) -> Error {
-    const MOST_LISTED: usize = 12;
+    const MAX_LISTED: usize = 12;
     let count = call.input_count();
     let mut inputs: Vec<_> =
-        (0..count.min(MOST_LISTED)).map(|input| format!("{:?} {}", call.name(input), call.describe(input))).collect();
-    if count > MOST_LISTED {
-        inputs.push(format!("and {} more", count - MOST_LISTED));
+        (0..count.min(MAX_LISTED)).map(|input| format!("{:?} {}", call.name(input), call.describe(input))).collect();
+    if count > MAX_LISTED {
+        inputs.push(format!("and {} more", count - MAX_LISTED));
     }
     if count == 0 { error } else { error.note(format!("inputs: {}", inputs.join(", "))) }
 }

@@ -13,7 +13,7 @@ use crate::interrupt::{self, Interrupt};
 use crate::operator::guarded;
 use crate::{Blob, Error, ErrorKind, Net, Result, Value, Workspace, ensure, fail, fork};
 
-/// How often a thread that only waits for others asks whether it was interrupted.
+/// How often a thread that only waits for others checks whether it was interrupted.
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 impl Workspace {
@@ -39,7 +39,7 @@ struct Binder<'p> {
     created: HashMap<&'p str, Arc<Net>>,
 }
 
-/// Something that a step runs.
+/// A net or a substep, ready to run.
 enum Part<'p> {
     Net(Arc<Net>),
     Loop(Loop<'p>),
@@ -51,9 +51,11 @@ enum Part<'p> {
     },
 }
 
+/// An execution step whose nets and substeps are bound.
 struct Loop<'p> {
     step: &'p ExecutionStep,
     parts: Vec<Part<'p>>,
+    /// The parts that run periodically beside the others, each with its interval.
     reporters: Vec<(Duration, Part<'p>)>,
     stop_blob: Option<Blob>,
 }
@@ -139,24 +141,28 @@ impl Loop<'_> {
         if self.reporters.is_empty() {
             return self.iterate();
         }
-        let crew = Crew::new();
+        let group = ThreadGroup::new();
         thread::scope(|scope| {
             for (interval, reporter) in &self.reporters {
-                crew.spawn(scope, || {
-                    while !crew.wait_until(*interval, |state| state.is_dismissed) {
+                group.spawn(scope, || {
+                    while !group.wait_until(*interval, |state| state.is_closing) {
                         reporter.run()?;
                     }
                     reporter.run()
                 });
             }
-            let (own, outer) = (crew.interrupt(), interrupt::current());
+            let own = group.interrupt();
+            let outer = interrupt::current();
             let either = Interrupt::new(move || own.check().and_then(|()| outer.check()));
-            crew.report(guarded(|| either.govern(|| self.iterate())));
-            crew.finish()
+            group.report(guarded(|| either.govern(|| self.iterate())));
+            group.finish()
         })
     }
 
     fn iterate(&self) -> Result<()> {
+        if self.parts.is_empty() {
+            return Ok(());
+        }
         let step = self.step;
         let iterations = match (&self.stop_blob, step.only_once) {
             (Some(_), Some(false) | None) => i64::MAX,
@@ -165,15 +171,18 @@ impl Loop<'_> {
         let instances = step.num_concurrent_instances.unwrap_or(1).max(1);
         let is_concurrent = instances > 1 || (step.concurrent_substeps == Some(true) && self.parts.len() > 1);
         let interrupt = interrupt::current();
-        for _ in 0..if self.parts.is_empty() { 0 } else { iterations } {
+        for _ in 0..iterations {
             interrupt.check()?;
             if is_concurrent && step.network.is_empty() {
-                let crew = Crew::new();
+                let group = ThreadGroup::new();
                 thread::scope(|scope| {
-                    for part in (0..instances).flat_map(|_| &self.parts).take_while(|_| !crew.has_failed()) {
-                        crew.spawn(scope, || part.run());
+                    for part in (0..instances).flat_map(|_| &self.parts) {
+                        if group.has_failed() {
+                            break;
+                        }
+                        group.spawn(scope, || part.run());
                     }
-                    crew.finish()
+                    group.finish()
                 })?;
                 if self.should_stop()? {
                     return Ok(());
@@ -190,7 +199,7 @@ impl Loop<'_> {
         Ok(())
     }
 
-    /// A stop blob that nothing has written yet is false.
+    /// Whether the stop blob is true. One that nothing has written yet is false.
     fn should_stop(&self) -> Result<bool> {
         let Some(blob) = &self.stop_blob else { return Ok(false) };
         blob.with_borrowed(|| self.read_stop(&blob.read()))
@@ -211,31 +220,37 @@ impl Loop<'_> {
 
 /// Threads that work side by side, and all stop when one fails.
 #[derive(Clone)]
-struct Crew(Arc<(Mutex<CrewState>, Condvar)>);
+struct ThreadGroup(Arc<SharedGroup>);
 
 #[derive(Default)]
-struct CrewState {
+struct SharedGroup {
+    state: Mutex<GroupState>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct GroupState {
     working: usize,
     first_error: Option<Error>,
     /// No more threads will start, and those that repeat should end.
-    is_dismissed: bool,
+    is_closing: bool,
 }
 
-impl Crew {
+impl ThreadGroup {
     fn new() -> Self {
         Self(Arc::default())
     }
 
-    fn change(&self, change: impl FnOnce(&mut CrewState)) {
-        change(&mut self.0.0.lock());
-        self.0.1.notify_all();
+    fn change(&self, change: impl FnOnce(&mut GroupState)) {
+        change(&mut self.0.state.lock());
+        self.0.changed.notify_all();
     }
 
     /// Waits for a condition, and says whether it came before the timeout.
-    fn wait_until(&self, timeout: Duration, condition: impl Fn(&CrewState) -> bool) -> bool {
+    fn wait_until(&self, timeout: Duration, condition: impl Fn(&GroupState) -> bool) -> bool {
         fork::idle(|| {
-            let mut state = self.0.0.lock();
-            self.0.1.wait_while_for(&mut state, |state| !condition(state), timeout);
+            let mut state = self.0.state.lock();
+            self.0.changed.wait_while_for(&mut state, |state| !condition(state), timeout);
             condition(&state)
         })
     }
@@ -247,14 +262,17 @@ impl Crew {
     }
 
     fn has_failed(&self) -> bool {
-        self.0.0.lock().first_error.is_some()
+        self.0.state.lock().first_error.is_some()
     }
 
     fn interrupt(&self) -> Interrupt {
-        let crew = self.clone();
-        Interrupt::new(move || match crew.has_failed() {
-            true => Err(Error::of_kind(ErrorKind::Interrupted, "another step of the plan failed")),
-            false => Ok(()),
+        let group = self.clone();
+        Interrupt::new(move || {
+            if group.has_failed() {
+                Err(Error::of_kind(ErrorKind::Interrupted, "another step of the plan failed"))
+            } else {
+                Ok(())
+            }
         })
     }
 
@@ -269,20 +287,19 @@ impl Crew {
             self.change(|state| state.working -= 1);
         };
         let thread = thread::Builder::new().name("demitasse-plan".into());
-        if let Err(error) =
-            thread.spawn_scoped(scope, move || end(fork::busy(|| guarded(|| self.interrupt().govern(work)))))
-        {
+        let run = move || end(fork::busy(|| guarded(|| self.interrupt().govern(work))));
+        if let Err(error) = thread.spawn_scoped(scope, run) {
             end(Err(Error::new(format!("no thread could be started for a step of the plan: {error}"))));
         }
     }
 
     /// Waits for all threads, and passes this thread's interrupt on to them.
     fn finish(&self) -> Result<()> {
-        self.change(|state| state.is_dismissed = true);
+        self.change(|state| state.is_closing = true);
         let interrupt = interrupt::current();
         while !self.wait_until(POLL_INTERVAL, |state| state.working == 0) {
             self.report(interrupt.check());
         }
-        self.0.0.lock().first_error.take().map_or(Ok(()), Err)
+        self.0.state.lock().first_error.take().map_or(Ok(()), Err)
     }
 }

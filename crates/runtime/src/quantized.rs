@@ -1,8 +1,10 @@
+//! Quantised tensors.
+
 use std::fmt;
 
 use demitasse_tensor::Tensor;
 
-/// What the integers of a quantised tensor mean: `q` stands for `(q - zero_point) * scale`.
+/// The scale and zero point of a quantised tensor. The integer `q` stands for `(q - zero_point) * scale`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[allow(missing_docs)]
 pub struct Quantization {
@@ -12,7 +14,7 @@ pub struct Quantization {
 
 /// Integers that stand for real numbers: uint8, or int32 for biases.
 ///
-/// It is no tensor to the ordinary operators, so none of them can mistake the integers for the numbers.
+/// Ordinary operators refuse a quantised tensor, so that none mistakes its integers for the real numbers.
 #[derive(Clone, Debug, PartialEq)]
 #[allow(missing_docs)]
 pub struct Quantized {

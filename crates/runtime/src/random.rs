@@ -92,10 +92,10 @@ impl Generators {
     }
 }
 
-/// An operator's way to its stream.
+/// An operator's link to its stream, which is looked up on the first run.
 #[derive(Default)]
 pub(crate) struct OperatorRandomness {
-    /// Those of the operator's workspace. An operator outside a workspace makes its own.
+    /// The generators of the operator's workspace. An operator outside a workspace makes its own.
     generators: OnceLock<Arc<Generators>>,
     key: OnceLock<Arc<str>>,
 }

@@ -1,3 +1,5 @@
+//! The operators that exist, by name.
+
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
@@ -49,7 +51,7 @@ impl Registry {
         fits.then_some((forward, ports))
     }
 
-    /// Says how to read the saved blobs of one `type`.
+    /// Registers the function that restores saved blobs of one `type`.
     pub fn restore_with(&self, kind: impl Into<String>, restorer: Restorer) {
         self.restorers.write().insert(kind.into(), restorer);
     }
@@ -58,7 +60,7 @@ impl Registry {
         self.restorers.read().get(kind).copied()
     }
 
-    /// Names operators that there will not be, with advice for those who ask for them.
+    /// Lists operators of Caffe2 that are left out, with the advice that their error gives.
     pub fn leave_out(&self, names: &[&'static str], advice: &'static str) {
         self.left_out.write().extend(names.iter().map(|&name| (name, advice)));
     }

@@ -12,10 +12,10 @@ const TENSOR: &str = "Tensor";
 const STRING: &str = "std::string";
 const QUANTIZED: &str = "Int8TensorCPU";
 
-/// Makes an object again from what [`Object::save`] gave.
+/// Rebuilds an object from the message that [`Object::save`] returned.
 pub type Restorer = fn(&BlobProto) -> Result<Arc<dyn Object>>;
 
-/// A blob that is one string, and no tensor of strings. Serialized nets and settings are passed in this way.
+/// A single string in a blob, as opposed to a tensor of strings. Serialized nets and settings are passed in this way.
 pub struct PlainString(pub ByteString);
 
 impl Object for PlainString {
@@ -37,7 +37,7 @@ fn shape_of(proto: &TensorProto) -> Result<Shape> {
     shape.map_err(|_| Error::new(format!("the tensor's shape {:?} has a negative size", proto.dims)))
 }
 
-/// A tensor as a message.
+/// Serialises a tensor.
 pub fn tensor_to_proto(tensor: &Tensor) -> Result<TensorProto> {
     let tensor = &tensor.to(Device::Cpu)?;
     let code = data_type::to_caffe2(tensor.dtype());
@@ -95,29 +95,30 @@ fn from_values<T: Element>(shape: &[usize], values: &[T]) -> Result<Tensor> {
     Ok(Tensor::from_slice(shape, values)?)
 }
 
-/// What a saved blob's `type` says of its contents.
+/// An empty message whose `type` is `kind`.
 pub fn blob_proto(kind: &str) -> BlobProto {
     BlobProto { r#type: Some(kind.into()), ..BlobProto::default() }
 }
 
-/// Some of a tensor's elements, with the shape of the whole. With `as_bfloat16`, float32 is rounded to that.
+/// Serialises a range of a tensor's elements, with the whole shape. `as_bfloat16` rounds float32 to bfloat16.
 pub fn chunk_to_proto(name: &str, tensor: &Tensor, elements: Range<usize>, as_bfloat16: bool) -> Result<BlobProto> {
     let values = tensor.reshaped(&[tensor.len()])?.narrow(0, elements.start, elements.len())?.to(Device::Cpu)?;
-    let data = match as_bfloat16 && tensor.dtype() == DType::F32 {
-        true => TensorProto {
+    let data = if as_bfloat16 && tensor.dtype() == DType::F32 {
+        TensorProto {
             data_type: data_type::to_caffe2(DType::F32),
             data_format: Some(serialization_format::FMT_BFLOAT16.unsigned_abs()),
             raw_data: Some(values.cast(DType::BF16)?.as_bytes()?.into()),
             ..TensorProto::default()
-        },
-        false => tensor_to_proto(&values)?,
+        }
+    } else {
+        tensor_to_proto(&values)?
     };
     let segment = Segment { begin: Some(elements.start as i64), end: Some(elements.end as i64), ..Segment::default() };
     let tensor = TensorProto { name: Some(name.into()), dims: signed(tensor.shape()), segment: Some(segment), ..data };
     Ok(BlobProto { name: Some(name.into()), tensor: Some(tensor), ..blob_proto(TENSOR) })
 }
 
-/// A blob's value as one message.
+/// Serialises a blob's value as one message.
 pub fn value_to_proto(name: &str, value: &Value) -> Result<BlobProto> {
     let proto = match value {
         Value::Object(object) => object.save().map_err(|error| error.within(format_args!("{name:?}")))?,
@@ -140,7 +141,7 @@ pub fn value_to_proto(name: &str, value: &Value) -> Result<BlobProto> {
     Ok(BlobProto { name: Some(name.into()), ..proto })
 }
 
-/// The value that one message holds. `registry` knows the objects.
+/// The value that one message holds. `registry` has the restorers of objects.
 pub fn value_from_proto(registry: &Registry, proto: BlobProto) -> Result<Value> {
     match (proto.r#type.as_deref().unwrap_or_default(), &proto.tensor, &proto.qtensor) {
         (TENSOR, Some(tensor), _) => Ok(tensor_from_proto(tensor)?.into()),
@@ -189,12 +190,16 @@ impl Chunks {
         let part = tensor_from_proto(&chunk)?;
         let fits = self.parts.first().is_none_or(|(_, first)| first.dtype() == part.dtype() && self.shape == shape);
         ensure!(fits, "its chunks differ in type or shape");
-        (self.shape, self.count) = (shape, self.count + part.len());
+        self.shape = shape;
+        self.count += part.len();
         self.parts.push((begin as usize, part));
-        (self.count >= total).then(|| std::mem::take(self).join()).transpose()
+        if self.count < total {
+            return Ok(None);
+        }
+        std::mem::take(self).join().map(Some)
     }
 
-    /// How many elements have come, and how many there are.
+    /// The number of elements added so far, and the number in the whole tensor.
     pub fn progress(&self) -> (usize, usize) {
         (self.count, self.shape.iter().product())
     }
@@ -204,7 +209,8 @@ impl Chunks {
             return Ok(only.reshaped(&self.shape)?);
         }
         self.parts.sort_by_key(|(start, _)| *start);
-        let (mut whole, mut filled) = (Tensor::zeros(self.parts[0].1.dtype(), &self.shape)?, 0);
+        let mut whole = Tensor::zeros(self.parts[0].1.dtype(), &self.shape)?;
+        let mut filled = 0;
         for (start, part) in self.parts {
             ensure!(start == filled, "its chunks overlap or leave a gap at the element {filled}");
             by_size!(part.dtype(), T => whole.bits_mut::<T>()?[start..][..part.len()].clone_from_slice(part.bits()?));

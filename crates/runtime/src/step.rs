@@ -1,4 +1,6 @@
-use std::collections::HashMap;
+//! Running one operator on the blobs of a workspace.
+
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use demitasse_proto::OperatorDef;
@@ -9,9 +11,9 @@ use smallvec::SmallVec;
 
 use crate::operator::guarded;
 use crate::workspace::WeakWorkspace;
-use crate::{Blob, Declaration, Error, Object, Operator, Result, Source, Value, Workspace, device, external};
+use crate::{Blob, Declaration, Error, InputLocation, Object, Operator, Result, Value, Workspace, device, external};
 
-/// What a kernel declared with `run_in_workspace` sees of one run. No blob is locked.
+/// The blobs and the workspace of one run, for a kernel declared with `run_in_workspace`. No blob is locked.
 #[allow(missing_docs)]
 pub struct WorkspaceCall<'a> {
     pub workspace: &'a Workspace,
@@ -36,9 +38,9 @@ impl WorkspaceCall<'_> {
 /// How a step uses one blob.
 #[derive(Clone, Copy)]
 enum Access {
-    /// It is the nth of the blobs that are only read.
+    /// The blob is the nth of those that are only read.
     Read(usize),
-    /// It is this output.
+    /// The blob is the output at this position.
     Write(usize),
 }
 
@@ -51,6 +53,7 @@ pub struct Step {
     outputs: SmallVec<[Blob; 2]>,
     /// Each blob once, in the order that all steps lock in, so that none can deadlock.
     locks: SmallVec<[(Blob, Access); 4]>,
+    /// For each input, how its blob is locked.
     sources: SmallVec<[Access; 4]>,
 }
 
@@ -71,26 +74,9 @@ impl Step {
         create_inner_outputs(workspace, operator.declaration(), definition);
         operator.randomness.use_generators(workspace.generators());
 
-        let mut locks = SmallVec::<[(Blob, Access); 4]>::new();
-        locks.extend(outputs.iter().enumerate().rev().map(|(output, blob)| (blob.clone(), Access::Write(output))));
-        locks.extend(inputs.iter().map(|blob| (blob.clone(), Access::Read(0))));
-        locks.sort_by_key(|(blob, _)| blob.id());
-        // Of outputs that name one blob, the last one writes it, and the others get blobs of their own.
-        let mut discarded = HashMap::new();
-        locks.dedup_by(|(blob, access), (kept, _)| {
-            if let (true, Access::Write(output)) = (blob.id() == kept.id(), *access) {
-                discarded.insert(output, Blob::default());
-            }
-            blob.id() == kept.id()
-        });
-        let reads = locks.iter_mut().filter(|(_, access)| matches!(access, Access::Read(_)));
-        reads.enumerate().for_each(|(position, (_, access))| *access = Access::Read(position));
-        let sources =
-            inputs.iter().map(|input| locks[locks.partition_point(|(blob, _)| blob.id() < input.id())].1).collect();
-        for (output, blob) in discarded {
-            outputs[output] = blob.clone();
-            locks.push((blob, Access::Write(output)));
-        }
+        let locks = plan_locks(&inputs, &mut outputs);
+        let access_of = |input: &Blob| locks[locks.partition_point(|(blob, _)| blob.id() < input.id())].1;
+        let sources = inputs.iter().map(access_of).collect();
         Ok(Self { operator, device, workspace: workspace.downgrade(), inputs, outputs, locks, sources })
     }
 
@@ -99,12 +85,12 @@ impl Step {
         &self.operator
     }
 
-    /// The blobs that it reads.
+    /// The blobs that the operator reads.
     pub fn inputs(&self) -> &[Blob] {
         &self.inputs
     }
 
-    /// The blobs that it writes.
+    /// The blobs that the operator writes.
     pub fn outputs(&self) -> &[Blob] {
         &self.outputs
     }
@@ -152,27 +138,29 @@ impl Step {
                 return Ok(false);
             }
         }
-        let mut sources = SmallVec::<[Source<'_>; 6]>::new();
+        let mut sources = SmallVec::<[InputLocation<'_>; 6]>::new();
         for access in &self.sources {
             sources.push(match *access {
-                Access::Read(position) => Source::Value(&reads[position]),
-                Access::Write(output) => Source::Output(output),
+                Access::Read(position) => InputLocation::Value(&reads[position]),
+                Access::Write(output) => InputLocation::Output(output),
             });
         }
         let mut outputs = SmallVec::<[&mut Value; 6]>::new();
         writes.iter_mut().flatten().for_each(|guard| outputs.push(guard));
-        match self.device.is_gpu() || is_used() {
-            true => self.operator.run_placed(self.device, &sources, &mut outputs).map(|()| true),
-            false => self.operator.run_here(&sources, &mut outputs).map(|()| true),
+        if self.device.is_gpu() || is_used() {
+            self.operator.run_placed(self.device, &sources, &mut outputs).map(|()| true)
+        } else {
+            self.operator.run_here(&sources, &mut outputs).map(|()| true)
         }
     }
 
-    /// Moves what a kernel that works on blobs has made on the host, as `Load` does, to the operator's GPU.
+    /// Moves the outputs to the operator's GPU, after a kernel such as `Load` has made them on the host.
     fn upload_outputs(&self) -> Result<()> {
         let declaration = self.operator.declaration();
-        for (position, blob) in
-            self.outputs.iter().enumerate().filter(|_| self.device.is_gpu() && !declaration.has_inline_nets)
-        {
+        if !self.device.is_gpu() || declaration.has_inline_nets {
+            return Ok(());
+        }
+        for (position, blob) in self.outputs.iter().enumerate() {
             let value = blob.read().clone();
             if value.as_tensor().is_some_and(|tensor| tensor.device().is_cpu())
                 && !declaration.host_outputs.contains(&position)
@@ -184,13 +172,41 @@ impl Step {
     }
 }
 
+/// Lists each blob once, in the order of their ids, with the way that the step uses it.
+///
+/// If several outputs name one blob, the last one writes it, and the others are given blobs that nobody reads.
+fn plan_locks(inputs: &[Blob], outputs: &mut [Blob]) -> SmallVec<[(Blob, Access); 4]> {
+    let mut written = HashSet::new();
+    let mut locks = SmallVec::<[(Blob, Access); 4]>::new();
+    for (position, output) in outputs.iter_mut().enumerate().rev() {
+        if !written.insert(output.id()) {
+            *output = Blob::default();
+        }
+        locks.push((output.clone(), Access::Write(position)));
+    }
+    locks.extend(inputs.iter().map(|blob| (blob.clone(), Access::Read(0))));
+    // The sort is stable, so a blob that is both written and read keeps its entry for writing.
+    locks.sort_by_key(|(blob, _)| blob.id());
+    locks.dedup_by_key(|(blob, _)| blob.id());
+    let reads = locks.iter_mut().filter(|(_, access)| matches!(access, Access::Read(_)));
+    for (position, (_, access)) in reads.enumerate() {
+        *access = Access::Read(position);
+    }
+    locks
+}
+
+/// Creates the blobs that an operator's inline nets write, so that later operators can be bound to them.
 fn create_inner_outputs(workspace: &Workspace, declaration: &Declaration, definition: &OperatorDef) {
-    let nets = definition.arg.iter().filter(|_| declaration.has_inline_nets).filter_map(|argument| argument.n.as_ref());
+    if !declaration.has_inline_nets {
+        return;
+    }
+    let nets = definition.arg.iter().filter_map(|argument| argument.n.as_ref());
     for inner in nets.flat_map(|net| &net.op) {
-        inner.output.iter().for_each(|name| drop(workspace.create_blob(name)));
-        workspace
-            .registry()
-            .find(inner.kind())
-            .inspect(|declaration| create_inner_outputs(workspace, declaration, inner));
+        for name in &inner.output {
+            workspace.create_blob(name);
+        }
+        if let Some(declaration) = workspace.registry().find(inner.kind()) {
+            create_inner_outputs(workspace, &declaration, inner);
+        }
     }
 }

@@ -1,3 +1,5 @@
+//! Named blobs and nets.
+
 use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
@@ -10,11 +12,11 @@ use crate::{Blob, Error, Generators, Net, Operator, Registry, Result, Step, ensu
 
 /// Named blobs and nets. Clones are the same workspace, and any number of threads may use it at once.
 ///
-/// Its own locks are held only to look a name up, never while an operator runs or a value is released.
+/// The workspace's own locks are held only to look a name up, never while an operator runs or a value is released.
 #[derive(Clone)]
 pub struct Workspace(Arc<Contents>);
 
-/// A workspace owns its nets, so their steps must not own it.
+/// The reference that a step holds to its workspace. It is weak, because the workspace owns the step.
 pub(crate) struct WeakWorkspace(Weak<Contents>);
 
 struct Contents {
@@ -50,7 +52,7 @@ impl Workspace {
         }))
     }
 
-    /// The operators that it knows.
+    /// The operators that its nets can use.
     pub fn registry(&self) -> &'static Registry {
         self.0.registry
     }
@@ -70,13 +72,14 @@ impl Workspace {
         &self.0.generators
     }
 
-    fn lineage(&self) -> impl Iterator<Item = &Self> {
+    /// This workspace, its parent, and so on.
+    fn ancestors(&self) -> impl Iterator<Item = &Self> {
         std::iter::successors(Some(self), |workspace| workspace.0.parent.as_ref())
     }
 
     /// The blob of that name, here or in a parent.
     pub fn find_blob(&self, name: &str) -> Option<Blob> {
-        self.lineage().find_map(|workspace| workspace.0.blobs.read().get(name).cloned())
+        self.ancestors().find_map(|workspace| workspace.0.blobs.read().get(name).cloned())
     }
 
     /// The blob of that name, or an error that suggests the nearest.
@@ -110,7 +113,7 @@ impl Workspace {
 
     /// The names of its own blobs, and then of its parents'.
     pub fn blob_names(&self) -> Vec<String> {
-        self.lineage().flat_map(Self::local_blob_names).collect()
+        self.ancestors().flat_map(Self::local_blob_names).collect()
     }
 
     /// Gives a blob a tensor's values.

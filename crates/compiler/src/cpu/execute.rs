@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use demitasse_kernels::{Images, Matrix, Order, matmul, matmul_packed, pool, run_chain, transpose};
-use demitasse_runtime::{Error, Result, Source, Value, guarded, interrupt};
+use demitasse_runtime::{Error, InputLocation, Result, Value, guarded, interrupt};
 use demitasse_tensor::{DType, Tensor};
 use smallvec::SmallVec;
 
@@ -111,7 +111,7 @@ impl Memory<'_> {
 
     fn run_operator(&self, step: &Step, outputs: &mut [Value]) -> Result<()> {
         let inputs: SmallVec<[_; 4]> = step.inputs.iter().map(|&input| self.dense(input)).collect::<Result<_>>()?;
-        let sources: SmallVec<[_; 4]> = inputs.iter().map(|input| Source::Value(input)).collect();
+        let sources: SmallVec<[_; 4]> = inputs.iter().map(|input| InputLocation::Value(input)).collect();
         step.operators[0].run(&sources, &mut outputs.iter_mut().collect::<SmallVec<[_; 4]>>())
     }
 

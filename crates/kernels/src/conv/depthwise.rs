@@ -15,21 +15,21 @@ use crate::staging::View;
 use crate::tile::{Pointers, Target, each, finish};
 use crate::window::{Span, Window};
 
-/// The most lines in a window, over its depth and height.
-const MOST_LINES: usize = 9;
+/// The largest number of lines in a window, over its depth and height.
+const MAX_LINES: usize = 9;
 
 /// Whether [`convolve`] has a tile for this window, and lines that fill most of one.
 pub(super) fn suits([depth, height, width]: &[Span; 3]) -> bool {
     matches!((width.taps, width.stride, width.dilation), (3 | 5, 1 | 2, 1))
-        && depth.taps * height.taps <= MOST_LINES
+        && depth.taps * height.taps <= MAX_LINES
         && width.outputs > 4
 }
 
-/// Whether it has one for groups of several channels.
+/// Whether [`convolve`] has a tile for this window with groups of several channels.
 pub(super) fn suits_groups(window: &Window) -> bool {
     let [depth, height, width] = window.axes;
     matches!((width.kernel, width.stride, width.dilation), (3, 1 | 2, 1))
-        && depth.kernel.saturating_mul(height.kernel) <= MOST_LINES
+        && depth.kernel.saturating_mul(height.kernel) <= MAX_LINES
 }
 
 /// `weights` has a row for each tap and each channel of a group.
@@ -44,9 +44,10 @@ pub(super) unsafe fn convolve(set: InstructionSet, image: Matrix, spans: &[Span;
     let Span { taps, stride, outputs, .. } = spans[2];
     macro_rules! with_tile {
         ($taps:literal, $stride:literal, $swaps:literal) => {
-            match outputs.div_ceil(7) > outputs.div_ceil(8) {
-                true => with_tile!($taps, $stride, $swaps, 8),
-                false => with_tile!($taps, $stride, $swaps, 7),
+            if outputs.div_ceil(7) > outputs.div_ceil(8) {
+                with_tile!($taps, $stride, $swaps, 8)
+            } else {
+                with_tile!($taps, $stride, $swaps, 7)
             }
         };
         ($taps:literal, $stride:literal, $swaps:literal, $pixels:literal) => {{
@@ -70,7 +71,7 @@ struct Job<'a> {
     view: View,
     spans: &'a [Span; 3],
     weights: Matrix<'a>,
-    /// The channels in a group.
+    /// The number of channels in a group.
     group: usize,
     target: &'a Target<'a>,
 }
@@ -96,14 +97,17 @@ impl Job<'_> {
         &self,
         simd: S,
     ) {
-        let (target, channels, [_, height, width]) = (*self.target, self.target.columns, *self.spans);
-        let (group, row) = (if SWAPS { self.group } else { 1 }, self.weights.stride);
+        let target = *self.target;
+        let channels = self.target.columns;
+        let [_, height, width] = *self.spans;
+        let group = if SWAPS { self.group } else { 1 };
+        let row = self.weights.stride;
         // The outputs of the last tile that lie beyond the line go to `outside`.
         let mut spare = Scratch::filled(2 * channels, 0.0);
         let zeros = spare.as_mut_ptr().cast_const();
         let outside = zeros.wrapping_add(channels);
         let addend = target.addend.map_or(target.output, |(grid, _)| grid);
-        let mut lines = [Line { weights: zeros, inputs: [zeros; REACH] }; MOST_LINES];
+        let mut lines = [Line { weights: zeros, inputs: [zeros; REACH] }; MAX_LINES];
         for y in 0..height.outputs {
             for x in (0..width.outputs).step_by(PIXELS) {
                 let lines = self.locate(y, x, zeros, &mut lines);
@@ -153,13 +157,16 @@ impl Job<'_> {
         zeros: *const f32,
         lines: &'l mut [Line<REACH>],
     ) -> &'l [Line<REACH>] {
-        let (Self { view, spans: [depth, height, width], weights, group, .. }, mut count) = (self, 0);
+        let Self { view, spans: [depth, height, width], weights, group, .. } = self;
+        let mut count = 0;
         // A planar image was copied only as far as the last output reads.
         let end = width.coordinate(width.outputs - 1, width.taps).clamp(0, width.input as isize) as usize;
-        let (corner, left) = (view.grid().at(y, x), width.coordinate(x, 0));
+        let corner = view.grid().at(y, x);
+        let left = width.coordinate(x, 0);
         for z_tap in depth.valid_taps(0) {
             for y_tap in height.valid_taps(y) {
-                let (line, tap) = (&mut lines[count], (z_tap * height.taps + y_tap) * width.taps);
+                let line = &mut lines[count];
+                let tap = (z_tap * height.taps + y_tap) * width.taps;
                 line.weights = weights.data[tap * group * weights.stride..].as_ptr();
                 let first = corner.wrapping_add(z_tap * view.tap_steps[0] + y_tap * view.tap_steps[1]);
                 each!(at in REACH, {

@@ -92,7 +92,7 @@ enum Algorithm {
     Winograd(usize),
 }
 
-/// Weights that are packed for the algorithm which suits them and a batch of images. They serve any other too.
+/// Weights packed for the algorithm that is quickest at one size of batch and image. They work at any other size too.
 pub struct PackedConv {
     filter: Filter,
     transposed: bool,
@@ -142,7 +142,7 @@ impl PackedConv {
             && self.algorithm == filter.algorithm(window, batch, self.transposed)
     }
 
-    /// Whether they were packed for this window's kernel, strides and dilations.
+    /// Whether the weights were packed for this window's kernel, strides and dilations.
     fn serves(&self, window: &Window) -> bool {
         let suits = match self.algorithm {
             Algorithm::Winograd(_) => winograd::applies(window),
@@ -152,18 +152,18 @@ impl PackedConv {
         suits && self.classes == window.axes.map(|axis| TapClasses::new(&axis, self.transposed))
     }
 
-    /// Whether a few lines of the output take no more than their share of the time.
+    /// Whether the output can be computed a few lines at a time with no loss of speed.
     pub(crate) fn is_divisible(&self) -> bool {
         !self.transposed && !matches!(self.algorithm, Algorithm::Winograd(_))
     }
 
-    /// The channels that are read and those that are written.
+    /// The numbers of channels that are read and written.
     fn channels(&self) -> (usize, usize) {
         let Filter { inputs, outputs, .. } = self.filter;
         if self.transposed { (outputs, inputs) } else { (inputs, outputs) }
     }
 
-    /// The same within one group.
+    /// The numbers of channels that one group reads and writes.
     fn group_channels(&self) -> (usize, usize) {
         (self.channels().0 / self.filter.groups, self.channels().1 / self.filter.groups)
     }
@@ -191,7 +191,8 @@ impl PackedConv {
         assert!(self.serves(window), "the weights were packed for another window");
         let (sources, results) = self.channels();
         let pixels = |window: &Window| {
-            let (inputs, outputs) = (window.input_pixels(), window.output_pixels());
+            let inputs = window.input_pixels();
+            let outputs = window.output_pixels();
             if self.transposed { (outputs, inputs) } else { (inputs, outputs) }
         };
         input.check(output.batch, sources, pixels(window).0);
@@ -289,7 +290,8 @@ impl PackedConv {
         for (offset, tap) in offsets.iter_mut().zip(positions(counts)) {
             *offset = (0..3).map(|axis| tap[axis] * view.tap_steps[axis]).sum();
         }
-        let (runs, depth) = (Runs { offsets: &offsets, length, step: 1 }, offsets.len() * length);
+        let runs = Runs { offsets: &offsets, length, step: 1 };
+        let depth = offsets.len() * length;
 
         for group in groups.clone() {
             let own = channels.start.max(group * results)..channels.end.min((group + 1) * results);
@@ -301,7 +303,7 @@ impl PackedConv {
         }
     }
 
-    /// The taps of all phases that are packed before this one.
+    /// The number of taps in all phases that are packed before this one.
     fn taps_before(&self, class: [usize; 3]) -> usize {
         let [depth, height, width] = &self.classes;
         let before: [usize; 3] = from_fn(|axis| self.classes[axis].taps_before(class[axis]));

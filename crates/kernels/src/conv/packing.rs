@@ -8,7 +8,7 @@ use crate::parallel::{SharedSlice, parallel_for, share, task_count};
 use crate::scratch::Scratch;
 
 impl PackedConv {
-    /// Takes new values for the weights, and allocates nothing.
+    /// Packs new weights into the same memory.
     pub fn repack(&mut self, weights: &[f32], scale: Option<&[f32]>) {
         self.filter.check(self.taps(), weights.len());
         assert!(scale.is_none_or(|scale| scale.len() == self.channels().1), "each channel needs one scale");
@@ -40,7 +40,8 @@ impl PackedConv {
     }
 
     fn pack_depthwise(&self, weights: &[f32], scale: Option<&[f32]>, taps: &[usize], phase: &mut [f32]) {
-        let (kernel, width) = (self.taps(), self.group_channels().0);
+        let kernel = self.taps();
+        let width = self.group_channels().0;
         let (tap_step, input_step) = self.filter.steps(kernel);
         let rows = taps.iter().flat_map(|tap| (0..width).map(move |mask| (tap, mask)));
         for (row, (tap, mask)) in phase.chunks_exact_mut(self.filter.outputs).zip(rows) {
@@ -52,16 +53,20 @@ impl PackedConv {
     }
 
     fn pack_panels(&self, weights: &[f32], scale: Option<&[f32]>, taps: &[usize], phase: &mut [f32]) {
-        let ((sources, results), packing) = (self.group_channels(), self.packing);
-        let (depth, group_panels) = (taps.len() * sources, packing.panels(results));
+        let (sources, results) = self.group_channels();
+        let packing = self.packing;
+        let depth = taps.len() * sources;
+        let group_panels = packing.panels(results);
         let panels = self.filter.groups * group_panels;
         let tasks = task_count(2 * phase.len()).min(panels);
         let phase = SharedSlice::new(phase);
         parallel_for(tasks, |task| {
             for index in share(panels, tasks, task) {
-                let (group, panel) = (index / group_panels, index % group_panels);
+                let group = index / group_panels;
+                let panel = index % group_panels;
                 let columns = packing.columns(panel..panel + 1, results);
-                let (start, width) = (group * packing.padded(results) + columns.start, packing.padded(columns.len()));
+                let start = group * packing.padded(results) + columns.start;
+                let width = packing.padded(columns.len());
                 // SAFETY: the panels divide the phase between them, and each is packed by one task.
                 let panel = unsafe { std::slice::from_raw_parts_mut(phase.at(start * depth), width * depth) };
                 let group_weights = &weights[group * sources * results * self.taps()..];
@@ -89,7 +94,8 @@ impl PackedConv {
 
     /// The columns that pad the panel are left alone.
     fn gather(&self, weights: &[f32], taps: &[usize], columns: Range<usize>, panel: &mut [f32]) {
-        let (sources, width) = (self.group_channels().0, self.packing.padded(columns.len()));
+        let sources = self.group_channels().0;
+        let width = self.packing.padded(columns.len());
         let (tap_step, input_step) = self.filter.steps(self.taps());
         let output_step = self.taps() * self.filter.inputs / self.filter.groups;
         if self.transposed {

@@ -22,7 +22,7 @@ pub(super) struct Phase {
     pub first: usize,
     pub step: usize,
     pub class: usize,
-    /// It has no taps if the kernel skips these outputs.
+    /// The span has no taps if the kernel skips these outputs.
     pub span: Span,
 }
 
@@ -48,7 +48,7 @@ impl TapClasses {
         (0..class).map(|earlier| self.taps(earlier)).sum()
     }
 
-    /// Where tap `index` of a class stands in the kernel.
+    /// The position in the kernel of tap `index` of a class.
     pub(super) fn tap(&self, class: usize, index: usize) -> usize {
         class + self.period * if self.reversed { self.taps(class) - 1 - index } else { index }
     }

@@ -23,7 +23,8 @@ impl Case {
             5..=9 => (random.window(), random.pick(&[2, 8, 19, 70]), 1, 1),
             20.. => {
                 let mut axis = || {
-                    let (input, pad) = (random.size(3..=17), random.size(0..=4) as isize - 1);
+                    let input = random.size(3..=17);
+                    let pad = random.size(0..=4) as isize - 1;
                     let output = (input + random.size(0..=3)).saturating_add_signed(pad - 2);
                     Axis { input, output, kernel: 3, pad, ..Axis::UNIT }
                 };
@@ -32,7 +33,9 @@ impl Case {
             18..=19 => {
                 let (width, kernel) = random.pick(&[(1, 3), (1, 5), (2, 3), (4, 3), (8, 3)]);
                 let mut axis = |most| {
-                    let (input, pad, stride) = (random.size(1..=most), random.size(0..=2), random.size(1..=2));
+                    let input = random.size(1..=most);
+                    let pad = random.size(0..=2);
+                    let stride = random.size(1..=2);
                     let output = (input + pad + random.size(0..=2)).saturating_sub(kernel) / stride + 1;
                     Axis { input, output, kernel, stride, dilation: 1, pad: pad as isize }
                 };
@@ -56,16 +59,18 @@ impl Case {
 
     /// The cost model would choose Winograd's method for few of these sizes.
     fn algorithm(&self, random: &mut Random, transposed: bool) -> Algorithm {
-        match self.filter.groups == 1 && !self.weights.is_empty() && winograd::applies(&self.window) {
-            true => random.pick(&[Algorithm::Direct, Algorithm::Winograd(2), Algorithm::Winograd(4)]),
-            false => self.filter.algorithm(&self.window, self.input.batch, transposed),
+        if self.filter.groups == 1 && !self.weights.is_empty() && winograd::applies(&self.window) {
+            random.pick(&[Algorithm::Direct, Algorithm::Winograd(2), Algorithm::Winograd(4)])
+        } else {
+            self.filter.algorithm(&self.window, self.input.batch, transposed)
         }
     }
 
     /// Visits each multiplication, with the positions of its input, its weight and its output.
     fn for_each_product(&self, mut visit: impl FnMut((usize, usize, usize), usize, (usize, usize, usize))) {
         let Filter { inputs, outputs, groups, order } = self.filter;
-        let (inputs, kernel) = (inputs / groups, self.window.taps());
+        let inputs = inputs / groups;
+        let kernel = self.window.taps();
         for (pixel, taps) in connections(&self.window).iter().enumerate() {
             for [image, output, input] in positions([self.input.batch, outputs, inputs]) {
                 for &(tap, source) in taps {

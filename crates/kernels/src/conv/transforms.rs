@@ -70,7 +70,8 @@ fn gather<S: Simd>(
     point: f32,
     divisor: f32,
 ) -> [S::Vector; 3] {
-    let (even, odd) = (simd.add(plus, minus), simd.sub(plus, minus));
+    let even = simd.add(plus, minus);
+    let odd = simd.sub(plus, minus);
     [
         simd.mul_add(even, simd.splat(divisor.recip()), g[0]),
         simd.mul_add(odd, simd.splat(point / divisor), g[1]),
@@ -120,24 +121,28 @@ pub(super) struct Large;
 impl Transforms<4, 6> for Large {
     #[inline(always)]
     fn input<S: Simd>(simd: S, [d0, d1, d2, d3, d4, d5]: [S::Vector; 6]) -> [S::Vector; 6] {
-        let (two, half, both) = (simd.splat(-2.0), simd.splat(-0.5), simd.splat(-2.5));
+        let two = simd.splat(-2.0);
+        let half = simd.splat(-0.5);
+        let both = simd.splat(-2.5);
         let near = both_signs(simd, simd.mul_add(d2, two, d4), NEAR, simd.mul_add(d1, two, d3));
         let far = both_signs(simd, simd.mul_add(d2, half, d4), FAR, simd.mul_add(d1, half, d3));
-        let (zero, infinity) = (simd.mul_add(d2, both, simd.add(d0, d4)), simd.mul_add(d3, both, simd.add(d1, d5)));
+        let zero = simd.mul_add(d2, both, simd.add(d0, d4));
+        let infinity = simd.mul_add(d3, both, simd.add(d1, d5));
         [zero, near[0], near[1], far[0], far[1], infinity]
     }
 
     #[inline(always)]
     fn weights<S: Simd>(simd: S, g: [S::Vector; 3]) -> [S::Vector; 6] {
-        let (near, far) = (evaluate(simd, g, NEAR, -1.5), evaluate(simd, g, FAR, 6.0));
+        let near = evaluate(simd, g, NEAR, -1.5);
+        let far = evaluate(simd, g, FAR, 6.0);
         [g[0], near[0], near[1], far[0], far[1], g[2]]
     }
 
     #[inline(always)]
     fn output<S: Simd>(simd: S, [m0, m1, m2, m3, m4, m5]: [S::Vector; 6]) -> [S::Vector; 4] {
         let (near_even, far_even) = (simd.add(m1, m2), simd.add(m3, m4));
-        let (near_odd, far_odd) =
-            (simd.mul(simd.sub(m1, m2), simd.splat(NEAR)), simd.mul(simd.sub(m3, m4), simd.splat(FAR)));
+        let near_odd = simd.mul(simd.sub(m1, m2), simd.splat(NEAR));
+        let far_odd = simd.mul(simd.sub(m3, m4), simd.splat(FAR));
         let (half, two) = (simd.splat(0.5), simd.splat(2.0));
         [
             simd.add(m0, simd.add(near_even, far_even)),

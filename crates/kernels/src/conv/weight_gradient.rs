@@ -66,7 +66,8 @@ pub(super) fn by_algorithm(
     }
 
     let window = &flatten(window, &mut input, &mut output_gradient);
-    let (packing, depthwise) = (Packing::current(), filter.is_depthwise());
+    let packing = Packing::current();
+    let depthwise = filter.is_depthwise();
     let workload = Workload {
         size: window.axes.map(|axis| axis.output),
         inputs_per_pixel: filter.inputs * window.input_pixels().div_ceil(window.output_pixels()).min(window.taps()),
@@ -134,8 +135,10 @@ impl Sums<'_> {
     /// # Safety
     /// No other thread may use these channels of the sums. `gradient` must have a row for each pixel of the block.
     unsafe fn add_direct(&self, block: &Block, image: Matrix, gradient: Matrix, channels: Range<usize>) {
-        let (sources, results) = (self.filter.inputs / self.filter.groups, self.filter.outputs / self.filter.groups);
-        let (spans, groups) = (self.spans(block), channels.start / results..channels.end.div_ceil(results));
+        let sources = self.filter.inputs / self.filter.groups;
+        let results = self.filter.outputs / self.filter.groups;
+        let spans = self.spans(block);
+        let groups = channels.start / results..channels.end.div_ceil(results);
         let view = View::padded(image.part(0..image.rows, groups.start * sources..groups.end * sources), &spans);
         let mut offsets = Scratch::new(spans[1].outputs);
         offsets.iter_mut().enumerate().for_each(|(line, offset)| *offset = line * view.output_steps[1]);

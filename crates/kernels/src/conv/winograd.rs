@@ -84,7 +84,8 @@ impl Patches {
     /// A patch's image, and the row and column of its first output.
     #[inline]
     pub fn locate(&self, patch: usize) -> (usize, usize, usize) {
-        let (across, within) = (self.axes[1].1.div_ceil(self.side), patch % self.per_image());
+        let across = self.axes[1].1.div_ceil(self.side);
+        let within = patch % self.per_image();
         (patch / self.per_image(), within / across * self.side, within % across * self.side)
     }
 }
@@ -98,14 +99,17 @@ pub(super) fn transform_inputs<S: Simd, T: Transforms<M, N>, const M: usize, con
     patches: Range<usize>,
     (matrices, stride): (&mut [f32], usize),
 ) {
-    let ([(height, _, top), (width, _, left)], channels) = (layout.axes, pixels.columns);
+    let [(height, _, top), (width, _, left)] = layout.axes;
+    let channels = pixels.columns;
     let padded = channels.next_multiple_of(S::LANES);
     assert!(zeros.len() >= channels && matrices.len() >= (N * N - 1) * stride + patches.len() * padded);
     for (index, patch) in patches.enumerate() {
-        let ((image, y, x), mut sources) = (layout.locate(patch), [[zeros.as_ptr(); N]; N]);
+        let (image, y, x) = layout.locate(patch);
+        let mut sources = [[zeros.as_ptr(); N]; N];
         for (row, line) in sources.iter_mut().enumerate() {
             for (column, source) in line.iter_mut().enumerate() {
-                let (y, x) = ((y + row).wrapping_add_signed(-top), (x + column).wrapping_add_signed(-left));
+                let y = (y + row).wrapping_add_signed(-top);
+                let x = (x + column).wrapping_add_signed(-left);
                 if y < height && x < width {
                     *source = pixels.data[((image * height + y) * width + x) * pixels.stride..][..channels].as_ptr();
                 }
@@ -147,11 +151,13 @@ unsafe fn transform_outputs<S: Simd, T: Transforms<M, N>, const M: usize, const 
     patches: Range<usize>,
     target: &Target,
 ) {
-    let ([(_, height, _), (_, width, _)], padded) = (layout.axes, target.columns.next_multiple_of(S::LANES));
+    let [(_, height, _), (_, width, _)] = layout.axes;
+    let padded = target.columns.next_multiple_of(S::LANES);
     assert!(target.columns <= BAND && products.len() >= (N * N - 1) * stride + patches.len() * padded);
     // The pixels of a patch that lie outside the image go here.
     let mut outside = [0f32; BAND];
-    let (outside, addend) = (outside.as_mut_ptr().cast_const(), target.addend.map_or(target.output, |(grid, _)| grid));
+    let outside = outside.as_mut_ptr().cast_const();
+    let addend = target.addend.map_or(target.output, |(grid, _)| grid);
     for (index, patch) in patches.enumerate() {
         let (image, y, x) = layout.locate(patch);
         let mut lines = [Pointers { outputs: [outside; M], addends: [outside; M] }; M];
@@ -167,7 +173,8 @@ unsafe fn transform_outputs<S: Simd, T: Transforms<M, N>, const M: usize, const 
                 let first = products.as_ptr().add(index * padded + channel);
                 let half = along_both!(simd, T::output, N => M, |row, column| simd.load(first.add((row * N + column) * stride)));
                 for row in 0..M {
-                    let (line, mut tile) = (T::output(simd, half[row]), [[simd.zero(); 1]; M]);
+                    let line = T::output(simd, half[row]);
+                    let mut tile = [[simd.zero(); 1]; M];
                     for column in 0..M {
                         tile[column][0] = line[column];
                     }
@@ -197,14 +204,16 @@ fn transform_weights<S: Simd, T: Transforms<M, N>, const M: usize, const N: usiz
     }
 }
 
-/// Some images with a row for each pixel: where they lie, or in `converted` if they are planar.
+/// Returns some images as a matrix with a row for each pixel. Planar images are first transposed into `converted`.
 pub(super) fn interleaved<'a>(
     all: &Images<&'a [f32]>,
     images: Range<usize>,
     pixels: usize,
     converted: &'a mut Option<Scratch>,
 ) -> Matrix<'a> {
-    let (first, rows, channels) = (images.start * pixels, images.len() * pixels, all.channels);
+    let first = images.start * pixels;
+    let rows = images.len() * pixels;
+    let channels = all.channels;
     match all.layout {
         Layout::Interleaved { pixel_stride } => {
             Matrix::strided(all.data.get(first * pixel_stride..).unwrap_or_default(), rows, channels, pixel_stride)
@@ -227,9 +236,12 @@ impl PackedConv {
     }
 
     pub(super) fn pack_winograd(&self, side: usize, weights: &[f32], scale: Option<&[f32]>, packed: &mut [f32]) {
-        let (sources, points, packing) = (self.channels().0, (side + 2).pow(2), self.packing);
+        let sources = self.channels().0;
+        let points = (side + 2).pow(2);
+        let packing = self.packing;
         let taps: [usize; 9] = std::array::from_fn(|tap| if self.transposed { 8 - tap } else { tap });
-        let (tasks, packed) = (task_count(2 * packed.len()).min(self.bands()), SharedSlice::new(packed));
+        let tasks = task_count(2 * packed.len()).min(self.bands());
+        let packed = SharedSlice::new(packed);
         parallel_for(tasks, |task| {
             for band in share(self.bands(), tasks, task).map(|index| self.band(index)) {
                 let stride = sources * packing.padded(band.len());
@@ -262,9 +274,11 @@ impl PackedConv {
         let Algorithm::Winograd(side) = self.algorithm else {
             unreachable!("the weights are packed for another algorithm")
         };
-        let (layout, results) = (Patches::new(side, window, self.transposed), self.channels().1);
-        let (read, written, batch) =
-            (layout.axes[0].0 * layout.axes[1].0, layout.axes[0].1 * layout.axes[1].1, input.batch);
+        let layout = Patches::new(side, window, self.transposed);
+        let results = self.channels().1;
+        let read = layout.axes[0].0 * layout.axes[1].0;
+        let written = layout.axes[0].1 * layout.axes[1].1;
+        let batch = input.batch;
         epilogue.check(batch * written, results);
         let has_residual = !matches!(epilogue.residual, Residual::None);
         assert!(output.layout != Layout::Planar || !has_residual, "planes take no residual");
@@ -274,7 +288,8 @@ impl PackedConv {
         let is_planar = input.layout == Layout::Planar || output.layout == Layout::Planar;
         let parts =
             if is_planar && !has_residual { batch / self.most_patches(side).div_ceil(layout.per_image()) } else { 1 };
-        let (parts, target) = (if parts < 2 * threads() { 1 } else { parts }, SharedSlice::new(output.data));
+        let parts = if parts < 2 * threads() { 1 } else { parts };
+        let target = SharedSlice::new(output.data);
         parallel_for(parts, |part| {
             let images = share(batch, parts, part);
             let mut converted = None;
@@ -301,7 +316,8 @@ impl PackedConv {
         });
     }
 
-    /// A block fits the cache, unless it would then read large weights too often for the work that it does with them.
+    /// The largest number of patches in a block. A block fits the cache, unless large weights would then be read too
+    /// often.
     fn most_patches(&self, side: usize) -> usize {
         let for_cache = ROW_BLOCK / ((side + 2).pow(2) * (self.channels().0 + self.band(0).len()));
         let for_weights = match self.packed_length() / ROW_BLOCK {
@@ -322,19 +338,25 @@ impl PackedConv {
         (output, step): (&mut [f32], usize),
         epilogue: &Epilogue,
     ) {
-        let ((sources, results), side, packing) = (self.channels(), layout.side, self.packing);
-        let (patches, points, depth) = (batch * layout.per_image(), (side + 2).pow(2), packing.padded(sources));
+        let (sources, results) = self.channels();
+        let side = layout.side;
+        let packing = self.packing;
+        let patches = batch * layout.per_image();
+        let points = (side + 2).pow(2);
+        let depth = packing.padded(sources);
         let threads = threads().min(task_count(patches * points * results * (1 + sources / 4)));
-        // Each thread reads all of what is not cut. If it is the bands that are, it transforms all the inputs itself.
+        // The threads split either the patches or the bands. If they split the bands, each transforms all the inputs.
         let few_blocks = patches.div_ceil(self.most_patches(side));
         let parts = if few_blocks < threads && self.bands() >= threads { threads } else { 1 };
         let strips = patches.div_ceil(TILE_ROWS);
         let blocks = if parts > 1 { few_blocks } else { few_blocks.next_multiple_of(threads).min(strips) };
-        let (weights, output) = (self.memory.values::<f32>(self.packed_length()), SharedSlice::new(output));
+        let weights = self.memory.values::<f32>(self.packed_length());
+        let output = SharedSlice::new(output);
         let run_item = |item: usize| {
             let own = share(strips, blocks, item / parts);
             let own = own.start * TILE_ROWS..patches.min(own.end * TILE_ROWS);
-            let (stride, zeros) = (own.len() * depth + SKEW, Scratch::filled(sources, 0.0));
+            let stride = own.len() * depth + SKEW;
+            let zeros = Scratch::filled(sources, 0.0);
             let mut matrices = Scratch::new(points * stride);
             by_side!(
                 packing.set,
@@ -343,12 +365,13 @@ impl PackedConv {
             );
             for band in share(self.bands(), parts, item % parts).map(|index| self.band(index)) {
                 let width = packing.padded(band.len());
-                let (product_stride, weights) = (own.len() * width + SKEW, &weights[points * sources * band.start..]);
+                let product_stride = own.len() * width + SKEW;
+                let weights = &weights[points * sources * band.start..];
                 let mut products = Scratch::<f32>::new(points * product_stride);
                 for point in 0..points {
                     let rows = Grid::rows(products[point * product_stride..].as_mut_ptr(), width);
-                    let (input, panels) =
-                        (Grid::rows(matrices[point * stride..].as_ptr(), depth), &weights[point * sources * width..]);
+                    let input = Grid::rows(matrices[point * stride..].as_ptr(), depth);
+                    let panels = &weights[point * sources * width..];
                     let target = Target::new(rows, 0..own.len(), 0..width, &Epilogue::default());
                     // SAFETY: both matrices have a row for each of the block's patches.
                     unsafe { packing.multiply(input, Runs::contiguous(sources), panels, &target) };

@@ -31,14 +31,16 @@ fn transform_gradients<S: Simd, T: Transforms<M, N>, const M: usize, const N: us
     patches: Range<usize>,
     (panels, stride): (&mut [f32], usize),
 ) {
-    let ([(_, height, _), (_, width, _)], padded) = (layout.axes, pixels.columns.next_multiple_of(S::LANES));
+    let [(_, height, _), (_, width, _)] = layout.axes;
+    let padded = pixels.columns.next_multiple_of(S::LANES);
     let full = S::TILE_VECTORS * S::LANES;
     for (index, patch) in patches.clone().enumerate() {
         let (image, y, x) = layout.locate(patch);
         for channel in (0..padded).step_by(S::LANES) {
-            let half = along_both!(simd, T::output_adjoint, M => N, |row, column| match y + row < height && x + column < width {
-                true => simd.read(&pixels.data[((image * height + y + row) * width + x + column) * pixels.stride..][channel..pixels.columns]),
-                false => simd.zero(),
+            let half = along_both!(simd, T::output_adjoint, M => N, |row, column| if y + row < height && x + column < width {
+                simd.read(&pixels.data[((image * height + y + row) * width + x + column) * pixels.stride..][channel..pixels.columns])
+            } else {
+                simd.zero()
             });
             let first = channel / full * full;
             let at = first * patches.len() + index * full.min(padded - first) + channel - first;
@@ -59,7 +61,8 @@ fn transform_sums<S: Simd, T: Transforms<M, N>, const M: usize, const N: usize>(
     sums: &[f32],
     weights: &mut [f32],
 ) {
-    let (padded, (tap_step, input_step)) = (filter.outputs.next_multiple_of(S::LANES), filter.steps(9));
+    let padded = filter.outputs.next_multiple_of(S::LANES);
+    let (tap_step, input_step) = filter.steps(9);
     for input in 0..filter.inputs {
         for output in (0..filter.outputs).step_by(S::LANES) {
             let half = along_both!(simd, T::weights_adjoint, N => 3, |row, column| {
@@ -83,22 +86,28 @@ pub(super) fn winograd_weight_gradient(
     gradient: Images<&[f32]>,
     transposed: &mut [f32],
 ) {
-    let (layout, packing, points) = (Patches::new(side, window, false), Packing::current(), (side + 2).pow(2));
-    let (depth, width) = (packing.padded(filter.inputs), packing.padded(filter.outputs));
+    let layout = Patches::new(side, window, false);
+    let packing = Packing::current();
+    let points = (side + 2).pow(2);
+    let depth = packing.padded(filter.inputs);
+    let width = packing.padded(filter.outputs);
     let groups = (input.batch / DEPTH.div_ceil(layout.per_image())).max(threads().min(input.batch));
     // Each part of the batch sums into a copy of its own, which makes the result independent of timing.
-    let (parts, length) = (threads().min(groups), points * filter.inputs * width);
+    let parts = threads().min(groups);
+    let length = points * filter.inputs * width;
     let mut sums = Scratch::filled(parts * length, 0.0);
     let add_images = |images: Range<usize>, sums: &mut [f32]| {
-        let (mut converted, zeros, patches) =
-            ([None, None], Scratch::filled(filter.inputs, 0.0), images.len() * layout.per_image());
+        let mut converted = [None, None];
+        let zeros = Scratch::filled(filter.inputs, 0.0);
+        let patches = images.len() * layout.per_image();
         let [first, second] = &mut converted;
         let inputs = interleaved(&input, images.clone(), window.input_pixels(), first);
         let gradients = interleaved(&gradient, images, window.output_pixels(), second);
         let blocks = (patches / DEPTH).max(1);
         for own in (0..blocks).map(|block| share(patches, blocks, block)) {
             let [left_stride, right_stride] = [depth, width].map(|row| own.len() * row + SKEW);
-            let (mut left, mut right) = (Scratch::new(points * left_stride), Scratch::new(points * right_stride));
+            let mut left = Scratch::new(points * left_stride);
+            let mut right = Scratch::new(points * right_stride);
             by_side!(
                 packing.set,
                 side,
@@ -112,10 +121,8 @@ pub(super) fn winograd_weight_gradient(
             let accumulate = Epilogue { residual: Residual::Output { beta: 1.0 }, ..Epilogue::default() };
             for (point, sums) in sums.chunks_exact_mut(filter.inputs * width).enumerate() {
                 let target = Target::new(Grid::rows(sums.as_mut_ptr(), width), 0..filter.inputs, 0..width, &accumulate);
-                let (channels, runs) = (
-                    Grid::rows(left[point * left_stride..].as_ptr(), 1),
-                    Runs { offsets: &[0], length: own.len(), step: depth },
-                );
+                let channels = Grid::rows(left[point * left_stride..].as_ptr(), 1);
+                let runs = Runs { offsets: &[0], length: own.len(), step: depth };
                 // SAFETY: the left matrix has each channel of each patch, and the sums have the target's rows.
                 unsafe { packing.multiply(channels, runs, &right[point * right_stride..], &target) };
             }

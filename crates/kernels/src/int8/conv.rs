@@ -8,7 +8,7 @@ use super::depthwise::Depthwise;
 use super::lanes::{Choice, with_lanes};
 use crate::{Axis, Filter, Window, parallel_chunks_mut};
 
-/// Multiply-adds that take about as long as one simple operation on a value.
+/// The number of multiply-adds that take about as long as one simple operation on a value.
 const PRODUCTS_PER_OPERATION: usize = 16;
 
 /// Weights as `[outputs, height, width, inputs / groups]`.
@@ -18,15 +18,15 @@ pub struct Weights<'a> {
     pub zero_point: u8,
 }
 
-/// Some input would take the sum for this output channel beyond 32 bits.
+/// The error for an output channel whose sum could overflow 32 bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Overflow(pub usize);
 
-/// All that the packed form depends on, beside the weights' values.
+/// The sizes and settings that decide the packed form of the weights.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Plan {
     pub choice: Choice,
-    /// The channels that are read and written, which a transposition has exchanged.
+    /// The numbers of channels that are read and written. A transposed convolution exchanges the filter's two.
     pub inputs: usize,
     pub outputs: usize,
     pub groups: usize,
@@ -42,7 +42,8 @@ impl Plan {
         assert!(depth == Axis::UNIT && !(transposed && rows.dilation * columns.dilation > 1), "{window:?}");
         let Filter { inputs, outputs, groups, .. } = filter;
         let (inputs, outputs) = if transposed { (outputs, inputs) } else { (inputs, outputs) };
-        let (kernel, stride) = ([rows.kernel, columns.kernel], [rows.stride, columns.stride]);
+        let kernel = [rows.kernel, columns.kernel];
+        let stride = [rows.stride, columns.stride];
         Self { choice: Choice::current(), inputs, outputs, groups, transposed, kernel, stride, zero_point }
     }
 
@@ -53,15 +54,17 @@ impl Plan {
     /// The weight between an output channel and an input channel of its group.
     #[inline]
     pub(super) fn weight(&self, values: &[u8], output: usize, tap: usize, input: usize) -> u8 {
-        let (inputs, outputs) = (self.inputs / self.groups, self.outputs / self.groups);
-        match self.transposed {
-            true => values[((output / outputs * inputs + input) * self.taps() + tap) * outputs + output % outputs],
-            false => values[(output * self.taps() + tap) * inputs + input],
+        let inputs = self.inputs / self.groups;
+        let outputs = self.outputs / self.groups;
+        if self.transposed {
+            values[((output / outputs * inputs + input) * self.taps() + tap) * outputs + output % outputs]
+        } else {
+            values[(output * self.taps() + tap) * inputs + input]
         }
     }
 }
 
-/// One run, as its tasks see it.
+/// The inputs and sizes of one convolution, which its tasks share.
 pub(super) struct Job<'a> {
     pub plan: &'a Plan,
     /// Height and width. `input` is what is read, even in a transposition.
@@ -93,11 +96,14 @@ impl<'a> Job<'a> {
     /// All the channels of an input pixel, which may lie in the padding.
     #[inline(always)]
     pub(super) fn pixel(&self, image: usize, row: isize, column: isize) -> &'a [u8] {
-        let (height, width, channels) = (self.axes[0].input, self.axes[1].input, self.plan.inputs);
+        let height = self.axes[0].input;
+        let width = self.axes[1].input;
+        let channels = self.plan.inputs;
         let (row, column) = (row as usize, column as usize);
-        match row < height && column < width {
-            true => &self.source[((image * height + row) * width + column) * channels..][..channels],
-            false => &self.blank[..channels],
+        if row < height && column < width {
+            &self.source[((image * height + row) * width + column) * channels..][..channels]
+        } else {
+            &self.blank[..channels]
         }
     }
 }
@@ -107,7 +113,7 @@ enum Form {
     Depthwise(Depthwise),
 }
 
-/// Weights in the form that the kernels read. They serve images of any size.
+/// Weights packed for the kernels. They work for images of any size.
 pub struct PackedConv {
     plan: Plan,
     form: Form,
@@ -122,7 +128,8 @@ impl PackedConv {
     /// If the window has three axes, a transposed one is dilated, or the weights do not fit.
     pub fn new(filter: Filter, window: &Window, weights: Weights<'_>, transposed: bool) -> Self {
         let plan = Plan::new(filter, window, weights.zero_point, transposed);
-        let (values, inputs) = (weights.values, plan.inputs / plan.groups);
+        let values = weights.values;
+        let inputs = plan.inputs / plan.groups;
         assert_eq!(values.len(), plan.outputs * plan.taps() * inputs);
         let magnitude = |output: usize| {
             let weights = (0..plan.taps()).flat_map(|tap| (0..inputs).map(move |input| (tap, input)));
@@ -130,9 +137,10 @@ impl PackedConv {
                 .map(|(tap, input)| u64::from(plan.weight(values, output, tap, input).abs_diff(plan.zero_point)))
                 .sum()
         };
-        let form = match !transposed && plan.groups == plan.inputs && plan.groups == plan.outputs {
-            true => Form::Depthwise(Depthwise::new(&plan, values)),
-            false => Form::Dense(with_lanes!(plan.choice, |lanes| Dense::new(lanes, &plan, values))),
+        let form = if !transposed && plan.groups == plan.inputs && plan.groups == plan.outputs {
+            Form::Depthwise(Depthwise::new(&plan, values))
+        } else {
+            Form::Dense(with_lanes!(plan.choice, |lanes| Dense::new(lanes, &plan, values)))
         };
         Self { plan, form, magnitudes: (0..plan.outputs).map(magnitude).collect() }
     }
@@ -154,7 +162,8 @@ impl PackedConv {
         rounding: Rounding,
         target: &mut [u8],
     ) -> Result<(), Overflow> {
-        let (plan, [_, rows, columns]) = (&self.plan, *window.axes());
+        let plan = &self.plan;
+        let [_, rows, columns] = *window.axes();
         assert!(biases.len() == plan.outputs && [rows.kernel, columns.kernel] == plan.kernel);
         let farthest = u64::from(zero_point.max(u8::MAX - zero_point));
         let overflows =

@@ -18,14 +18,14 @@ use crate::Scratch;
 use crate::scratch::Aligned;
 
 const TILE_ROWS: usize = 6;
-/// The pixels that are gathered at once, and then meet each panel of weights while it is in the cache.
+/// The number of pixels that are gathered at once, and multiplied by each panel of weights while it is in the cache.
 const BLOCK_ROWS: usize = 8 * TILE_ROWS;
 
 /// The output pixels that use the same taps. A convolution has one phase, and its transpose one for each remainder of
 /// the position by the stride, so that it multiplies no inserted zeros.
 struct Phase {
     taps: Vec<[usize; 2]>,
-    /// The words in a gathered row.
+    /// The number of words in a gathered row.
     words: usize,
     /// `[group][panel][word][column]`. A word holds as many successive weights as one lane multiplies.
     weights: Aligned,
@@ -35,7 +35,7 @@ struct Phase {
 
 pub(super) struct Dense {
     phases: Vec<Phase>,
-    /// The phases along the width.
+    /// The number of phases along the width.
     across: usize,
     /// The output channels of a group, rounded up to whole vectors.
     padded: usize,
@@ -44,7 +44,7 @@ pub(super) struct Dense {
 /// An output pixel that waits for its block to fill.
 #[derive(Clone, Copy)]
 struct Pending {
-    /// Where it starts in the task's target.
+    /// The pixel's offset in the task's target.
     offset: usize,
     image: usize,
     /// The input pixel that tap zero reads.
@@ -53,19 +53,25 @@ struct Pending {
 
 impl Phase {
     fn new<L: Lanes>(plan: &Plan, values: &[u8], taps: Vec<[usize; 2]>, padded: usize) -> Self {
-        let (inputs, outputs) = (plan.inputs / plan.groups, plan.outputs / plan.groups);
-        let (words, widest, bits) =
-            ((taps.len() * inputs).div_ceil(L::DEPTH), L::TILE_VECTORS * L::LANES, 32 / L::DEPTH);
-        let (mut weights, mut sums) = (Aligned::new::<u32>(plan.groups * words * padded), vec![0_i32; plan.outputs]);
+        let inputs = plan.inputs / plan.groups;
+        let outputs = plan.outputs / plan.groups;
+        let words = (taps.len() * inputs).div_ceil(L::DEPTH);
+        let widest = L::TILE_VECTORS * L::LANES;
+        let bits = 32 / L::DEPTH;
+        let mut weights = Aligned::new::<u32>(plan.groups * words * padded);
+        let mut sums = vec![0_i32; plan.outputs];
         let packed = weights.values_mut::<u32>(plan.groups * words * padded);
         for (output, sum) in sums.iter_mut().enumerate() {
-            let (group, column) = (output / outputs, output % outputs);
+            let group = output / outputs;
+            let column = output % outputs;
             let first = column - column % widest;
-            let (start, width) = ((group * padded + first) * words + column - first, widest.min(padded - first));
+            let start = (group * padded + first) * words + column - first;
+            let width = widest.min(padded - first);
             for (index, tap) in taps.iter().enumerate() {
                 for input in 0..inputs {
                     let weight = i32::from(plan.weight(values, output, tap[0] * plan.kernel[1] + tap[1], input));
-                    let (depth, part) = (index * inputs + input, (weight - 128) as u32 & ((1 << bits) - 1));
+                    let depth = index * inputs + input;
+                    let part = (weight - 128) as u32 & ((1 << bits) - 1);
                     packed[start + depth / L::DEPTH * width] |= part << (depth % L::DEPTH * bits);
                     *sum = sum.wrapping_add(weight - i32::from(plan.zero_point));
                 }
@@ -79,10 +85,12 @@ impl Dense {
     pub(super) fn new<L: Lanes>(_: L, plan: &Plan, values: &[u8]) -> Self {
         // The remainders that no tap reaches share one empty phase.
         let [rows, columns] = [0, 1].map(|axis| {
-            let (kernel, step) = (plan.kernel[axis], if plan.transposed { plan.stride[axis] } else { 1 });
+            let kernel = plan.kernel[axis];
+            let step = if plan.transposed { plan.stride[axis] } else { 1 };
             (0..step.min(kernel + 1)).map(|first| (first..kernel).step_by(step)).collect::<Vec<_>>()
         });
-        let (padded, mut phases) = ((plan.outputs / plan.groups).next_multiple_of(L::LANES), Vec::new());
+        let padded = (plan.outputs / plan.groups).next_multiple_of(L::LANES);
+        let mut phases = Vec::new();
         for (rows, columns) in rows.iter().flat_map(|rows| columns.iter().map(move |columns| (rows, columns))) {
             let taps = rows.clone().flat_map(|row| columns.clone().map(move |column| [row, column]));
             phases.push(Phase::new::<L>(plan, values, taps.collect(), padded));
@@ -92,7 +100,8 @@ impl Dense {
 
     /// The biases as `[phase][group][padded]`, corrected for the input's zero point.
     pub(super) fn fold(&self, plan: &Plan, biases: &[i32], zero_point: u8) -> Vec<i32> {
-        let (outputs, mut folded) = ((plan.outputs / plan.groups).max(1), Vec::new());
+        let outputs = (plan.outputs / plan.groups).max(1);
+        let mut folded = Vec::new();
         for (biases, sums) in
             self.phases.iter().flat_map(|phase| biases.chunks(outputs).zip(phase.sums.chunks(outputs)))
         {
@@ -117,12 +126,14 @@ impl Dense {
         let locate = |axis: usize, position: usize| match (&job.axes[axis], job.plan.transposed) {
             (axis, false) => (0, (position * axis.stride) as isize - axis.pad),
             (axis, true) => {
-                let (shifted, stride) = (position as isize + axis.pad, axis.stride as isize);
+                let shifted = position as isize + axis.pad;
+                let stride = axis.stride as isize;
                 (axis.kernel.min(shifted.rem_euclid(stride) as usize), shifted.div_euclid(stride))
             }
         };
         for (index, [image, row, column]) in job.positions(pixels).enumerate() {
-            let ((down, top), (across, left)) = (locate(0, row), locate(1, column));
+            let (down, top) = locate(0, row);
+            let (across, left) = locate(1, column);
             let phase = down * self.across + across;
             blocks[phase].push(Pending { offset: index * job.plan.outputs, image, origin: [top, left] });
             if blocks[phase].len() == BLOCK_ROWS {
@@ -146,8 +157,13 @@ impl Dense {
         rows: &mut [i32],
         target: &mut [u8],
     ) {
-        let (plan, phase, padded, widest) = (job.plan, &self.phases[index], self.padded, L::TILE_VECTORS * L::LANES);
-        let (outputs, words, mut corrections) = (plan.outputs / plan.groups, phase.words, [0; BLOCK_ROWS]);
+        let plan = job.plan;
+        let phase = &self.phases[index];
+        let padded = self.padded;
+        let widest = L::TILE_VECTORS * L::LANES;
+        let outputs = plan.outputs / plan.groups;
+        let words = phase.words;
+        let mut corrections = [0; BLOCK_ROWS];
         let weights = phase.weights.values::<i32>(plan.groups * words * padded);
         for group in 0..plan.groups {
             let sums = gather::<L>(job, phase, group, block, rows);
@@ -189,11 +205,15 @@ fn gather<L: Lanes>(
     block: &[Pending],
     rows: &mut [i32],
 ) -> [i32; BLOCK_ROWS] {
-    let (inputs, mut sums) = (job.plan.inputs / job.plan.groups, [0_i32; BLOCK_ROWS]);
+    let inputs = job.plan.inputs / job.plan.groups;
+    let mut sums = [0_i32; BLOCK_ROWS];
     for (index, tap) in phase.taps.iter().enumerate() {
-        let [down, across] = [0, 1].map(|axis| match job.plan.transposed {
-            true => -((tap[axis] / job.axes[axis].stride) as isize),
-            false => (tap[axis] * job.axes[axis].dilation) as isize,
+        let [down, across] = [0, 1].map(|axis| {
+            if job.plan.transposed {
+                -((tap[axis] / job.axes[axis].stride) as isize)
+            } else {
+                (tap[axis] * job.axes[axis].dilation) as isize
+            }
         });
         for (pixel, row) in block.iter().zip(rows.chunks_exact_mut(phase.words.max(1))) {
             let source = job.pixel(pixel.image, pixel.origin[0] + down, pixel.origin[1] + across);
@@ -230,7 +250,8 @@ struct Tile<'a> {
 impl Tile<'_> {
     #[inline(always)]
     fn run<L: Lanes, const VECTORS: usize>(&self, lanes: L, target: &mut [u8]) {
-        let (words, width) = (self.rows.len() / TILE_ROWS, VECTORS * L::LANES);
+        let words = self.rows.len() / TILE_ROWS;
+        let width = VECTORS * L::LANES;
         assert!(self.weights.len() == words * width && self.biases.len() == width);
         let mut sums = [[lanes.splat(0); VECTORS]; TILE_ROWS];
         let mut weights = [lanes.splat(0); VECTORS];

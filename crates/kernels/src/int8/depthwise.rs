@@ -19,8 +19,10 @@ pub(super) struct Depthwise {
 
 impl Depthwise {
     pub(super) fn new(plan: &Plan, values: &[u8]) -> Self {
-        let (padded, taps) = (plan.outputs.next_multiple_of(WIDEST), plan.taps());
-        let (mut weights, mut sums) = (Aligned::new::<i32>(taps * padded), vec![0_i32; plan.outputs]);
+        let padded = plan.outputs.next_multiple_of(WIDEST);
+        let taps = plan.taps();
+        let mut weights = Aligned::new::<i32>(taps * padded);
+        let mut sums = vec![0_i32; plan.outputs];
         for (tap, row) in weights.values_mut::<i32>(taps * padded).chunks_mut(padded).enumerate() {
             for (channel, (word, sum)) in row.iter_mut().zip(&mut sums).enumerate() {
                 let weight = i32::from(plan.weight(values, channel, tap, 0)) - i32::from(plan.zero_point);
@@ -58,13 +60,18 @@ impl Depthwise {
         width: usize,
         taps: &mut [&'a [u8]],
     ) {
-        let ([rows, columns], channels, padded, rounding) = (job.axes, job.plan.inputs, self.padded, job.rounding);
-        let (weights, biases) = (self.weights.values::<i32>(taps.len() * padded), &job.biases[..padded]);
+        let [rows, columns] = job.axes;
+        let channels = job.plan.inputs;
+        let padded = self.padded;
+        let rounding = job.rounding;
+        let weights = self.weights.values::<i32>(taps.len() * padded);
+        let biases = &job.biases[..padded];
         for ([image, row, column], target) in job.positions(pixels).zip(target.chunks_exact_mut(channels)) {
-            let (top, left) =
-                ((row * rows.stride) as isize - rows.pad, (column * columns.stride) as isize - columns.pad);
+            let top = (row * rows.stride) as isize - rows.pad;
+            let left = (column * columns.stride) as isize - columns.pad;
             for (tap, pixel) in taps.iter_mut().enumerate() {
-                let (down, across) = (tap / width * rows.dilation, tap % width * columns.dilation);
+                let down = tap / width * rows.dilation;
+                let across = tap % width * columns.dilation;
                 *pixel = job.pixel(image, top + down as isize, left + across as isize);
             }
             let (whole, rest) = target.split_at_mut(channels - channels % L::LANES);

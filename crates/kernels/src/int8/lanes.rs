@@ -6,12 +6,13 @@ use super::Rounding;
 #[cfg(target_arch = "x86_64")]
 use super::x86::{Avx2, Vnni};
 
-/// Holding a value of the type proves that the CPU has the instructions. Sums wrap, and never saturate.
+/// Operations on vectors of 32-bit integers. Holding a value of the type proves that the CPU has the instructions. Sums
+/// wrap, and never saturate.
 pub(super) trait Lanes: Copy + Send + Sync {
     type Vector: Copy;
 
     const LANES: usize;
-    /// The products that [`Lanes::dot`] adds to each lane: four of bytes, or two of 16-bit integers.
+    /// The number of products that [`Lanes::dot`] adds to each lane: four of bytes, or two of 16-bit integers.
     const DEPTH: usize;
     /// The width in vectors of the widest tile that fits the registers beside its operands.
     const TILE_VECTORS: usize;

@@ -42,12 +42,16 @@ fn convolution_equals_a_plain_loop() {
             _ => (random.pick(&[1, 1, 3]), random.size(1..=9), random.pick(&[1, 7, 16, 40, 64, 85])),
         };
         let filter = Filter { inputs: groups * inputs, outputs: groups * outputs, groups, order: Order::ChannelsLast };
-        let (batch, taps) = (random.size(1..=2), window.taps());
+        let batch = random.size(1..=2);
+        let taps = window.taps();
         let mut sides = [(window.input_pixels(), filter.inputs), (window.output_pixels(), filter.outputs)];
         sides.rotate_left(transposed.into());
         let [read, written] = sides.map(|(pixels, channels)| pixels * channels);
-        let (x, w) = (Bytes::new(random, batch * read), Bytes::new(random, filter.outputs * taps * inputs));
-        let (x, w, [x_zero, w_zero]) = (x.get(), w.get(), [0; 2].map(|_| random.pick(&[0, 255, 128, 77])));
+        let x = Bytes::new(random, batch * read);
+        let w = Bytes::new(random, filter.outputs * taps * inputs);
+        let x = x.get();
+        let w = w.get();
+        let [x_zero, w_zero] = [0; 2].map(|_| random.pick(&[0, 255, 128, 77]));
         let biases: Vec<_> = (0..sides[1].1).map(|_| random.size(0..=4000) as i32 - 2000).collect();
         let multiplier = random.pick(&[1e-4, 2e-3, 0.5]);
         let rounding = rounding(random, multiplier);
@@ -78,10 +82,13 @@ fn convolution_equals_a_plain_loop() {
 
 #[test]
 fn a_sum_that_could_overflow_is_refused() {
-    let (window, rounding) = (Window::new(&[]), Rounding { multiplier: 1e-7, zero_point: 0, least: 0 });
+    let window = Window::new(&[]);
+    let rounding = Rounding { multiplier: 1e-7, zero_point: 0, least: 0 };
     for (inputs, wanted) in [(33_025, Ok(215)), (33_026, Err(Overflow(0)))] {
-        let (filter, bytes) = (Filter { inputs, outputs: 1, groups: 1, order: Order::ChannelsLast }, vec![255; inputs]);
-        let (packed, mut y) = (PackedConv::new(filter, &window, Weights { values: &bytes, zero_point: 0 }, false), [0]);
+        let filter = Filter { inputs, outputs: 1, groups: 1, order: Order::ChannelsLast };
+        let bytes = vec![255; inputs];
+        let packed = PackedConv::new(filter, &window, Weights { values: &bytes, zero_point: 0 }, false);
+        let mut y = [0];
         assert_eq!(packed.run(&window, (&bytes, 0), &[0], rounding, &mut y).map(|()| y[0]), wanted);
     }
 }
@@ -89,9 +96,12 @@ fn a_sum_that_could_overflow_is_refused() {
 #[test]
 fn elementwise_kernels_equal_plain_loops() {
     check(20, |random| {
-        let (count, rounding) = (random.size(0..=300), rounding(random, 10.0));
-        let (a, b, mut numbers, mut y) =
-            (Bytes::new(random, count), Bytes::new(random, count), vec![0.0; count], vec![0; count]);
+        let count = random.size(0..=300);
+        let rounding = rounding(random, 10.0);
+        let a = Bytes::new(random, count);
+        let b = Bytes::new(random, count);
+        let mut numbers = vec![0.0; count];
+        let mut y = vec![0; count];
         let (a, b) = (a.get(), b.get());
         dequantize(a, &mut numbers, 0.25, 100);
         assert!(numbers.iter().zip(a).all(|(&number, &a)| number == (f32::from(a) - 100.0) / 4.0));

@@ -10,7 +10,11 @@ pub(crate) struct Avx512(Avx2);
 
 impl Avx512 {
     pub(super) fn detect() -> Option<Self> {
-        Avx2::detect().filter(|_| is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512dq")).map(Self)
+        if is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512dq") {
+            Avx2::detect().map(Self)
+        } else {
+            None
+        }
     }
 
     pub(super) fn narrow(self) -> Avx2 {

@@ -183,7 +183,7 @@ thread_local! {
 }
 
 impl InstructionSet {
-    /// All that this CPU has, the fastest last.
+    /// The instruction sets that this CPU has, the fastest last.
     pub fn available() -> impl Iterator<Item = Self> {
         let tokens = [
             Some(Token::Portable(portable::Portable)),
@@ -197,7 +197,7 @@ impl InstructionSet {
         tokens.into_iter().flatten().map(Self)
     }
 
-    /// The one that kernels called from this thread use.
+    /// The instruction set that kernels called from this thread use.
     #[inline]
     pub fn current() -> Self {
         CURRENT.get().unwrap_or_else(Self::choose_fastest)

@@ -123,7 +123,8 @@ impl Simd for Neon {
         unsafe {
             let even = vzipq_f32(self.load(source), self.load(source.add(2 * source_stride)));
             let odd = vzipq_f32(self.load(source.add(source_stride)), self.load(source.add(3 * source_stride)));
-            let (low, high) = (vzipq_f32(even.0, odd.0), vzipq_f32(even.1, odd.1));
+            let low = vzipq_f32(even.0, odd.0);
+            let high = vzipq_f32(even.1, odd.1);
             for (index, column) in [low.0, low.1, high.0, high.1].into_iter().enumerate() {
                 self.store(target.add(index * target_stride), column);
             }

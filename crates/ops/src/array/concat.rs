@@ -48,7 +48,8 @@ impl Concat {
     /// The axis, the joined shape, and each part's size along the axis.
     fn join(&self, parts: &[&[Dim]]) -> Result<(usize, Dims, Dims)> {
         let axis = self.axis(parts[0].len() + usize::from(self.add_axis))?;
-        let (mut whole, mut lengths) = (Dims::from(parts[0]), Dims::new());
+        let mut whole = Dims::from(parts[0]);
+        let mut lengths = Dims::new();
         for (position, part) in parts.iter().enumerate() {
             let merge = |i: usize| if i == axis && !self.add_axis { Some(part[i]) } else { whole[i].unify(part[i]) };
             match (part.len() == whole.len()).then(|| (0..part.len()).map(merge).collect()).flatten() {
@@ -100,13 +101,15 @@ impl Split {
 
 fn concat(op: &Concat, call: &Call<'_>) -> Result<()> {
     let parts: SmallVec<[_; 8]> = (0..call.input_count()).map(|input| call.dims(input)).collect::<Result<_>>()?;
-    let ((axis, dims, lengths), dtype) = (op.join(&parts)?, call.dtype(0)?);
+    let (axis, dims, lengths) = op.join(&parts)?;
+    let dtype = call.dtype(0)?;
     if let Some(input) = (1..parts.len()).find(|&input| call.dtype(input).ok() != Some(dtype)) {
         return Err(call.wrong_dtype(input, &[dtype]));
     }
     let whole = call.output_tensor(0, dtype, dims)?;
     let rows = whole.shape()[..axis].iter().product::<usize>().max(1);
-    let (width, mut start) = (whole.len() / rows, 0);
+    let width = whole.len() / rows;
+    let mut start = 0;
     for input in 0..parts.len() {
         let part = call.tensor(input)?;
         let columns = part.len() / rows;
@@ -128,7 +131,8 @@ fn split(op: &Split, call: &Call<'_>) -> Result<()> {
     let given = (call.input_count() == 2).then(|| sizes(&call.integers(1)?)).transpose()?;
     let (axis, lengths) = op.cut(call.dims(0)?, given, call.output_count())?;
     let rows = whole.shape()[..axis].iter().product::<usize>().max(1);
-    let (width, mut start) = (whole.len() / rows, 0);
+    let width = whole.len() / rows;
+    let mut start = 0;
     for (output, length) in lengths.into_iter().enumerate() {
         let part = call.output_tensor(output, whole.dtype(), op.part(call.dims(0)?, axis, length))?;
         let columns = part.len() / rows;
@@ -157,7 +161,8 @@ fn split_gradient(gradient: &mut Gradient<'_>) -> Result<()> {
             parts.push(gradient.name(OutGrad(output))?);
         }
     }
-    let (parts, unused) = (parts.iter().map(|name| Named(name)).collect::<Vec<_>>(), unused_dims(gradient)?);
+    let parts = parts.iter().map(|name| Named(name)).collect::<Vec<_>>();
+    let unused = unused_dims(gradient)?;
     gradient.add("Concat", &parts, &[InGrad(0), Named(&unused)]).map(drop)
 }
 
@@ -184,9 +189,12 @@ pub(super) fn register(ops: &Registry) {
             gradient.add("Split", &[OutGrad(0), Out(1)], &parts).map(drop)
         })
         .onnx(|op, form| {
-            let (axis, mut parts) = (op.axis(form.output_dims(0)?.len())?, form.inputs());
-            for part in parts.iter_mut().filter(|_| op.add_axis) {
-                *part = part.combine("Unsqueeze", form.integers([axis as i64]));
+            let axis = op.axis(form.output_dims(0)?.len())?;
+            let mut parts = form.inputs();
+            if op.add_axis {
+                for part in &mut parts {
+                    *part = part.combine("Unsqueeze", form.integers([axis as i64]));
+                }
             }
             let lengths = form.node("Concat", parts.iter().map(|part| part.sizes(axis..axis + 1))).with("axis", 0);
             form.set(1, lengths.cast(DType::I32))?;

@@ -26,7 +26,10 @@ impl FromArgument for SizeList {
     const KIND: &'static str = Vec::<usize>::KIND;
 
     fn read(argument: &Argument) -> Option<Self> {
-        Vec::read(argument).filter(|_| argument.i.is_none() && argument.f.is_none()).map(Self)
+        if argument.i.is_some() || argument.f.is_some() {
+            return None;
+        }
+        Vec::read(argument).map(Self)
     }
 
     fn absent() -> Option<Self> {
@@ -234,7 +237,7 @@ fn register_given(ops: &Registry) {
     ];
     for (name, default) in kinds {
         // Only the float operator heeds `dtype`.
-        let dtype = move |op: &Given| op.dtype.filter(|_| default == DType::F32).unwrap_or(default);
+        let dtype = move |op: &Given| if default == DType::F32 { op.dtype.unwrap_or(default) } else { default };
         fill(ops, name, "A tensor that holds the argument `values`.", move |op: &Given| (&op.shape, dtype(op)))
             .run(move |op, call| {
                 let none = Argument::default();
@@ -274,7 +277,8 @@ fn diagonal<T: Number>(op: &Constant, call: &Call<'_>) -> Result<()> {
     ensure!(output.rank() >= 2, "the shape is {:?}, but needs at least two dimensions", output.shape());
     let step = contiguous_strides(output.shape()).iter().sum::<isize>() as usize;
     let count = output.shape().iter().copied().min().unwrap_or(0);
-    let (values, value) = (output.as_mut_slice::<T>()?, op.number()?);
+    let values = output.as_mut_slice::<T>()?;
+    let value = op.number()?;
     values.fill(T::default());
     values.iter_mut().step_by(step).take(count).for_each(|slot| *slot = value);
     Ok(())

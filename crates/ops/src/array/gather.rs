@@ -52,13 +52,16 @@ impl Gather {
 
     /// Calls `visit` with where each slice lies in the data, where in the output, and its length.
     fn slices(&self, call: &Call<'_>, axis: usize, mut visit: impl FnMut(usize, usize, usize)) -> Result<()> {
-        let ((outer, size, inner), indices) = (around(call.shape(0)?, axis), call.integers(1)?);
+        let (outer, size, inner) = around(call.shape(0)?, axis);
+        let indices = call.integers(1)?;
         let wraps = self.wrap_indices.unwrap_or(axis == 0);
         let count = if self.match_outer { indices.len() / outer.max(1) } else { indices.len() };
-        for block in (0..outer).take_while(|_| count > 0) {
-            for (position, &index) in
-                indices[if self.match_outer { block * count } else { 0 }..][..count].iter().enumerate()
-            {
+        if count == 0 {
+            return Ok(());
+        }
+        for block in 0..outer {
+            let first = if self.match_outer { block * count } else { 0 };
+            for (position, &index) in indices[first..][..count].iter().enumerate() {
                 let index = checked_index(if wraps && index < 0 { index + size as i64 } else { index }, size)?;
                 visit((block * size + index) * inner, (block * count + position) * inner, inner);
             }
@@ -67,7 +70,8 @@ impl Gather {
     }
 
     fn run(&self, call: &Call<'_>, default_axis: i64) -> Result<()> {
-        let (data, (axis, dims)) = (call.tensor(0)?, self.layout(default_axis, call.dims(0)?, call.dims(1)?)?);
+        let data = call.tensor(0)?;
+        let (axis, dims) = self.layout(default_axis, call.dims(0)?, call.dims(1)?)?;
         let output = call.output_tensor(0, data.dtype(), dims)?;
         by_size!(data.dtype(), T => {
             let (data, output) = (data.bits::<T>()?, output.bits_mut::<T>()?);
@@ -78,7 +82,8 @@ impl Gather {
     fn backward<T: Number>(&self, call: &Call<'_>) -> Result<()> {
         let (axis, dims) = self.layout(1, call.dims(0)?, call.dims(1)?)?;
         call.expect_shape(2, dims)?;
-        let (dy, dx) = (call.input::<T>(2)?, call.output::<T>(0, call.shape(0)?)?);
+        let dy = call.input::<T>(2)?;
+        let dx = call.output::<T>(0, call.shape(0)?)?;
         dx.fill(T::default());
         self.slices(call, axis, |to, from, length| accumulate(&mut dx[to..][..length], &dy[from..]))
     }
@@ -88,12 +93,12 @@ impl Gather {
         let indices = form.input(1).cast(DType::I64);
         form.set(
             0,
-            match self.match_outer && axis > 0 {
-                true => form
-                    .input(0)
+            if self.match_outer && axis > 0 {
+                form.input(0)
                     .combine("GatherND", indices.combine("Unsqueeze", form.integers([-1])))
-                    .with("batch_dims", axis),
-                false => form.input(0).combine("Gather", indices).with("axis", axis),
+                    .with("batch_dims", axis)
+            } else {
+                form.input(0).combine("Gather", indices).with("axis", axis)
             },
         )
     }
@@ -125,13 +130,15 @@ impl SparseToDense {
     }
 
     fn run<T: Number>(&self, call: &Call<'_>) -> Result<()> {
-        let (indices, values) = (call.integers(0)?, call.input::<T>(1)?);
+        let indices = call.integers(0)?;
+        let values = call.input::<T>(1)?;
         let rows = match call.input_count() {
             3 => call.dims(2)?[resolve_axis(0, call.dims(2)?.len())?],
             _ => indices.iter().max().map_or(0, |&last| last.max(0) as usize + 1).into(),
         };
         let dense = call.output_tensor(0, T::DTYPE, self.dims(call.dims(0)?, values.shape.dims(), rows)?)?;
-        let ((_, rows, width), dense) = (around(dense.shape(), 0), dense.as_mut_slice::<T>()?);
+        let (_, rows, width) = around(dense.shape(), 0);
+        let dense = dense.as_mut_slice::<T>()?;
         dense.fill(T::default());
         for (position, &index) in indices.iter().enumerate() {
             accumulate(&mut dense[checked_index(index, rows)? * width..][..width], &values[position * width..]);
@@ -173,7 +180,8 @@ pub(super) fn register(ops: &Registry) {
         .run(|op, call| by_dtype!(call, 1, T => op.run::<T>(call)))
         .gradient(|gradient| gradient.add("Gather", &[OutGrad(0), In(0)], &[InGrad(1)]).map(drop))
         .onnx(|op, form| {
-            let (indices, values) = (form.input(0).cast(DType::I64), form.input(1));
+            let indices = form.input(0).cast(DType::I64);
+            let values = form.input(1);
             let rows = match (op.output_first_dim, form.input_count()) {
                 (0, 3) => form.input(2).sizes(0..1),
                 (0, _) => indices.apply("ReduceMax").reshape([1]).combine("Add", form.integers([1])),

@@ -80,7 +80,8 @@ impl SequenceMask {
             Mode::Triangle(_) => (0..rows as i64).collect(),
             _ => expect_count(call, 1, rows).and_then(|()| call.integers(1))?,
         };
-        let (filling, y) = (T::from_f64(self.filling().into()), call.update::<T>(0, 0)?);
+        let filling = T::from_f64(self.filling().into());
+        let y = call.update::<T>(0, 0)?;
         for (row, &mark) in y.chunks_mut((columns * repeats).max(1)).zip(marks.iter().cycle()) {
             let kept = match self.mode {
                 Mode::Sequence | Mode::Triangle("GreaterOrEqual") => [0, mark],
@@ -97,7 +98,8 @@ impl SequenceMask {
     }
 
     fn onnx(&self, form: &Form<'_>) -> Result<()> {
-        let (x, rank) = (form.input(0), form.dims(0)?.len());
+        let x = form.input(0);
+        let rank = form.dims(0)?.len();
         let [first, axis, end] = self.bounds(rank)?;
         let integer = |value: i64| form.constant(demitasse_tensor::Tensor::scalar(value));
         // Values along some of the axes, and the numbers of the positions along them.
@@ -110,7 +112,8 @@ impl SequenceMask {
             let count = x.sizes(axes.clone()).apply("ReduceProd").with("keepdims", 0);
             along(form.node("Range", [integer(0), count, integer(1)]), axes)
         };
-        let (columns, marks) = (numbers(axis..end), || along(form.input(1).cast(DType::I64), first..axis));
+        let columns = numbers(axis..end);
+        let marks = || along(form.input(1).cast(DType::I64), first..axis);
         let is_masked = match self.mode {
             Mode::Sequence => columns.combine("GreaterOrEqual", marks()),
             Mode::Window => columns.combine("Sub", marks()).apply("Abs").combine("Greater", integer(self.radius)),
@@ -139,7 +142,8 @@ fn boolean_mask(call: &Call<'_>) -> Result<()> {
 fn positions(call: &Call<'_>, input: usize, rows: usize) -> Result<Vec<Option<usize>>> {
     let mut next = 0..;
     let picks = mask(call, input, rows)?.iter().map(|is_set| is_set.get().then(|| next.next()).flatten()).collect();
-    let (found, wanted) = (rows_and_width(call, input + 1)?.0, next.start);
+    let found = rows_and_width(call, input + 1)?.0;
+    let wanted = next.start;
     ensure!(
         found == wanted,
         "{:?} has {found} rows, but {:?} is true {wanted} times",
@@ -151,11 +155,14 @@ fn positions(call: &Call<'_>, input: usize, rows: usize) -> Result<Vec<Option<us
 
 fn boolean_unmask(call: &Call<'_>) -> Result<()> {
     ensure!(call.input_count().is_multiple_of(2), "it has {} inputs, but takes pairs", call.input_count());
-    let (rows, dtype) = (rows_and_width(call, 0)?.0, call.dtype(1)?);
-    let (y, mut is_covered) = (call.output_tensor(0, dtype, [rows])?, vec![false; rows]);
+    let rows = rows_and_width(call, 0)?.0;
+    let dtype = call.dtype(1)?;
+    let y = call.output_tensor(0, dtype, [rows])?;
+    let mut is_covered = vec![false; rows];
     // Where masks overlap, the first one counts.
     for input in (0..call.input_count()).step_by(2).rev() {
-        let (picks, values) = (positions(call, input, rows)?, call.tensor(input + 1)?);
+        let picks = positions(call, input, rows)?;
+        let values = call.tensor(input + 1)?;
         ensure!(
             values.dtype() == dtype && values.rank() == 1,
             "{:?} is {values}, but a vector of {dtype} is wanted",
@@ -176,10 +183,12 @@ fn boolean_unmask(call: &Call<'_>) -> Result<()> {
 }
 
 fn conditional(call: &Call<'_>) -> Result<()> {
-    let ((rows, width), chosen) = (rows_and_width(call, 1)?, call.tensor(1)?);
+    let (rows, width) = rows_and_width(call, 1)?;
+    let chosen = call.tensor(1)?;
     call.expect_shape(2, chosen.shape())?;
     expect_dtype(call, 2, chosen.dtype())?;
-    let (mask, y) = (mask(call, 0, rows)?, call.update_tensor(2, 0)?);
+    let mask = mask(call, 0, rows)?;
+    let y = call.update_tensor(2, 0)?;
     by_size!(chosen.dtype(), T => {
         let pairs = y.bits_mut::<T>()?.chunks_mut(width.max(1)).zip(chosen.bits::<T>()?.chunks(width.max(1)));
         pairs.zip(mask).filter(|(_, is_set)| is_set.get()).for_each(|((y, row), _)| y.clone_from_slice(row));
@@ -267,7 +276,8 @@ pub(super) fn register(ops: &Registry) {
     ops.declare_as::<()>("BooleanMaskLengths", "The length of each list after `BooleanMask`.")
         .inputs("lengths, mask")
         .run(|(), call| {
-            let (lengths, mask) = (Lengths::covering(call, 0, 1)?, mask(call, 1, rows_and_width(call, 1)?.0)?);
+            let lengths = Lengths::covering(call, 0, 1)?;
+            let mask = mask(call, 1, rows_and_width(call, 1)?.0)?;
             let counts = lengths.runs().map(|run| mask[run].iter().filter(|is_set| is_set.get()).count() as i64);
             by_dtype!(call, 0, [i32, i64], T => {
                 call.output::<T>(0, [lengths.count()])?.iter_mut().zip(counts).for_each(|(y, count)| *y = T::from_i64(count));

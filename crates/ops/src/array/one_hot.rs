@@ -27,9 +27,12 @@ fn one_hot(call: &Call<'_>) -> Result<()> {
 }
 
 fn batch_one_hot<T: Number>(call: &Call<'_>) -> Result<()> {
-    let ([rows, features], x, values) = (matrix(call, 0)?, call.input::<T>(0)?, call.input::<T>(2)?);
+    let [rows, features] = matrix(call, 0)?;
+    let x = call.input::<T>(0)?;
+    let values = call.input::<T>(2)?;
     call.expect_shape(2, [values.len()])?;
-    let (spans, y) = (feature_spans(call, 1, features, 2)?, call.output::<T>(0, [rows, values.len()])?);
+    let spans = feature_spans(call, 1, features, 2)?;
+    let y = call.output::<T>(0, [rows, values.len()])?;
     let matches = x
         .iter()
         .zip(spans.iter().cycle())
@@ -44,13 +47,17 @@ fn bucket(boundaries: &[f32], value: f32) -> usize {
 }
 
 fn bucket_one_hot(call: &Call<'_>) -> Result<()> {
-    let ([rows, features], x, boundaries) = (matrix(call, 0)?, call.input::<f32>(0)?, call.input::<f32>(2)?);
+    let [rows, features] = matrix(call, 0)?;
+    let x = call.input::<f32>(0)?;
+    let boundaries = call.input::<f32>(2)?;
     call.expect_shape(2, [boundaries.len()])?;
-    let (spans, width) = (feature_spans(call, 1, features, 2)?, boundaries.len() + features);
+    let spans = feature_spans(call, 1, features, 2)?;
+    let width = boundaries.len() + features;
     let y = call.output::<f32>(0, [rows, width])?;
     y.fill(0.0);
     for (index, &value) in x.iter().enumerate() {
-        let (row, feature) = (index / features, index % features);
+        let row = index / features;
+        let feature = index % features;
         let own = &boundaries[spans[feature].clone()];
         // A value that equals several boundaries goes between them.
         let middle = bucket(own, value).midpoint(own.partition_point(|&boundary| boundary <= value));
@@ -60,12 +67,15 @@ fn bucket_one_hot(call: &Call<'_>) -> Result<()> {
 }
 
 fn batch_bucketize(call: &Call<'_>) -> Result<()> {
-    let ([rows, features], x, boundaries) = (matrix(call, 0)?, call.input::<f32>(0)?, call.input::<f32>(2)?);
+    let [rows, features] = matrix(call, 0)?;
+    let x = call.input::<f32>(0)?;
+    let boundaries = call.input::<f32>(2)?;
     call.expect_shape(2, [boundaries.len()])?;
     let chosen = Indices::below(call, 1, features)?;
     let spans = feature_spans(call, 3, chosen.len(), 2)?;
     for (index, y) in call.output::<i32>(0, [rows, chosen.len()])?.iter_mut().enumerate() {
-        let (row, place) = (index / chosen.len(), index % chosen.len());
+        let row = index / chosen.len();
+        let place = index % chosen.len();
         *y = bucket(&boundaries[spans[place].clone()], x[row * features + chosen.at(place)]) as i32;
     }
     Ok(())
@@ -142,7 +152,8 @@ pub(super) fn register(ops: &Registry) {
         .shape(|_, facts| facts.set(0, DType::I32, facts.dims(0)?))
         .no_gradient()
         .onnx(|op, form| {
-            let (last, boundaries) = (form.integers([-1]), form.constant(Tensor::vector(&op.boundaries)));
+            let last = form.integers([-1]);
+            let boundaries = form.constant(Tensor::vector(&op.boundaries));
             let is_above = form.input(0).combine("Unsqueeze", last).combine("Greater", boundaries);
             form.set(0, is_above.cast(DType::I32).combine("ReduceSum", last).with("keepdims", 0))
         })

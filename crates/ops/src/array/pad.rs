@@ -82,7 +82,8 @@ impl Borders {
     /// The shape with the borders added, or with `sign` -1 taken off.
     fn apply(&self, dims: &[Dim], order: Order, sign: i64) -> Result<Dims> {
         expect_image(dims, 2)?;
-        let (widths, mut padded) = (self.widths()?, Dims::from(dims));
+        let widths = self.widths()?;
+        let mut padded = Dims::from(dims);
         for (side, axis) in order.spatial_axes(4).enumerate() {
             let change = (sign * (widths[side] + widths[side + 2])) as isize;
             padded[axis] = dims[axis].map(|size| size.checked_add_signed(change));
@@ -112,7 +113,8 @@ struct PadImage {
 impl PadImage {
     fn map(&self, old: &[Dim], new: &[Dim]) -> Result<PixelMap> {
         ensure!(self.legacy_pad == 0, "legacy_pad is {}, but the borders must be given explicitly", self.legacy_pad);
-        let (widths, first) = (self.borders.widths()?, self.order.spatial_axes(4).start);
+        let widths = self.borders.widths()?;
+        let first = self.order.spatial_axes(4).start;
         let sizes = [first, first + 1].map(|axis| old[axis].known().unwrap_or(0) as i64);
         let fits = (0..4).all(|side| match self.mode {
             Mode::Constant => true,
@@ -201,7 +203,8 @@ impl Blocks {
     }
 
     fn batched(&self, space: &[Dim]) -> Result<Dims> {
-        let (block, mut dims) = (self.check(space)?, self.borders.apply(space, Order::Nchw, 1)?);
+        let block = self.check(space)?;
+        let mut dims = self.borders.apply(space, Order::Nchw, 1)?;
         ensure!(
             dims[2..].iter().all(|size| size.known().is_none_or(|size| size % block == 0)),
             "{dims:?} is not made of blocks of {block}"
@@ -228,9 +231,13 @@ impl Blocks {
 
     /// Calls `visit` with each index of the batched tensor that lies inside the spatial one, and its index there.
     fn pairs(&self, space: &[usize], batch: &[usize], mut visit: impl FnMut(usize, usize)) -> Result<()> {
-        let ([top, left, ..], block, planes) = (self.borders.widths()?, self.block_size, space[0] * space[1]);
+        let [top, left, ..] = self.borders.widths()?;
+        let block = self.block_size;
+        let planes = space[0] * space[1];
         for index in 0..batch.iter().product() {
-            let (plane, row, column) = (index / (batch[2] * batch[3]), index / batch[3] % batch[2], index % batch[3]);
+            let plane = index / (batch[2] * batch[3]);
+            let row = index / batch[3] % batch[2];
+            let column = index % batch[3];
             let row = ((row * block + plane / planes / block) as i64 - top) as usize;
             let column = ((column * block + plane / planes % block) as i64 - left) as usize;
             if row < space[2] && column < space[3] {
@@ -243,11 +250,13 @@ impl Blocks {
     fn run(&self, call: &Call<'_>, to_batch: bool) -> Result<()> {
         let x = call.input::<f32>(0)?;
         let dims = if to_batch { self.batched(x.shape.dims())? } else { self.spatial(x.shape.dims())? };
-        let (y, shape) = (call.output::<f32>(0, &dims)?, dims.sizes().unwrap_or_default());
+        let y = call.output::<f32>(0, &dims)?;
+        let shape = dims.sizes().unwrap_or_default();
         y.fill(0.0);
-        match to_batch {
-            true => self.pairs(x.shape, shape, |batch, space| y[batch] = x[space]),
-            false => self.pairs(shape, x.shape, |batch, space| y[space] = x[batch]),
+        if to_batch {
+            self.pairs(x.shape, shape, |batch, space| y[batch] = x[space])
+        } else {
+            self.pairs(shape, x.shape, |batch, space| y[space] = x[batch])
         }
     }
 
@@ -266,8 +275,10 @@ pub(super) fn register(ops: &Registry) {
             (op.borders.widths().ok()? == [0; 4] && operands.shape(0).is_some()).then_some(Primitive::Identity)
         })
         .run(|op, call| {
-            let (old, new) = (call.dims(0)?, op.borders.apply(call.dims(0)?, op.order, 1)?);
-            let (x, y) = (call.input::<f32>(0)?, call.output::<f32>(0, &new)?);
+            let old = call.dims(0)?;
+            let new = op.borders.apply(call.dims(0)?, op.order, 1)?;
+            let x = call.input::<f32>(0)?;
+            let y = call.output::<f32>(0, &new)?;
             op.map(old, &new)?.apply(&x, y, &op.value);
             Ok(())
         })

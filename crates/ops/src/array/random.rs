@@ -81,7 +81,8 @@ fn distinct<T: Number>(op: &UniformInt, call: &Call<'_>) -> Result<()> {
     ensure!(fits, "min and max must fit {}", T::DTYPE);
     let avoided = if call.input_count() == 2 { call.integers(1)? } else { Default::default() };
     let mut taken: HashSet<i64> = avoided.iter().copied().filter(|value| range.contains(value)).collect();
-    let (values, mut random) = (call.output::<T>(0, op.shape.of_call(call)?)?, call.random());
+    let values = call.output::<T>(0, op.shape.of_call(call)?)?;
+    let mut random = call.random();
     let free = i128::from(op.max) - i128::from(op.min) + 1 - taken.len() as i128;
     ensure!(values.len() as i128 <= free, "{} values are wanted, but only {free} in {range:?} are free", values.len());
     values.fill_with(|| {
@@ -131,7 +132,8 @@ pub(super) fn register(ops: &Registry) {
     .shape(move |op, facts| loose(&op.shape, DType::I32, facts))
     .run(|op, call| {
         let (Ok(min), Ok(max)) = (op.min.try_into(), op.max.try_into()) else { fail!("min and max must fit int32") };
-        let ((dims, min, max), mut random) = (bounds::<i32>(call, &op.shape, (min, max))?, call.random());
+        let (dims, min, max) = bounds::<i32>(call, &op.shape, (min, max))?;
+        let mut random = call.random();
         call.output::<i32>(0, dims)?.fill_with(|| random.random_range(min..=max));
         Ok(())
     })

@@ -48,7 +48,8 @@ fn resolve(old: &[Dim], wanted: &[i64]) -> Result<Dims> {
 
 /// [`resolve`], where `zero_keeps` says whether 0 keeps the old size or is a size itself.
 fn resolve_with(old: &[Dim], wanted: &[i64], zero_keeps: bool) -> Result<Dims> {
-    let (mut dims, mut remainder) = (Dims::new(), None);
+    let mut dims = Dims::new();
+    let mut remainder = None;
     for (axis, &size) in wanted.iter().enumerate() {
         dims.push(match (size, old.get(axis)) {
             (0, Some(&kept)) if zero_keeps => kept,
@@ -62,7 +63,8 @@ fn resolve_with(old: &[Dim], wanted: &[i64], zero_keeps: bool) -> Result<Dims> {
         return Ok(dims);
     };
     // Symbols that stand on both sides cancel, so that a free batch size stays the same symbol.
-    let (mut above, mut below) = (Dims::from(old), dims.clone());
+    let mut above = Dims::from(old);
+    let mut below = dims.clone();
     below.retain(|size| {
         let twin = above.iter().position(|other| other == size && size.is_symbolic());
         twin.map(|position| above.remove(position)).is_none()

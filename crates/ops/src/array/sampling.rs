@@ -14,7 +14,9 @@ pub(crate) fn distribution(weights: &[f32], name: &str) -> Result<WeightedIndex<
 }
 
 fn sample_rows(call: &Call<'_>) -> Result<()> {
-    let ([rows, width], weights, mut generator) = (matrix(call, 0)?, call.input::<f32>(0)?, call.random());
+    let [rows, width] = matrix(call, 0)?;
+    let weights = call.input::<f32>(0)?;
+    let mut generator = call.random();
     let count: &[usize] = if weights.is_empty() { &[0] } else { &[rows, 1] };
     let picks = call.output::<i32>(0, count)?;
     for (pick, row) in picks.iter_mut().zip(weights.chunks(width.max(1))) {

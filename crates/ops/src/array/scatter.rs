@@ -19,7 +19,8 @@ use crate::support::wide::{widened, write_narrowed};
 /// `add` adds one input of slices, times its weight, to the table.
 fn weighted_sum<T: Number>(call: &Call<'_>, add: impl Fn(Update<'_>, &mut [T], &[T], f32)) -> Result<()> {
     ensure!(call.input_count() % 2 == 1, "it has {} inputs, but each of the slices needs a weight", call.input_count());
-    let (update, own_weight) = (Update::new(call, 0, Some(2), 3)?, f64::from(call.scalar::<f32>(1)?));
+    let update = Update::new(call, 0, Some(2), 3)?;
+    let own_weight = f64::from(call.scalar::<f32>(1)?);
     let table = call.update::<T>(0, 0)?;
     if own_weight != 1.0 {
         update
@@ -46,11 +47,14 @@ fn add_doubles(update: Update<'_>, table: &mut [f64], slices: &[f64], weight: f3
 }
 
 fn assign(call: &Call<'_>) -> Result<()> {
-    let (update, slices, dtype) = (Update::new(call, 0, Some(1), 2)?, call.tensor(2)?, call.dtype(0)?);
+    let update = Update::new(call, 0, Some(1), 2)?;
+    let slices = call.tensor(2)?;
+    let dtype = call.dtype(0)?;
     expect_dtype(call, 2, dtype)?;
     let table = call.update_tensor(0, 0)?;
     by_size!(dtype, T => {
-        let (table, slices) = (table.bits_mut::<T>()?, slices.bits::<T>()?);
+        let table = table.bits_mut::<T>()?;
+        let slices = slices.bits::<T>()?;
         update.spans().for_each(|(_, row, part)| table[row].clone_from_slice(&slices[part]));
     });
     Ok(())
@@ -161,10 +165,12 @@ impl OnnxScatter {
 }
 
 fn copy_row(call: &Call<'_>) -> Result<()> {
-    let ([rows, width], row) = (matrix(call, 0)?, call.tensor(2)?);
+    let [rows, width] = matrix(call, 0)?;
+    let row = call.tensor(2)?;
     ensure!(row.shape() == [width], "the width of input tensor should match lengths of row: {width} and {row}");
     expect_dtype(call, 2, call.dtype(0)?)?;
-    let (indices, table) = (Indices::below(call, 1, rows)?, call.update_tensor(0, 0)?);
+    let indices = Indices::below(call, 1, rows)?;
+    let table = call.update_tensor(0, 0)?;
     by_size!(row.dtype(), T => {
         let (table, row) = (table.bits_mut::<T>()?, row.bits::<T>()?);
         indices.iter().for_each(|index| table[index * width..][..width].clone_from_slice(row));
@@ -220,7 +226,8 @@ pub(super) fn register(ops: &Registry) {
         })
         .device(|(), form| {
             // As in the kernel, a row is scaled once for each time that it is named, before anything is added.
-            let (indices, rank) = (form.input(2).reshape([-1]).cast(DType::I64), form.dims(0)?.len());
+            let indices = form.input(2).reshape([-1]).cast(DType::I64);
+            let rank = form.dims(0)?.len();
             let factors = scalar(form, 1).combine("Pow", indices.apply("Occurrences"));
             let old = form.input(0).combine("Gather", indices) * factors.reshape(column_shape(rank));
             let mut table = form.node(PUT_ROWS, [form.input(0), indices, old]);

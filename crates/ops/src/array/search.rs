@@ -33,7 +33,9 @@ impl IsMemberOf {
         fn mark<T: Eq + Hash>(members: HashSet<&T>, x: &[T], y: &mut [Bool]) {
             y.iter_mut().zip(x).for_each(|(y, x)| *y = members.contains(x).into());
         }
-        let (x, y, members) = (call.tensor(0)?, call.output(0, call.shape(0)?)?, || self.value.iter());
+        let x = call.tensor(0)?;
+        let y = call.output(0, call.shape(0)?)?;
+        let members = || self.value.iter();
         match x.dtype() {
             DType::String => {
                 mark(members().flat_map(|list| list.strings.iter().chain(&list.s)).collect(), x.as_slice()?, y)

@@ -35,18 +35,23 @@ impl Padding {
     }
 
     fn add(&self, call: &Call<'_>) -> Result<()> {
-        let ((start, end), spans, (rows, width)) = (self.widths()?, spans(call, 0, 1)?, rows_and_width(call, 0)?);
+        let (start, end) = self.widths()?;
+        let spans = spans(call, 0, 1)?;
+        let (rows, width) = rows_and_width(call, 0)?;
         let padded =
             |span: &Range<usize>| repeat_n(None, start).chain(span.clone().map(Some)).chain(repeat_n(None, end));
         let y = pick_rows(call, (0, 1), (0, &[rows + spans.len() * (start + end)]), spans.iter().flat_map(padded))?;
-        for (input, count) in [(2, start), (3, end)].into_iter().filter(|_| call.input_count() > 2) {
-            let (at_end, input) = (input == 3, input.min(call.input_count() - 1));
+        let paddings: &[_] = if call.input_count() > 2 { &[(2, start), (3, end)] } else { &[] };
+        for &(input, count) in paddings {
+            let at_end = input == 3;
+            let input = input.min(call.input_count() - 1);
             expect_count(call, input, width)?;
             expect_dtype(call, input, y.dtype())?;
             for (index, span) in spans.iter().enumerate() {
                 let first = index * (start + end) + if at_end { span.end + start } else { span.start };
                 by_size!(y.dtype(), T => {
-                    let (places, padding) = (&mut y.bits_mut::<T>()?[first * width..][..count * width], call.tensor(input)?.bits::<T>()?);
+                    let places = &mut y.bits_mut::<T>()?[first * width..][..count * width];
+                    let padding = call.tensor(input)?.bits::<T>()?;
                     places.chunks_mut(width.max(1)).for_each(|row| row.clone_from_slice(padding));
                 });
             }
@@ -76,7 +81,9 @@ impl Padding {
     }
 
     fn gather<T: Number>(&self, call: &Call<'_>) -> Result<()> {
-        let (spans, (start, end), x) = (self.contents(call)?, self.widths()?, call.input::<T>(0)?);
+        let spans = self.contents(call)?;
+        let (start, end) = self.widths()?;
+        let x = call.input::<T>(0)?;
         let width = rows_and_width(call, 0)?.1;
         for output in 0..call.output_count() {
             let total = call.output::<T>(output, &x.shape[1..])?;
@@ -90,9 +97,11 @@ impl Padding {
     }
 
     fn infer(&self, facts: &mut Inference<'_>, change: fn(usize, usize) -> Option<usize>) -> Result<()> {
-        let ((start, end), dims) = (self.widths()?, facts.dims(0)?);
+        let (start, end) = self.widths()?;
+        let dims = facts.dims(0)?;
         let count = if facts.input_count() > 1 { facts.dims(1)?.first().copied() } else { Some(Dim::ONE) };
-        let (count, rows) = (count.unwrap_or(Dim::UNKNOWN), dims.first().copied().unwrap_or(Dim::UNKNOWN));
+        let count = count.unwrap_or(Dim::UNKNOWN);
+        let rows = dims.first().copied().unwrap_or(Dim::UNKNOWN);
         facts.set(1, DType::I32, [count])?;
         let rows = rows.map(|rows| change(rows, count.known()?.checked_mul(start + end)?));
         facts.set(0, facts.dtype(0)?, with_front(dims, 1, &[rows])?)
@@ -157,7 +166,8 @@ impl Packing {
     fn unpack(&self, call: &Call<'_>, at: Arrangement) -> Result<()> {
         let limit = self.limit().unwrap_or(usize::MAX);
         let lengths: Vec<_> = Lengths::of(call, at.lengths)?.iter().map(|length| length.min(limit)).collect();
-        let (shape, longest) = (call.shape(at.data)?, lengths.iter().copied().max().unwrap_or(0));
+        let shape = call.shape(at.data)?;
+        let longest = lengths.iter().copied().max().unwrap_or(0);
         let fits = |[steps, batch]: [usize; 2]| steps >= longest && batch == lengths.len();
         ensure!(
             shape.len() >= 2 && fits(at.order(shape[0], shape[1])),
@@ -264,8 +274,8 @@ pub(super) fn register(ops: &Registry) {
         Arrangement { data: 0, lengths: 1, steps_first: true },
     );
 
-    type Source = fn(usize, usize) -> Option<usize>;
-    let movers: [(&str, &'static str, Source); 2] = [
+    type SourceRow = fn(usize, usize) -> Option<usize>;
+    let movers: [(&str, &'static str, SourceRow); 2] = [
         (
             "ReversePackedSegs",
             "Reverses each sequence of `[steps, batch, ...]`, and leaves its padding.",

@@ -17,7 +17,8 @@ struct Slice {
 fn block(dims: &[Dim], starts: &[i64], ends: &[i64]) -> Result<(Shape, Dims)> {
     let fits = starts.len() == ends.len() && starts.len() <= dims.len();
     ensure!(fits, "starts {starts:?} and ends {ends:?} must be equally long, and no longer than the shape {dims:?}");
-    let (mut first, mut sizes) = (Shape::from_elem(0, dims.len()), Dims::from(dims));
+    let mut first = Shape::from_elem(0, dims.len());
+    let mut sizes = Dims::from(dims);
     for (axis, (&start, &end)) in starts.iter().zip(ends).enumerate().filter(|(_, bounds)| *bounds != (&0, &-1)) {
         let Some(size) = dims[axis].known().map(|size| size as i64) else {
             sizes[axis] = Dim::UNKNOWN;
@@ -153,7 +154,8 @@ pub(super) fn register(ops: &Registry) {
                         bounds.iter().map(|&bound| if bound == -1 { i64::MAX } else { bound + i64::from(bound < 0) }),
                     );
                 }
-                let (bounds, constant) = (form.input(input).cast(DType::I64), |value| form.integers([value]));
+                let bounds = form.input(input).cast(DType::I64);
+                let constant = |value| form.integers([value]);
                 let shifted = bounds.combine("Add", bounds.combine("Less", constant(0)).cast(DType::I64));
                 form.node("Where", [bounds.combine("Equal", constant(-1)), constant(i64::MAX), shifted])
             });
@@ -166,7 +168,8 @@ pub(super) fn register(ops: &Registry) {
         .inputs("X, starts?, ends?, dY")
         .shape_like(&[0])
         .run(|op, call| {
-            let (last, (first, sizes)) = (call.input_count() - 1, op.locate(call)?);
+            let last = call.input_count() - 1;
+            let (first, sizes) = op.locate(call)?;
             call.expect_shape(last, sizes.dims())?;
             let part = call.tensor(last)?;
             let whole = call.output_tensor(0, part.dtype(), call.shape(0)?)?;

@@ -47,7 +47,8 @@ fn as_broadcast(dims: &[Dim], repeats: &[Dim]) -> (Dims, Dims) {
 
 /// Broadcasts the first input from the shape `small` to `full`, and gives the result the shape `dims`.
 fn broadcast(call: &Call<'_>, (small, full): (&[Dim], &[Dim]), dims: &[Dim]) -> Result<()> {
-    let (input, output) = (call.tensor(0)?, call.output_tensor(0, call.dtype(0)?, dims)?);
+    let input = call.tensor(0)?;
+    let output = call.output_tensor(0, call.dtype(0)?, dims)?;
     let (Some(small), Some(full), false) = (small.sizes(), full.sizes(), output.is_empty()) else { return Ok(()) };
     let strides: Strides = contiguous_strides(small)
         .iter()

@@ -40,7 +40,8 @@ impl ChannelShuffle {
     /// The channels' axis, and the channels as a matrix, which is to be transposed.
     fn matrix(&self, dims: &[Dim], backward: bool) -> Result<(usize, [Dim; 2])> {
         ensure!(dims.len() >= 2, "the shape is {dims:?}, but needs a batch and channels");
-        let (axis, groups) = (self.order.channel_axis(dims.len()), self.group);
+        let axis = self.order.channel_axis(dims.len());
+        let groups = self.group;
         let divides = groups != 0 && dims[axis].known().is_none_or(|channels| channels % groups == 0);
         ensure!(divides, "{} channels do not make {groups} equal groups", dims[axis]);
         let each = dims[axis].map(|channels| Some(channels / groups));
@@ -61,7 +62,8 @@ fn permute(input: &Tensor, shape: &[usize], axes: &[usize], output: &mut Tensor)
         && !input.is_empty()
         && axes[kept..].iter().copied().eq((split..axes.len()).chain(kept..split))
     {
-        let (rows, columns) = (shape[kept..split].iter().product(), shape[split..].iter().product());
+        let rows = shape[kept..split].iter().product();
+        let columns = shape[split..].iter().product();
         demitasse_kernels::transpose(input.as_slice()?, output.as_mut_slice()?, rows, columns);
         return Ok(());
     }
@@ -82,8 +84,8 @@ fn transpose(call: &Call<'_>, axes: &[usize]) -> Result<()> {
 fn shuffle(op: &ChannelShuffle, call: &Call<'_>, backward: bool) -> Result<()> {
     let input = call.tensor(0)?;
     let (axis, matrix) = op.matrix(call.dims(0)?, backward)?;
-    let ((outer, _, inner), [rows, columns]) =
-        (around(input.shape(), axis), matrix.map(|size| size.known().unwrap_or(0)));
+    let (outer, _, inner) = around(input.shape(), axis);
+    let [rows, columns] = matrix.map(|size| size.known().unwrap_or(0));
     permute(input, &[outer, rows, columns, inner], &[0, 2, 1, 3], call.output_tensor(0, input.dtype(), input.shape())?)
 }
 
@@ -129,7 +131,8 @@ pub(super) fn register(ops: &Registry) {
         .gradient_operator(&[OutGrad(0)], &[InGrad(0)])
         .onnx(|op, form| {
             let (axis, [_, each]) = op.matrix(form.dims(0)?, false)?;
-            let (groups, each) = (op.group, form.size(each)?);
+            let groups = op.group;
+            let each = form.size(each)?;
             let sources = (0..groups * each).map(|channel| (channel % groups * each + channel / groups) as i64);
             form.set(0, form.input(0).combine("Gather", form.integers(sources)).with("axis", axis))
         })

@@ -22,7 +22,8 @@ fn unique<T: Number + Ord>(call: &Call<'_>) -> Result<()> {
 }
 
 fn duplicates<T: Element + Eq + Hash>(call: &Call<'_>) -> Result<()> {
-    let (values, mut seen) = (call.tensor(0)?.bits::<T>()?, HashSet::new());
+    let values = call.tensor(0)?.bits::<T>()?;
+    let mut seen = HashSet::new();
     call.expect_shape(0, [values.len()])?;
     let repeats: Vec<i64> =
         (0..).zip(values).filter(|&(_, value)| !seen.insert(value)).map(|(place, _)| place).collect();

@@ -48,7 +48,8 @@ fn print(op: &Print, call: &Call<'_>) -> Result<()> {
         return Err(Error::unsupported("to_file is not supported").help("leave it out to print to standard error"));
     }
     if op.runs.fetch_add(1, Relaxed).is_multiple_of(op.every_n) {
-        let (value, limit) = (call.value(0)?, if op.limit == 0 { 1000 } else { op.limit });
+        let value = call.value(0)?;
+        let limit = if op.limit == 0 { 1000 } else { op.limit };
         let elements = value.as_tensor().map(|tensor| first_elements(tensor, limit)).transpose()?.unwrap_or_default();
         // A closed standard error is no reason to stop a net.
         _ = writeln!(std::io::stderr(), "{} ({value}): {}", call.name(0), elements.join(", "));

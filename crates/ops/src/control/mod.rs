@@ -85,7 +85,8 @@ fn collected(passes: &[Tensor]) -> Result<Tensor> {
 
 impl ONNXWhile {
     fn run(&self, call: &WorkspaceCall<'_>) -> Result<()> {
-        let (inputs, outputs) = (&self.body.external_input, &self.body.external_output);
+        let inputs = &self.body.external_input;
+        let outputs = &self.body.external_output;
         let carried = usize::try_from(self.num_loop_carried_deps).unwrap_or(call.inputs.len() - 2);
         ensure!(
             call.inputs.len().min(inputs.len()) >= 2 + carried && outputs.len() > carried.max(call.outputs.len()),

@@ -46,7 +46,8 @@ impl Do {
         ensure!(names.len() == positions.len(), "inner_blobs is {names:?}, but outer_blobs_idx is {positions:?}");
         let outer: Vec<_> =
             [call.inputs, call.outputs].into_iter().flat_map(|blobs| &blobs[..blobs.len() - 1]).collect();
-        let (workspace, mut linked) = (Workspace::new(call.workspace.registry()), Vec::new());
+        let workspace = Workspace::new(call.workspace.registry());
+        let mut linked = Vec::new();
         for (name, &position) in names.iter().zip(positions).filter(|(name, _)| !saved.contains_key(*name)) {
             ensure!(position < outer.len(), "{name:?} stands for outer blob {position}, but there are {}", outer.len());
             let earlier = workspace.insert_blob(name, outer[position].clone());
@@ -57,7 +58,8 @@ impl Do {
     }
 
     fn run(&self, call: &WorkspaceCall<'_>) -> Result<()> {
-        let (last, is_gradient) = (call.inputs.len() - 1, call.definition.is_gradient_op == Some(true));
+        let last = call.inputs.len() - 1;
+        let is_gradient = call.definition.is_gradient_op == Some(true);
         let name = &call.definition.input[last];
         let scope = call.inputs[last].read().as_object::<Scope>();
         let scope = scope.ok_or_else(|| Error::new(format!("{name:?} holds no scope; CreateScope makes one")))?;

@@ -36,9 +36,10 @@ pub(crate) fn writes(net: &NetDef, name: &str) -> bool {
 fn find_free<'a>(net: &'a NetDef, written: &mut HashSet<&'a String>, free: &mut Vec<&'a String>) {
     for operator in &net.op {
         free.extend(operator.input.iter().filter(|name| !written.contains(name)));
-        for inner in operator.arg.iter().filter_map(|argument| argument.n.as_ref()).filter(|_| operator.kind() != "Do")
-        {
-            find_free(inner, &mut written.clone(), free);
+        if operator.kind() != "Do" {
+            for inner in operator.arg.iter().filter_map(|argument| argument.n.as_ref()) {
+                find_free(inner, &mut written.clone(), free);
+            }
         }
         written.extend(&operator.output);
     }
@@ -49,7 +50,9 @@ fn find_free<'a>(net: &'a NetDef, written: &mut HashSet<&'a String>, free: &mut 
 ///
 /// It is no child of `outer`, since an operator that kept a child would keep its own workspace alive.
 pub(crate) fn enclosure(outer: &Workspace, net: &NetDef, own: &[String]) -> (Workspace, HashSet<String>) {
-    let (inner, mut free, mut shared) = (Workspace::new(outer.registry()), Vec::new(), HashSet::new());
+    let inner = Workspace::new(outer.registry());
+    let mut free = Vec::new();
+    let mut shared = HashSet::new();
     find_free(net, &mut own.iter().collect(), &mut free);
     for (name, blob) in free.into_iter().filter_map(|name| Some((name, outer.find_blob(name)?))) {
         inner.insert_blob(name, blob);

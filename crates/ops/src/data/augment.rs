@@ -129,7 +129,8 @@ impl Augmentation {
         let mut changes =
             [(self.img_saturation, 1.0, 0.0), (self.img_brightness, 0.0, 0.0), (self.img_contrast, 0.0, 1.0)];
         changes.shuffle(random);
-        for (spread, own, common) in changes.into_iter().filter(|_| self.color_jitter) {
+        let changes = if self.color_jitter { &changes[..] } else { &[] };
+        for &(spread, own, common) in changes {
             let kept = 1.0 + spread * random.random_range(-1.0..=1.0f32);
             let mean = pixels.iter().map(|pixel| f64::from(grey(pixel))).sum::<f64>() as f32 / pixels.len() as f32;
             for pixel in &mut *pixels {
@@ -152,11 +153,12 @@ fn resized(picture: Picture, size: [u32; 2]) -> Result<Picture> {
 
 fn random_region(picture: &Picture, size: [u32; 2], random: &mut impl Rng) -> Option<Picture> {
     let corner = [0, 1].map(|axis| random.random_range(0..=picture.size()[axis].saturating_sub(size[axis])));
-    picture.region(corner, size).filter(|_| !size.contains(&0))
+    if size.contains(&0) { None } else { picture.region(corner, size) }
 }
 
 fn random_part(picture: &Picture, random: &mut impl Rng) -> Option<Picture> {
     let [width, height] = picture.size().map(f64::from);
-    let (area, ratio) = (width * height * random.random_range(0.08..=1.0), random.random_range(0.75..=4.0 / 3.0));
+    let area = width * height * random.random_range(0.08..=1.0);
+    let ratio = random.random_range(0.75..=4.0 / 3.0);
     random_region(picture, [area * ratio, area / ratio].map(|square: f64| square.sqrt() as u32), random)
 }

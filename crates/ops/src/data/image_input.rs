@@ -51,15 +51,18 @@ struct ImageInput {
 
 /// A picture from uint8 `[height, width, channels]`, with blue first.
 fn from_raw(pixels: &Tensor) -> Result<Picture> {
-    let (mut pixels, shape) = (pixels.contiguous()?, pixels.shape());
+    let shape = pixels.shape();
+    let mut pixels = pixels.contiguous()?;
     if let [height, width] = *shape {
         pixels.reshape(&[height, width, 1])?;
     } else if let ([_, _, 3], DType::U8) = (shape, pixels.dtype()) {
         pixels.as_mut_slice::<u8>()?.chunks_exact_mut(3).for_each(<[u8]>::reverse);
     }
-    Picture::from_pixels(&pixels).filter(|_| !pixels.is_empty() && matches!(pixels.shape(), [_, _, 1 | 3])).ok_or_else(
-        || Error::new(format!("the image is {pixels}, but a file's bytes or uint8 [H, W, 1 or 3] is wanted")),
-    )
+    let is_image = !pixels.is_empty() && matches!(pixels.shape(), [_, _, 1 | 3]);
+    let picture = if is_image { Picture::from_pixels(&pixels) } else { None };
+    picture.ok_or_else(|| {
+        Error::new(format!("the image is {pixels}, but a file's bytes or uint8 [H, W, 1 or 3] is wanted"))
+    })
 }
 
 fn decode(bytes: &[u8]) -> Result<Picture> {
@@ -97,7 +100,8 @@ impl ImageInput {
     }
 
     fn label(&self, given: &[Tensor]) -> Result<Tensor> {
-        let (labels, count) = (&given[0], self.num_labels);
+        let labels = &given[0];
+        let count = self.num_labels;
         match self.label_type {
             SINGLE | SINGLE_WEIGHTED => Ok(labels.reshaped(&[])?),
             DENSE | EMBEDDING => Ok(labels.reshaped(&[count])?),
@@ -144,7 +148,8 @@ impl ImageInput {
     fn run(&self, call: &WorkspaceCall<'_>) -> Result<()> {
         const DECODING_COST: usize = 1 << 20;
         ensure!(self.batch_size > 0, "batch_size is 0, but must be positive");
-        let (records, outputs) = (self.records.take(call, self.batch_size)?, call.outputs.len());
+        let records = self.records.take(call, self.batch_size)?;
+        let outputs = call.outputs.len();
         let first_seed: u64 = call.random().random();
         let mut examples: Vec<_> = records.iter().map(|_| Ok(Vec::new())).collect();
         parallel_chunks_mut(&mut examples, 1, DECODING_COST, |range, examples| {

@@ -21,7 +21,8 @@ fn collect(
     mut rename: impl FnMut(&str) -> Option<String>,
     accepts: fn(&BlobProto) -> bool,
 ) -> Result<()> {
-    let (path, interrupt) = (cursor.path().to_owned(), interrupt::current());
+    let path = cursor.path().to_owned();
+    let interrupt = interrupt::current();
     let mut unfinished = BTreeMap::<String, Chunks>::new();
     let place = |name: &str| format!("{}: the blob {name:?}", path.display());
     let mut is_empty = true;

@@ -54,7 +54,9 @@ impl Object for BlobsQueue {
 
 impl BlobsQueue {
     fn wait(&self, patience: Patience, is_ready: impl Fn(&State) -> bool) -> Result<MutexGuard<'_, State>> {
-        let (start, interrupt, seconds) = (Instant::now(), interrupt::current(), patience.timeout_secs);
+        let start = Instant::now();
+        let interrupt = interrupt::current();
+        let seconds = patience.timeout_secs;
         loop {
             let mut state = self.state.lock();
             self.changed.wait_while_for(&mut state, |state| !state.is_closed && !is_ready(state), POLL_INTERVAL);

@@ -133,7 +133,7 @@ impl Object for Reader {
         let saved = DBReaderProto {
             source: Some(source.db.clone()),
             db_type: Some(source.db_type.clone()),
-            key: next.as_ref().filter(|_| cursor.is_sorted()).map(|key| string_from_bytes(key)),
+            key: if cursor.is_sorted() { next.as_ref().map(|key| string_from_bytes(key)) } else { None },
             position: Some(*position as i64),
             num_shards: Some(source.num_shards as i64),
             shard_id: Some(source.shard_id as i64),

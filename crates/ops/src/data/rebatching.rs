@@ -15,7 +15,8 @@ struct EnqueueRebatchingQueue {
 
 impl EnqueueRebatchingQueue {
     fn run(&self, call: &WorkspaceCall<'_>) -> Result<()> {
-        let (queue, names) = (call.object::<BlobsQueue>(0)?, &call.definition.input[1..]);
+        let queue = call.object::<BlobsQueue>(0)?;
+        let names = &call.definition.input[1..];
         let tensors = call.inputs[1..].iter().zip(names).map(|(blob, name)| blob.fetch(name));
         let tensors = tensors.collect::<Result<Vec<_>>>()?;
         let push = |record| if queue.push(record)? { Ok(()) } else { Err(closed(call)) };

@@ -116,7 +116,8 @@ impl Save {
     }
 
     fn write(&self, call: &WorkspaceCall<'_>, db: &str, random_state_by_default: bool) -> Result<()> {
-        let (names, interrupt) = (self.names(&call.definition.input)?, interrupt::current());
+        let names = self.names(&call.definition.input)?;
+        let interrupt = interrupt::current();
         let mut writer = Writer::create(&self.db_type, &self.location.path(call, db)).map_err(file_error)?;
         let mut put = |key: &str, value: Vec<u8>| {
             interrupt.check()?;
@@ -125,7 +126,8 @@ impl Save {
         for (name, blob) in names.into_iter().zip(call.inputs) {
             match blob.fetch_value()? {
                 Value::Tensor(tensor) => {
-                    let (format, tensor) = (self.formats.of(name), tensor.contiguous()?);
+                    let format = self.formats.of(name);
+                    let tensor = tensor.contiguous()?;
                     for (number, elements) in format.chunks(tensor.len()).enumerate() {
                         let chunk = saved::chunk_to_proto(name, &tensor, elements, format.as_bfloat16)
                             .map_err(|error| error.within(format_args!("{name:?}")))?;
@@ -177,9 +179,10 @@ fn numbered(pattern: &str, number: i64) -> Result<String> {
     let (Some(after), Ok(width)) = (after, format!("0{digits}").parse::<u8>().map(usize::from)) else {
         fail!("db is {pattern:?}, but may hold only one % and that for a number, as in %d or %05d");
     };
-    Ok(match digits.starts_with('0') {
-        true => format!("{before}{number:0width$}{after}"),
-        false => format!("{before}{number:width$}{after}"),
+    Ok(if digits.starts_with('0') {
+        format!("{before}{number:0width$}{after}")
+    } else {
+        format!("{before}{number:width$}{after}")
     })
 }
 

@@ -36,7 +36,8 @@ fn buffer<'a>(call: &Call<'a>, input: usize, output: usize, data: &Tensor) -> Re
 
 /// Copies a row of `data` over one of `buffer`, or to its end.
 fn put_row(buffer: &mut Tensor, slot: usize, data: &Tensor, row: usize) -> Result<()> {
-    let (rows, width) = (row_count(buffer)?, data.shape()[1..].iter().product::<usize>());
+    let rows = row_count(buffer)?;
+    let width = data.shape()[1..].iter().product::<usize>();
     ensure!(slot <= rows, "the next row is {slot}, but {rows} have been collected");
     if slot == rows {
         return append_rows(buffer, &data.narrow(0, row, 1)?);
@@ -58,8 +59,11 @@ impl Collect {
     }
 
     fn last_rows(&self, call: &Call<'_>) -> Result<()> {
-        let (data, capacity) = (call.tensor(2)?, self.capacity()?);
-        let (rows, buffer, next) = (row_count(data)?, buffer(call, 0, 0, data)?, &mut state::<i32>(call, 1, 1, 1)?[0]);
+        let data = call.tensor(2)?;
+        let capacity = self.capacity()?;
+        let rows = row_count(data)?;
+        let buffer = buffer(call, 0, 0, data)?;
+        let next = &mut state::<i32>(call, 1, 1, 1)?[0];
         let start = if row_count(buffer)? == 0 { 0 } else { *next };
         ensure!(
             usize::try_from(start).is_ok_and(|start| start < capacity),
@@ -76,9 +80,11 @@ impl Collect {
     }
 
     fn sample_rows(&self, call: &Call<'_>) -> Result<()> {
-        let (data, mut random) = (call.tensor(2)?, call.random());
-        let (rows, buffer, visited) =
-            (row_count(data)?, buffer(call, 0, 0, data)?, &mut state::<i64>(call, 1, 1, 1)?[0]);
+        let data = call.tensor(2)?;
+        let mut random = call.random();
+        let rows = row_count(data)?;
+        let buffer = buffer(call, 0, 0, data)?;
+        let visited = &mut state::<i64>(call, 1, 1, 1)?[0];
         ensure!(*visited >= 0, "{:?} is {visited}, but cannot be negative", call.name(1));
         if call.input_count() == 4 {
             for row in 0..rows {
@@ -88,8 +94,11 @@ impl Collect {
             return Ok(());
         }
         expect_count(call, 4, rows)?;
-        let (ids, map) = (call.tensor(4)?.cast(DType::I64)?.reshaped(&[rows])?, call.object::<Map>(5)?);
-        let (owners, slots, mut seen) = (self::buffer(call, 6, 3, &ids)?, &mut *map.entries.lock(), HashSet::new());
+        let ids = call.tensor(4)?.cast(DType::I64)?.reshaped(&[rows])?;
+        let map = call.object::<Map>(5)?;
+        let owners = self::buffer(call, 6, 3, &ids)?;
+        let slots = &mut *map.entries.lock();
+        let mut seen = HashSet::new();
         for (row, &id) in ids.as_slice::<i64>()?.iter().enumerate() {
             if slots.contains_key(&id) || !seen.insert(id) {
                 continue;

@@ -36,8 +36,8 @@ impl Object for TreeCursor {
     }
 
     fn save(&self) -> Result<BlobProto> {
-        let (offsets, names) =
-            (saved::tensor_to_proto(&Tensor::vector(&self.position()))?, self.schema.names.join(" "));
+        let offsets = saved::tensor_to_proto(&Tensor::vector(&self.position()))?;
+        let names = self.schema.names.join(" ");
         Ok(BlobProto { tensor: Some(offsets), content: Some(names.into()), ..saved::blob_proto(SAVED_CURSOR) })
     }
 }
@@ -63,7 +63,7 @@ impl Batch {
         let columns = Columns::new(&cursor.schema, call, 1)?;
         let span = columns.advance(&mut cursor.offsets.lock(), self.batch_size)?;
         let is_dropped = self.enforce_batch_size && span[0].len() < self.batch_size;
-        columns.write(Some(span).filter(|_| !is_dropped).as_slice())
+        if is_dropped { columns.write(&[]) } else { columns.write(&[span]) }
     }
 }
 
@@ -77,8 +77,10 @@ struct ReadRandomBatch {
 
 impl ReadRandomBatch {
     fn read(&self, call: &Call<'_>, cursor: &TreeCursor) -> Result<()> {
-        let (columns, starts) = (Columns::new(&cursor.schema, call, 3)?, call.input::<i64>(2)?);
-        let (levels, size) = (columns.limits.len(), self.batch.batch_size);
+        let columns = Columns::new(&cursor.schema, call, 3)?;
+        let starts = call.input::<i64>(2)?;
+        let levels = columns.limits.len();
+        let size = self.batch.batch_size;
         call.expect_shape(2, [columns.limits[0] + 1, levels])?;
         let order = Indices::below(call, 1, columns.limits[0])?;
         let positions = {
@@ -122,7 +124,8 @@ struct SortAndShuffle {
 
 impl SortAndShuffle {
     fn run(&self, call: &Call<'_>, cursor: &TreeCursor) -> Result<()> {
-        let (count, mut random) = (Columns::new(&cursor.schema, call, 1)?.limits[0], call.random());
+        let count = Columns::new(&cursor.schema, call, 1)?.limits[0];
+        let mut random = call.random();
         let window = self.batch_size.saturating_mul(self.shuffle_size);
         ensure!(window > 0, "batch_size and shuffle_size must be positive");
         let mut order = Vec::from_iter(0..count as i64);
@@ -136,7 +139,8 @@ impl SortAndShuffle {
         }
         order.chunks_mut(window).for_each(|records| records.shuffle(&mut random));
         let batches = order.chunks_exact(self.batch_size);
-        let (rest, mut batches) = (batches.remainder(), Vec::from_iter(batches));
+        let rest = batches.remainder();
+        let mut batches = Vec::from_iter(batches);
         batches.shuffle(&mut random);
         call.output_vector(0, &[&batches.concat(), rest].concat())
     }

@@ -116,7 +116,8 @@ impl<'s, 'a> Columns<'s, 'a> {
 
     /// Makes the outputs the columns of these records.
     fn write(&self, spans: &[Span]) -> Result<()> {
-        let (found, wanted) = (self.call.output_count(), self.schema.names.len());
+        let found = self.call.output_count();
+        let wanted = self.schema.names.len();
         ensure!(found == wanted, "there are {found} outputs for {wanted} fields");
         self.schema.levels.iter().enumerate().try_for_each(|(column, &level)| {
             output_runs(
@@ -209,7 +210,8 @@ fn append(call: &Call<'_>, first: usize) -> Result<()> {
     );
     // All are checked first, so that a dataset is never left with some columns longer.
     for input in first..first + count {
-        let (shape, more) = (call.shape(input)?, call.tensor(input + count)?);
+        let shape = call.shape(input)?;
+        let more = call.tensor(input + count)?;
         let fits =
             shape.contains(&0) || (call.dtype(input)? == more.dtype() && shape.get(1..) == more.shape().get(1..));
         ensure!(

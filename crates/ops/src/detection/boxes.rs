@@ -46,7 +46,8 @@ impl Geometry {
     #[inline]
     pub fn overlap(self, a: &Region, b: &Region) -> f32 {
         if self.rotated {
-            let (shared, total) = (shared_area(a, b), a[2] * a[3] + b[2] * b[3]);
+            let shared = shared_area(a, b);
+            let total = a[2] * a[3] + b[2] * b[3];
             return if shared == 0.0 { 0.0 } else { shared / (total - shared) };
         }
         let span = |axis: usize| (a[axis + 2].min(b[axis + 2]) - a[axis].max(b[axis]) + self.extra).max(0.0);
@@ -68,8 +69,8 @@ impl Geometry {
 
 /// Cuts one rectangle by each side of the other, in the frame where that other is upright and centred.
 fn shared_area(a: &Region, b: &Region) -> f32 {
-    let ([ax, ay, a_width, a_height, a_angle], [bx, by, b_width, b_height, b_angle]) =
-        (a.map(f64::from), b.map(f64::from));
+    let [ax, ay, a_width, a_height, a_angle] = a.map(f64::from);
+    let [bx, by, b_width, b_height, b_angle] = b.map(f64::from);
     let turn = |[x, y]: [f64; 2], degrees: f64| {
         let (sin, cos) = degrees.to_radians().sin_cos();
         [x * cos + y * sin, y * cos - x * sin]
@@ -120,7 +121,8 @@ impl Regression {
 
     /// Moves and scales a box by `change`, and cuts it to an image of this width and height.
     pub fn apply(&self, geometry: Geometry, region: &Region, change: &Region, image: [f32; 2]) -> Region {
-        let (measures, extra) = (geometry.measure(region), geometry.extra);
+        let measures = geometry.measure(region);
+        let extra = geometry.extra;
         let [x, y] = [0, 1].map(|axis| change[axis] * measures[axis + 2] + measures[axis]);
         let [width, height] = [2, 3].map(|axis| change[axis].min(LARGEST_GROWTH).exp() * measures[axis]);
         let cut = |edges: [f32; 4]| [0, 1, 2, 3].map(|edge| edges[edge].min(image[edge % 2] - extra).max(0.0));
@@ -132,7 +134,8 @@ impl Regression {
                 y + 0.5 * height - extra,
             ]));
         }
-        let (low, high) = (self.angle_bound_lo as f32, self.angle_bound_hi as f32);
+        let low = self.angle_bound_lo as f32;
+        let high = self.angle_bound_hi as f32;
         let angle = match region[4] + change[4].to_degrees() {
             angle if self.angle_bound_on && angle < low => angle + (high - low),
             angle if self.angle_bound_on && angle > high => angle - (high - low),
@@ -237,7 +240,8 @@ mod tests {
 
     #[test]
     fn rotated_overlaps_match_plane_geometry() {
-        let (geometry, octagon) = (Geometry::new(true, false), 8.0 * (2f32.sqrt() - 1.0));
+        let geometry = Geometry::new(true, false);
+        let octagon = 8.0 * (2f32.sqrt() - 1.0);
         let cases = [
             ([0.0, 0.0, 2.0, 2.0, 45.0], [0.0, 0.0, 2.0, 2.0, 0.0], octagon / (8.0 - octagon)),
             ([5.0, 5.0, 4.0, 2.0, 30.0], [5.0, 5.0, 2.0, 4.0, 120.0], 1.0),

@@ -31,12 +31,14 @@ fn peak(map: &[f32], side: usize, best: usize) -> ([f32; 2], f32) {
     };
     let at = |right, down| map[mirrored(best / side, down) * side + mirrored(best % side, right)];
     let slope = [0.5 * (at(1, 0) - at(-1, 0)), 0.5 * (at(0, 1) - at(0, -1))];
-    let (xx, yy) = (at(1, 0) - 2.0 * at(0, 0) + at(-1, 0), at(0, 1) - 2.0 * at(0, 0) + at(0, -1));
+    let xx = at(1, 0) - 2.0 * at(0, 0) + at(-1, 0);
+    let yy = at(0, 1) - 2.0 * at(0, 0) + at(0, -1);
     let xy = 0.25 * (at(1, 1) - at(-1, 1) - at(1, -1) + at(-1, -1));
     let determinant = xx * yy - xy * xy;
-    let step = match determinant.abs() < LEAST_CURVATURE {
-        true => [0.0; 2],
-        false => [xy * slope[1] - yy * slope[0], xy * slope[0] - xx * slope[1]].map(|value| value / determinant),
+    let step = if determinant.abs() < LEAST_CURVATURE {
+        [0.0; 2]
+    } else {
+        [xy * slope[1] - yy * slope[0], xy * slope[0] - xx * slope[1]].map(|value| value / determinant)
     };
     let [x, y] = step.map(|value| value * (LONGEST_STEP / step[0].abs().max(step[1].abs())).min(1.0));
     let height = at(0, 0) + slope[0] * x + slope[1] * y + 0.5 * (xx * x * x + yy * y * y) + xy * x * y;
@@ -44,12 +46,14 @@ fn peak(map: &[f32], side: usize, best: usize) -> ([f32; 2], f32) {
 }
 
 fn run(op: &HeatmapMaxKeypoint, call: &Call<'_>) -> Result<()> {
-    let (maps, boxes) = (call.input::<f32>(0)?, call.input::<f32>(1)?);
+    let maps = call.input::<f32>(0)?;
+    let boxes = call.input::<f32>(1)?;
     let results = call.output::<f32>(0, output_dims(call.dims(0)?, call.dims(1)?)?)?;
     let (keypoints, side) = (maps.shape[1], maps.shape[2]);
     for (index, map) in maps.chunks(side * side).enumerate() {
         let best = (1..map.len()).fold(0, |best, pixel| if map[pixel] > map[best] { pixel } else { best });
-        let ((position, height), edges) = (peak(map, side, best), &boxes[index / keypoints * boxes.shape[1]..]);
+        let (position, height) = peak(map, side, best);
+        let edges = &boxes[index / keypoints * boxes.shape[1]..];
         let [x, y] =
             [0, 1].map(|axis| edges[axis] + position[axis] * (edges[axis + 2] - edges[axis]).max(1.0) / side as f32);
         let chance = if op.should_output_softmax {

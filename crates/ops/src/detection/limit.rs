@@ -76,9 +76,15 @@ impl BoxWithNMSLimit {
 
     /// One image's detections, by class and then best first.
     fn detect(&self, scores: &[f32], classes: usize, boxes: &[f32]) -> Result<Vec<Detection>> {
-        let (geometry, rows, mut found) = (self.geometry(), scores.len() / classes, Vec::new());
-        for class in (1..classes).take_while(|_| rows > 0) {
-            let ((column, position), numbers) = (self.positions(class), geometry.width());
+        let geometry = self.geometry();
+        let rows = scores.len() / classes;
+        let mut found = Vec::new();
+        if rows == 0 {
+            return Ok(found);
+        }
+        for class in 1..classes {
+            let (column, position) = self.positions(class);
+            let numbers = geometry.width();
             let mut candidates: Vec<_> = (0..rows)
                 .filter(|row| scores[row * classes + column] > self.score_thresh)
                 .map(|row| {
@@ -112,16 +118,21 @@ impl BoxWithNMSLimit {
     }
 
     fn run(&self, call: &Call<'_>) -> Result<()> {
-        let (scores, boxes) = (call.input::<f32>(0)?, call.input::<f32>(1)?);
+        let scores = call.input::<f32>(0)?;
+        let boxes = call.input::<f32>(1)?;
         self.row_sizes(scores.shape.dims(), boxes.shape.dims())?;
-        let (rows, classes, row) = (scores.shape[0], scores.shape[1], boxes.shape[1]);
+        let rows = scores.shape[0];
+        let classes = scores.shape[1];
+        let row = boxes.shape[1];
         let splits = if call.input_count() == 3 { call.tensor(2)?.to_f64s()? } else { vec![rows as f64] };
         let fits = splits.iter().all(|&count| count >= 0.0 && count.fract() == 0.0)
             && splits.iter().sum::<f64>() == rows as f64;
         ensure!(fits, "the images' counts {splits:?} must add up to the {rows} boxes");
 
-        let (mut all, mut counts, mut class_counts, mut first) =
-            (Vec::new(), Vec::new(), vec![0; splits.len() * classes], 0);
+        let mut all = Vec::new();
+        let mut counts = Vec::new();
+        let mut class_counts = vec![0; splits.len() * classes];
+        let mut first = 0;
         for (image, count) in splits.into_iter().map(|count| count as usize).enumerate() {
             let found = self.detect(
                 &scores[first * classes..][..count * classes],
@@ -133,7 +144,8 @@ impl BoxWithNMSLimit {
             all.extend(found);
             first += count;
         }
-        let (numbers, shift) = (self.geometry().width(), usize::from(!self.output_classes_include_bg_cls));
+        let numbers = self.geometry().width();
+        let shift = usize::from(!self.output_classes_include_bg_cls);
         write_rows(call, 0, None, &all.iter().map(|each| each.score).collect::<Vec<_>>())?;
         write_rows(
             call,
@@ -154,7 +166,8 @@ impl BoxWithNMSLimit {
             return Err(Error::unsupported("soft suppression, and batches of several images, have no ONNX form"));
         }
         let (classes, each) = self.row_sizes(form.dims(0)?, form.dims(1)?)?;
-        let (classes, each) = (form.size(classes)?, form.size(each)? as i64);
+        let classes = form.size(classes)?;
+        let each = form.size(each)? as i64;
         let (score_columns, box_positions): (Vec<_>, Vec<_>) = (1..classes)
             .map(|class| self.positions(class))
             .map(|(column, position)| (column as i64, position as i64))

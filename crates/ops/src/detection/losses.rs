@@ -23,7 +23,8 @@ fn loss<'r, A: Arguments>(
         .inputs(backward_inputs)
         .shape_like(&[0])
         .run(move |op, call| {
-            let (dy, dx) = (call.scalar::<f32>(backward.len() - 1)?, call.output::<f32>(0, call.shape(0)?)?);
+            let dy = call.scalar::<f32>(backward.len() - 1)?;
+            let dx = call.output::<f32>(0, call.shape(0)?)?;
             dx.fill(0.0);
             terms(op, call, &mut |index, _, slope| dx[index] += dy * slope)
         });
@@ -67,15 +68,17 @@ impl Smooth {
         let (found, wanted, inside, outside) = (found?, wanted?, inside?, outside?);
         let share = self.scale / found.shape.first().map_or(1.0, |&rows| rows as f32);
         for index in 0..found.len() {
-            let ((value, slope), weight) =
-                (self.of(inside[index] * (found[index] - wanted[index])), share * outside[index]);
+            let (value, slope) = self.of(inside[index] * (found[index] - wanted[index]));
+            let weight = share * outside[index];
             term(index, weight * value, weight * inside[index] * slope);
         }
         Ok(())
     }
 
     fn selected(&self, call: &Call<'_>, term: Term<'_>) -> Result<()> {
-        let (found, wanted, locations) = (call.input::<f32>(0)?, call.input::<f32>(1)?, call.input::<f32>(2)?);
+        let found = call.input::<f32>(0)?;
+        let wanted = call.input::<f32>(1)?;
+        let locations = call.input::<f32>(2)?;
         ensure!(found.shape.len() == 4, "the predictions must be [batch, channels, height, width]");
         ensure!(
             wanted.len() == locations.len() && wanted.len() % 4 == 0,
@@ -105,12 +108,14 @@ struct SigmoidLoss {
 }
 
 fn cross_entropy(op: &SigmoidLoss, call: &Call<'_>, term: Term<'_>) -> Result<()> {
-    let (logits, targets) = (call.input::<f32>(0)?, call.integers(1)?);
+    let logits = call.input::<f32>(0)?;
+    let targets = call.integers(1)?;
     ensure!(logits.len() == targets.len(), "there are {} targets for {} logits", targets.len(), logits.len());
     let counted = || targets.iter().enumerate().filter(|(_, target)| **target != -1);
     let weight = op.scale / if op.normalize { counted().count() as f32 } else { 1.0 };
     for (index, &target) in counted() {
-        let (x, target) = (logits[index], target as f32);
+        let x = logits[index];
+        let target = target as f32;
         term(index, weight * (softplus(x) - x * target), weight * (sigmoid(x) - target));
     }
     Ok(())
@@ -139,7 +144,8 @@ impl Classes {
         call: &Call<'_>,
         with_background: bool,
     ) -> Result<impl ExactSizeIterator<Item = impl Iterator<Item = usize> + Clone>> {
-        let (classes, shape) = (self.count(call.dims(0)?, with_background)?, call.shape(0)?);
+        let classes = self.count(call.dims(0)?, with_background)?;
+        let shape = call.shape(0)?;
         let pixels = shape[2] * shape[3];
         let cell = move |cell: usize| {
             (0..classes).map(move |class| (cell / pixels * classes + class) * pixels + cell % pixels)
@@ -148,7 +154,8 @@ impl Classes {
     }
 
     fn softmax(&self, call: &Call<'_>, output: usize) -> Result<()> {
-        let (x, y) = (call.input::<f32>(0)?, call.output::<f32>(output, call.shape(0)?)?);
+        let x = call.input::<f32>(0)?;
+        let y = call.output::<f32>(output, call.shape(0)?)?;
         for cell in self.cells(call, true)? {
             let total = log_sum_exp(&x, cell.clone());
             cell.for_each(|index| y[index] = (x[index] - total).exp());
@@ -189,13 +196,15 @@ impl Focal {
         call: &Call<'_>,
         with_background: bool,
     ) -> Result<impl Iterator<Item = (impl Iterator<Item = usize> + Clone, i64)>> {
-        let (cells, labels) = (self.classes.cells(call, with_background)?, call.integers(1)?.into_owned());
+        let cells = self.classes.cells(call, with_background)?;
+        let labels = call.integers(1)?.into_owned();
         ensure!(labels.len() == cells.len(), "there are {} labels, but {} anchors", labels.len(), cells.len());
         Ok(cells.zip(labels).filter(|(_, label)| *label >= 0))
     }
 
     fn sigmoid(&self, call: &Call<'_>, term: Term<'_>) -> Result<()> {
-        let (logits, normalizer) = (call.input::<f32>(0)?, call.scalar::<f32>(2)?);
+        let logits = call.input::<f32>(0)?;
+        let normalizer = call.scalar::<f32>(2)?;
         for (cell, label) in self.labelled(call, false)? {
             for (class, index) in (1..).zip(cell) {
                 let sign = if class == label { 1.0 } else { -1.0 };
@@ -207,7 +216,8 @@ impl Focal {
     }
 
     fn softmax(&self, call: &Call<'_>, term: Term<'_>) -> Result<()> {
-        let (logits, normalizer) = (call.input::<f32>(0)?, call.scalar::<f32>(2)?);
+        let logits = call.input::<f32>(0)?;
+        let normalizer = call.scalar::<f32>(2)?;
         for (cell, label) in self.labelled(call, true)? {
             let Some(right) = cell.clone().nth(label as usize) else { fail!("the label {label} is no class") };
             let total = log_sum_exp(&logits, cell.clone());
@@ -277,7 +287,8 @@ pub(crate) fn register(ops: &Registry) {
     .run(|op, call| op.softmax(call, 0))
     .gradient_operator(&[Out(0), OutGrad(0)], &[InGrad(0)])
     .onnx(|op, form| {
-        let (x, classes) = (form.input(0), op.count(form.dims(0)?, true)? as i64);
+        let x = form.input(0);
+        let classes = op.count(form.dims(0)?, true)? as i64;
         let grouped =
             x.combine("Reshape", form.integers([-1, classes]).combine("Concat", x.sizes(2..4)).with("axis", 0));
         form.set(0, grouped.apply("Softmax").with("axis", 1).reshape_to(x.apply("Shape")))
@@ -289,7 +300,9 @@ pub(crate) fn register(ops: &Registry) {
         .shape_like(&[0])
         .run(|op, call| {
             call.expect_shape(1, call.dims(0)?)?;
-            let (y, dy, dx) = (call.input::<f32>(0)?, call.input::<f32>(1)?, call.output::<f32>(0, call.shape(0)?)?);
+            let y = call.input::<f32>(0)?;
+            let dy = call.input::<f32>(1)?;
+            let dx = call.output::<f32>(0, call.shape(0)?)?;
             for cell in op.cells(call, true)? {
                 let mean: f32 = cell.clone().map(|index| y[index] * dy[index]).sum();
                 cell.for_each(|index| dx[index] = y[index] * (dy[index] - mean));

@@ -36,21 +36,28 @@ impl GenerateProposals {
 
     fn run(&self, call: &Call<'_>) -> Result<()> {
         let [scores, changes, images, anchors] = [0, 1, 2, 3].map(|input| call.input::<f32>(input));
-        let (scores, changes, images, anchors, geometry) =
-            (scores?, changes?, images?, anchors?, self.geometry(call.dims(3)?)?);
+        let scores = scores?;
+        let changes = changes?;
+        let images = images?;
+        let anchors = anchors?;
+        let geometry = self.geometry(call.dims(3)?)?;
         let &[batch, count, height, width] = scores.shape else {
             fail!("the scores must be [batch, anchors, height, width]")
         };
-        let (numbers, cells) = (geometry.width(), height * width);
+        let numbers = geometry.width();
+        let cells = height * width;
         call.expect_shape(1, [batch, count * numbers, height, width])?;
         call.expect_shape(2, [batch, 3])?;
         call.expect_shape(3, [count, numbers])?;
 
-        let (mut rois, mut kept_scores, stride) = (Vec::new(), Vec::new(), self.spatial_scale.recip());
+        let mut rois = Vec::new();
+        let mut kept_scores = Vec::new();
+        let stride = self.spatial_scale.recip();
         for (image, info) in images.chunks(3).enumerate() {
             let scores = &scores[image * count * cells..][..count * cells];
             let propose = |index: usize| {
-                let (anchor, cell) = (index / cells, index % cells);
+                let anchor = index / cells;
+                let cell = index % cells;
                 let mut start = region(&anchors[anchor * numbers..][..numbers]);
                 let shift = [cell % width, cell / width].map(|steps| steps as f32 * stride);
                 (0..if geometry.rotated { 2 } else { 4 }).for_each(|number| start[number] += shift[number % 2]);
@@ -60,7 +67,8 @@ impl GenerateProposals {
                 (self.regression.apply(geometry, &start, &change, [info[1], info[0]]), scores[index])
             };
             let candidates = ranked(scores, self.candidates).into_iter().map(propose).filter(|(region, _)| {
-                let ([x, y, width, height], least) = (geometry.measure(region), self.min_size * info[2]);
+                let [x, y, width, height] = geometry.measure(region);
+                let least = self.min_size * info[2];
                 width >= least && height >= least && x < info[1] && y < info[0]
             });
             let most = if self.most > 0 { self.most as usize } else { usize::MAX };
@@ -86,7 +94,8 @@ impl GenerateProposals {
         let [scores, changes, info] =
             [0, 1, 2].map(|input| form.input(input).combine("Gather", form.constant(Tensor::scalar(image))));
         let best = top(form, scores.reshape([-1]), self.candidates);
-        let (width, cells) = (scores.sizes(2..3), scores.sizes(1..2).combine("Mul", scores.sizes(2..3)));
+        let width = scores.sizes(2..3);
+        let cells = scores.sizes(1..2).combine("Mul", scores.sizes(2..3));
         let cell = best[1].combine("Mod", cells).reshape([-1, 1]);
         let [x, y] = ["Mod", "Div"].map(|kind| cell.combine(kind, width).cast(DType::F32));
         let shifts = form
@@ -99,7 +108,8 @@ impl GenerateProposals {
         let limits = columns(form, info, &[1, 0]);
         let boxes = self.regression.onnx(form, anchors, changes, limits);
 
-        let (wide, near) = (geometry.widened(form, boxes), columns(form, boxes, &[0, 1]));
+        let wide = geometry.widened(form, boxes);
+        let near = columns(form, boxes, &[0, 1]);
         let size = columns(form, wide, &[2, 3]).combine("Sub", near);
         let is_large =
             size.combine("GreaterOrEqual", columns(form, info, &[2]).combine("Mul", floats(form, &[self.min_size])));
@@ -142,10 +152,13 @@ impl BBoxTransform {
     }
 
     fn run(&self, call: &Call<'_>) -> Result<()> {
-        let (changes, images) = (call.input::<f32>(1)?, call.input::<f32>(2)?);
+        let changes = call.input::<f32>(1)?;
+        let images = call.input::<f32>(2)?;
         let geometry = self.geometry(changes.shape.dims(), images.shape.dims())?;
-        let (numbers, row) = (geometry.width(), changes.shape[1]);
-        let (regions, mut counts) = (indexed_regions(call, 0, numbers, images.shape[0])?, vec![0f32; images.shape[0]]);
+        let numbers = geometry.width();
+        let row = changes.shape[1];
+        let regions = indexed_regions(call, 0, numbers, images.shape[0])?;
+        let mut counts = vec![0f32; images.shape[0]];
         call.expect_shape(1, [regions.len(), row])?;
         let results = call.output::<f32>(0, changes.shape)?;
         for (position, (image, mut start)) in regions.into_iter().enumerate() {
@@ -158,7 +171,9 @@ impl BBoxTransform {
                 let mut change = region(change);
                 change.iter_mut().zip(&self.weights).for_each(|(number, weight)| *number /= weight);
                 result.copy_from_slice(&self.regression.apply(geometry, &start, &change, limits)[..numbers]);
-                result[..4].iter_mut().filter(|_| self.apply_scale).for_each(|number| *number *= scale);
+                if self.apply_scale {
+                    result[..4].iter_mut().for_each(|number| *number *= scale);
+                }
             }
             counts[image] += 1.0;
         }
@@ -167,10 +182,12 @@ impl BBoxTransform {
 
     fn onnx(&self, form: &Form<'_>) -> Result<()> {
         self.geometry(form.dims(1)?, form.dims(2)?)?.check_onnx()?;
-        let (row, rois) = (form.size(form.dims(1)?[1])? as i64, form.input(0));
-        let (images, boxes) = match has_image_index(&[Dim::UNKNOWN, form.size(form.dims(0)?[1])?.into()], 4)? {
-            true => (columns(form, rois, &[0]).cast(DType::I64), columns(form, rois, &[1, 2, 3, 4])),
-            false => (columns(form, rois, &[0]).cast(DType::I64).combine("Mul", form.integers([0])), rois),
+        let row = form.size(form.dims(1)?[1])? as i64;
+        let rois = form.input(0);
+        let (images, boxes) = if has_image_index(&[Dim::UNKNOWN, form.size(form.dims(0)?[1])?.into()], 4)? {
+            (columns(form, rois, &[0]).cast(DType::I64), columns(form, rois, &[1, 2, 3, 4]))
+        } else {
+            (columns(form, rois, &[0]).cast(DType::I64).combine("Mul", form.integers([0])), rois)
         };
         let info = form.input(2).combine("Gather", images);
         let scale = columns(form, info, &[2]);

@@ -63,7 +63,9 @@ impl Collect {
     }
 
     fn run(&self, call: &Call<'_>) -> Result<Vec<f32>> {
-        let (levels, mut all, mut scores) = (self.levels(call.input_count())?, Vec::new(), Vec::new());
+        let levels = self.levels(call.input_count())?;
+        let mut all = Vec::new();
+        let mut scores = Vec::new();
         for level in 0..levels {
             all.extend(rois(call, level)?.chunks(ROI));
             scores.extend(call.input::<f32>(levels + level)?.data);
@@ -74,7 +76,8 @@ impl Collect {
     }
 
     fn onnx<'f, 'a>(&self, form: &'f Form<'a>) -> Result<Wire<'f, 'a>> {
-        let (inputs, levels) = (form.inputs(), self.levels(form.input_count())?);
+        let inputs = form.inputs();
+        let levels = self.levels(form.input_count())?;
         let scores = form.node("Concat", inputs[levels..].iter().map(|scores| scores.reshape([-1]))).with("axis", 0);
         let best = form
             .node("Concat", inputs[..levels].to_vec())
@@ -102,14 +105,16 @@ impl Distribute {
     }
 
     fn run(&self, call: &Call<'_>, rois: &[f32], first: usize) -> Result<()> {
-        let (levels, geometry) = (self.levels(first, call.output_count())?, Geometry::new(false, self.legacy_plus_one));
+        let levels = self.levels(first, call.output_count())?;
+        let geometry = Geometry::new(false, self.legacy_plus_one);
         let level_of = |roi: &[f32]| {
             let [.., width, height] = geometry.measure(&region(&roi[1..]));
             let level =
                 self.roi_canonical_level as f32 + ((width * height).sqrt() / self.roi_canonical_scale + SLACK).log2();
             (level.floor() as i32).clamp(self.roi_min_level, self.roi_max_level)
         };
-        let (mut restore, mut next) = (vec![0; rois.len() / ROI], 0);
+        let mut restore = vec![0; rois.len() / ROI];
+        let mut next = 0;
         for (output, level) in (first..).zip(levels) {
             let mut own = Vec::new();
             for (position, roi) in rois.chunks(ROI).enumerate().filter(|(_, roi)| level_of(roi) == level) {
@@ -204,9 +209,11 @@ type Rows = std::ops::Range<usize>;
 
 /// Calls `visit` with the output, the input, and the elements of each row and of the row that its index names.
 fn permute(call: &Call<'_>, [data, indices]: [usize; 2], visit: fn(&mut [f32], &[f32], Rows, Rows)) -> Result<()> {
-    let (x, rows) = (call.input::<f32>(data)?, call.dims(data)?.get(..1).unwrap_or_default());
+    let x = call.input::<f32>(data)?;
+    let rows = call.dims(data)?.get(..1).unwrap_or_default();
     call.expect_shape(indices, [rows.volume()])?;
-    let (indices, y) = (call.integers(indices)?, call.output::<f32>(0, x.shape)?);
+    let indices = call.integers(indices)?;
+    let y = call.output::<f32>(0, x.shape)?;
     let span = |row: usize| row * (x.len() / indices.len())..(row + 1) * (x.len() / indices.len());
     y.fill(0.0);
     for (row, &index) in indices.iter().enumerate() {

@@ -11,7 +11,7 @@ use crate::support::axes::Order;
 use crate::support::resample::expect_image;
 
 /// The most samples in one region, which a box on a 4096 x 4096 map stays within. Sampling a wilder one would hang.
-const MOST_SAMPLES: f32 = (1 << 26) as f32;
+const MAX_SAMPLES: f32 = (1 << 26) as f32;
 
 /// The arguments that all poolings of regions share.
 #[derive(Arguments, Clone, Copy)]
@@ -96,7 +96,8 @@ impl Sampler {
     /// Calls `visit` with each pixel that the bin at this row and column blends, and its weight.
     #[inline(always)]
     fn taps(&self, map: Map, cell: [usize; 2], mut visit: impl FnMut(usize, f32)) {
-        let ((sin, cos), share) = (self.sin_cos, 1.0 / (self.samples[0] * self.samples[1]) as f32);
+        let (sin, cos) = self.sin_cos;
+        let share = 1.0 / (self.samples[0] * self.samples[1]) as f32;
         let rounded = |weight: f32| self.weight_steps.map_or(weight, |steps| (weight * steps).round() / steps);
         let offsets = |axis: usize| {
             let start = self.corner[axis] + cell[axis] as f32 * self.bin[axis];
@@ -119,23 +120,23 @@ impl Sampler {
 impl RoIAlign {
     fn sampler(&self, rotated: bool, image: usize, region: Region) -> Result<Sampler> {
         let [a, b, c, d, _] = region.map(|number| number * self.bins.spatial_scale);
-        let (size, shift) = (if rotated { [d, c] } else { [d - b, c - a] }, if self.aligned { 0.5 } else { 0.0 });
+        let size = if rotated { [d, c] } else { [d - b, c - a] };
+        let shift = if self.aligned { 0.5 } else { 0.0 };
         ensure!(!self.aligned || size.iter().all(|&side| side >= 0.0), "the box {region:?} has a negative size");
-        let (size, cells) = (
-            size.map(|side| if self.aligned { side } else { side.max(1.0) }),
-            [self.bins.pooled_h, self.bins.pooled_w],
-        );
+        let size = size.map(|side| if self.aligned { side } else { side.max(1.0) });
+        let cells = [self.bins.pooled_h, self.bins.pooled_w];
         let bin = [0, 1].map(|axis| size[axis] / cells[axis] as f32);
         let samples = bin.map(|side| if self.sampling_ratio > 0 { self.sampling_ratio as f32 } else { side.ceil() });
         let [rows, columns] = [0, 1].map(|axis| samples[axis].max(1.0) * cells[axis] as f32);
         ensure!(
-            rows * columns <= MOST_SAMPLES,
+            rows * columns <= MAX_SAMPLES,
             "the box {region:?} would take {rows} by {columns} samples, which is too many"
         );
-        let (start, samples) = ([b - shift, a - shift], samples.map(|count| count as usize));
+        let start = [b - shift, a - shift];
+        let samples = samples.map(|count| count as usize);
         let weight_steps = self.weight_steps;
-        Ok(match rotated {
-            true => Sampler {
+        Ok(if rotated {
+            Sampler {
                 image,
                 origin: start,
                 corner: size.map(|side| -0.5 * side),
@@ -143,10 +144,9 @@ impl RoIAlign {
                 bin,
                 samples,
                 weight_steps,
-            },
-            false => {
-                Sampler { image, origin: [0.0; 2], corner: start, sin_cos: (0.0, 1.0), bin, samples, weight_steps }
             }
+        } else {
+            Sampler { image, origin: [0.0; 2], corner: start, sin_cos: (0.0, 1.0), bin, samples, weight_steps }
         })
     }
 
@@ -171,9 +171,12 @@ impl RoIAlign {
     }
 
     fn forward(&self, call: &Call<'_>, rotated: bool) -> Result<()> {
-        let (x, (map, samplers, dims)) = (call.input::<f32>(0)?, self.plan(call, rotated)?);
-        let (y, channels) = (call.output::<f32>(0, dims)?, map.channels);
-        let (copy, cells) = (self.interleaved(&x, channels, map.pixels()), self.bins.pooled_h * self.bins.pooled_w);
+        let x = call.input::<f32>(0)?;
+        let (map, samplers, dims) = self.plan(call, rotated)?;
+        let y = call.output::<f32>(0, dims)?;
+        let channels = map.channels;
+        let copy = self.interleaved(&x, channels, map.pixels());
+        let cells = self.bins.pooled_h * self.bins.pooled_w;
         let features = copy.as_deref().unwrap_or(&x);
         parallel_chunks_mut(y, cells * channels, 8 * cells * channels, |range, y| {
             let mut sums = Scratch::<f32>::new(cells * channels);
@@ -208,13 +211,17 @@ impl RoIAlign {
     }
 
     fn backward(&self, call: &Call<'_>, rotated: bool) -> Result<()> {
-        let (dy, (map, samplers, dims)) = (call.input::<f32>(2)?, self.plan(call, rotated)?);
+        let dy = call.input::<f32>(2)?;
+        let (map, samplers, dims) = self.plan(call, rotated)?;
         call.expect_shape(2, dims)?;
-        let (dx, channels, cells) =
-            (call.output::<f32>(0, call.shape(0)?)?, map.channels, self.bins.pooled_h * self.bins.pooled_w);
-        let (copy, mut sums) = (self.interleaved(&dy, channels, cells), Scratch::filled(dx.len(), 0f32));
+        let dx = call.output::<f32>(0, call.shape(0)?)?;
+        let channels = map.channels;
+        let cells = self.bins.pooled_h * self.bins.pooled_w;
+        let copy = self.interleaved(&dy, channels, cells);
+        let mut sums = Scratch::filled(dx.len(), 0f32);
         for (index, dy) in copy.as_deref().unwrap_or(&dy).chunks(channels.max(1)).enumerate() {
-            let (sampler, cell) = (&samplers[index / cells], index % cells);
+            let sampler = &samplers[index / cells];
+            let cell = index % cells;
             sampler.taps(map, [cell / self.bins.pooled_w, cell % self.bins.pooled_w], |pixel, weight| {
                 let sums = &mut sums[(sampler.image * map.pixels() + pixel) * channels..];
                 sums.iter_mut().zip(dy).for_each(|(sum, dy)| *sum += weight * dy);
@@ -229,7 +236,8 @@ impl RoIAlign {
     }
 
     fn onnx(&self, form: &Form<'_>) -> Result<()> {
-        let (rois, Bins { spatial_scale, pooled_h, pooled_w, order }) = (form.input(1), self.bins);
+        let rois = form.input(1);
+        let Bins { spatial_scale, pooled_h, pooled_w, order } = self.bins;
         let first = columns(form, rois, &[0]).reshape([-1]).cast(DType::I64);
         let (boxes, images) = match form.size(form.dims(1)?[1])? {
             4 => (rois, first.combine("Mul", form.integers([0]))),

@@ -24,12 +24,15 @@ fn span(op: &Bins, region: &Region, axis: usize, bin: usize, size: usize) -> std
 }
 
 fn forward(op: &Bins, call: &Call<'_>) -> Result<()> {
-    let (x, dims) = (call.input::<f32>(0)?, output_dims(op, call.dims(0)?, call.dims(1)?)?);
-    let (regions, [channels, height, width]) =
-        (indexed_regions(call, 1, 4, x.shape[0])?, [1, 2, 3].map(|axis| x.shape[axis]));
-    let (y, mut sources) = (call.output::<f32>(0, &dims)?, call.optional_output::<i32>(1, &dims)?);
+    let x = call.input::<f32>(0)?;
+    let dims = output_dims(op, call.dims(0)?, call.dims(1)?)?;
+    let regions = indexed_regions(call, 1, 4, x.shape[0])?;
+    let [channels, height, width] = [1, 2, 3].map(|axis| x.shape[axis]);
+    let y = call.output::<f32>(0, &dims)?;
+    let mut sources = call.optional_output::<i32>(1, &dims)?;
     for (index, y) in y.iter_mut().enumerate() {
-        let (plane, cell) = (index / (op.pooled_h * op.pooled_w), index % (op.pooled_h * op.pooled_w));
+        let plane = index / (op.pooled_h * op.pooled_w);
+        let cell = index % (op.pooled_h * op.pooled_w);
         let (image, region) = &regions[plane / channels];
         let values = &x[(image * channels + plane % channels) * height * width..];
         let pixels = span(op, region, 1, cell / op.pooled_w, height)
@@ -42,10 +45,15 @@ fn forward(op: &Bins, call: &Call<'_>) -> Result<()> {
 }
 
 fn backward(op: &Bins, call: &Call<'_>) -> Result<()> {
-    let (dims, shape) = (output_dims(op, call.dims(0)?, call.dims(1)?)?, call.shape(0)?);
+    let dims = output_dims(op, call.dims(0)?, call.dims(1)?)?;
+    let shape = call.shape(0)?;
     [2, 3].into_iter().try_for_each(|input| call.expect_shape(input, &dims))?;
-    let (regions, channels, pixels) = (indexed_regions(call, 1, 4, shape[0])?, shape[1], shape[2] * shape[3]);
-    let (sources, dy, dx) = (call.input::<i32>(2)?, call.input::<f32>(3)?, call.output::<f32>(0, shape)?);
+    let regions = indexed_regions(call, 1, 4, shape[0])?;
+    let channels = shape[1];
+    let pixels = shape[2] * shape[3];
+    let sources = call.input::<i32>(2)?;
+    let dy = call.input::<f32>(3)?;
+    let dx = call.output::<f32>(0, shape)?;
     dx.fill(0.0);
     for (index, (&source, dy)) in sources.iter().zip(dy.iter()).enumerate().filter(|(_, (source, _))| **source != -1) {
         let plane = index / (op.pooled_h * op.pooled_w);

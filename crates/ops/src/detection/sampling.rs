@@ -24,7 +24,8 @@ trait Sampling: Arguments {
     fn taps(&self, call: &Call<'_>, tap: Tap<'_>) -> Result<()>;
 
     fn forward(&self, call: &Call<'_>) -> Result<()> {
-        let (x, y) = (call.input::<f32>(0)?, call.output::<f32>(0, self.dims_of_call(call)?)?);
+        let x = call.input::<f32>(0)?;
+        let y = call.output::<f32>(0, self.dims_of_call(call)?)?;
         y.fill(0.0);
         self.taps(call, &mut |to, from, weight| y[to] += weight * x[from])
     }
@@ -41,7 +42,8 @@ fn declare<'r, S: Sampling>(
         .shape_like(&[0])
         .run(move |op, call| {
             call.expect_shape(backward.len() - 1, op.dims_of_call(call)?)?;
-            let (dy, dx) = (call.input::<f32>(backward.len() - 1)?, call.output::<f32>(0, call.shape(0)?)?);
+            let dy = call.input::<f32>(backward.len() - 1)?;
+            let dx = call.output::<f32>(0, call.shape(0)?)?;
             dx.fill(0.0);
             op.taps(call, &mut |to, from, weight| dx[from] += weight * dy[to])
         });
@@ -61,7 +63,8 @@ struct SpatialNarrowAs;
 impl Sampling for SpatialNarrowAs {
     fn dims(&self, x: &[Dim], like: &[Dim]) -> Result<Dims> {
         ensure!(x.len() >= 3 && like.len() >= 3, "the shapes are {x:?} and {like:?}, but images are wanted");
-        let ((planes, old), new) = (x.split_at(x.len() - 2), &like[like.len() - 2..]);
+        let (planes, old) = x.split_at(x.len() - 2);
+        let new = &like[like.len() - 2..];
         let fits =
             old.iter().zip(new).all(|(old, new)| old.known().zip(new.known()).is_none_or(|(old, new)| new <= old));
         ensure!(fits, "an image of {old:?} pixels cannot be narrowed to {new:?}");
@@ -70,7 +73,8 @@ impl Sampling for SpatialNarrowAs {
 
     fn taps(&self, call: &Call<'_>, tap: Tap<'_>) -> Result<()> {
         let (old, new) = (call.shape(0)?, call.shape(1)?);
-        let ((planes, old), new) = (old.split_at(old.len() - 2), &new[new.len() - 2..]);
+        let (planes, old) = old.split_at(old.len() - 2);
+        let new = &new[new.len() - 2..];
         for line in 0..planes.iter().product::<usize>() * new[0] {
             (0..new[1]).for_each(|column| {
                 tap(line * new[1] + column, (line / new[0] * old[0] + line % new[0]) * old[1] + column, 1.0)
@@ -99,7 +103,8 @@ impl Sampling for SampleAs {
     }
 
     fn taps(&self, call: &Call<'_>, tap: Tap<'_>) -> Result<()> {
-        let (width, labels) = (call.shape(0)?[1..].iter().product::<usize>(), call.integers(1)?);
+        let width = call.shape(0)?[1..].iter().product::<usize>();
+        let labels = call.integers(1)?;
         for (to, from) in (0..labels.len()).filter(|&row| labels[row] > 0).enumerate() {
             (0..width).for_each(|column| tap(to * width + column, from * width + column, 1.0));
         }
@@ -127,16 +132,18 @@ impl Sampling for PSRoIPool {
     }
 
     fn taps(&self, call: &Call<'_>, tap: Tap<'_>) -> Result<()> {
-        let (shape, side) = (call.shape(0)?, self.group_size);
+        let shape = call.shape(0)?;
+        let side = self.group_size;
         for (roi, (image, region)) in indexed_regions(call, 1, 4, shape[0])?.into_iter().enumerate() {
             let span = |axis: usize, bin: usize| {
-                let (start, end) =
-                    (region[axis].round() * self.spatial_scale, (region[axis + 2].round() + 1.0) * self.spatial_scale);
+                let start = region[axis].round() * self.spatial_scale;
+                let end = (region[axis + 2].round() + 1.0) * self.spatial_scale;
                 let at = |bin: usize| start + bin as f32 * ((end - start).max(0.1) / side as f32);
                 (at(bin).floor() as usize).min(shape[3 - axis])..(at(bin + 1).ceil() as usize).min(shape[3 - axis])
             };
             for channel in 0..shape[1] {
-                let (rows, columns) = (span(1, channel / side % side), span(0, channel % side));
+                let rows = span(1, channel / side % side);
+                let columns = span(0, channel % side);
                 let share = 1.0 / (rows.len() * columns.len()) as f32;
                 for line in rows.map(|row| (image * shape[1] + channel) * shape[2] + row) {
                     columns.clone().for_each(|column| tap(roi * shape[1] + channel, line * shape[3] + column, share));
@@ -167,9 +174,10 @@ impl Sampling for PoolPointsInterp {
     }
 
     fn taps(&self, call: &Call<'_>, tap: Tap<'_>) -> Result<()> {
-        let (shape, points) = (call.shape(0)?, call.input::<f32>(1)?);
-        let (map, by_position) =
-            (Map { channels: shape[1], size: [shape[2], shape[3]] }, points.shape[0] == DENSEPOSE_POINTS * shape[0]);
+        let shape = call.shape(0)?;
+        let points = call.input::<f32>(1)?;
+        let map = Map { channels: shape[1], size: [shape[2], shape[3]] };
+        let by_position = points.shape[0] == DENSEPOSE_POINTS * shape[0];
         for (row, point) in points.chunks(3).enumerate() {
             let image = if by_position { row / DENSEPOSE_POINTS } else { checked_index(point[0] as i64, shape[0])? };
             map.bilinear([point[2], point[1]].map(|at| at * self.spatial_scale), |pixel, weight| {
@@ -218,7 +226,8 @@ pub(crate) fn register(ops: &Registry) {
         BACKWARD,
     )
     .onnx(|_, form| {
-        let (rank, starts) = (form.dims(1)?.len(), form.integers([0, 0]));
+        let rank = form.dims(1)?.len();
+        let starts = form.integers([0, 0]);
         form.set(
             0,
             form.node("Slice", [form.input(0), starts, form.input(1).sizes(rank - 2..rank), form.integers([-2, -1])]),
@@ -256,7 +265,8 @@ pub(crate) fn register(ops: &Registry) {
     ops.declare::<UpsampleNearest>("Repeats each pixel `scale` times in both directions.")
         .shape_from(UpsampleNearest::dims)
         .run(|op, call| {
-            let (x, y) = (call.input::<f32>(0)?, call.output::<f32>(0, op.dims(call.dims(0)?)?)?);
+            let x = call.input::<f32>(0)?;
+            let y = call.output::<f32>(0, op.dims(call.dims(0)?)?)?;
             op.map(call.dims(0)?).map(|map| map.apply(&x, y, &0.0))
         })
         .gradient_operator(&[In(0), OutGrad(0)], &[InGrad(0)])

@@ -129,14 +129,16 @@ struct Glu {
 
 impl Glu {
     fn halved(&self, dims: &[Dim]) -> Result<Dims> {
-        let (axis, mut dims) = (resolve_axis(self.dim, dims.len())?, Dims::from_slice(dims));
+        let axis = resolve_axis(self.dim, dims.len())?;
+        let mut dims = Dims::from_slice(dims);
         ensure!(dims[axis].known().is_none_or(|size| size % 2 == 0), "axis {axis} of {dims:?} cannot be halved");
         dims[axis] = dims[axis].map(|size| Some(size / 2));
         Ok(dims)
     }
 
     fn run(&self, call: &Call<'_>) -> Result<()> {
-        let (x, y) = (call.input::<f32>(0)?, call.output::<f32>(0, self.halved(call.dims(0)?)?)?);
+        let x = call.input::<f32>(0)?;
+        let y = call.output::<f32>(0, self.halved(call.dims(0)?)?)?;
         let half = (x.shape[resolve_axis(self.dim, x.shape.len())?..].iter().product::<usize>() / 2).max(1);
         for (y, (values, gates)) in y.chunks_mut(half).zip(x.chunks(2 * half).map(|block| block.split_at(half))) {
             math::sigmoid(gates, y);
@@ -289,9 +291,12 @@ fn register_gated(ops: &Registry) {
     let cubic = |x: f32| GELU_SCALE * (x + GELU_CUBIC * x * x * x);
     let blend = |x: f32, odd: f32| 0.5 * x * (1.0 + odd);
     ops.unary::<Gelu>("`x` times the normal distribution's mass below `x`; `fast_gelu` approximates that by a tanh.")
-        .run(move |op, call| match op.fast_gelu {
-            true => gated(call, cubic, math::tanh_in_place, blend),
-            false => map_slices(call, &math::gelu, &math::gelu_in_place),
+        .run(move |op, call| {
+            if op.fast_gelu {
+                gated(call, cubic, math::tanh_in_place, blend)
+            } else {
+                map_slices(call, &math::gelu, &math::gelu_in_place)
+            }
         })
         .backward(&[OutGrad(0), In(0)], move |op, x, dy| {
             let (odd, slope) = if op.fast_gelu {

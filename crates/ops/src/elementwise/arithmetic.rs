@@ -219,12 +219,15 @@ fn divide<T: Number>(rule: &Broadcast, call: &Call<'_>) -> Result<()> {
 
 /// The gradient of a sum or a difference, which needs only the shapes of the operands.
 fn linear_gradient<T: Number>(rule: &Broadcast, call: &Call<'_>, subtracts: bool) -> Result<()> {
-    let (dc, aligned) = (call.input::<T>(0)?, rule.align(call.dims(1)?, call.dims(2)?)?);
+    let dc = call.input::<T>(0)?;
+    let aligned = rule.align(call.dims(1)?, call.dims(2)?)?;
     call.expect_shape(0, &aligned.result)?;
     sum_to(&dc, &aligned.result, call.output(0, call.dims(1)?)?, &aligned.a);
     let db = call.output::<T>(1, call.dims(2)?)?;
     sum_to(&dc, &aligned.result, db, &aligned.b);
-    db.iter_mut().filter(|_| subtracts).for_each(|value| *value = T::default().minus(*value));
+    if subtracts {
+        db.iter_mut().for_each(|value| *value = T::default().minus(*value));
+    }
     Ok(())
 }
 
@@ -240,13 +243,16 @@ fn chain<T: Number>(
     let aligned = rule.align(a.shape.dims(), b.shape.dims())?;
     call.expect_shape(positions[0], &aligned.result)?;
     call.expect_shape(positions[3], &aligned.result)?;
-    let (da, db) = (call.output::<T>(0, a.shape)?, call.output::<T>(1, b.shape)?);
+    let da = call.output::<T>(0, a.shape)?;
+    let db = call.output::<T>(1, b.shape)?;
     da.fill(T::default());
     db.fill(T::default());
     Walk::new(&aligned.result, [&aligned.a, &aligned.b]).runs(0..dc.len(), |run, [in_a, in_b]| {
-        let (a_step, b_step) = (usize::from(in_a.len() > 1), usize::from(in_b.len() > 1));
+        let a_step = usize::from(in_a.len() > 1);
+        let b_step = usize::from(in_b.len() > 1);
         for (offset, index) in run.enumerate() {
-            let (i, j) = (in_a.start + offset * a_step, in_b.start + offset * b_step);
+            let i = in_a.start + offset * a_step;
+            let j = in_b.start + offset * b_step;
             let (for_a, for_b) = terms(dc[index], a[i], b[j], c[index]);
             (da[i], db[j]) = (da[i].plus(for_a), db[j].plus(for_b));
         }

@@ -96,7 +96,8 @@ fn box_cox<T: Number>(call: &Call<'_>) -> Result<()> {
     (1..3).try_for_each(|input| expect_count(call, input, width))?;
     let (powers, shifts) = (call.input::<T>(1)?, call.input::<T>(2)?);
     for (value, (power, &shift)) in call.update::<T>(0, 0)?.iter_mut().zip(powers.iter().zip(shifts.data).cycle()) {
-        let (logarithm, power) = (maximum(value.plus(shift).to_f64(), LEAST_BASE).ln(), power.to_f64());
+        let logarithm = maximum(value.plus(shift).to_f64(), LEAST_BASE).ln();
+        let power = power.to_f64();
         *value = T::from_f64(if power == 0.0 { logarithm } else { (power * logarithm).exp_m1() / power });
     }
     Ok(())

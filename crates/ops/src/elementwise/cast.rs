@@ -89,14 +89,16 @@ pub(super) fn register(ops: &Registry) {
         DType::F16
     })
     .run(|op, call| {
-        let (input, limit) = (call.input::<f32>(0)?, if op.clip { f16::MAX.to_f32() } else { f32::INFINITY });
+        let input = call.input::<f32>(0)?;
+        let limit = if op.clip { f16::MAX.to_f32() } else { f32::INFINITY };
         let output = call.output::<f16>(0, input.shape)?;
         output.iter_mut().zip(input.iter()).for_each(|(y, x)| *y = f16::from_f32(x.clamp(-limit, limit)));
         Ok(())
     })
     .gradient(|gradient| gradient.add("HalfToFloat", &[OutGrad(0)], &[InGrad(0)]).map(drop))
     .onnx(|op, form| {
-        let (x, limit) = (form.input(0), Number::to_f64(f16::MAX));
+        let x = form.input(0);
+        let limit = Number::to_f64(f16::MAX);
         let x = if op.clip { form.node("Clip", [x, form.scalar(-limit)?, form.scalar(limit)?]) } else { x };
         form.set(0, x.cast(DType::F16))
     })

@@ -19,7 +19,9 @@ fn compare<T: Number>(
     Outcomes([less, equal, greater, unordered]): Outcomes,
 ) -> Result<()> {
     combine(rule, call, move |a: T, b: T| {
-        let (lt, eq, gt) = (a < b, a == b, a > b);
+        let lt = a < b;
+        let eq = a == b;
+        let gt = a > b;
         Bool::from((less & lt) | (equal & eq) | (greater & gt) | (unordered & !(lt | eq | gt)))
     })
 }

@@ -191,8 +191,9 @@ fn register_exponentials(ops: &Registry) {
 }
 
 fn register_angles(ops: &Registry) {
-    type Function = fn(f32) -> f32;
-    let functions: [(&str, &'static str, Function, fn(f64) -> f64, Function); 8] = [
+    /// A name, a doc line, the function in both precisions, and its derivative.
+    type Row = (&'static str, &'static str, fn(f32) -> f32, fn(f64) -> f64, fn(f32) -> f32);
+    let functions: [Row; 8] = [
         ("Sin", "The sine.", f32::sin, f64::sin, f32::cos),
         ("Cos", "The cosine.", f32::cos, f64::cos, |x| -x.sin()),
         ("Tan", "The tangent.", f32::tan, f64::tan, |x| x.cos().powi(-2)),

@@ -21,7 +21,8 @@ pub struct PRelu {
 impl PRelu {
     /// The slopes' shape, lined up with the input's.
     fn aligned(&self, x: &[Dim], slopes: Dim) -> Result<Dims> {
-        let (mut aligned, axis) = (Dims::from_elem(Dim::ONE, x.len()), self.order.channel_axis(x.len()));
+        let mut aligned = Dims::from_elem(Dim::ONE, x.len());
+        let axis = self.order.channel_axis(x.len());
         if slopes != 1 {
             let fits = x.get(axis).is_some_and(|channels| channels.may_equal(slopes));
             ensure!(fits, "there are {slopes} slopes, but one is wanted, or one for each channel of {x:?}");
@@ -55,7 +56,8 @@ pub(super) fn register(ops: &Registry) {
         .shape_like(&[0])
         .flops(|_, facts| Ok(facts.dims(0)?.volume()))
         .run(|op, call| {
-            let (walk, slopes) = (op.walk(call, 0)?, call.input::<f32>(1)?);
+            let walk = op.walk(call, 0)?;
+            let slopes = call.input::<f32>(1)?;
             let rectify = |y: &mut f32, slope: f32| *y = if *y > 0.0 { *y } else { slope * *y };
             parallel_chunks_mut(call.update::<f32>(0, 0)?, 1, 2, |range, y| {
                 let first = range.start;
@@ -88,9 +90,12 @@ pub(super) fn register(ops: &Registry) {
         .outputs("dX, dslope")
         .shape_like(&[2, 3])
         .run(|op, call| {
-            let (dy, x, slopes) = (call.input::<f32>(1)?, call.input::<f32>(2)?, call.input::<f32>(3)?);
+            let dy = call.input::<f32>(1)?;
+            let x = call.input::<f32>(2)?;
+            let slopes = call.input::<f32>(3)?;
             call.expect_shape(1, x.shape)?;
-            let (dx, dslopes) = (call.output::<f32>(0, x.shape)?, call.output::<f32>(1, slopes.shape)?);
+            let dx = call.output::<f32>(0, x.shape)?;
+            let dslopes = call.output::<f32>(1, slopes.shape)?;
             dslopes.fill(0.0);
             op.walk(call, 2)?.runs(0..x.len(), |run, [within]| {
                 for (index, channel) in run.zip(within.cycle()) {

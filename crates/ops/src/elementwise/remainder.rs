@@ -59,7 +59,8 @@ pub(super) fn register(ops: &Registry) {
         })
         .no_gradient()
         .onnx(|op, form| {
-            let (x, divisor) = (form.input(0).cast(DType::I64), form.constant(Tensor::scalar(op.divisor)));
+            let x = form.input(0).cast(DType::I64);
+            let divisor = form.constant(Tensor::scalar(op.divisor));
             // ONNX divides integers towards zero.
             let rest = || x.combine("Sub", x.combine("Div", divisor).combine("Mul", divisor));
             form.set(0, if op.sign_follow_divisor { x.combine("Mod", divisor) } else { rest() }.cast(form.dtype(0)?))

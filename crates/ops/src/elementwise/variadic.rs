@@ -113,7 +113,8 @@ pub(super) fn register(ops: &Registry) {
         .outputs("dX...")
         .shape(|_, facts| (0..facts.output_count()).try_for_each(|output| facts.set_like(output, 0)))
         .run(|_, call| by_dtype!(call, 0, [f32, f64], T => {
-            let (dy, count) = (call.input::<T>(0)?, call.output_count());
+            let dy = call.input::<T>(0)?;
+            let count = call.output_count();
             for output in 0..count {
                 call.output::<T>(output, dy.shape)?.iter_mut().zip(dy.iter()).for_each(|(dx, dy)| *dx = dy / count as T);
             }
@@ -171,7 +172,8 @@ fn register_weighted(ops: &Registry) {
             ensure!(count % 2 == 0, "it has {count} inputs, but takes pairs of a tensor and a weight");
             let weights: SmallVec<[f32; 8]> =
                 (1..count).step_by(2).map(|input| call.scalar(input)).collect::<Result<_>>()?;
-            let (first, weights) = (weights[0], &weights[1..]);
+            let first = weights[0];
+            let weights = &weights[1..];
             fold(
                 call,
                 &alike(call, (2..count).step_by(2))?,
@@ -206,7 +208,8 @@ fn register_weighted(ops: &Registry) {
                 .try_for_each(|pair| facts.set_like(pair, 0).and_then(|()| facts.set_like(pairs + pair, 2 * pair + 2)))
         })
         .run(|op, call| {
-            let (dy, pairs) = (call.input::<f32>(0)?, call.input_count() / 2);
+            let dy = call.input::<f32>(0)?;
+            let pairs = call.input_count() / 2;
             for (pair, x) in alike::<f32>(call, (1..call.input_count()).step_by(2))?.into_iter().enumerate() {
                 let weight = call.scalar::<f32>(2 * pair + 2)?;
                 call.output::<f32>(pair, dy.shape)?.iter_mut().zip(dy.iter()).for_each(|(dx, dy)| *dx = weight * dy);

@@ -51,7 +51,8 @@ const MEASURES: [Measure; 4] = [
         doc: "The cosine of the angle between each pair of rows.",
         forward: |x, y| dot(x, y) / (length(x) * length(y)),
         slope: |x, y, slope| {
-            let (lengths, along_x) = (length(x) * length(y), dot(x, y) / length(x).powi(2));
+            let lengths = length(x) * length(y);
+            let along_x = dot(x, y) / length(x).powi(2);
             combine(x, y, slope, |x, y| (y - along_x * x) / lengths);
         },
         onnx: |form, x, y| {
@@ -133,7 +134,8 @@ fn pairwise<'r, A: Arguments>(
 fn declare_measure(ops: &Registry, measure: &'static Measure) {
     let backward = |_: &(), call: &Call<'_>| {
         call.expect_shape(1, call.shape(0)?)?;
-        let ([x, y], scales) = (Rows::pair(call)?, call.input::<f32>(2)?);
+        let [x, y] = Rows::pair(call)?;
+        let scales = call.input::<f32>(2)?;
         for (output, own, other) in [(0, &x, &y), (1, &y, &x)] {
             let gradient = call.output::<f32>(output, call.shape(0)?)?;
             for (row, scale) in scales.iter().enumerate() {
@@ -189,7 +191,8 @@ impl DotProductWithPadding {
     }
 
     fn backward(&self, call: &Call<'_>) -> Result<()> {
-        let ([x, y], scales) = (Rows::pair(call)?, call.input::<f32>(2)?);
+        let [x, y] = Rows::pair(call)?;
+        let scales = call.input::<f32>(2)?;
         let width = self.common_width(x.width, y.width)?;
         for (output, own, other) in [(0, &x, &y), (1, &y, &x)] {
             let gradient = call.output::<f32>(output, call.shape(output)?)?;
@@ -207,11 +210,13 @@ impl DotProductWithPadding {
         let width = |input| form.dims(input)?.iter().skip(1).map(|&dim| form.size(dim)).product::<Result<usize>>();
         let common = self.common_width(width(0)?, width(1)?)?;
         let extended = |input| -> Result<_> {
-            let (rows, width) = (matrix(form, input)?, width(input)?);
+            let rows = matrix(form, input)?;
+            let width = width(input)?;
             let pads = form.integers([0, 0, 0, (common - width) as i64]);
-            Ok(match self.replicate {
-                true => rows.combine("Tile", form.integers([1, (common / width.max(1)) as i64])),
-                false => form.node("Pad", [rows, pads, form.constant(Tensor::scalar(self.pad_value))]),
+            Ok(if self.replicate {
+                rows.combine("Tile", form.integers([1, (common / width.max(1)) as i64]))
+            } else {
+                form.node("Pad", [rows, pads, form.constant(Tensor::scalar(self.pad_value))])
             })
         };
         form.set(0, sum_rows(form, extended(0)?.combine("Mul", extended(1)?)))

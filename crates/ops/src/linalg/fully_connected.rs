@@ -43,9 +43,10 @@ pub struct FullyConnectedGeometry {
 impl FullyConnectedGeometry {
     /// The weights as the right side of the product.
     pub fn weights<'a>(&self, values: &'a [f32]) -> Matrix<'a> {
-        match self.transposed {
-            true => Matrix::new(values, self.depth, self.columns),
-            false => Matrix::new(values, self.columns, self.depth).transposed(),
+        if self.transposed {
+            Matrix::new(values, self.depth, self.columns)
+        } else {
+            Matrix::new(values, self.columns, self.depth).transposed()
         }
     }
 }
@@ -60,8 +61,8 @@ impl FullyConnected {
 
     #[inline]
     fn sizes(&self, input: &[Dim], weights: &[Dim], transposed: bool) -> Result<([Dim; 3], Dims)> {
-        let ([rows, depth], [columns, wanted]) =
-            (as_matrix(input, self.axis, false)?, as_matrix(weights, self.axis_w, transposed)?);
+        let [rows, depth] = as_matrix(input, self.axis, false)?;
+        let [columns, wanted] = as_matrix(weights, self.axis_w, transposed)?;
         ensure!(
             depth.may_equal(wanted),
             "the input {input:?} has rows of {depth} values, but the weights {weights:?} need {wanted}"
@@ -72,12 +73,16 @@ impl FullyConnected {
     }
 
     fn run(&self, call: &Call<'_>, transposed: bool) -> Result<()> {
-        let (x, weights, bias) = (call.input::<f32>(0)?, call.input::<f32>(1)?, call.input::<f32>(2)?);
+        let x = call.input::<f32>(0)?;
+        let weights = call.input::<f32>(1)?;
+        let bias = call.input::<f32>(2)?;
         let geometry = self.geometry(x.shape, weights.shape, transposed)?;
         let FullyConnectedGeometry { rows, depth, columns, .. } = geometry;
         call.expect_shape(2, [columns])?;
-        let (left, right) = (Matrix::new(&x, rows, depth), geometry.weights(&weights));
-        let (y, epilogue) = (call.output(0, &geometry.output)?, Epilogue::with_bias(Some(&bias)));
+        let left = Matrix::new(&x, rows, depth);
+        let right = geometry.weights(&weights);
+        let y = call.output(0, &geometry.output)?;
+        let epilogue = Epilogue::with_bias(Some(&bias));
         if packing_pays(rows, depth, columns) && version(call.tensor(1)?).is_some() {
             let fits = |packed: &PackedMatrix| packed.shape() == [depth, columns];
             let packed =
@@ -90,14 +95,17 @@ impl FullyConnected {
     }
 
     fn run_backward(&self, call: &Call<'_>, transposed: bool) -> Result<()> {
-        let (x, weights, dy) = (call.input::<f32>(0)?, call.input::<f32>(1)?, call.input::<f32>(2)?);
+        let x = call.input::<f32>(0)?;
+        let weights = call.input::<f32>(1)?;
+        let dy = call.input::<f32>(2)?;
         let geometry = self.geometry(x.shape, weights.shape, transposed)?;
         let FullyConnectedGeometry { rows, depth, columns, .. } = geometry;
         if dy.shape.volume() != geometry.output.volume() {
             call.expect_shape(2, &geometry.output)?;
         }
-        let (input, gradient, plain) =
-            (Matrix::new(&x, rows, depth), Matrix::new(&dy, rows, columns), Epilogue::default());
+        let input = Matrix::new(&x, rows, depth);
+        let gradient = Matrix::new(&dy, rows, columns);
+        let plain = Epilogue::default();
         let (left, right, stride) = if transposed { (input, gradient, columns) } else { (gradient, input, depth) };
         matmul(left.transposed(), right, call.output(0, weights.shape)?, stride, &plain);
         Channels::new(rows, columns, 1, Order::ChannelsLast).sums(&dy, call.output(1, [columns])?);
@@ -109,7 +117,8 @@ impl FullyConnected {
 
     fn backward_on_device(&self, form: &Form<'_>, transposed: bool) -> Result<()> {
         let ([rows, _, columns], _) = self.sizes(form.dims(0)?, form.dims(1)?, transposed)?;
-        let (x, weights) = (flattened(form, 0, self.axis)?, flattened(form, 1, self.axis_w)?);
+        let x = flattened(form, 0, self.axis)?;
+        let weights = flattened(form, 1, self.axis_w)?;
         let dy = form.input(2).reshape_to(form.integers([form.size(rows)? as i64, form.size(columns)? as i64]));
         let factors = if transposed { [x, dy] } else { [dy, x] };
         form.set(0, form.node("Gemm", factors).with("transA", true).shaped_as(1)?)?;
@@ -128,7 +137,8 @@ impl FullyConnected {
     }
 
     fn onnx(&self, form: &Form<'_>, transposed: bool) -> Result<()> {
-        let (weights, rank) = (flattened(form, 1, self.axis_w)?, form.dims(0)?.len());
+        let weights = flattened(form, 1, self.axis_w)?;
+        let rank = form.dims(0)?.len();
         let axis = resolve_axis(self.axis, rank)?;
         if axis > 1 && axis + 1 == rank {
             let weights = if transposed { weights } else { weights.transpose(&[1, 0]) };

@@ -9,12 +9,15 @@ use crate::support::inputs::{rows_and_width, rows_of};
 use crate::support::picking::with_front;
 
 fn interactions(call: &Call<'_>) -> Result<()> {
-    let ((rows, width), count) = (rows_and_width(call, 1)?, call.input_count() - 1);
+    let (rows, width) = rows_and_width(call, 1)?;
+    let count = call.input_count() - 1;
     let features =
         (1..=count).map(|input| call.expect_shape(input, call.shape(1)?).and_then(|()| call.input::<f32>(input)));
-    let (features, pairs) = (features.collect::<Result<Vec<_>>>()?, Indices::below(call, 0, count * count)?);
+    let features = features.collect::<Result<Vec<_>>>()?;
+    let pairs = Indices::below(call, 0, count * count)?;
     for (at, y) in call.output::<f32>(0, with_front(call.dims(0)?, 0, &[rows.into()])?)?.iter_mut().enumerate() {
-        let (row, pair) = (at / pairs.len(), pairs.at(at % pairs.len()));
+        let row = at / pairs.len();
+        let pair = pairs.at(at % pairs.len());
         let [a, b] = [pair / count, pair % count].map(|feature| &features[feature][row * width..][..width]);
         *y = dot(a, b);
     }

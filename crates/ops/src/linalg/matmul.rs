@@ -89,12 +89,14 @@ impl MatMul {
     }
 
     fn run(&self, call: &Call<'_>) -> Result<()> {
-        let (a, b) = (call.input::<f32>(0)?, call.input::<f32>(1)?);
+        let a = call.input::<f32>(0)?;
+        let b = call.input::<f32>(1)?;
         let [rows, depth, columns] = numbers(self.sizes(a.shape.dims(), b.shape.dims())?);
         let shape = if call.input_count() == 3 { call.shape(2)? } else { &[rows, columns] };
         let fits = shape.volume() == [rows, columns].volume();
         ensure!(fits, "the product is [{rows}, {columns}], which cannot take the third input's shape {shape:?}");
-        let (a, b) = (operand(&a, rows, depth, self.trans_a), operand(&b, depth, columns, self.trans_b));
+        let a = operand(&a, rows, depth, self.trans_a);
+        let b = operand(&b, depth, columns, self.trans_b);
         matmul(a, b, call.output(0, shape)?, columns, &Epilogue::default());
         Ok(())
     }
@@ -122,7 +124,8 @@ type Product<T> = fn(Factor<'_, T>, Factor<'_, T>, [usize; 3], &mut [T]);
 
 /// The product for the types that have no tiled kernel.
 fn plain_product<T: Number>(a: Factor<'_, T>, b: Factor<'_, T>, [rows, depth, columns]: [usize; 3], y: &mut [T]) {
-    let ((a, trans_a), (b, trans_b)) = (a, b);
+    let (a, trans_a) = a;
+    let (b, trans_b) = b;
     let at = |index: usize| b[index % columns * depth + index / columns];
     let b: Cow<'_, [T]> = if trans_b { (0..depth * columns).map(at).collect() } else { b[..depth * columns].into() };
     parallel_chunks_mut(y, columns, columns.saturating_mul(1 + depth), |range, y| {
@@ -154,8 +157,10 @@ impl BatchMatMul {
                 }
             }
         }
-        let ((batch_a, left), (batch_b, right)) = (split(a, self.trans_a, true)?, split(b, self.trans_b, false)?);
-        let (sizes, batch) = (inner_sizes(a, b, left, right)?, align_numpy(batch_a, batch_b)?);
+        let (batch_a, left) = split(a, self.trans_a, true)?;
+        let (batch_b, right) = split(b, self.trans_b, false)?;
+        let sizes = inner_sizes(a, b, left, right)?;
+        let batch = align_numpy(batch_a, batch_b)?;
         let same = batch.a.iter().zip(&batch.b).all(|(a, &b)| a.may_equal(b));
         ensure!(
             same || self.broadcast || a.len() == 1 || b.len() == 1,
@@ -185,8 +190,10 @@ impl BatchMatMul {
     fn run_with<T: Number>(&self, call: &Call<'_>, product: Product<T>) -> Result<()> {
         let (a, b) = (call.input::<T>(0)?, call.input::<T>(1)?);
         let Batched { batch, sizes, output } = self.resolve(a.shape.dims(), b.shape.dims())?;
-        let ([mut rows, depth, columns], y) = (numbers(sizes), call.output::<T>(0, &output)?);
-        let (trans_a, trans_b) = (self.trans_a && a.shape.len() > 1, self.trans_b && b.shape.len() > 1);
+        let [mut rows, depth, columns] = numbers(sizes);
+        let y = call.output::<T>(0, &output)?;
+        let trans_a = self.trans_a && a.shape.len() > 1;
+        let trans_b = self.trans_b && b.shape.len() > 1;
         if y.is_empty() {
             return Ok(());
         }
@@ -197,7 +204,8 @@ impl BatchMatMul {
         let position = |mut index: usize, own: &[Dim]| {
             let (mut position, mut step) = (0, 1);
             for (own, full) in own.iter().zip(&batch.result).rev() {
-                let (own, full) = (own.known().unwrap_or(1), full.known().unwrap_or(1));
+                let own = own.known().unwrap_or(1);
+                let full = full.known().unwrap_or(1);
                 (position, step, index) = (position + index % full % own * step, step * own, index / full);
             }
             position

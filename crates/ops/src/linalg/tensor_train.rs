@@ -42,15 +42,19 @@ impl TT {
             shapes().map(|(_, rows, columns)| rows.saturating_mul(columns)).fold(0, usize::saturating_add),
         )?;
 
-        let (mut values, mut cores) = (call.tensor(0)?.clone(), call.input::<f32>(2)?.data);
+        let mut values = call.tensor(0)?.clone();
+        let mut cores = call.input::<f32>(2)?.data;
         for (core, depth, columns) in shapes() {
-            let (rows, (weights, rest)) = (values.len() / depth, cores.split_at(depth * columns));
+            let rows = values.len() / depth;
+            let (weights, rest) = cores.split_at(depth * columns);
             let mut product = Tensor::zeros(DType::F32, &[rows, columns])?;
-            let (left, right) = (Matrix::new(values.as_slice()?, rows, depth), Matrix::new(weights, depth, columns));
+            let left = Matrix::new(values.as_slice()?, rows, depth);
+            let right = Matrix::new(weights, depth, columns);
             matmul(left, right, product.as_mut_slice()?, columns, &Epilogue::default());
             (values, cores) = (rotated(&product, outputs[core])?, rest);
         }
-        let (bias, y) = (call.input::<f32>(1)?, call.output::<f32>(0, [batch.into(), outputs.volume()])?);
+        let bias = call.input::<f32>(1)?;
+        let y = call.output::<f32>(0, [batch.into(), outputs.volume()])?;
         y.copy_from_slice(rotated(&values, batch)?.as_slice()?);
         y.chunks_mut(bias.len()).for_each(|row| accumulate(row, &bias));
         Ok(())

@@ -71,10 +71,12 @@ impl SigmoidCrossEntropy {
 
     /// The size of the logits' last axis, and for each position `a` and `b`, weighted and divided by that size.
     fn terms<'a>(&self, call: &Call<'a>, first: usize) -> Result<(usize, impl Fn(usize) -> [f32; 2] + use<'a>)> {
-        let (logits, targets) = (call.input::<f32>(first)?, call.input::<f32>(first + 1)?.data);
+        let logits = call.input::<f32>(first)?;
+        let targets = call.input::<f32>(first + 1)?.data;
         let weights = call.optional_input::<f32>(first + 2)?.map(|weights| weights.data);
         (first + 1..call.input_count()).try_for_each(|input| call.expect_shape(input, logits.shape))?;
-        let (width, coefficients) = (logits.shape.last().copied().unwrap_or(1), self.coefficients()?);
+        let width = logits.shape.last().copied().unwrap_or(1);
+        let coefficients = self.coefficients()?;
         Ok((width, move |at: usize| {
             let scale = weights.map_or(1.0, |weights| weights[at]) / width as f32;
             coefficients.map(|[constant, slope]| scale * (constant + slope * targets[at]))
@@ -82,9 +84,11 @@ impl SigmoidCrossEntropy {
     }
 
     fn forward(&self, call: &Call<'_>) -> Result<()> {
-        let (logits, (width, terms)) = (call.input::<f32>(0)?, self.terms(call, 0)?);
+        let logits = call.input::<f32>(0)?;
+        let (width, terms) = self.terms(call, 0)?;
         let term = |at: usize| {
-            let ([a, b], logit) = (terms(at), logits[at]);
+            let [a, b] = terms(at);
+            let logit = logits[at];
             // Written so that nothing cancels when the logit is large.
             a * softplus(-logit.abs()) + logit * if logit > 0.0 { a - b } else { -b }
         };
@@ -95,7 +99,9 @@ impl SigmoidCrossEntropy {
     }
 
     fn backward(&self, call: &Call<'_>) -> Result<()> {
-        let (dy, logits, (width, terms)) = (call.input::<f32>(0)?, call.input::<f32>(1)?, self.terms(call, 1)?);
+        let dy = call.input::<f32>(0)?;
+        let logits = call.input::<f32>(1)?;
+        let (width, terms) = self.terms(call, 1)?;
         expect_count(call, 0, call.shape(1)?.iter().rev().skip(1).product())?;
         for (at, dx) in call.output::<f32>(0, call.shape(1)?)?.iter_mut().enumerate() {
             let [a, b] = terms(at);
@@ -108,7 +114,9 @@ impl SigmoidCrossEntropy {
         let linear = |[constant, slope]: [f32; 2]| -> Result<_> {
             Ok(form.input(1).combine("Mul", form.scalar(slope)?).combine("Add", form.scalar(constant)?))
         };
-        let ([a, b], logits, rank) = (self.coefficients()?, form.input(0), form.dims(0)?.len());
+        let [a, b] = self.coefficients()?;
+        let logits = form.input(0);
+        let rank = form.dims(0)?.len();
         let terms =
             linear(a)?.combine("Mul", logits.apply("Softplus")).combine("Sub", linear(b)?.combine("Mul", logits));
         let terms = if form.input_count() > 2 { terms.combine("Mul", form.input(2)) } else { terms };
@@ -130,7 +138,8 @@ fn register_cross_entropies(ops: &Registry) {
 
     per_example("LabelCrossEntropy", "The negative logarithm of the probability of each example's label.")
         .run(|(), call| {
-            let (probabilities, places) = (call.input::<f32>(0)?, labelled(call)?);
+            let probabilities = call.input::<f32>(0)?;
+            let places = labelled(call)?;
             let losses = call.output::<f32>(0, [example_count(call.dims(0)?)])?;
             losses.iter_mut().zip(places).for_each(|(loss, at)| *loss = -floored(probabilities[at]).ln());
             Ok(())
@@ -142,7 +151,8 @@ fn register_cross_entropies(ops: &Registry) {
         })
         .example(|example| example.between(&[3, 4], 0.2, 1.0).values(&[3], &[1, 3, 0]));
     backward("LabelCrossEntropyGradient", "The gradient of `LabelCrossEntropy`.").run(|(), call| {
-        let (probabilities, dy) = (call.input::<f32>(0)?, call.input::<f32>(2)?);
+        let probabilities = call.input::<f32>(0)?;
+        let dy = call.input::<f32>(2)?;
         expect_count(call, 2, examples_and_classes(call)?.0)?;
         let dx = call.output::<f32>(0, probabilities.shape)?;
         dx.fill(0.0);
@@ -152,7 +162,8 @@ fn register_cross_entropies(ops: &Registry) {
 
     per_example("CrossEntropy", "The cross entropy of each example, with a distribution as its label.")
         .run(|(), call| {
-            let (probabilities, labels) = (call.input::<f32>(0)?, call.input::<f32>(1)?);
+            let probabilities = call.input::<f32>(0)?;
+            let labels = call.input::<f32>(1)?;
             let (examples, classes) = examples_and_classes(call)?;
             expect_count(call, 1, probabilities.len())?;
             for (example, loss) in call.output::<f32>(0, [examples])?.iter_mut().enumerate() {
@@ -166,7 +177,9 @@ fn register_cross_entropies(ops: &Registry) {
         })
         .example(|example| example.between(&[3, 4], 0.2, 1.0).between(&[3, 4], 0.0, 0.5));
     backward("CrossEntropyGradient", "The gradient of `CrossEntropy`.").run(|(), call| {
-        let (probabilities, labels, dy) = (call.input::<f32>(0)?, call.input::<f32>(1)?, call.input::<f32>(2)?);
+        let probabilities = call.input::<f32>(0)?;
+        let labels = call.input::<f32>(1)?;
+        let dy = call.input::<f32>(2)?;
         let (examples, classes) = examples_and_classes(call)?;
         expect_count(call, 1, probabilities.len())?;
         expect_count(call, 2, examples)?;

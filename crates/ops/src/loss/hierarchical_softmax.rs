@@ -28,7 +28,9 @@ impl FromArgument for Paths {
         let number = |value: Option<i32>| usize::try_from(value.unwrap_or(0)).ok();
         let paths = HierarchyProto::decode(argument.s.as_ref()?).ok()?.paths.into_iter().map(|path| {
             let turns = path.path_nodes.iter().map(|node| {
-                let (first, count, target) = (number(node.index)?, number(node.length)?, number(node.target)?);
+                let first = number(node.index)?;
+                let count = number(node.length)?;
+                let target = number(node.target)?;
                 (target < count).then_some((first..first + count, target))
             });
             Some((path.word_id.unwrap_or(0).into(), turns.collect::<Option<_>>()?))
@@ -58,7 +60,9 @@ struct Layer<'a> {
 
 impl<'a> Layer<'a> {
     fn new(call: &Call<'a>) -> Result<Self> {
-        let (x, weights, bias) = (call.input::<f32>(0)?, call.input::<f32>(1)?.data, call.input::<f32>(2)?.data);
+        let x = call.input::<f32>(0)?;
+        let weights = call.input::<f32>(1)?.data;
+        let bias = call.input::<f32>(2)?.data;
         let (batch, width) = if x.shape.len() > 1 { rows_and_width(call, 0)? } else { (1, x.len()) };
         expect_count(call, 1, bias.len() * width)?;
         Ok(Self { x: x.data, weights, bias, batch, width })
@@ -109,7 +113,8 @@ impl HSoftmax {
     }
 
     fn run(&self, call: &Call<'_>) -> Result<()> {
-        let (layer, mut saved) = (Layer::new(call)?, Vec::new());
+        let layer = Layer::new(call)?;
+        let mut saved = Vec::new();
         let losses = call.output::<f32>(0, [layer.batch])?;
         losses.fill(0.0);
         for (example, (rows, target)) in self.turns(call, layer.batch)? {
@@ -126,8 +131,9 @@ impl HSoftmax {
         expect_count(call, 4, turns.iter().map(|(_, (rows, _))| 2 * rows.len()).sum())?;
         expect_count(call, 5, layer.batch)?;
         let zeros = |index| call.output::<f32>(index, call.shape(index)?).map(|y| (y.fill(0.0), y).1);
-        let ([dx, dweights, dbias], dy, mut saved) =
-            ([zeros(0)?, zeros(1)?, zeros(2)?], call.input::<f32>(5)?, call.input::<f32>(4)?.data);
+        let [dx, dweights, dbias] = [zeros(0)?, zeros(1)?, zeros(2)?];
+        let dy = call.input::<f32>(5)?;
+        let mut saved = call.input::<f32>(4)?.data;
         for (example, (rows, target)) in turns {
             layer.check(rows)?;
             for (branch, (row, probability)) in rows.clone().zip(&saved[rows.len()..]).enumerate() {
@@ -158,10 +164,11 @@ impl HSoftmaxSearch {
         let shape = [layer.batch, self.count];
         let mut places = call.output::<ByteString>(0, shape)?.iter_mut().zip(call.output::<f32>(1, shape)?);
         for example in 0..layer.batch {
-            let (mut open, mut found) = (vec![(&self.tree.0, 0.0)], Vec::new());
+            let mut open = vec![(&self.tree.0, 0.0)];
+            let mut found = Vec::new();
             while let Some((node, score)) = open.pop() {
-                let (first, count) =
-                    (node.offset.unwrap_or(0) as u32 as usize, node.children.len() + node.word_ids.len());
+                let first = node.offset.unwrap_or(0) as u32 as usize;
+                let count = node.children.len() + node.word_ids.len();
                 let values = layer.decide(example, first..first + count)?;
                 for (branch, cost) in
                     values[count..].iter().copied().map(surprise).enumerate().filter(|entry| entry.1 < self.beam)
@@ -199,12 +206,14 @@ impl HuffmanTreeHierarchy {
     fn run(&self, call: &Call<'_>) -> Result<()> {
         let classes = self.num_classes;
         ensure!((2..1 << 30).contains(&classes), "num_classes is {classes}, but a tree needs two or more");
-        let (mut nodes, mut counts) = (filled_vec(classes - 1, NodeProto::default())?, filled_vec(classes, 0usize)?);
+        let mut nodes = filled_vec(classes - 1, NodeProto::default())?;
+        let mut counts = filled_vec(classes, 0usize)?;
         Indices::below(call, 0, classes)?.iter().for_each(|label| counts[label] += 1);
         // A number below `classes` is a class, and any other is an inner node.
         let mut rarest = BinaryHeap::from(collect_vec(counts.into_iter().zip(0..classes).map(Reverse))?);
         for parent in 0..nodes.len() {
-            let (mut node, mut total) = (NodeProto::default(), 0);
+            let mut node = NodeProto::default();
+            let mut total = 0;
             for Reverse((count, number)) in [rarest.pop(), rarest.pop()].into_iter().flatten() {
                 total += count;
                 match number.checked_sub(classes) {

@@ -23,10 +23,12 @@ struct APMeter {
 
 impl APMeter {
     fn run(&self, call: &Call<'_>) -> Result<()> {
-        let ([rows, classes], mut seen) = (matrix(call, 0)?, self.seen.lock());
+        let [rows, classes] = matrix(call, 0)?;
+        let mut seen = self.seen.lock();
         let shape = [rows, if seen.is_empty() { classes } else { seen.len() }];
         (0..2).try_for_each(|input| call.expect_shape(input, shape))?;
-        let (scores, labels) = (call.input::<f32>(0)?, call.integers(1)?);
+        let scores = call.input::<f32>(0)?;
+        let labels = call.integers(1)?;
         seen.resize_with(classes, VecDeque::new);
         for (class, (result, seen)) in call.output::<f32>(0, [classes])?.iter_mut().zip(&mut *seen).enumerate() {
             seen.extend((0..rows).map(|row| row * classes + class).map(|at| (scores[at], labels[at] == 1)));
@@ -44,8 +46,10 @@ impl APMeter {
 fn class_accuracies(call: &Call<'_>) -> Result<()> {
     let [rows, classes] = matrix(call, 0)?;
     expect_count(call, 1, rows)?;
-    let (scores, labels) = (call.input::<f32>(0)?, Indices::below(call, 1, classes)?);
-    let (shares, counts) = (call.output::<f32>(0, [classes])?, call.output::<i32>(1, [classes])?);
+    let scores = call.input::<f32>(0)?;
+    let labels = Indices::below(call, 1, classes)?;
+    let shares = call.output::<f32>(0, [classes])?;
+    let counts = call.output::<i32>(1, [classes])?;
     shares.fill(0.0);
     counts.fill(0);
     for (row, label) in scores.chunks(classes.max(1)).zip(labels.iter()) {
@@ -69,7 +73,8 @@ struct Accuracy {
 
 impl Accuracy {
     fn run(&self, call: &Call<'_>) -> Result<()> {
-        let (scores, [examples, classes]) = (call.input::<f32>(0)?, matrix(call, 0)?);
+        let scores = call.input::<f32>(0)?;
+        let [examples, classes] = matrix(call, 0)?;
         // Of equal scores the earlier class wins, and a NaN never does.
         let is_correct = |&at: &usize| {
             let rivals = at - at % classes..at - at % classes + classes;

@@ -81,7 +81,8 @@ fn register_elementwise(ops: &Registry) {
     .shape_like(&[0])
     .gradient_operator(&[In(0), In(1), OutGrad(0)], &[InGrad(0)])
     .onnx(|op, form| {
-        let (cosine, one) = (form.input(0), form.scalar(1)?);
+        let cosine = form.input(0);
+        let one = form.scalar(1)?;
         let apart = cosine.combine("Sub", form.scalar(op.margin)?).apply("Relu");
         let is_alike = form.input(1).cast(DType::F32).combine("Equal", one);
         form.set(0, form.node("Where", [is_alike, one.combine("Sub", cosine), apart]))
@@ -136,7 +137,8 @@ fn pairwise(call: &Call<'_>) -> Result<()> {
 }
 
 fn pairwise_backward(call: &Call<'_>) -> Result<()> {
-    let ((scores, labels, lists), dx) = (lists(call, 3)?, call.output::<f32>(0, call.shape(0)?)?);
+    let (scores, labels, lists) = lists(call, 3)?;
+    let dx = call.output::<f32>(0, call.shape(0)?)?;
     expect_count(call, 2, lists.len())?;
     dx.fill(0.0);
     for (list, dy) in lists.into_iter().zip(call.input::<f32>(2)?.data) {
@@ -178,8 +180,10 @@ impl LambdaRankNdcg {
         };
         let total =
             |discounts: &[f64]| gains.iter().zip(discounts).map(|(gain, discount)| gain * discount).sum::<f64>();
-        let (ideal, discounts) = (total(&discounts(relevance)), discounts(scores));
-        let (scale, mut loss) = (if self.use_idcg_normalization { ideal.max(1e-5) } else { 1.0 }, 0.0);
+        let ideal = total(&discounts(relevance));
+        let discounts = discounts(scores);
+        let scale = if self.use_idcg_normalization { ideal.max(1e-5) } else { 1.0 };
+        let mut loss = 0.0;
         for (better, worse) in ordered_pairs(relevance, 0..scores.len()) {
             let weight = ((gains[better] - gains[worse]) * (discounts[better] - discounts[worse])).abs() / scale;
             let deficit = scores[worse] - scores[better];

@@ -46,7 +46,8 @@ impl SoftmaxWithLoss {
     fn targets<'a>(&self, call: &Call<'a>, has_weights: bool) -> Result<Targets<'a>> {
         let (rows, classes) = rows_from(call.shape(0)?, self.axis)?;
         let expect_count = |input: usize, wanted: usize| {
-            let (name, found) = (call.name(input), call.tensor(input)?.len());
+            let name = call.name(input);
+            let found = call.tensor(input)?.len();
             ensure!(found == wanted, "{name:?} has {found} values, but {rows} rows of {classes} classes need {wanted}");
             Ok(())
         };
@@ -69,8 +70,10 @@ impl SoftmaxWithLoss {
     }
 
     fn run(&self, call: &Call<'_>) -> Result<()> {
-        let (x, targets) = (call.input::<f32>(0)?, self.targets(call, call.input_count() == 3)?);
-        let (classes, probabilities) = (targets.classes, call.output::<f32>(0, x.shape)?);
+        let x = call.input::<f32>(0)?;
+        let targets = self.targets(call, call.input_count() == 3)?;
+        let classes = targets.classes;
+        let probabilities = call.output::<f32>(0, x.shape)?;
         softmax(&x, probabilities, classes);
         let mut total = 0.0;
         for (row, (x, probabilities)) in x.chunks(classes.max(1)).zip(probabilities.chunks(classes.max(1))).enumerate()
@@ -97,9 +100,11 @@ impl SoftmaxWithLoss {
     }
 
     fn run_backward(&self, call: &Call<'_>) -> Result<()> {
-        let (last, targets) = (call.input_count() - 1, self.targets(call, call.input_count() == 5)?);
+        let last = call.input_count() - 1;
+        let targets = self.targets(call, call.input_count() == 5)?;
         call.expect_shape(last - 1, call.shape(0)?)?;
-        let (probabilities, factor) = (call.input::<f32>(last - 1)?, targets.factor * call.scalar::<f32>(last)?);
+        let probabilities = call.input::<f32>(last - 1)?;
+        let factor = targets.factor * call.scalar::<f32>(last)?;
         let classes = targets.classes;
         parallel_chunks_mut(call.output::<f32>(0, probabilities.shape)?, classes, 2 * classes, |rows, dx| {
             for (row, dx) in rows.zip(dx.chunks_mut(classes)) {
@@ -129,7 +134,8 @@ impl SoftmaxWithLoss {
         let sum = weights.map_or(terms, |weights| terms.combine("Mul", weights)).apply("ReduceSum").with("keepdims", 0);
         let total = weights.unwrap_or(rows).apply("ReduceSum").with("keepdims", 0);
         let divisor = if self.average_by_batch_size { rows.apply("ReduceSum").with("keepdims", 0) } else { total };
-        let (loss, zero) = (sum.combine("Mul", form.scalar(-self.scale)?).combine("Div", divisor), form.scalar(0.0)?);
+        let loss = sum.combine("Mul", form.scalar(-self.scale)?).combine("Div", divisor);
+        let zero = form.scalar(0.0)?;
         form.set(1, form.node("Where", [total.combine("Equal", zero), zero, loss]))
     }
 }

@@ -69,8 +69,10 @@ impl SpatialSoftmaxWithLoss {
     }
 
     fn run(&self, call: &Call<'_>) -> Result<()> {
-        let (x, pixels) = (call.input::<f32>(0)?, self.pixels(call, call.input_count() == 3)?);
-        let (probabilities, mut rows) = (call.output::<f32>(0, x.shape)?, Scratch::new(x.len()));
+        let x = call.input::<f32>(0)?;
+        let pixels = self.pixels(call, call.input_count() == 3)?;
+        let probabilities = call.output::<f32>(0, x.shape)?;
+        let mut rows = Scratch::new(x.len());
         transpose(&x, probabilities, pixels.classes, pixels.per_image);
         softmax(probabilities, &mut rows, pixels.classes);
         transpose(&rows, probabilities, pixels.per_image, pixels.classes);
@@ -81,9 +83,11 @@ impl SpatialSoftmaxWithLoss {
     }
 
     fn run_backward(&self, call: &Call<'_>) -> Result<()> {
-        let (last, pixels) = (call.input_count() - 1, self.pixels(call, call.input_count() == 5)?);
+        let last = call.input_count() - 1;
+        let pixels = self.pixels(call, call.input_count() == 5)?;
         call.expect_shape(last - 1, call.shape(0)?)?;
-        let (factor, length) = (self.scale * pixels.share() * call.scalar::<f32>(last)?, pixels.per_image);
+        let factor = self.scale * pixels.share() * call.scalar::<f32>(last)?;
+        let length = pixels.per_image;
         let dx = call.update::<f32>(last - 1, 0)?;
         pixels.labelled().for_each(|(_, at)| dx[at] -= 1.0);
         parallel_chunks_mut(dx, length, 4 * length, |planes, dx| {
@@ -99,7 +103,8 @@ impl SpatialSoftmaxWithLoss {
         self.check_order()?;
         let probabilities = form.input(0).apply("Softmax").with("axis", 1);
         form.set(0, probabilities)?;
-        let (labels, first_class) = (form.input(1).cast(DType::I64), form.integers([0]));
+        let labels = form.input(1).cast(DType::I64);
+        let first_class = form.integers([0]);
         let counts = labels.combine("GreaterOrEqual", first_class).cast(DType::F32);
         let weights = if form.input_count() == 3 { counts.combine("Mul", form.input(2)) } else { counts };
         let classes = labels.combine("Max", first_class).combine("Unsqueeze", form.integers([1]));

@@ -87,7 +87,9 @@ impl Attention {
         let mut by_heads = Scratch::<f32>::new(y.len());
         problem.solve(&mut by_heads);
         for (index, part) in y.chunks_mut(width).enumerate() {
-            let (sequence, token, head) = (index / heads / tokens, index / heads % tokens, index % heads);
+            let sequence = index / heads / tokens;
+            let token = index / heads % tokens;
+            let head = index % heads;
             part.copy_from_slice(&by_heads[((sequence * heads + head) * tokens + token) * width..][..width]);
         }
         Ok(())

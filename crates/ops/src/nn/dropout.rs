@@ -40,7 +40,8 @@ pub(super) fn register(ops: &Registry) {
             if op.is_test {
                 return call.update_tensor(0, 0).map(drop);
             }
-            let (mask, mut random) = (call.output::<Bool>(1, call.shape(0)?)?, call.random());
+            let mask = call.output::<Bool>(1, call.shape(0)?)?;
+            let mut random = call.random();
             for (y, kept) in call.update::<f32>(0, 0)?.iter_mut().zip(mask) {
                 *kept = (random.random::<f32>() >= op.ratio).into();
                 *y *= scale * f32::from(kept.get());
@@ -51,9 +52,12 @@ pub(super) fn register(ops: &Registry) {
             let count = if gradient.arguments::<Dropout>()?.is_test { 1 } else { 2 };
             gradient.add("DropoutGrad", &[OutGrad(0), Out(1)][..count], &[InGrad(0)]).map(drop)
         })
-        .onnx(|op, form| match op.is_test {
-            true => form.set(0, form.input(0)),
-            false => Err(Error::unsupported("it is in training mode").help("set is_test=1 before exporting")),
+        .onnx(|op, form| {
+            if op.is_test {
+                form.set(0, form.input(0))
+            } else {
+                Err(Error::unsupported("it is in training mode").help("set is_test=1 before exporting"))
+            }
         })
         .device(|op, form| {
             let x = form.input(0);
@@ -76,7 +80,8 @@ pub(super) fn register(ops: &Registry) {
         .updates(&[(0, 0)])
         .shape_like(&[0])
         .run(|op, call| {
-            let (scale, dx) = (op.scale()?, call.update::<f32>(0, 0)?);
+            let scale = op.scale()?;
+            let dx = call.update::<f32>(0, 0)?;
             if !op.is_test {
                 call.expect_shape(1, call.dims(0)?)?;
                 dx.iter_mut()

@@ -56,7 +56,8 @@ impl Patches {
     fn visit(&self, patch: usize, mut visit: impl FnMut(usize, usize)) {
         let taps = self.window.taps();
         for tap in 0..taps {
-            let (mut rest, mut stride) = ((patch, tap), 1);
+            let mut rest = (patch, tap);
+            let mut stride = 1;
             let pixel = self.window.axes().iter().rev().try_fold(0, |pixel, axis| {
                 let reach = rest.0 % axis.output * axis.stride + rest.1 % axis.kernel * axis.dilation;
                 let coordinate = reach.checked_add_signed(-axis.pad).filter(|&coordinate| coordinate < axis.input)?;
@@ -97,7 +98,8 @@ impl Unfolding {
     }
 
     fn unfold(&self, call: &Call<'_>) -> Result<()> {
-        let (x, patches) = (call.input::<f32>(0)?, self.patches(call.shape(0)?)?);
+        let x = call.input::<f32>(0)?;
+        let patches = self.patches(call.shape(0)?)?;
         let y = call.output::<f32>(0, self.output_dims(call.dims(0)?, None)?)?;
         let (size, count) = (patches.size(), patches.count());
         parallel_chunks_mut(y, size * count, size * count, |images, y| {
@@ -113,7 +115,8 @@ impl Unfolding {
     }
 
     fn fold(&self, call: &Call<'_>) -> Result<()> {
-        let (x, patches) = (call.input::<f32>(0)?, self.patches(call.shape(1)?)?);
+        let x = call.input::<f32>(0)?;
+        let patches = self.patches(call.shape(1)?)?;
         expect_count(call, 0, self.output_dims(call.dims(1)?, None)?.volume().known().unwrap_or(usize::MAX))?;
         let (size, count) = (patches.size(), patches.count());
         parallel_chunks_mut(call.output::<f32>(0, call.shape(1)?)?, patches.image_size(), size * count, |images, y| {
@@ -134,11 +137,14 @@ impl Unfolding {
     }
 
     fn largest(&self, call: &Call<'_>) -> Result<()> {
-        let (x, patches, dims) =
-            (call.input::<f32>(0)?, self.patches(call.shape(0)?)?, self.pooled_dims(call.dims(0)?)?);
+        let x = call.input::<f32>(0)?;
+        let patches = self.patches(call.shape(0)?)?;
+        let dims = self.pooled_dims(call.dims(0)?)?;
         ensure!(patches.order == Order::Nchw, "the order must be NCHW");
-        let (y, pixels) = (call.output::<f32>(0, &dims)?, patches.window.input_pixels());
-        let (count, plane) = (patches.count(), Patches { channels: 1, ..patches });
+        let y = call.output::<f32>(0, &dims)?;
+        let pixels = patches.window.input_pixels();
+        let count = patches.count();
+        let plane = Patches { channels: 1, ..patches };
         for (at, (y, index)) in y.iter_mut().zip(call.output::<i32>(1, &dims)?).enumerate() {
             let x = &x[at / count * pixels..];
             (*y, *index) = (f32::MIN, -1);
@@ -153,8 +159,10 @@ impl Unfolding {
 
     fn largest_backward(&self, call: &Call<'_>) -> Result<()> {
         (1..3).try_for_each(|input| call.expect_shape(input, self.pooled_dims(call.dims(0)?)?))?;
-        let (window, dx) = (self.patches(call.shape(0)?)?.window, call.output::<f32>(0, call.shape(0)?)?);
-        let (dy, pixels) = (call.input::<f32>(1)?, window.input_pixels());
+        let window = self.patches(call.shape(0)?)?.window;
+        let dx = call.output::<f32>(0, call.shape(0)?)?;
+        let dy = call.input::<f32>(1)?;
+        let pixels = window.input_pixels();
         dx.fill(0.0);
         for (at, &index) in call.integers(2)?.iter().enumerate().filter(|(_, index)| **index != -1) {
             dx[at / window.output_pixels() * pixels + checked_index(index, pixels)?] += dy[at];
@@ -175,11 +183,15 @@ impl Unfolding {
     }
 
     fn layer(&self, call: &Call<'_>) -> Result<()> {
-        let (x, weights, patches) = (call.input::<f32>(0)?, call.input::<f32>(1)?, self.patches(call.shape(0)?)?);
-        let ((dims, bias_dims), bias) =
-            (self.layer_dims(call.dims(0)?, call.dims(1)?)?, call.optional_input::<f32>(2)?);
+        let x = call.input::<f32>(0)?;
+        let weights = call.input::<f32>(1)?;
+        let patches = self.patches(call.shape(0)?)?;
+        let (dims, bias_dims) = self.layer_dims(call.dims(0)?, call.dims(1)?)?;
+        let bias = call.optional_input::<f32>(2)?;
         bias.iter().try_for_each(|_| call.expect_shape(2, &bias_dims))?;
-        let (size, count, outputs) = (patches.size(), patches.count(), weights.shape[x.shape.len() - 2]);
+        let size = patches.size();
+        let count = patches.count();
+        let outputs = weights.shape[x.shape.len() - 2];
         parallel_chunks_mut(call.output::<f32>(0, dims)?, outputs * count, weights.len(), |images, y| {
             let mut values = vec![0.0; size];
             for (image, y) in images.zip(y.chunks_mut(outputs * count)) {
@@ -197,15 +209,20 @@ impl Unfolding {
     }
 
     fn layer_backward(&self, call: &Call<'_>) -> Result<()> {
-        let (x, weights, patches) = (call.input::<f32>(0)?, call.input::<f32>(1)?, self.patches(call.shape(0)?)?);
-        let ((dims, bias_dims), dy) = (self.layer_dims(call.dims(0)?, call.dims(1)?)?, call.input::<f32>(2)?);
+        let x = call.input::<f32>(0)?;
+        let weights = call.input::<f32>(1)?;
+        let patches = self.patches(call.shape(0)?)?;
+        let (dims, bias_dims) = self.layer_dims(call.dims(0)?, call.dims(1)?)?;
+        let dy = call.input::<f32>(2)?;
         call.expect_shape(2, dims)?;
         let dweights = call.output::<f32>(0, weights.shape)?;
         let mut dbias = if self.no_bias { None } else { Some(call.output::<f32>(1, bias_dims)?) };
         let mut dx = call.optional_output::<f32>(2 - usize::from(self.no_bias), x.shape)?;
         dweights.fill(0.0);
         dbias.iter_mut().chain(&mut dx).for_each(|total| total.fill(0.0));
-        let (size, count, outputs) = (patches.size(), patches.count(), weights.shape[x.shape.len() - 2]);
+        let size = patches.size();
+        let count = patches.count();
+        let outputs = weights.shape[x.shape.len() - 2];
         let (mut values, mut slopes) = (vec![0.0; size], vec![0.0; size]);
         for (image, patch) in (0..x.shape[0] * count).map(|index| (index / count, index % count)) {
             let start = image * patches.image_size();
@@ -224,7 +241,8 @@ impl Unfolding {
 }
 
 fn layer_gradient(gradient: &mut Gradient<'_>) -> Result<()> {
-    let (has_bias, kind) = (gradient.input_count() > 2, format!("{}Gradient", gradient.definition().kind()));
+    let has_bias = gradient.input_count() > 2;
+    let kind = format!("{}Gradient", gradient.definition().kind());
     let served = [(1, true), (2, has_bias), (0, !gradient.arguments::<Unfolding>()?.no_gradient_to_input)];
     let outputs: Vec<_> = served.iter().filter(|entry| entry.1).map(|entry| InGrad(entry.0)).collect();
     let operator = gradient.add(&kind, &[In(0), In(1), OutGrad(0)], &outputs)?;

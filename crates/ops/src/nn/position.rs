@@ -33,7 +33,8 @@ pub(super) fn register(ops: &Registry) {
     )
     .inputs("positions")
     .run(|op, call| {
-        let (positions, y) = (call.integers(0)?, call.output::<f32>(0, op.dims(call.dims(0)?))?);
+        let positions = call.integers(0)?;
+        let y = call.output::<f32>(0, op.dims(call.dims(0)?))?;
         let waves = collect_vec(op.waves().take(y.len()))?;
         let angles =
             positions.iter().flat_map(|&at| waves.iter().map(move |(frequency, phase)| at as f64 * frequency + phase));

@@ -26,7 +26,8 @@ fn places(count: usize, [height, width]: [usize; 2], margin: usize) -> impl Iter
 }
 
 fn integral_image(call: &Call<'_>) -> Result<()> {
-    let (x, y) = (call.input::<f32>(0)?, call.output::<f32>(0, grown(call.dims(0)?)?)?);
+    let x = call.input::<f32>(0)?;
+    let y = call.output::<f32>(0, grown(call.dims(0)?)?)?;
     let [height, width] = [x.shape[2], x.shape[3]];
     y.fill(0.0);
     places(x.len(), [height, width], 1).zip(x.data).for_each(|(place, &x)| y[place] = x);
@@ -44,7 +45,8 @@ struct IntegralImageGradient {
 impl IntegralImageGradient {
     fn run(&self, call: &Call<'_>) -> Result<()> {
         call.expect_shape(1, grown(call.dims(0)?)?)?;
-        let (shape, dy) = (call.shape(0)?, call.input::<f32>(1)?);
+        let shape = call.shape(0)?;
+        let dy = call.input::<f32>(1)?;
         let dx = call.output::<f32>(0, shape)?;
         let places = places(dx.len(), [shape[2], shape[3]], self.exact.into());
         dx.iter_mut().zip(places).for_each(|(dx, place)| *dx = dy[place]);

@@ -49,7 +49,8 @@ impl RotaryEmbedding {
         let Some(rows) = Self::table_rows(call, batch, tokens)? else {
             return compose::run(Self::decompose, self, call);
         };
-        let (cosines, sines) = (call.input::<f32>(1)?, call.input::<f32>(2)?);
+        let cosines = call.input::<f32>(1)?;
+        let sines = call.input::<f32>(2)?;
         let rotated = if self.rotary_embedding_dim == 0 { width } else { self.rotary_embedding_dim };
         let pairs = rotated / 2;
         let row_length = cosines.shape[cosines.shape.len() - 1];
@@ -65,7 +66,8 @@ impl RotaryEmbedding {
                 let x = &x[index * width..][..width];
                 y[rotated..].copy_from_slice(&x[rotated..]);
                 for (pair, (cos, sin)) in cosines[row..][..pairs].iter().zip(&sines[row..]).enumerate() {
-                    let (first, second) = (pair * step, pair * step + partner);
+                    let first = pair * step;
+                    let second = pair * step + partner;
                     y[first] = x[first] * cos - x[second] * sin;
                     y[second] = x[first] * sin + x[second] * cos;
                 }

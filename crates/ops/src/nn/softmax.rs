@@ -78,7 +78,9 @@ pub(super) fn register(ops: &Registry) {
         .updates(&[(1, 0)])
         .run(Softmax::run_backward)
         .device(|op, form| {
-            let (y, dy, rank) = (form.input(0), form.input(1), form.dims(0)?.len());
+            let y = form.input(0);
+            let dy = form.input(1);
+            let rank = form.dims(0)?.len();
             let means = (dy * y).combine("ReduceSum", form.integers(resolve_axis(op.axis, rank)? as i64..rank as i64));
             form.set(0, (dy - means) * y)
         })

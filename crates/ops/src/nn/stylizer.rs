@@ -13,7 +13,8 @@ const WITH_ALPHA: usize = 4;
 fn converted(dims: &[Dim], order: Order, from: usize, to: usize) -> Result<Dims> {
     let fits = dims.len() == 4 && dims[order.channel_axis(4)].may_equal(from);
     ensure!(fits, "the shape is {dims:?}, but {order:?} images with {from} channels are wanted");
-    let ((batch, _, sizes), other) = (order.split(dims)?, if order == Order::Nchw { Order::Nhwc } else { Order::Nchw });
+    let (batch, _, sizes) = order.split(dims)?;
+    let other = if order == Order::Nchw { Order::Nhwc } else { Order::Nchw };
     Ok(other.join(batch, to.into(), sizes))
 }
 
@@ -24,11 +25,13 @@ fn mean<'a>(call: &Call<'a>) -> Result<&'a [f32]> {
 }
 
 fn preprocess(call: &Call<'_>) -> Result<()> {
-    let (x, mean) = (call.input::<u8>(0)?, mean(call)?);
+    let x = call.input::<u8>(0)?;
+    let mean = mean(call)?;
     let y = call.output::<f32>(0, converted(x.shape.dims(), Order::Nhwc, WITH_ALPHA, COLORS)?)?;
     let pixels = (x.shape[1] * x.shape[2]).max(1);
     for (index, plane) in y.chunks_mut(pixels).enumerate() {
-        let (image, color) = (&x[index / COLORS * pixels * WITH_ALPHA..], index % COLORS);
+        let image = &x[index / COLORS * pixels * WITH_ALPHA..];
+        let color = index % COLORS;
         plane
             .iter_mut()
             .zip(image.chunks(WITH_ALPHA))
@@ -38,12 +41,14 @@ fn preprocess(call: &Call<'_>) -> Result<()> {
 }
 
 fn deprocess(call: &Call<'_>) -> Result<()> {
-    let (x, mean) = (call.input::<f32>(0)?, mean(call)?);
+    let x = call.input::<f32>(0)?;
+    let mean = mean(call)?;
     let y = call.output::<u8>(0, converted(x.shape.dims(), Order::Nchw, COLORS, WITH_ALPHA)?)?;
     let pixels = (x.shape[2] * x.shape[3]).max(1);
     y.fill(u8::MAX);
     for (index, plane) in x.chunks(pixels).enumerate() {
-        let (image, color) = (&mut y[index / COLORS * pixels * WITH_ALPHA..], index % COLORS);
+        let image = &mut y[index / COLORS * pixels * WITH_ALPHA..];
+        let color = index % COLORS;
         image.chunks_mut(WITH_ALPHA).zip(plane).for_each(|(pixel, x)| pixel[color] = (x + mean[color]) as u8);
     }
     Ok(())
@@ -73,7 +78,8 @@ pub(super) fn register(ops: &Registry) {
     .run(|_, call| deprocess(call))
     .onnx(|_, form| {
         let colors = Order::Nhwc.restore(form.input(0), 4).combine("Add", form.input(1).reshape([-1]));
-        let (black, white) = (form.scalar(0)?, form.scalar(u8::MAX)?);
+        let black = form.scalar(0)?;
+        let white = form.scalar(u8::MAX)?;
         let opaque = form.node("Pad", [colors, form.integers([0, 0, 0, 0, 0, 0, 0, 1]), white]);
         form.set(0, form.node("Clip", [opaque, black, white]).cast(DType::U8))
     })

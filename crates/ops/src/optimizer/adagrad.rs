@@ -60,8 +60,10 @@ struct Storm {
 impl Adagrad {
     fn on_device(self, form: &Form<'_>, indices: Option<usize>, gradient: usize) -> Result<()> {
         ensure!(indices.is_none() || self.decay == 1.0, "decay must be 1 with a sparse gradient");
-        let (rate, rows) = (scalar(form, gradient + 1), Rows::new(form, 0, indices));
-        let (weights, gradient) = (rows.table(0), rows.gradient(gradient)?);
+        let rate = scalar(form, gradient + 1);
+        let rows = Rows::new(form, 0, indices);
+        let weights = rows.table(0);
+        let gradient = rows.gradient(gradient)?;
         let gradient = if self.weight_decay == 0.0 { gradient } else { gradient + weights * self.weight_decay };
         let squares = rows.table(1) * self.decay + gradient * gradient;
         let rate = rate / (squares.apply("Sqrt") + self.epsilon);
@@ -71,7 +73,8 @@ impl Adagrad {
     }
 
     fn run(self, call: &Call<'_>, indices: Option<usize>, gradient: usize) -> Result<()> {
-        let (update, rate) = (Update::new(call, 0, indices, gradient)?, call.scalar::<f32>(gradient + 1)?);
+        let update = Update::new(call, 0, indices, gradient)?;
+        let rate = call.scalar::<f32>(gradient + 1)?;
         update.reporting(call, update.tables(call, [(0, 0), (1, 1)])?, gradient, move |state, gradient| {
             self.rule(state, gradient, rate)
         })
@@ -90,7 +93,8 @@ impl Adagrad {
 impl RowWiseSparseAdagrad {
     fn on_device(&self, form: &Form<'_>) -> Result<()> {
         ensure!(self.counter_halflife <= 0 && form.dims(0)?.len() == 2, "a device takes a matrix, and no counts");
-        let (rate, rows) = (scalar(form, 4), Rows::new(form, 0, Some(2)));
+        let rate = scalar(form, 4);
+        let rows = Rows::new(form, 0, Some(2));
         let weights = rows.table(0);
         let gradient = rows.gradient(3)? + weights * self.weight_decay;
         let squares = rows.table(1)
@@ -102,7 +106,8 @@ impl RowWiseSparseAdagrad {
     }
 
     fn run(&self, call: &Call<'_>) -> Result<()> {
-        let (update, rate) = (Update::new(call, 0, Some(2), 3)?, call.scalar::<f32>(4)?);
+        let update = Update::new(call, 0, Some(2), 3)?;
+        let rate = call.scalar::<f32>(4)?;
         let counts = match self.counter_halflife {
             ..=0 => None,
             _ => Some(expect_count(call, 5, update.rows).and_then(|()| call.input::<f64>(5))?.data),
@@ -161,8 +166,11 @@ impl RowWiseCounter {
 
 impl Adadelta {
     fn on_device(self, form: &Form<'_>, indices: Option<usize>, gradient: usize) -> Result<()> {
-        let (Self { epsilon, decay }, rate, rows) = (self, scalar(form, gradient + 1), Rows::new(form, 0, indices));
-        let (gradient, step_squares) = (rows.gradient(gradient)?, rows.table(2));
+        let Self { epsilon, decay } = self;
+        let rate = scalar(form, gradient + 1);
+        let rows = Rows::new(form, 0, indices);
+        let gradient = rows.gradient(gradient)?;
+        let step_squares = rows.table(2);
         let squares = rows.table(1) * decay + gradient * gradient * (1.0 - decay);
         let step = ((step_squares + epsilon) / (squares + epsilon)).apply("Sqrt") * gradient;
         rows.set([rows.table(0) + rate * step, squares, step_squares * decay + step * step * (1.0 - decay)])
@@ -172,7 +180,8 @@ impl Adadelta {
         let Self { epsilon, decay } = self;
         ensure!(epsilon >= 0.0, "epsilon is {epsilon}, but must not be negative");
         ensure!(decay > 0.0 && decay < 1.0, "decay is {decay}, but must lie between 0 and 1");
-        let (update, rate) = (Update::new(call, 0, indices, gradient)?, call.scalar::<f32>(gradient + 1)?);
+        let update = Update::new(call, 0, indices, gradient)?;
+        let rate = call.scalar::<f32>(gradient + 1)?;
         let tables = update.tables(call, [(0, 0), (1, 1), (2, 2)])?;
         update.by_elements(tables, &call.input(gradient)?, move |[weight, squares, step_squares], gradient| {
             let squares = decay * squares + (1.0 - decay) * gradient * gradient;
@@ -185,8 +194,10 @@ impl Adadelta {
 
 impl Wngrad {
     fn run(&self, call: &Call<'_>, indices: Option<usize>, gradient: usize) -> Result<()> {
-        let (update, rate) = (Update::new(call, 0, indices, gradient)?, call.scalar::<f32>(gradient + 1)?);
-        let (gradient, total) = (call.input::<f32>(gradient)?, &mut state::<f32>(call, 1, 1, 1)?[0]);
+        let update = Update::new(call, 0, indices, gradient)?;
+        let rate = call.scalar::<f32>(gradient + 1)?;
+        let gradient = call.input::<f32>(gradient)?;
+        let total = &mut state::<f32>(call, 1, 1, 1)?[0];
         let rate = rate / (*total + self.epsilon);
         *total += squared_norm(&gradient) / if indices.is_some() { *total } else { *total + self.epsilon };
         update.by_elements([call.update(0, 0)?], &gradient, move |[weight], gradient| [weight + rate * gradient]);
@@ -202,8 +213,10 @@ impl Wngrad {
 
 impl Storm {
     fn run(&self, call: &Call<'_>, indices: Option<usize>) -> Result<()> {
-        let (update, rate) = (Update::new(call, 0, indices, 3)?, call.scalar::<f32>(call.input_count() - 1)?);
-        let (gradient, total) = (call.input::<f32>(3)?, &mut state::<f32>(call, 2, 2, 1)?[0]);
+        let update = Update::new(call, 0, indices, 3)?;
+        let rate = call.scalar::<f32>(call.input_count() - 1)?;
+        let gradient = call.input::<f32>(3)?;
+        let total = &mut state::<f32>(call, 2, 2, 1)?[0];
         *total += squared_norm(&gradient);
         let rate = rate / (self.beta + *total).cbrt();
         let kept = 1.0 - self.momentum * rate * rate;

@@ -54,7 +54,8 @@ impl Adam {
 
     /// RAdam's factor, or `None` while too few gradients have been seen for their variance to be of use.
     fn rectification(self, steps: i64) -> Option<f32> {
-        let (beta, steps) = (f64::from(self.beta2), steps as f64);
+        let beta = f64::from(self.beta2);
+        let steps = steps as f64;
         let limit = 2.0 / (1.0 - beta) - 1.0;
         let length = limit - 2.0 * steps * beta.powf(steps) / (1.0 - beta.powf(steps));
         let spread = |length: f64| (length - 4.0) * (length - 2.0) / length;
@@ -62,10 +63,12 @@ impl Adam {
     }
 
     fn run(self, call: &Call<'_>, indices: Option<usize>, gradient: usize, is_rectified: bool) -> Result<()> {
-        let (update, (rate, steps)) = (Update::new(call, 0, indices, gradient)?, rate_and_steps(call, gradient)?);
+        let update = Update::new(call, 0, indices, gradient)?;
+        let (rate, steps) = rate_and_steps(call, gradient)?;
         let factor = if is_rectified { self.rectification(steps) } else { Some(1.0) };
         let scale = factor.map_or(1.0 / warmed_up(self.beta1, steps), |factor| factor * self.correction(steps));
-        let (tables, is_adaptive) = (update.tables(call, [(0, 0), (1, 1), (2, 2)])?, factor.is_some());
+        let tables = update.tables(call, [(0, 0), (1, 1), (2, 2)])?;
+        let is_adaptive = factor.is_some();
         update.reporting(call, tables, gradient, move |[weight, moment, squares], gradient| {
             let moment = blend(self.beta1, moment, gradient);
             let squares = blend(self.beta2, squares, gradient * gradient);
@@ -80,7 +83,8 @@ impl Adam {
         let warmed_up =
             |decay: f32| (form.constant(Tensor::scalar(f64::from(decay))).combine("Pow", steps) - 1.0).apply("Neg");
         let scale = (warmed_up(self.beta2).apply("Sqrt") / warmed_up(self.beta1)).cast(DType::F32);
-        let (rate, rows) = (scalar(form, gradient + 1), Rows::new(form, 0, indices));
+        let rate = scalar(form, gradient + 1);
+        let rows = Rows::new(form, 0, indices);
         let gradient = rows.gradient(gradient)?;
         let moment = rows.table(1) * self.beta1 + gradient * (1.0 - self.beta1);
         let squares = rows.table(2) * self.beta2 + gradient * gradient * (1.0 - self.beta2);
@@ -92,9 +96,12 @@ impl Adam {
     }
 
     fn run_row_wise(&self, call: &Call<'_>) -> Result<()> {
-        let (update, (rate, steps)) = (Update::new(call, 0, Some(3), 4)?, rate_and_steps(call, 4)?);
-        let ([weights, moments], correction) = (update.tables(call, [(0, 0), (1, 1)])?, self.correction(steps));
-        let (squares, gradient) = (state::<f32>(call, 2, 2, update.rows)?, call.input::<f32>(4)?);
+        let update = Update::new(call, 0, Some(3), 4)?;
+        let (rate, steps) = rate_and_steps(call, 4)?;
+        let [weights, moments] = update.tables(call, [(0, 0), (1, 1)])?;
+        let correction = self.correction(steps);
+        let squares = state::<f32>(call, 2, 2, update.rows)?;
+        let gradient = call.input::<f32>(4)?;
         let advance = |[weights, moments, squares]: [&mut [f32]; 3], gradient: &[f32]| {
             squares[0] = blend(self.beta2, squares[0], squared_norm(gradient) / gradient.len().max(1) as f32);
             let scale = correction / (squares[0].sqrt() + self.epsilon);
@@ -119,17 +126,23 @@ impl Adam {
     fn run_catching_up(&self, call: &Call<'_>) -> Result<()> {
         let Self { beta1, beta2, epsilon } = *self;
         ensure!((0.0..1.0).contains(&beta1), "beta1 is {beta1}, but must be at least 0 and less than 1");
-        let (update, (rate, steps)) = (Update::new(call, 0, Some(4), 5)?, rate_and_steps(call, 5)?);
-        let (mut tables, gradient) = (update.tables(call, [(0, 0), (1, 1), (2, 2)])?, call.input::<f32>(5)?);
+        let update = Update::new(call, 0, Some(4), 5)?;
+        let (rate, steps) = rate_and_steps(call, 5)?;
+        let mut tables = update.tables(call, [(0, 0), (1, 1), (2, 2)])?;
+        let gradient = call.input::<f32>(5)?;
         let last_seen = call.update::<i64>(3, 3)?;
         let per_row = last_seen.len() / update.rows.max(1);
         let fits = last_seen.len() == per_row * update.rows && (per_row == 1 || per_row == update.width);
         ensure!(fits, "{:?} is {}, but one value for each row is wanted", call.name(3), call.describe(3));
-        for (row, span, part) in update.spans().filter(|_| per_row > 0) {
+        for (row, span, part) in update.spans() {
+            if per_row == 0 {
+                break;
+            }
             let last_seen = &mut last_seen[row * per_row..][..per_row];
             let elapsed = steps.saturating_sub(last_seen[0]).max(0);
             last_seen.fill(steps);
-            let (kept, kept_squares) = (1.0 - warmed_up(beta1, elapsed), 1.0 - warmed_up(beta2, elapsed));
+            let kept = 1.0 - warmed_up(beta1, elapsed);
+            let kept_squares = 1.0 - warmed_up(beta2, elapsed);
             // The old moment would have moved the row in each step that it missed, a little less each time.
             let missed = beta1 * warmed_up(beta1, (elapsed - 1).max(0)) / (1.0 - beta1);
             let rows = tables.each_mut().map(|table| &mut table[span.clone()]);
@@ -145,12 +158,14 @@ impl Adam {
 
 impl DecayAdagrad {
     fn run(&self, call: &Call<'_>) -> Result<()> {
-        let (update, (rate, steps)) = (Update::new(call, 0, None, 3)?, rate_and_steps(call, 3)?);
+        let update = Update::new(call, 0, None, 3)?;
+        let (rate, steps) = rate_and_steps(call, 3)?;
         let Self { adam: Adam { beta1, epsilon, .. }, weight_decay, bias_correction_first } = *self;
         let share = if bias_correction_first { warmed_up(beta1, steps) } else { 1.0 };
         let tables = update.tables(call, [(0, 0), (1, 1), (2, 2)])?;
         update.by_elements(tables, &call.input(3)?, move |[weight, moment, squares], gradient| {
-            let (moment, squares) = (blend(beta1, moment, gradient), squares + gradient * gradient);
+            let moment = blend(beta1, moment, gradient);
+            let squares = squares + gradient * gradient;
             [weight + rate * (moment / share / (squares.sqrt() + epsilon) + weight_decay * weight), moment, squares]
         });
         Ok(())
@@ -158,7 +173,8 @@ impl DecayAdagrad {
 }
 
 pub(super) fn register(ops: &Registry) {
-    let (dense, outputs) = ("param, moment, squares, grad, lr, iteration", "param, moment, squares, direction?");
+    let dense = "param, moment, squares, grad, lr, iteration";
+    let outputs = "param, moment, squares, direction?";
     let doc = "Steps along the average gradient, divided by the root of the average square.";
     step::<Adam>(ops, "Adam", doc, (dense, outputs), 3)
         .on_host(&[5], &[])

@@ -31,14 +31,16 @@ impl Ftrl {
     }
 
     fn run(self, call: &Call<'_>, indices: Option<usize>, gradient: usize) -> Result<()> {
-        let (update, alpha) = (Update::new(call, 0, indices, gradient)?, self.alpha(call, gradient + 1)?);
+        let update = Update::new(call, 0, indices, gradient)?;
+        let alpha = self.alpha(call, gradient + 1)?;
         let tables = [call.update(0, 0)?, state(call, 1, 1, 2 * update.rows * update.width)?];
         update.by_rows(tables, &call.input(gradient)?, |_, [weights, pairs], gradient| {
             for ((weight, pair), &gradient) in weights.iter_mut().zip(pairs.as_chunks_mut().0).zip(gradient) {
                 let [squares, sum] = accumulate(pair, alpha, *weight, gradient);
-                *weight = match sum.abs() <= self.lambda1 {
-                    true => 0.0,
-                    false => (self.lambda1 * sum.signum() - sum) / self.curvature(alpha, squares),
+                *weight = if sum.abs() <= self.lambda1 {
+                    0.0
+                } else {
+                    (self.lambda1 * sum.signum() - sum) / self.curvature(alpha, squares)
                 };
             }
         });
@@ -46,9 +48,12 @@ impl Ftrl {
     }
 
     fn run_grouped(&self, call: &Call<'_>) -> Result<()> {
-        let (update, alpha) = (Update::new(call, 0, None, 2)?, self.alpha(call, 3)?);
-        let ((rows, columns), gradient) = (rows_and_width(call, 0)?, call.input::<f32>(2)?);
-        let (weights, pairs) = (call.update::<f32>(0, 0)?, state(call, 1, 1, 2 * update.width)?.as_chunks_mut().0);
+        let update = Update::new(call, 0, None, 2)?;
+        let alpha = self.alpha(call, 3)?;
+        let (rows, columns) = rows_and_width(call, 0)?;
+        let gradient = call.input::<f32>(2)?;
+        let weights = call.update::<f32>(0, 0)?;
+        let pairs = state(call, 1, 1, 2 * update.width)?.as_chunks_mut().0;
         let threshold = self.lambda1 * (rows as f32).sqrt();
         for column in 0..columns.min(weights.len()) {
             let members = (column..weights.len()).step_by(columns);
@@ -70,7 +75,8 @@ fn accumulate(pair: &mut [f32; 2], alpha: f32, weight: f32, gradient: f32) -> [f
 }
 
 pub(super) fn register(ops: &Registry) {
-    let (dense, outputs) = ("param, squares_and_sums, grad, alpha?", "param, squares_and_sums");
+    let dense = "param, squares_and_sums, grad, alpha?";
+    let outputs = "param, squares_and_sums";
     step::<Ftrl>(ops, "Ftrl", "The FTRL-Proximal step, with L1 and L2 penalties.", (dense, outputs), 2)
         .run(|op, call| op.run(call, None, 2));
     let ports = ("param, squares_and_sums, indices, grad, alpha?", outputs);

@@ -44,7 +44,8 @@ type Parser = fn(&Settings<'_>) -> Result<Schedule>;
 const POLICIES: &[(&str, Parser)] = &[
     ("fixed", |_| boxed(|_| 1.0)),
     ("step", |settings| {
-        let (size, gamma) = (settings.period("stepsize", None)?, settings.positive("gamma", None)?);
+        let size = settings.period("stepsize", None)?;
+        let gamma = settings.positive("gamma", None)?;
         boxed(move |now| gamma.powf((now / size).floor()))
     }),
     ("exp", |settings| {
@@ -53,16 +54,19 @@ const POLICIES: &[(&str, Parser)] = &[
     }),
     ("inv", inverse),
     ("poly", |settings| {
-        let (end, power) = (settings.period("max_iter", None)?, settings.positive("power", None)?);
+        let end = settings.period("max_iter", None)?;
+        let power = settings.positive("power", None)?;
         boxed(move |now| (1.0 - now / end).powf(power))
     }),
     ("gate", |settings| {
-        let (before, after) = (settings.number("multiplier_1", 1.0)?, settings.number("multiplier_2", 1.0)?);
+        let before = settings.number("multiplier_1", 1.0)?;
+        let after = settings.number("multiplier_2", 1.0)?;
         let switch = settings.count("num_iter", 0)?;
         boxed(move |now| if now < switch { before } else { after })
     }),
     ("alter", |settings| {
-        let (active, inactive) = (settings.count("active_period", -1)?, settings.count("inactive_period", -1)?);
+        let active = settings.count("active_period", -1)?;
+        let inactive = settings.count("inactive_period", -1)?;
         let is_valid = active >= 0.0 && inactive >= 0.0 && active + inactive > 0.0;
         ensure!(is_valid, "active_period and inactive_period must both be given, and add up to a positive number");
         let shift = if settings.read("active_first", Some(true))? { 0.0 } else { active };
@@ -70,7 +74,8 @@ const POLICIES: &[(&str, Parser)] = &[
     }),
     ("linearWarmup", |settings| Ok(ramp(settings.number("start_multiplier", 0.0)?, settings.count("num_iter", 0)?))),
     ("constantWarmup", |settings| {
-        let (factor, end) = (settings.number("multiplier", 0.5)?, settings.count("num_iter", 0)?);
+        let factor = settings.number("multiplier", 0.5)?;
+        let end = settings.count("num_iter", 0)?;
         boxed(move |now| if now < end { factor } else { 1.0 })
     }),
     ("pieceWarmup", |settings| {
@@ -82,14 +87,17 @@ const POLICIES: &[(&str, Parser)] = &[
         boxed(move |now| pieces.iter().find(|(end, _)| now < *end).map_or(last, |piece| piece.1))
     }),
     ("hill", |settings| {
-        let (top, floor) = (settings.period("num_iter", None)?, settings.number("end_multiplier", 0.0)?);
+        let top = settings.period("num_iter", None)?;
+        let floor = settings.number("end_multiplier", 0.0)?;
         let descent = inverse(settings)?;
         let ascent = ramp(settings.number("start_multiplier", 0.0)?, top);
         Ok(followed(ascent, top, Box::new(move |now| descent(now).max(floor))))
     }),
     ("slope", |settings| {
-        let (start, end) = (settings.count("num_iter_1", 0)?, settings.count("num_iter_2", 0)?);
-        let (first, last) = (settings.number("multiplier_1", 0.0)?, settings.number("multiplier_2", 0.0)?);
+        let start = settings.count("num_iter_1", 0)?;
+        let end = settings.count("num_iter_2", 0)?;
+        let first = settings.number("multiplier_1", 0.0)?;
+        let last = settings.number("multiplier_2", 0.0)?;
         ensure!(start < end, "num_iter_1 is {start}, but must be less than num_iter_2, which is {end}");
         let slope = (last - first) / (end - start);
         boxed(move |now| if now < start { first } else { (first + slope * (now - start)).max(last) })
@@ -162,7 +170,8 @@ fn followed(first: Schedule, switch: f64, second: Schedule) -> Schedule {
 }
 
 fn inverse(settings: &Settings<'_>) -> Result<Schedule> {
-    let (gamma, power) = (settings.positive("gamma", None)?, settings.positive("power", None)?);
+    let gamma = settings.positive("gamma", None)?;
+    let power = settings.positive("power", None)?;
     boxed(move |now| (1.0 + gamma * now).powf(-power))
 }
 
@@ -176,14 +185,17 @@ fn after_warmup(settings: &Settings<'_>, schedule: Schedule) -> Result<Schedule>
 /// Triangles between the base rate and `peak`, which is a rate and not a factor.
 fn cyclical(settings: &Settings<'_>, peak: f64, size: f64, decay: &str) -> Result<Schedule> {
     let base = f64::from(read_argument::<f32>(settings.definition, "base_lr", None)?);
-    let (height, decay) = ((peak / base).abs() - 1.0, settings.number(decay, 1.0)?);
+    let height = (peak / base).abs() - 1.0;
+    let decay = settings.number(decay, 1.0)?;
     boxed(move |now| 1.0 + height * (1.0 - (now / size % 2.0 - 1.0).abs()) * decay.powf((now / size / 2.0).floor()))
 }
 
 /// Half waves from `max_lr` down to `min_lr`, each `t_mult` times as long as the one before.
 fn cosine(settings: &Settings<'_>) -> Result<Schedule> {
-    let (low, high) = (settings.number("min_lr", 0.1)?, settings.number("max_lr", 0.5)?);
-    let (period, growth) = (settings.period("period", Some(50))?, settings.positive("t_mult", Some(1.0))?);
+    let low = settings.number("min_lr", 0.1)?;
+    let high = settings.number("max_lr", 0.5)?;
+    let period = settings.period("period", Some(50))?;
+    let growth = settings.positive("t_mult", Some(1.0))?;
     let shrink = settings.number("lr_shrink", 0.99)?;
     boxed(move |now| {
         let (wave, start) = match growth {
@@ -202,7 +214,8 @@ fn cosine(settings: &Settings<'_>) -> Result<Schedule> {
 /// Each part lasts to the end of its `sub_policy_num_iters`, the last one for ever. All count from the very start.
 fn composite(settings: &Settings<'_>) -> Result<Schedule> {
     ensure!(settings.prefix.is_empty(), "a part of a composite policy cannot itself be composite");
-    let (mut parts, mut end) = (Vec::new(), 0.0);
+    let mut parts = Vec::new();
+    let mut end = 0.0;
     for (index, length) in settings.read::<Vec<i64>>("sub_policy_num_iters", None)?.into_iter().enumerate() {
         let part = settings.under(&format!("sub_policy_{index}_"));
         end += settings.require_positive("sub_policy_num_iters", length as f64)?;

@@ -37,7 +37,9 @@ struct RmsProp {
 
 impl Momentum {
     fn on_device(self, form: &Form<'_>, indices: Option<usize>, weight_decay: f32) -> Result<()> {
-        let (rate, rows, has_weights) = (scalar(form, 2), Rows::new(form, 1, indices), form.input_count() > 3);
+        let rate = scalar(form, 2);
+        let rows = Rows::new(form, 1, indices);
+        let has_weights = form.input_count() > 3;
         let gradient =
             if weight_decay == 0.0 { rows.gradient(0)? } else { rows.gradient(0)? + rows.table(3) * weight_decay };
         let kept = rows.table(1) * self.momentum;
@@ -114,7 +116,8 @@ pub(super) fn register(ops: &Registry) {
     let doc = "`MomentumSGDUpdate`, with `weight_decay` times the parameter added to the gradient.";
     with_parameter::<DecayingMomentum>(ops, "FP32MomentumSGDUpdate", doc, inputs)
         .run(|op, call| {
-            let (rate, DecayingMomentum { momentum, weight_decay }) = (call.scalar(2)?, op);
+            let rate = call.scalar(2)?;
+            let DecayingMomentum { momentum, weight_decay } = op;
             transform(call, [0, 1, 3], move |[gradient, moment, weight]| {
                 momentum.advance(rate, [gradient + weight_decay * weight, moment, weight])
             })
@@ -132,7 +135,8 @@ pub(super) fn register(ops: &Registry) {
     .no_gradient()
     .run(|op, call| {
         [1, 3].into_iter().try_for_each(|input| call.expect_shape(input, call.shape(0)?))?;
-        let (rate, mut tables) = (call.scalar(2)?, [call.update::<f16>(0, 0)?, call.update(1, 1)?, call.update(3, 2)?]);
+        let rate = call.scalar(2)?;
+        let mut tables = [call.update::<f16>(0, 0)?, call.update(1, 1)?, call.update(3, 2)?];
         for at in 0..tables[0].len() {
             let [gradient, moment, weight] = tables.each_ref().map(|table| table[at].to_f32());
             let results = op.momentum.advance(rate, [gradient + op.weight_decay * weight, moment, weight]);
@@ -147,8 +151,10 @@ pub(super) fn register(ops: &Registry) {
     let doc = "`MomentumSGDUpdate` on the rows that `indices` names.";
     with_parameter::<Momentum>(ops, "SparseMomentumSGDUpdate", doc, "grad, moment, lr, param, indices")
         .run(|&op, call| {
-            let (update, rate) = (Update::new(call, 3, Some(4), 0)?, call.scalar(2)?);
-            let ([moments, weights], steps) = (update.tables(call, [(1, 1), (3, 2)])?, call.update::<f32>(0, 0)?);
+            let update = Update::new(call, 3, Some(4), 0)?;
+            let rate = call.scalar(2)?;
+            let [moments, weights] = update.tables(call, [(1, 1), (3, 2)])?;
+            let steps = call.update::<f32>(0, 0)?;
             for (_, row, part) in update.spans() {
                 let rows = [&mut steps[part], &mut moments[row.clone()], &mut weights[row]];
                 map(rows, update.width, |values, _| op.advance(rate, values));
@@ -160,7 +166,8 @@ pub(super) fn register(ops: &Registry) {
     let doc = "`MomentumSGD` on gradients that are divided by the root of their average square.";
     step::<RmsProp>(ops, "RmsProp", doc, ("grad, squares, moment, lr", "step, squares, moment"), 3)
         .run(|op, call| {
-            let (rate, RmsProp { decay, momentum, epsilon }) = (call.scalar::<f32>(3)?, op);
+            let rate = call.scalar::<f32>(3)?;
+            let RmsProp { decay, momentum, epsilon } = op;
             let (decay, momentum, epsilon) = (*decay, *momentum, *epsilon);
             transform(call, [0, 1, 2], move |[gradient, squares, moment]| {
                 let squares = squares + (1.0 - decay) * (gradient * gradient - squares);

@@ -68,7 +68,8 @@ pub(super) fn register(ops: &Registry) {
         .no_gradient()
         .run(|op, call| {
             ensure!(op.stepsize > 0, "stepsize is {}, but must be positive", op.stepsize);
-            let (count, weights) = (super::iteration(call, 1)? + 1, call.update::<f32>(0, 0)?);
+            let count = super::iteration(call, 1)? + 1;
+            let weights = call.update::<f32>(0, 0)?;
             if count % op.stepsize == 0 && count < op.upper_bound_iter {
                 weights.iter_mut().for_each(|weight| *weight *= op.scale);
             }
@@ -88,7 +89,8 @@ pub(super) fn register(ops: &Registry) {
                 return call.update(0, 0).map(clip);
             }
             let (rows, width) = rows_and_width(call, 0)?;
-            let (indices, table) = (Indices::below(call, 1, rows)?, call.update::<f32>(0, 0)?);
+            let indices = Indices::below(call, 1, rows)?;
+            let table = call.update::<f32>(0, 0)?;
             indices.iter().for_each(|row| clip(&mut table[row * width..][..width]));
             Ok(())
         })
@@ -99,7 +101,8 @@ pub(super) fn register(ops: &Registry) {
         .shape_like(&[0])
         .no_gradient()
         .run(|op, call| {
-            let (x, total) = (call.input::<f32>(0)?, call.output_value(0)?.make_tensor());
+            let x = call.input::<f32>(0)?;
+            let total = call.output_value(0)?.make_tensor();
             if (total.dtype(), total.shape()) != (DType::F32, x.shape) {
                 *total = Tensor::zeros(DType::F32, x.shape)?;
             }
@@ -113,9 +116,12 @@ pub(super) fn register(ops: &Registry) {
         .outputs("factor")
         .shape(|_, facts| facts.set(0, DType::F32, [1usize]))
         .run(|op, call| {
-            let (weights, gradient) = (call.input::<f32>(0)?, call.input::<f32>(1)?);
+            let weights = call.input::<f32>(0)?;
+            let gradient = call.input::<f32>(1)?;
             expect_count(call, 1, weights.len())?;
-            let (decay, trust, most) = (call.scalar::<f32>(2)?, call.scalar::<f32>(3)?, call.scalar::<f32>(4)?);
+            let decay = call.scalar::<f32>(2)?;
+            let trust = call.scalar::<f32>(3)?;
+            let most = call.scalar::<f32>(4)?;
             let size = norm(&weights);
             let factor = if size == 0.0 { 1.0 } else { trust / (norm(&gradient) / size + decay + op.offset) };
             call.output(0, [1usize])?.fill(maximum(minimum(factor, most), op.lr_min));
@@ -133,12 +139,14 @@ pub(super) fn register(ops: &Registry) {
         .no_gradient()
         .run(|op, call| {
             const LEAST_NORM: f32 = 1e-12;
-            let (gradient, direction) = (call.input::<f32>(1)?, call.input::<f32>(2)?);
+            let gradient = call.input::<f32>(1)?;
+            let direction = call.input::<f32>(2)?;
             expect_count(call, 2, gradient.len())?;
             let rate = &mut state::<f32>(call, 0, 0, 1)?[0];
-            let scale = match op.normalized_lr_adaption {
-                true => *rate / (norm(&gradient).max(LEAST_NORM) * norm(&direction).max(LEAST_NORM)),
-                false => 1.0,
+            let scale = if op.normalized_lr_adaption {
+                *rate / (norm(&gradient).max(LEAST_NORM) * norm(&direction).max(LEAST_NORM))
+            } else {
+                1.0
             };
             *rate -= op.lr_alpha * scale * dot(&gradient, &direction);
             Ok(())
@@ -152,7 +160,8 @@ pub(super) fn register(ops: &Registry) {
         .run(|op, call| {
             ensure!(op.threshold > 0.0, "threshold is {}, but must be positive", op.threshold);
             let limit = op.threshold * if call.input_count() > 2 { call.scalar(2)? } else { 1.0 };
-            let (norm, values) = (call.scalar::<f32>(1)?, call.update::<f32>(0, 0)?);
+            let norm = call.scalar::<f32>(1)?;
+            let values = call.update::<f32>(0, 0)?;
             if norm > limit {
                 values.iter_mut().for_each(|value| *value *= limit / norm);
             }

@@ -21,7 +21,8 @@ impl SparseNormalize {
     fn run<T: Number>(&self, call: &Call<'_>) -> Result<()> {
         const EPSILON: f64 = 1e-12;
         ensure!(self.norm >= 0.0, "norm is {}, but cannot be negative", self.norm);
-        let (update, table) = (Update::of_rows(call, 0, 1)?, call.update::<T>(0, 0)?);
+        let update = Update::of_rows(call, 0, 1)?;
+        let table = call.update::<T>(0, 0)?;
         for (_, row, _) in update.spans() {
             let norm = table[row.clone()].iter().map(|value| value.to_f64().powi(2)).sum::<f64>().sqrt();
             let is_short_enough = self.use_max_norm && norm <= self.norm.into();
@@ -47,7 +48,8 @@ impl SparseLpRegularizer {
         let Self { p, reg_lambda } = *self;
         ensure!(p == 1.0 || p == 2.0, "p is {p}, but must be 1 or 2");
         ensure!(0.0 < reg_lambda && reg_lambda < 1.0, "reg_lambda is {reg_lambda}, but must lie between 0 and 1");
-        let (update, table) = (Update::of_rows(call, 0, 1)?, call.update::<f32>(0, 0)?);
+        let update = Update::of_rows(call, 0, 1)?;
+        let table = call.update::<f32>(0, 0)?;
         for at in update.spans().flat_map(|(_, row, _)| row) {
             table[at] -= if p == 1.0 { table[at].clamp(-reg_lambda, reg_lambda) } else { table[at] * reg_lambda };
         }
@@ -66,8 +68,10 @@ impl Reducer {
     /// The rows, the gradient of each as `SparseLengths...Gradient` would give it, and the learning rate.
     fn backward<'a>(self, call: &Call<'a>, table: &[f32]) -> Result<(Update<'a>, Vec<f32>, f32)> {
         let indices = 2 + usize::from(self == Self::WeightedSum);
-        let (update, lengths) = (Update::of_rows(call, 0, indices)?, Lengths::covering(call, indices + 3, indices)?);
-        let (width, dy) = (update.width, call.input::<f32>(indices + 1)?);
+        let update = Update::of_rows(call, 0, indices)?;
+        let lengths = Lengths::covering(call, indices + 3, indices)?;
+        let width = update.width;
+        let dy = call.input::<f32>(indices + 1)?;
         expect_count(call, indices, lengths.total())?;
         expect_count(call, indices + 1, lengths.count().saturating_mul(width))?;
         let dy_of = |list: usize| &dy[list * width..][..width];

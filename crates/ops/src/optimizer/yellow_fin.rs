@@ -34,15 +34,20 @@ fn tune(distance: f32, variance: f32, least_curvature: f32, most_curvature: f32)
 impl YellowFin {
     fn run(&self, call: &Call<'_>) -> Result<()> {
         let Self { curv_win_width: width, beta, epsilon, .. } = *self;
-        let (update, steps, gradient) = (Update::new(call, 0, None, 8)?, iteration(call, 9)?, call.input::<f32>(8)?);
+        let update = Update::new(call, 0, None, 8)?;
+        let steps = iteration(call, 9)?;
+        let gradient = call.input::<f32>(8)?;
         ensure!(steps > 0, "{:?} is 0, but the iterations must be counted from 1", call.name(9));
         ensure!(width > 0, "curv_win_width is 0, but must be positive");
-        let (rate, decay) = (&mut state::<f32>(call, 2, 2, 1)?[0], &mut state::<f32>(call, 3, 3, 1)?[0]);
-        let (curvatures, averages) = (state::<f32>(call, 4, 4, width)?, state::<f32>(call, 7, 7, 5)?);
+        let rate = &mut state::<f32>(call, 2, 2, 1)?[0];
+        let decay = &mut state::<f32>(call, 3, 3, 1)?[0];
+        let curvatures = state::<f32>(call, 4, 4, width)?;
+        let averages = state::<f32>(call, 7, 7, 5)?;
         let [weights, moments, means, squares] = update.tables(call, [(0, 0), (1, 1), (5, 5), (6, 6)])?;
 
         let blend = move |average: f32, value: f32| beta * average + (1.0 - beta) * value;
-        let (momentum, step_rate) = (Momentum { momentum: *decay, nesterov: self.nesterov }, *rate);
+        let momentum = Momentum { momentum: *decay, nesterov: self.nesterov };
+        let step_rate = *rate;
         let tables = [weights, moments, &mut *means, &mut *squares];
         update.by_elements(tables, &gradient, move |[weight, moment, mean, square], gradient| {
             let [_, moment, weight] = momentum.advance(step_rate, [gradient, moment, weight]);

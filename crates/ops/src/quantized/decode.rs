@@ -8,7 +8,8 @@ use crate::support::indices::checked_index;
 use crate::support::inputs::expect_count;
 
 fn decode(call: &Call<'_>) -> Result<()> {
-    let (table, count) = (call.input::<f32>(0)?, call.input_count() - 1);
+    let table = call.input::<f32>(0)?;
+    let count = call.input_count() - 1;
     ensure!(call.output_count() == count, "it has {} outputs, but {count} tensors of codes", call.output_count());
     for output in 0..count {
         for (y, &code) in
@@ -21,7 +22,8 @@ fn decode(call: &Call<'_>) -> Result<()> {
 }
 
 fn decode_backward(call: &Call<'_>) -> Result<()> {
-    let (dtable, count) = (call.output::<f32>(0, call.shape(0)?)?, call.input_count() / 2);
+    let dtable = call.output::<f32>(0, call.shape(0)?)?;
+    let count = call.input_count() / 2;
     dtable.fill(0.0);
     for input in 1..=count {
         let codes = call.integers(input)?;

@@ -35,12 +35,13 @@ impl Output {
 
 /// The zero point of quantised bytes, once their quantisation is found to be valid.
 fn zero_point(quantization: Quantization) -> Result<u8> {
-    let byte = u8::try_from(quantization.zero_point)
-        .ok()
-        .filter(|_| quantization.scale >= f32::MIN_POSITIVE && quantization.scale.is_finite());
-    byte.ok_or_else(|| {
-        Error::new(format!("it meets {quantization}, but needs a positive scale and a zero point from 0 to 255"))
-    })
+    let has_valid_scale = quantization.scale >= f32::MIN_POSITIVE && quantization.scale.is_finite();
+    match u8::try_from(quantization.zero_point) {
+        Ok(byte) if has_valid_scale => Ok(byte),
+        _ => Err(Error::new(format!(
+            "it meets {quantization}, but needs a positive scale and a zero point from 0 to 255"
+        ))),
+    }
 }
 
 /// How numbers that count in `unit`s become bytes of this quantisation.
@@ -108,7 +109,8 @@ fn fixed(form: &Form<'_>, input: usize) -> Result<Quantization> {
 
 /// Adds a `QuantizeLinear` or a `DequantizeLinear` on bytes.
 fn linear<'f, 'a>(form: &'f Form<'a>, kind: &str, x: Wire<'f, 'a>, quantization: Quantization) -> Result<Wire<'f, 'a>> {
-    let (scale, zero_point) = (Tensor::scalar(quantization.scale), Tensor::scalar(zero_point(quantization)?));
+    let scale = Tensor::scalar(quantization.scale);
+    let zero_point = Tensor::scalar(zero_point(quantization)?);
     Ok(form.node(kind, [x, form.constant(scale), form.constant(zero_point)]))
 }
 
@@ -122,7 +124,8 @@ struct Given {
 
 impl Given {
     fn run<T: Element + Copy>(&self, call: &Call<'_>, values: &[T]) -> Result<()> {
-        let (shape, count) = (&self.shape, values.len());
+        let shape = &self.shape;
+        let count = values.len();
         let wanted = shape[..].dims().volume();
         ensure!(wanted == count, "it has {count} {} values, but the shape {shape:?} needs {wanted}", T::DTYPE);
         write(call, shape, self.output.stated(), |y| {

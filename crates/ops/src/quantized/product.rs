@@ -26,8 +26,10 @@ fn geometry(op: &Twin, input: &[usize], weights: &[usize]) -> Result<(ConvGeomet
 }
 
 pub(super) fn run(op: &Twin, call: &Call<'_>) -> Result<()> {
-    let ((x, x_scale, x_zero), (values, weight_scale, zero_point)) = (bytes(call, 0)?, bytes(call, 1)?);
-    let (weights, biases) = (quantized::<u8>(call, 1)?.0, quantized::<i32>(call, 2)?.0.as_slice::<i32>()?);
+    let (x, x_scale, x_zero) = bytes(call, 0)?;
+    let (values, weight_scale, zero_point) = bytes(call, 1)?;
+    let weights = quantized::<u8>(call, 1)?.0;
+    let biases = quantized::<i32>(call, 2)?.0.as_slice::<i32>()?;
     let (ConvGeometry { filter, window, output, .. }, transposed) =
         geometry(op, quantized::<u8>(call, 0)?.0.shape(), weights.shape())?;
     let channels = output[output.len() - 1];

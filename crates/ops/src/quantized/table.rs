@@ -55,7 +55,8 @@ fn one_axis_as_lists(definition: OperatorDef) -> Result<OperatorDef> {
     }
     let axis: usize = read_argument(&definition, "dim", None)?;
     ensure!(axis < MAX_RANK, "dim is {axis}, but no tensor has more than {MAX_RANK} dimensions");
-    let (mut starts, mut ends) = (vec![0i64; axis], vec![-1i64; axis]);
+    let mut starts = vec![0i64; axis];
+    let mut ends = vec![-1i64; axis];
     starts.push(read_argument(&definition, "start_idx", None)?);
     ends.push(read_argument(&definition, "end_idx", None)?);
     Ok(without(without(definition, "starts"), "ends").with("starts", starts).with("ends", ends))

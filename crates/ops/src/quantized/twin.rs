@@ -56,9 +56,12 @@ impl Twin {
 
     /// What the float operator would be given.
     fn float_facts<'a>(&self, facts: impl Iterator<Item = &'a Fact>) -> Vec<Fact> {
-        let convert = |(input, fact): (usize, &Fact)| match input < self.entry.quantized_inputs {
-            true => Fact { dtype: Some(DType::F32), dims: fact.dims.clone(), ..Fact::default() },
-            false => fact.clone(),
+        let convert = |(input, fact): (usize, &Fact)| {
+            if input < self.entry.quantized_inputs {
+                Fact { dtype: Some(DType::F32), dims: fact.dims.clone(), ..Fact::default() }
+            } else {
+                fact.clone()
+            }
         };
         facts.enumerate().map(convert).collect()
     }
@@ -86,7 +89,8 @@ impl Twin {
                 Ok(())
             }),
             Kernel::Sum => write(call, x.shape(), output, |y| {
-                let (shape, other) = (x.shape(), quantized::<u8>(call, 1)?.0.shape());
+                let shape = x.shape();
+                let other = quantized::<u8>(call, 1)?.0.shape();
                 ensure!(shape == other, "the shapes {shape:?} and {other:?} differ");
                 kernels::add(bytes(call, 0)?, bytes(call, 1)?, y, rounding(1.0, output, self.relu)?);
                 Ok(())
@@ -105,7 +109,8 @@ impl Twin {
             }
             Kernel::OnUncentered => {
                 let mut results = self.evaluate(call, |_| Ok(x.cast(DType::F32)?))?;
-                let (numbers, (_, scale, zero_point)) = (results[0].make_tensor(), bytes(call, 0)?);
+                let numbers = results[0].make_tensor();
+                let (_, scale, zero_point) = bytes(call, 0)?;
                 numbers.as_mut_slice::<f32>()?.iter_mut().for_each(|y| *y = (*y - f32::from(zero_point)) * scale);
                 quantize(call, numbers, output, self.relu)
             }
@@ -127,7 +132,8 @@ impl Twin {
     }
 
     fn onnx(&self, form: &Form<'_>) -> Result<()> {
-        let (mut inputs, output) = (form.inputs(), self.quantization(fixed(form, 0)?)?);
+        let mut inputs = form.inputs();
+        let output = self.quantization(fixed(form, 0)?)?;
         for (position, input) in inputs.iter_mut().enumerate().take(self.entry.quantized_inputs) {
             *input = match (self.entry.kernel, position) {
                 (Kernel::Product, 2) => {

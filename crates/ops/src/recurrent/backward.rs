@@ -8,7 +8,7 @@ use demitasse_runtime::{Arguments, Error, Net, Registry, Result, Step, Value, Wo
 use demitasse_tensor::{DType, Extents, Tensor};
 use parking_lot::Mutex;
 
-use super::network::{Layout, Link, Record, Tape, share_between_steps, tail, with_links};
+use super::network::{Link, Record, Tape, Wiring, share_between_steps, tail, with_links};
 use crate::control::subnet::{enclosure, tensor, writes};
 use crate::linalg::fully_connected::FullyConnected;
 
@@ -27,7 +27,8 @@ struct Postponed {
 
 impl Postponed {
     fn step(&mut self, step: &Step) -> Result<()> {
-        let (operator, names) = (step.operator(), &step.operator().definition().input);
+        let operator = step.operator();
+        let names = &step.operator().definition().input;
         let read = |input: usize| -> Result<_> { Ok(step.inputs()[input].read().tensor(&names[input])?.contiguous()?) };
         let (x, weights, dy) = (read(0)?, read(1)?, read(2)?);
         let Some(layer) = operator.arguments::<FullyConnected>() else { fail!("it is not the built-in FCGradient") };
@@ -52,10 +53,10 @@ impl Postponed {
     /// Writes the sums over all steps to the operator's first two outputs.
     fn finish(&self, step: &Step) -> Result<()> {
         let Some([columns, depth]) = self.weights.as_ref().map(PackedMatrix::shape) else { return Ok(()) };
-        let (mut weights, mut bias) =
-            (Tensor::zeros(DType::F32, &[columns, depth])?, Tensor::zeros(DType::F32, &[columns])?);
-        let (left, right) =
-            (Matrix::new(&self.gradients, self.rows, columns), Matrix::new(&self.inputs, self.rows, depth));
+        let mut weights = Tensor::zeros(DType::F32, &[columns, depth])?;
+        let mut bias = Tensor::zeros(DType::F32, &[columns])?;
+        let left = Matrix::new(&self.gradients, self.rows, columns);
+        let right = Matrix::new(&self.inputs, self.rows, depth);
         matmul(left.transposed(), right, weights.as_mut_slice()?, depth, &Epilogue::default());
         Channels::new(self.rows, columns, 1, Order::ChannelsLast).sums(&self.gradients, bias.as_mut_slice()?);
         step.outputs()[0].set(weights);
@@ -81,7 +82,7 @@ struct Bound {
 #[derive(Arguments)]
 struct RecurrentNetworkGradient {
     #[flatten]
-    layout: Layout,
+    wiring: Wiring,
     backward_step_net: NetDef,
     backward_link_internal: Vec<String>,
     backward_link_external: Vec<String>,
@@ -108,7 +109,8 @@ fn blank_states(record: &Record) -> Result<Vec<Tensor>> {
 
 impl RecurrentNetworkGradient {
     fn bind(&self, outer: &Workspace, saved: &[String]) -> Result<Bound> {
-        let (definition, linked) = (&self.backward_step_net, &self.backward_link_internal);
+        let definition = &self.backward_step_net;
+        let linked = &self.backward_link_internal;
         let links = Link::list(definition, [linked, &self.backward_link_external], [&self.backward_link_offset, &[]])?;
         let (workspace, shared) = enclosure(outer, definition, &[saved, linked].concat());
         let is_unused = |name: &String| {
@@ -128,8 +130,8 @@ impl RecurrentNetworkGradient {
     /// The gradient of each state that reaches it through the outputs, which are the inputs from `first_output` on.
     fn seed(&self, call: &WorkspaceCall<'_>, record: &Record, first_output: usize) -> Result<Vec<Tensor>> {
         let gradients = blank_states(record)?;
-        for (input, &output) in self.layout.outputs_with_grads.iter().enumerate() {
-            let (state, offset) = self.layout.source(&call.definition.input[first_output..], output)?;
+        for (input, &output) in self.wiring.outputs_with_grads.iter().enumerate() {
+            let (state, offset) = self.wiring.source(&call.definition.input[first_output..], output)?;
             add(&mut tail(&gradients[state], offset)?, &tensor(call, input)?, &call.definition.input[input])?;
         }
         Ok(gradients)
@@ -141,11 +143,14 @@ impl RecurrentNetworkGradient {
     }
 
     fn run_steps(&self, call: &WorkspaceCall<'_>) -> Result<()> {
-        let (layout, names, first) = (&self.layout, &call.definition.input, self.layout.outputs_with_grads.len());
+        let wiring = &self.wiring;
+        let names = &call.definition.input;
+        let first = self.wiring.outputs_with_grads.len();
         let tape = Tape::of(call, names.len() - 1)?;
         let record = tape.0.lock();
-        let initial = layout.initial_inputs(names.len().saturating_sub(first))?;
-        let (parameters, count) = (&layout.param, 1 + layout.param.len() + initial.len());
+        let initial = wiring.initial_inputs(names.len().saturating_sub(first))?;
+        let parameters = &wiring.param;
+        let count = 1 + wiring.param.len() + initial.len();
         ensure!(call.outputs.len() == count, "it has {} outputs, but its arguments need {count}", call.outputs.len());
         let is_input = |&input: &usize| first + input < names.len();
         ensure!(parameters.iter().chain(&[0]).all(is_input), "param is {parameters:?}, but there are fewer inputs");
@@ -174,7 +179,7 @@ impl RecurrentNetworkGradient {
         let mut linked = Vec::new();
         for link in &*links {
             let is_of = |state: &String| link.sequence.strip_suffix("_grad") == Some(state);
-            let gradient = match layout.recurrent_states.iter().position(is_of) {
+            let gradient = match wiring.recurrent_states.iter().position(is_of) {
                 Some(state) => states[state].clone(),
                 None => share_between_steps(&mut sequence)?,
             };
@@ -226,10 +231,13 @@ impl RecurrentNetworkGradient {
         for (state, &input) in states.iter().zip(initial) {
             // An initial value that served every row of the batch gets the sum over them.
             let mut total = zeros_like(&tensor(call, first + input)?)?;
-            let (start, width) = (state.narrow(0, 0, state.shape()[0] - steps)?, total.len());
-            let parts = start.as_slice::<f32>()?.chunks_exact(width.max(1)).filter(|_| width > 0);
+            let start = state.narrow(0, 0, state.shape()[0] - steps)?;
+            let width = total.len();
+            let parts = start.as_slice::<f32>()?;
             let sums = total.as_mut_slice()?;
-            parts.for_each(|part| math::axpy(1.0, part, sums));
+            if width > 0 {
+                parts.chunks_exact(width).for_each(|part| math::axpy(1.0, part, sums));
+            }
             results.push(total);
         }
         call.outputs.iter().zip(results).try_for_each(|(blob, result)| blob.feed(result))
@@ -242,8 +250,9 @@ pub(super) fn register(ops: &Registry) {
         .outputs("dsequence, dparameters_and_dinitial_states?...")
         .run_in_workspace(RecurrentNetworkGradient::run)
         .shape(|op, facts| {
-            let (layout, first) = (&op.layout, op.layout.outputs_with_grads.len());
-            let served = [0].iter().chain(&layout.param).chain(&layout.initial_recurrent_state_ids);
+            let wiring = &op.wiring;
+            let first = op.wiring.outputs_with_grads.len();
+            let served = [0].iter().chain(&wiring.param).chain(&wiring.initial_recurrent_state_ids);
             served.enumerate().try_for_each(|(output, input)| facts.set_like(output, first + input))
         });
 }

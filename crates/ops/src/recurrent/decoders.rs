@@ -87,14 +87,18 @@ impl CTCBeamSearchDecoder {
     /// The prefixes left in the beam, the likeliest first.
     fn search(&self, steps: &[&[f32]]) -> Vec<(Vec<i32>, f64)> {
         const EMPTY: Prefix = (0, BLANK);
-        let (mut prefixes, mut numbers) = (vec![EMPTY], HashMap::from([(EMPTY, 0)]));
-        let (mut beam, mut masses) = (vec![0], HashMap::from([(EMPTY, Mass { blank: 1.0, label: 0.0 })]));
+        let mut prefixes = vec![EMPTY];
+        let mut numbers = HashMap::from([(EMPTY, 0)]);
+        let mut beam = vec![0];
+        let mut masses = HashMap::from([(EMPTY, Mass { blank: 1.0, label: 0.0 })]);
         for scores in steps {
             let mut next = HashMap::<Prefix, Mass>::new();
             let likely = || (0..).zip(*scores).filter(|&(_, &score)| score > self.prune_threshold);
             for (&number, (label, &score)) in beam.iter().flat_map(|number| likely().map(move |label| (number, label)))
             {
-                let (prefix, longer, score) = (prefixes[number], (number, label), f64::from(score));
+                let prefix = prefixes[number];
+                let longer = (number, label);
+                let score = f64::from(score);
                 let mass = masses[&prefix];
                 if label == BLANK {
                     next.entry(prefix).or_default().blank += score * mass.total();
@@ -107,8 +111,8 @@ impl CTCBeamSearchDecoder {
                 let extended = next.entry(longer).or_default();
                 extended.label += score * if repeats { mass.blank } else { mass.total() };
                 // A prefix that was pruned a step ago comes back with the paths that it had then.
-                if let Some(pruned) =
-                    masses.get(&longer).filter(|_| !numbers.get(&longer).is_some_and(|known| beam.contains(known)))
+                if let Some(pruned) = masses.get(&longer)
+                    && !numbers.get(&longer).is_some_and(|known| beam.contains(known))
                 {
                     extended.blank += f64::from(scores[0]) * pruned.total();
                     extended.label += score * pruned.label;
@@ -140,7 +144,8 @@ impl CTCBeamSearchDecoder {
         ensure!(count <= width, "num_candidates is {count}, but the beam holds only {width}");
         let sequences = sequences(call)?;
         let total = sequences.len().saturating_mul(count);
-        let (mut found, mut probabilities) = (filled_vec(total, Vec::new())?, filled_vec(total, 0f32)?);
+        let mut found = filled_vec(total, Vec::new())?;
+        let mut probabilities = filled_vec(total, 0f32)?;
         for (sequence, steps) in sequences.iter().enumerate() {
             for (place, (labels, probability)) in (sequence * count..).zip(self.search(steps)).take(count) {
                 (found[place], probabilities[place]) = (labels, probability as f32);
@@ -161,8 +166,11 @@ fn steps_and_labels(call: &Call<'_>) -> Result<(usize, usize)> {
 fn viterbi(call: &Call<'_>) -> Result<()> {
     let (steps, labels) = steps_and_labels(call)?;
     call.expect_shape(1, [labels, labels])?;
-    let (scores, transitions, path) = (call.input::<f32>(0)?, call.input::<f32>(1)?, call.output::<i32>(0, [steps])?);
-    let (mut rows, mut origins) = (scores.chunks(labels), Vec::new());
+    let scores = call.input::<f32>(0)?;
+    let transitions = call.input::<f32>(1)?;
+    let path = call.output::<i32>(0, [steps])?;
+    let mut rows = scores.chunks(labels);
+    let mut origins = Vec::new();
     let mut totals = rows.next().unwrap_or_default().to_vec();
     for row in rows {
         let reach = |to: usize| best(totals.iter().zip(transitions[to..].iter().step_by(labels)).map(|(a, b)| a + b));

@@ -48,11 +48,14 @@ impl<'s> Matcher<'s> {
             _ => true,
         } && ["broadcast", "add_axis", "split"].iter().all(|name| operator.argument(name).is_none());
         let inputs: Vec<_> = operator.input.iter().map(|name| (name.as_str(), position)).collect();
-        inputs.try_into().ok().filter(|_| is_plain)
+        if is_plain { inputs.try_into().ok() } else { None }
     }
 
     fn outer_input(&self, value: Read<'s>) -> Option<usize> {
-        self.0.ports.inputs.iter().position(|name| name == value.0).filter(|_| self.writer(value).is_none())
+        if self.writer(value).is_some() {
+            return None;
+        }
+        self.0.ports.inputs.iter().position(|name| name == value.0)
     }
 
     fn linear(&self, value: Read<'s>) -> Option<Linear<'s>> {
@@ -77,7 +80,8 @@ impl<'s> Matcher<'s> {
         else {
             return None;
         };
-        let ([projected], split) = (self.made_by("Split", first)?, self.writer(first)?);
+        let [projected] = self.made_by("Split", first)?;
+        let split = self.writer(first)?;
         let parts = [first, second, third];
         let is_split = split.1.output.iter().eq(parts.iter().map(|part| part.0))
             && parts.iter().all(|&part| self.writer(part).is_some_and(|writer| writer.0 == split.0));
@@ -88,8 +92,8 @@ impl<'s> Matcher<'s> {
                 self.made_by("Mul", layer.input).map(|[gate, state]| (layer, gate, state, false))?
             }
         };
-        let ([gate], recurrent) =
-            (self.made_by("Sigmoid", gate)?, vec![self.linear(reset)?, self.linear(update)?, candidate]);
+        let [gate] = self.made_by("Sigmoid", gate)?;
+        let recurrent = vec![self.linear(reset)?, self.linear(update)?, candidate];
         let is_gru = is_split
             && self.writer(gate)?.0 == self.writer(gates[0])?.0
             && [recurrent[0].input, recurrent[1].input, state].iter().all(|&value| self.is_state(value, hidden));
@@ -124,13 +128,14 @@ impl<'s, 'f, 'a> Lowering<'s, 'f, 'a> {
 
     /// The initial value, as `[1, batch, size]`, of the state that a unit turns from `old` into `new`.
     fn initial(&self, old: &str, new: &str, batch: Wire<'f, 'a>, size: usize) -> Result<Wire<'f, 'a>> {
-        let (form, layout, name) = (self.form, &self.matcher.0.layout, self.link(old, 0)?);
-        let state = layout
-            .recurrent_states
-            .iter()
-            .position(|state| state == name)
-            .filter(|_| self.link(new, 1).is_ok_and(|new| new == name));
-        let input = layout.initial_inputs(form.input_count())?[state.ok_or_else(not_plain)?];
+        let form = self.form;
+        let wiring = &self.matcher.0.wiring;
+        let name = self.link(old, 0)?;
+        if !self.link(new, 1).is_ok_and(|new| new == name) {
+            return Err(not_plain());
+        }
+        let state = wiring.recurrent_states.iter().position(|state| state == name);
+        let input = wiring.initial_inputs(form.input_count())?[state.ok_or_else(not_plain)?];
         let shape = form.node("Concat", [form.integers([1]), batch, form.integers([size as i64])]);
         Ok(form.input(input).combine("Expand", shape.with("axis", 0)))
     }
@@ -162,10 +167,13 @@ impl<'s, 'f, 'a> Lowering<'s, 'f, 'a> {
     }
 
     fn unit(&mut self, position: usize, operator: &'s OperatorDef) -> Result<()> {
-        let (form, unit, count) = (self.form, Unit::parse(operator)?, operator.output.len());
+        let form = self.form;
+        let unit = Unit::parse(operator)?;
+        let count = operator.output.len();
         let read = |input: usize| operator.input.get(input).map(|name| (name.as_str(), position)).ok_or_else(not_plain);
         let is_lstm = operator.kind() == "LSTMUnit";
-        let (hidden, gates) = (read(0)?.0, read(count)?);
+        let hidden = read(0)?.0;
+        let gates = read(count)?;
         let cell = if is_lstm { self.matcher.lstm(hidden, gates) } else { self.matcher.gru(hidden, gates) };
         let cell = cell.ok_or_else(not_plain)?;
         let size = form.size(form.dims(cell.recurrent[0].weights)?.last().copied().ok_or_else(not_plain)?)?;
@@ -187,10 +195,10 @@ impl<'s, 'f, 'a> Lowering<'s, 'f, 'a> {
         let (steps, batch) = (sequence.sizes(0..1), sequence.sizes(1..2));
         let mut lengths = None;
         if unit.sequence_lengths {
-            let input = self
-                .matcher
-                .outer_input(read(count + 1)?)
-                .filter(|_| operator.input.last() == Some(&self.matcher.0.timestep));
+            if operator.input.last() != Some(&self.matcher.0.timestep) {
+                return Err(not_plain());
+            }
+            let input = self.matcher.outer_input(read(count + 1)?);
             lengths = Some(form.input(input.ok_or_else(not_plain)?).cast(DType::I64).combine("Min", steps));
         }
         let initial = (0..count).map(|state| self.initial(read(state)?.0, &operator.output[state], batch, size));
@@ -232,9 +240,9 @@ pub(super) fn lower(network: &RecurrentNetwork, form: &Form<'_>) -> Result<()> {
         }
     }
     for output in 0..form.output_count() - 1 {
-        let (state, offset) = network.layout.source(&network.ports.outputs, output)?;
+        let (state, offset) = network.wiring.source(&network.ports.outputs, output)?;
         let is_of_state =
-            |name: &str| lowering.link(name, 1).is_ok_and(|name| name == network.layout.recurrent_states[state]);
+            |name: &str| lowering.link(name, 1).is_ok_and(|name| name == network.wiring.recurrent_states[state]);
         let (_, lowered) = lowering.states.iter().find(|(name, _)| is_of_state(name)).ok_or_else(not_plain)?;
         match (offset, lowered.all) {
             (1, Some(all)) => form.set(output, all)?,

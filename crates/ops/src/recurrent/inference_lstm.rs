@@ -30,19 +30,26 @@ impl InferenceLSTM {
 
     fn run(&self, call: &Call<'_>) -> Result<()> {
         let y = call.output::<f32>(0, self.output_dims(call.dims(0)?, call.dims(1)?)?)?;
-        let (x, size, directions) = (call.input::<f32>(0)?, call.shape(1)?[2], self.directions());
+        let x = call.input::<f32>(0)?;
+        let size = call.shape(1)?[2];
+        let directions = self.directions();
         let (steps, batch) = if self.batch_first { (x.shape[1], x.shape[0]) } else { (x.shape[0], x.shape[1]) };
-        let (cells, each) = (self.num_layers.saturating_mul(directions), if self.has_biases { 4 } else { 2 });
+        let cells = self.num_layers.saturating_mul(directions);
+        let each = if self.has_biases { 4 } else { 2 };
         (1..3).try_for_each(|input| call.expect_shape(input, [cells, batch, size]))?;
         let found = call.input_count() - 3;
         ensure!(cells > 0 && found == cells * each, "it has {found} parameters, but {cells} cells take {each} each");
-        let (hidden, cell) = (call.update::<f32>(1, 1)?, call.update::<f32>(2, 2)?);
+        let hidden = call.update::<f32>(1, 1)?;
+        let cell = call.update::<f32>(2, 2)?;
 
         let (rows, gates, stride) = (steps * batch, 4 * size, directions * size);
-        let (mut input, mut depth) = (x.to_vec(), x.shape[2]);
-        let (mut projected, mut sums) = (vec![0.0; rows * gates], vec![0.0; batch * gates]);
+        let mut input = x.to_vec();
+        let mut depth = x.shape[2];
+        let mut projected = vec![0.0; rows * gates];
+        let mut sums = vec![0.0; batch * gates];
         for index in 0..cells {
-            let (first, direction) = (3 + index * each, index % directions);
+            let first = 3 + index * each;
+            let direction = index % directions;
             if index > 0 && direction == 0 {
                 (input, depth) = (y.to_vec(), stride);
             }
@@ -55,9 +62,9 @@ impl InferenceLSTM {
             let weights = PackedMatrix::new(Matrix::new(call.input(first + 1)?.data, gates, size).transposed());
             let [hidden, cell] =
                 [&mut *hidden, &mut *cell].map(|state| &mut state[index * batch * size..][..batch * size]);
-            for step in
-                (0..steps).map(|step| if direction == 0 { step } else { steps - 1 - step }).filter(|_| batch * size > 0)
-            {
+            let steps_to_run = if batch * size == 0 { 0 } else { steps };
+            for count in 0..steps_to_run {
+                let step = if direction == 0 { count } else { steps - 1 - count };
                 let (start, apart) = if self.batch_first { (step, steps) } else { (step * batch, 1) };
                 let residual = Residual::Values { data: &projected[start * gates..], stride: apart * gates };
                 let epilogue = Epilogue { residual, ..Epilogue::with_bias(part(3)?) };

@@ -20,7 +20,7 @@ use crate::support::roles::DeclareRoles;
 
 /// The arguments that `RecurrentNetwork` and its gradient share.
 #[derive(Arguments)]
-pub(super) struct Layout {
+pub(super) struct Wiring {
     pub recurrent_states: Vec<String>,
     pub initial_recurrent_state_ids: Vec<usize>,
     alias_src: Vec<String>,
@@ -31,7 +31,7 @@ pub(super) struct Layout {
     pub param: Vec<usize>,
 }
 
-impl Layout {
+impl Wiring {
     /// The state that an output is the end of, and the position that it starts from; a negative one counts back.
     pub(super) fn source(&self, outputs: &[String], output: usize) -> Result<(usize, i64)> {
         let Some(name) = outputs.get(output) else { fail!("there is no output {output}") };
@@ -45,7 +45,8 @@ impl Layout {
 
     /// The position among `count` inputs of each state's initial value.
     pub(super) fn initial_inputs(&self, count: usize) -> Result<&[usize]> {
-        let (states, inputs) = (&self.recurrent_states, &self.initial_recurrent_state_ids);
+        let states = &self.recurrent_states;
+        let inputs = &self.initial_recurrent_state_ids;
         ensure!(
             states.len() == inputs.len() && inputs.iter().all(|&input| input < count),
             "initial_recurrent_state_ids is {inputs:?}, but must name one of {count} inputs for each of {states:?}"
@@ -80,9 +81,13 @@ fn state_dims(sequence: &[Dim], initial: &[Dim]) -> Result<[Dim; 3]> {
 fn start_state(sequence: &Tensor, initial: &Tensor) -> Result<Tensor> {
     let dims = state_dims(sequence.shape().dims(), initial.shape().dims())?;
     let mut state = Tensor::zeros(initial.dtype(), dims.sizes().unwrap_or_default())?;
-    let (bytes, copies) = (initial.as_bytes()?, if initial.rank() == 1 { sequence.shape()[1] } else { 1 });
-    let places = state.as_mut_bytes()?.chunks_mut(bytes.len().max(1)).take(copies);
-    places.filter(|_| !bytes.is_empty()).for_each(|place| place.copy_from_slice(bytes));
+    let bytes = initial.as_bytes()?;
+    let copies = if initial.rank() == 1 { sequence.shape()[1] } else { 1 };
+    if !bytes.is_empty() {
+        for copy in state.as_mut_bytes()?.chunks_mut(bytes.len()).take(copies) {
+            copy.copy_from_slice(bytes);
+        }
+    }
     share_between_steps(&mut state)
 }
 
@@ -182,7 +187,8 @@ impl Object for Tape {
 
 impl Tape {
     pub(super) fn of(call: &WorkspaceCall<'_>, input: usize) -> Result<Arc<Self>> {
-        let (value, name) = (call.inputs[input].read(), &call.definition.input[input]);
+        let value = call.inputs[input].read();
+        let name = &call.definition.input[input];
         value.as_object().ok_or_else(|| Error::new(format!("{name:?} holds {value}, not the steps of a recurrent net")))
     }
 }
@@ -198,7 +204,7 @@ struct Bound {
 #[derive(Arguments)]
 pub(super) struct RecurrentNetwork {
     #[flatten]
-    pub layout: Layout,
+    pub wiring: Wiring,
     pub step_net: NetDef,
     backward_step_net: Option<NetDef>,
     link_internal: Vec<String>,
@@ -258,19 +264,21 @@ impl RecurrentNetwork {
         };
         let sequence = tensor(call, 0)?;
         ensure!(sequence.rank() >= 2, "{:?} is {sequence}, but [steps, batch, ...] is wanted", self.ports.inputs[0]);
-        let initial = self.layout.initial_inputs(call.inputs.len())?.iter();
+        let initial = self.wiring.initial_inputs(call.inputs.len())?.iter();
         let states = initial.map(|&input| start_state(&sequence, &tensor(call, input)?)).collect::<Result<Vec<_>>>()?;
-        let linked = |link: &Link| match self.layout.recurrent_states.iter().position(|name| *name == link.sequence) {
+        let linked = |link: &Link| match self.wiring.recurrent_states.iter().position(|name| *name == link.sequence) {
             Some(state) => Ok(states[state].clone()),
             None => call.workspace.fetch(&link.sequence),
         };
         let links = links.iter().map(|link| Ok((link, linked(link)?))).collect::<Result<Vec<_>>>()?;
 
         // The last run's frames lend their memory.
-        let (tape_blob, outputs) = (&call.outputs[call.outputs.len() - 1], &call.outputs[..call.outputs.len() - 1]);
+        let tape_blob = &call.outputs[call.outputs.len() - 1];
+        let outputs = &call.outputs[..call.outputs.len() - 1];
         let old = tape_blob.read().as_object::<Tape>();
         let mut frames = old.map(|tape| std::mem::take(&mut tape.0.lock().frames)).unwrap_or_default();
-        let (steps, is_trained) = (sequence.shape()[0], self.backward_step_net.is_some());
+        let steps = sequence.shape()[0];
+        let is_trained = self.backward_step_net.is_some();
         frames.resize_with(if is_trained { steps } else { 0 }, Vec::new);
         frames.iter_mut().for_each(|frame| frame.resize_with(kept.len(), Value::default));
         let swap = |frame: Option<&mut Vec<Value>>| {
@@ -286,7 +294,7 @@ impl RecurrentNetwork {
         }
 
         for (output, blob) in outputs.iter().enumerate() {
-            let (state, offset) = self.layout.source(&self.ports.outputs, output)?;
+            let (state, offset) = self.wiring.source(&self.ports.outputs, output)?;
             blob.feed(tail(&states[state], offset)?.deep_copy()?)?;
         }
         let names = kept.iter().map(|(name, _)| name.clone()).collect();
@@ -296,10 +304,11 @@ impl RecurrentNetwork {
     }
 
     fn infer(&self, facts: &mut Inference<'_>) -> Result<()> {
-        let inputs = self.layout.initial_inputs(facts.input_count())?;
+        let inputs = self.wiring.initial_inputs(facts.input_count())?;
         for output in 0..facts.output_count() - 1 {
-            let (state, offset) = self.layout.source(&self.ports.outputs, output)?;
-            let (sequence, initial) = (facts.dims(0)?, facts.dims(inputs[state])?);
+            let (state, offset) = self.wiring.source(&self.ports.outputs, output)?;
+            let sequence = facts.dims(0)?;
+            let initial = facts.dims(inputs[state])?;
             let mut dims = Dims::from_slice(&state_dims(sequence, initial)?);
             dims[0] = match usize::try_from(offset) {
                 Ok(start) if (if initial.len() == 3 { initial[0] } else { Dim::ONE }) == start => sequence[0],
@@ -313,20 +322,20 @@ impl RecurrentNetwork {
 }
 
 fn define_gradient(gradient: &mut Gradient<'_>) -> Result<()> {
-    let mut layout = gradient.arguments::<Layout>()?;
+    let mut wiring = gradient.arguments::<Wiring>()?;
     if gradient.definition().argument("backward_step_net").is_none() {
         return Err(Error::new("it has no backward_step_net").help("build it without forward_only"));
     }
-    let listed = layout.outputs_with_grads.clone();
-    layout.outputs_with_grads.retain(|&output| *gradient.output_grad(output) != Grad::None);
-    ensure!(!layout.outputs_with_grads.is_empty(), "outputs_with_grads is {listed:?}, but gradients reach only others");
-    let seeds = layout.outputs_with_grads.iter().map(|&output| OutGrad(output));
+    let listed = wiring.outputs_with_grads.clone();
+    wiring.outputs_with_grads.retain(|&output| *gradient.output_grad(output) != Grad::None);
+    ensure!(!wiring.outputs_with_grads.is_empty(), "outputs_with_grads is {listed:?}, but gradients reach only others");
+    let seeds = wiring.outputs_with_grads.iter().map(|&output| OutGrad(output));
     let inputs: Vec<_> =
         seeds.chain((0..gradient.input_count()).map(In)).chain((0..gradient.output_count()).map(Out)).collect();
-    let served = [0].iter().chain(&layout.param).chain(&layout.initial_recurrent_state_ids);
+    let served = [0].iter().chain(&wiring.param).chain(&wiring.initial_recurrent_state_ids);
     let outputs: Vec<_> = served.map(|&input| InGrad(input)).collect();
     let operator = gradient.add("RecurrentNetworkGradient", &inputs, &outputs)?;
-    operator.arg.push(Argument::new("outputs_with_grads", layout.outputs_with_grads));
+    operator.arg.push(Argument::new("outputs_with_grads", wiring.outputs_with_grads));
     Ok(())
 }
 
@@ -338,7 +347,8 @@ struct RecurrentNetworkBlobFetcher {
 
 impl RecurrentNetworkBlobFetcher {
     fn run(&self, call: &WorkspaceCall<'_>) -> Result<()> {
-        let (tape, mut names) = (Tape::of(call, 0)?, Vec::new());
+        let tape = Tape::of(call, 0)?;
+        let mut names = Vec::new();
         let record = tape.0.lock();
         for (step, frame) in record.frames.iter().enumerate() {
             for (name, tensor) in

@@ -72,7 +72,8 @@ impl Unit {
 
     fn lstm(&self, call: &Call<'_>) -> Result<()> {
         let Batch { width, gates, running, .. } = self.batch(call, 2, 4, 0)?;
-        let (old_hidden, old_cell) = (call.input::<f32>(0)?, call.input::<f32>(1)?);
+        let old_hidden = call.input::<f32>(0)?;
+        let old_cell = call.input::<f32>(1)?;
         let outputs = [call.output::<f32>(0, old_cell.shape)?, call.output(1, old_cell.shape)?];
         parallel_zip_mut(running.len(), COST * width, outputs, |rows, [hidden, cell]| {
             let mut scratch = Scratch::new(4 * width);
@@ -103,11 +104,13 @@ impl Unit {
             COST * width,
             [output(0)?, output(1)?, output(2)?],
             |rows, [hidden, cell, sums]| {
-                let (mut scratch, mut squashed) = (Scratch::new(4 * width), Scratch::new(width));
+                let mut scratch = Scratch::new(4 * width);
+                let mut squashed = Scratch::new(width);
                 for (index, row) in rows.enumerate() {
                     let [old_cell, new_cell, dhidden, dcell] =
                         given.each_ref().map(|state| &state[row * width..][..width]);
-                    let (hidden, cell) = (&mut hidden[index * width..][..width], &mut cell[index * width..][..width]);
+                    let hidden = &mut hidden[index * width..][..width];
+                    let cell = &mut cell[index * width..][..width];
                     let sums = &mut sums[4 * index * width..][..4 * width];
                     if !running[row] {
                         self.carry(dhidden, hidden);
@@ -120,7 +123,8 @@ impl Unit {
                     math::tanh(new_cell, &mut squashed);
                     hidden.fill(0.0);
                     let (first, second) = sums.split_at_mut(2 * width);
-                    let ((dinput, dforget), (doutput, dnew)) = (first.split_at_mut(width), second.split_at_mut(width));
+                    let (dinput, dforget) = first.split_at_mut(width);
+                    let (doutput, dnew) = second.split_at_mut(width);
                     let squashed = &squashed[..width];
                     vectorized(
                         #[inline(always)]
@@ -142,7 +146,8 @@ impl Unit {
     }
 
     fn gru(&self, call: &Call<'_>) -> Result<()> {
-        let (Batch { width, gates, running, .. }, old) = (self.batch(call, 1, 3, 0)?, call.input::<f32>(0)?);
+        let Batch { width, gates, running, .. } = self.batch(call, 1, 3, 0)?;
+        let old = call.input::<f32>(0)?;
         let mut scratch = Scratch::new(2 * width);
         for (row, hidden) in call.output::<f32>(0, old.shape)?.chunks_mut(width.max(1)).enumerate() {
             let old = &old[row * width..][..width];
@@ -158,8 +163,11 @@ impl Unit {
 
     fn gru_backward(&self, call: &Call<'_>) -> Result<()> {
         let Batch { width, gates, running, rest } = self.batch(call, 1, 3, 2)?;
-        let (old, dy, mut scratch) = (call.input::<f32>(0)?, call.input::<f32>(rest + 1)?, Scratch::new(2 * width));
-        let (dold, dgates) = (call.output::<f32>(0, old.shape)?, call.output::<f32>(1, call.shape(1)?)?);
+        let old = call.input::<f32>(0)?;
+        let dy = call.input::<f32>(rest + 1)?;
+        let mut scratch = Scratch::new(2 * width);
+        let dold = call.output::<f32>(0, old.shape)?;
+        let dgates = call.output::<f32>(1, call.shape(1)?)?;
         dgates.fill(0.0);
         for (row, (dold, sums)) in dold.chunks_mut(width.max(1)).zip(dgates.chunks_mut(3 * width.max(1))).enumerate() {
             let [old, dy] = [&old, &dy].map(|state| &state[row * width..][..width]);
@@ -189,7 +197,8 @@ fn gru_gates<'a>(sums: &[f32], gates: &'a mut [f32]) -> [&'a [f32]; 2] {
 
 /// The gradient operator reads all inputs and outputs, and the outputs' gradients.
 fn define_gradient(gradient: &mut Gradient<'_>) -> Result<()> {
-    let (definition, states) = (gradient.definition(), gradient.output_count());
+    let definition = gradient.definition();
+    let states = gradient.output_count();
     let forward = (0..gradient.input_count()).map(In).chain((0..states).map(Out));
     let inputs: Vec<_> = forward.chain((0..states).map(OutGrad)).collect();
     let outputs: Vec<_> = (0..=states).map(InGrad).collect();

@@ -177,7 +177,8 @@ impl OnnxReduce {
 
 /// The gradient of a reduction, from the inputs at the positions of `dY`, `X` and `Y`.
 fn backward(call: &Call<'_>, reducer: Reducer, axes: &[usize], [dy, x, y]: [usize; 3]) -> Result<()> {
-    let (full, kept) = (call.dims(x)?, reduced(call.dims(x)?, axes, true));
+    let full = call.dims(x)?;
+    let kept = reduced(call.dims(x)?, axes, true);
     for input in [dy, y] {
         ensure!(
             call.dims(input)?.volume() == kept.volume(),
@@ -338,7 +339,8 @@ fn register_positions(ops: &Registry) {
             .shape(move |op, facts| facts.set(0, DType::I64, dims(op, facts.dims(0)?)?.1))
             .run(move |op, call| {
                 let (axis, dims) = dims(op, call.dims(0)?)?;
-                let ((_, size, inner), positions) = (around(call.shape(0)?, axis), call.output::<i64>(0, dims)?);
+                let (_, size, inner) = around(call.shape(0)?, axis);
+                let positions = call.output::<i64>(0, dims)?;
                 ensure!(size > 0 || positions.is_empty(), "axis {axis} is empty");
                 by_dtype!(call, 0, T => {
                     let x = call.input::<T>(0)?;

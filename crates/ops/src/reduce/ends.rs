@@ -61,7 +61,8 @@ impl End {
     }
 
     fn forward<T: Number>(self, call: &Call<'_>, reducer: Reducer, axes: &[usize]) -> Result<()> {
-        let (x, mut taken) = (call.input::<T>(0)?, Vec::new());
+        let x = call.input::<T>(0)?;
+        let mut taken = Vec::new();
         let y = call.output::<T>(0, reduced(x.shape.dims(), axes, false))?;
         for (y, members) in y.chunks_mut(1).zip(self.members(call, axes, x.shape, 1)?) {
             taken.clear();
@@ -72,12 +73,14 @@ impl End {
     }
 
     fn backward<T: Number>(self, op: &Ends, call: &Call<'_>, reducer: Reducer) -> Result<()> {
-        let dims: Dims = match is_shape(reducer, call.dtype(1)?, call.shape(1)?.len()) {
-            true => sizes(&call.integers(1)?)?,
-            false => call.dims(1)?.into(),
+        let dims: Dims = if is_shape(reducer, call.dtype(1)?, call.shape(1)?.len()) {
+            sizes(&call.integers(1)?)?
+        } else {
+            call.dims(1)?.into()
         };
         let axes = &self.axes(op, dims.len())?;
-        let (dy, is_max) = (call.input::<T>(0)?, reducer == Reducer::Max);
+        let dy = call.input::<T>(0)?;
+        let is_max = reducer == Reducer::Max;
         let wanted = reduced(&dims, axes, false).volume();
         let saved = is_max.then(|| Ok::<_, Error>((call.input::<T>(1)?, call.input::<T>(2)?))).transpose()?;
         ensure!(
@@ -109,7 +112,8 @@ impl Ends {
     }
 
     fn weighted_sum(&self, call: &Call<'_>) -> Result<()> {
-        let ((shape, weights), data) = (self.weights(call, 0, 1)?, call.input::<f32>(0)?);
+        let (shape, weights) = self.weights(call, 0, 1)?;
+        let data = call.input::<f32>(0)?;
         let total = call.output::<f32>(0, shape)?;
         total.fill(0.0);
         data.chunks(total.len().max(1)).zip(weights).for_each(|(slice, &weight)| axpy(weight, slice, total));
@@ -117,7 +121,8 @@ impl Ends {
     }
 
     fn weighted_sum_backward(&self, call: &Call<'_>) -> Result<()> {
-        let ((shape, weights), dy) = (self.weights(call, 2, 0)?, call.input::<f32>(1)?);
+        let (shape, weights) = self.weights(call, 2, 0)?;
+        let dy = call.input::<f32>(1)?;
         expect_count(call, 1, shape.iter().product())?;
         let products = weights.iter().flat_map(|weight| dy.iter().map(move |dy| weight * dy));
         call.output::<f32>(0, call.shape(2)?)?.iter_mut().zip(products).for_each(|(dx, product)| *dx = product);
@@ -132,7 +137,8 @@ fn register_weighted(ops: &Registry) {
         .run(Ends::weighted_sum)
         .gradient_operator(&[In(1), OutGrad(0), In(0)], &[InGrad(0)])
         .onnx(|op, form| {
-            let (data, rank) = (form.input(0), form.dims(0)?.len());
+            let data = form.input(0);
+            let rank = form.dims(0)?.len();
             let axes = End::Front.axes(op, rank)?;
             let ones = form.integers((axes.len()..rank).map(|_| 1));
             let weights = form.input(1).reshape_to(data.sizes(0..axes.len()).combine("Concat", ones).with("axis", 0));
@@ -160,9 +166,12 @@ pub(super) fn register(ops: &Registry) {
             let backward = format!("{name}Gradient");
             ops.declare_as::<Ends>(&backward, "The gradient of the reduction of that name.")
                 .inputs(if reducer == Reducer::Max { "dY, X, Y, lengths?" } else { "dY, X, lengths?" })
-                .shape(move |_, facts| match is_shape(reducer, facts.dtype(1)?, facts.dims(1)?.len()) {
-                    true => facts.set(0, facts.dtype(0)?, listed_dims(facts, 1, sizes)?),
-                    false => facts.set_like(0, 1),
+                .shape(move |_, facts| {
+                    if is_shape(reducer, facts.dtype(1)?, facts.dims(1)?.len()) {
+                        facts.set(0, facts.dtype(0)?, listed_dims(facts, 1, sizes)?)
+                    } else {
+                        facts.set_like(0, 1)
+                    }
                 })
                 .run(move |op, call| by_dtype!(call, 0, T => end.backward::<T>(op, call, reducer)));
             ops.declare_as::<Ends>(name, doc)

@@ -57,8 +57,8 @@ impl SelfBinningHistogram {
     }
 
     fn run<T: Number>(&self, call: &Call<'_>) -> Result<()> {
-        let (edges, counts) =
-            (call.output::<T>(0, [self.edge_count()?])?, call.output::<i64>(1, [self.edge_count()?])?);
+        let edges = call.output::<T>(0, [self.edge_count()?])?;
+        let counts = call.output::<i64>(1, [self.edge_count()?])?;
         let is_linear = match self.bin_spacing.as_str() {
             "linear" => true,
             "logarithmic" if self.logspace_start > 0.0 => false,
@@ -74,7 +74,8 @@ impl SelfBinningHistogram {
         let wide = || values.iter().map(|value| value.to_f64());
         ensure!(wide().all(f64::is_finite), "the values must be finite");
         let floor = if is_linear { f64::MIN } else { self.logspace_start.into() };
-        let (least, most) = (wide().fold(f64::MAX, f64::min).max(floor), wide().fold(floor, f64::max));
+        let least = wide().fold(f64::MAX, f64::min).max(floor);
+        let most = wide().fold(floor, f64::max);
         let end = least + (most - least) * Self::MARGIN;
         for (index, edge) in edges.iter_mut().enumerate() {
             let share = index as f64 / f64::from(self.num_bins);
@@ -113,8 +114,8 @@ impl AccumulateHistogram {
 
     fn run(&self, call: &Call<'_>) -> Result<()> {
         let Self { lower_bound, upper_bound, num_buckets, .. } = *self;
-        let (counts, width) =
-            (call.output::<i64>(0, [self.size()?])?, (upper_bound - lower_bound) / num_buckets as f32);
+        let counts = call.output::<i64>(0, [self.size()?])?;
+        let width = (upper_bound - lower_bound) / num_buckets as f32;
         counts.fill(0);
         for &value in call.input::<f32>(0)?.data {
             counts[match value {

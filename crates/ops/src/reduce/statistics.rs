@@ -33,16 +33,18 @@ impl LpNorm {
 
     fn forward(&self, call: &Call<'_>) -> Result<()> {
         let values = call.input::<f32>(0)?;
-        let total = match self.is_squared()? {
-            true => demitasse_kernels::math::dot(&values, &values),
-            false => values.iter().map(|&value| f64::from(value.abs())).sum::<f64>() as f32,
+        let total = if self.is_squared()? {
+            demitasse_kernels::math::dot(&values, &values)
+        } else {
+            values.iter().map(|&value| f64::from(value.abs())).sum::<f64>() as f32
         };
         call.output(0, [1usize])?.fill(total / self.divisor(values.len()));
         Ok(())
     }
 
     fn backward(&self, call: &Call<'_>) -> Result<()> {
-        let (values, is_squared) = (call.input::<f32>(0)?, self.is_squared()?);
+        let values = call.input::<f32>(0)?;
+        let is_squared = self.is_squared()?;
         let scale = call.scalar::<f32>(1)? / self.divisor(values.len());
         for (dx, &value) in call.output::<f32>(0, values.shape)?.iter_mut().zip(values.data) {
             *dx = scale * if is_squared || value == 0.0 { 2.0 * value } else { value.signum() };
@@ -56,7 +58,8 @@ impl Summarize {
         ensure!(!self.to_file, "to_file is not supported; give it an output, and print or fetch that");
         let values = call.input::<f32>(0)?;
         ensure!(!values.is_empty(), "{:?} is empty, so there is nothing to summarize", call.name(0));
-        let (wide, count) = (values.iter().map(|&value| f64::from(value)), values.len() as f64);
+        let wide = values.iter().map(|&value| f64::from(value));
+        let count = values.len() as f64;
         let mean = wide.clone().sum::<f64>() / count;
         let variance = wide.clone().map(|value| (value - mean).powi(2)).sum::<f64>() / (count - 1.0).max(1.0);
         let summary =

@@ -23,7 +23,8 @@ fn write_top<T: Number>(call: &Call<'_>, axis: usize, count: usize, largest: boo
     let mut flat_positions = call.optional_output::<i64>(2, [positions.len()])?;
     write_narrowed(call, 0, call.dtype(0)?, &dims, |values: &mut [T]| {
         for line in 0..outer * inner {
-            let (block, offset) = (line / inner, line % inner);
+            let block = line / inner;
+            let offset = line % inner;
             let source = |position: usize| (block * size + position) * inner + offset;
             let order = |a: usize, b: usize| ascending(x[source(a)], x[source(b)]);
             let best = first_in_order(size, count, |a, b| if largest { order(b, a) } else { order(a, b) });
@@ -72,9 +73,12 @@ impl TopK {
     }
 
     fn run_backward(&self, call: &Call<'_>) -> Result<()> {
-        let (dy, indices, shape) = (call.input::<f32>(0)?, call.integers(1)?, call.shape(2)?);
+        let dy = call.input::<f32>(0)?;
+        let indices = call.integers(1)?;
+        let shape = call.shape(2)?;
         let axis = resolve_axis(self.axis, shape.len())?;
-        let ((_, size, inner), count) = (around(shape, axis), dy.shape.get(axis).copied().unwrap_or(0));
+        let (_, size, inner) = around(shape, axis);
+        let count = dy.shape.get(axis).copied().unwrap_or(0);
         (0..2).try_for_each(|input| call.expect_shape(input, self.output_dims(shape.dims(), count.into())?))?;
         let dx = call.output::<f32>(0, shape)?;
         dx.fill(0.0);
@@ -135,7 +139,8 @@ fn row_counts<'a>(call: &Call<'a>) -> Result<(usize, Indices<'a>)> {
 }
 
 fn flexible_top(call: &Call<'_>) -> Result<()> {
-    let ((width, counts), x) = (row_counts(call)?, call.input::<f32>(0)?);
+    let (width, counts) = row_counts(call)?;
+    let x = call.input::<f32>(0)?;
     let total = [counts.iter().sum::<usize>()];
     let places = call.output::<f32>(0, total)?.iter_mut().zip(call.output::<i64>(1, total)?);
     let rows = x.chunks(width.max(1)).zip(counts.iter());
@@ -148,8 +153,9 @@ fn flexible_top(call: &Call<'_>) -> Result<()> {
 fn flexible_top_backward(call: &Call<'_>) -> Result<()> {
     let (width, counts) = row_counts(call)?;
     (2..4).try_for_each(|input| expect_count(call, input, counts.iter().sum()))?;
-    let (dy, indices, dx) =
-        (call.input::<f32>(2)?, Indices::below(call, 3, width)?, call.output::<f32>(0, call.shape(0)?)?);
+    let dy = call.input::<f32>(2)?;
+    let indices = Indices::below(call, 3, width)?;
+    let dx = call.output::<f32>(0, call.shape(0)?)?;
     dx.fill(0.0);
     let rows = counts.iter().enumerate().flat_map(|(row, count)| std::iter::repeat_n(row, count));
     rows.zip(indices.iter()).zip(dy.data).for_each(|((row, index), &dy)| dx[row * width + index] = dy);

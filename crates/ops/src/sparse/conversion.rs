@@ -113,9 +113,10 @@ pub(super) fn register(ops: &Registry) {
     })
     .onnx(|op, form| {
         let lengths = form.input(0).cast(DType::I64);
-        let offsets = match op.include_last_offset {
-            true => form.integers([0]).combine("Concat", forms::ends(form, lengths)).with("axis", 0),
-            false => forms::ends(form, lengths).combine("Sub", lengths),
+        let offsets = if op.include_last_offset {
+            form.integers([0]).combine("Concat", forms::ends(form, lengths)).with("axis", 0)
+        } else {
+            forms::ends(form, lengths).combine("Sub", lengths)
         };
         form.set(0, offsets.cast(DType::I32))
     })

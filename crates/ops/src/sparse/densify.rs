@@ -16,7 +16,8 @@ use crate::support::picking::{pick_rows, with_front};
 /// Where each id of the second input lies in a matrix with a row for each of the first input's lists.
 fn cells<'a>(call: &Call<'a>, width: usize) -> Result<(usize, impl Iterator<Item = usize> + 'a)> {
     expect_vector(call, 1)?;
-    let (lengths, columns) = (Lengths::covering(call, 0, 1)?, Indices::below(call, 1, width)?);
+    let lengths = Lengths::covering(call, 0, 1)?;
+    let columns = Indices::below(call, 1, width)?;
     Ok((lengths.count(), lengths.owners().zip(columns.iter()).map(move |(row, column)| row * width + column)))
 }
 
@@ -69,7 +70,8 @@ impl SparseToDenseMask {
         let is_valid = columns.len() == self.mask.len() && self.mask.iter().all(|&id| id >= 0);
         ensure!(is_valid, "mask must hold ids that are not negative, each once");
         expect_vector(call, 0)?;
-        let (ids, width) = (call.integers(0)?, columns.len());
+        let ids = call.integers(0)?;
+        let width = columns.len();
         let cell = |(row, id): (usize, &i64)| Some(row * width + columns.get(id)?);
         if lengths >= call.input_count() {
             return Ok((Shape::from_slice(&[width]), std::iter::repeat(0).zip(&*ids).map(cell).collect()));
@@ -95,7 +97,9 @@ impl SparseToDenseMask {
     }
 
     fn run(&self, call: &Call<'_>) -> Result<()> {
-        let ((front, cells), values, default) = (self.cells(call, 3)?, call.tensor(1)?, call.tensor(2)?);
+        let (front, cells) = self.cells(call, 3)?;
+        let values = call.tensor(1)?;
+        let default = call.tensor(2)?;
         self.count_skipped(call)?;
         let width = default.len();
         let fits = values.dtype() == default.dtype() && values.rank() == default.rank() + 1;
@@ -107,7 +111,9 @@ impl SparseToDenseMask {
         let dense = call.output_tensor(0, values.dtype(), [&front, default.shape()].concat())?;
         let present = || cells.iter().enumerate().filter_map(|(item, &cell)| Some((item, cell?)));
         by_size!(values.dtype(), T => {
-            let (dense, values, default) = (dense.bits_mut::<T>()?, values.bits::<T>()?, default.bits::<T>()?);
+            let dense = dense.bits_mut::<T>()?;
+            let values = values.bits::<T>()?;
+            let default = default.bits::<T>()?;
             dense.chunks_exact_mut(width.max(1)).for_each(|cell| cell.clone_from_slice(default));
             present().for_each(|(item, cell)| dense[cell * width..][..width].clone_from_slice(&values[item * width..][..width]));
         });

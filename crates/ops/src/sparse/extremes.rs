@@ -25,7 +25,8 @@ enum Reducer {
 impl Reducer {
     /// `rows` holds at least one row as wide as `result`.
     fn reduce(self, rows: &[f32], result: &mut [f32]) {
-        let (width, count) = (result.len(), (rows.len() / result.len()) as f32);
+        let width = result.len();
+        let count = (rows.len() / result.len()) as f32;
         let combine: fn(f32, f32) -> f32 = if matches!(self, Self::Sum | Self::Mean) { |a, b| a + b } else { maximum };
         result.copy_from_slice(&rows[..width]);
         for row in rows.chunks_exact(width).skip(1) {
@@ -55,13 +56,15 @@ impl Reducer {
     }
 
     fn forward(self, call: &Call<'_>, runs: &[Range<usize>]) -> Result<()> {
-        let (data, (rows, width)) = (call.input::<f32>(0)?.data, rows_and_width(call, 0)?);
+        let data = call.input::<f32>(0)?.data;
+        let (rows, width) = rows_and_width(call, 0)?;
         let output = call.output::<f32>(0, with_rows(call.dims(0)?, runs.len())?)?;
         parallel_chunks_mut(output, width, (1 + rows / runs.len().max(1)) * width, |segments, output| {
             for (run, result) in runs[segments].iter().zip(output.chunks_exact_mut(width)) {
-                match run.is_empty() {
-                    true => result.fill(0.0),
-                    false => self.reduce(&data[run.start * width..run.end * width], result),
+                if run.is_empty() {
+                    result.fill(0.0)
+                } else {
+                    self.reduce(&data[run.start * width..run.end * width], result)
                 }
             }
         });
@@ -69,9 +72,12 @@ impl Reducer {
     }
 
     fn backward(self, call: &Call<'_>, [x, y, dy]: [usize; 3], runs: &[Range<usize>]) -> Result<()> {
-        let (width, dx) = (rows_and_width(call, x)?.1, call.output::<f32>(0, call.shape(x)?)?);
+        let width = rows_and_width(call, x)?.1;
+        let dx = call.output::<f32>(0, call.shape(x)?)?;
         [y, dy].into_iter().try_for_each(|input| expect_count(call, input, runs.len() * width))?;
-        let (x, y, dy) = (call.input::<f32>(x)?, call.input::<f32>(y)?, call.input::<f32>(dy)?);
+        let x = call.input::<f32>(x)?;
+        let y = call.input::<f32>(y)?;
+        let dy = call.input::<f32>(dy)?;
         for (segment, run) in runs.iter().enumerate() {
             for (at, result) in
                 (run.start * width..run.end * width).zip((segment * width..(segment + 1) * width).cycle())
@@ -112,7 +118,8 @@ pub(super) fn register(ops: &Registry) {
             .example(|example| example.floats(&[5, 2]).values(&[5], &[0, 0, 0, 1, 2]));
         if matches!(reducer, Reducer::Sum | Reducer::Mean) {
             forward.onnx(move |(), form| {
-                let (rows, numbers) = ((form.input(0), form.dims(0)?.len()), form.input(1).cast(DType::I64));
+                let rows = (form.input(0), form.dims(0)?.len());
+                let numbers = form.input(1).cast(DType::I64);
                 let segments = (numbers, forms::count_of(form, numbers));
                 form.set(0, forms::reduce(form, rows, segments, reducer == Reducer::Mean))
             });

@@ -36,7 +36,7 @@ struct Features {
 }
 
 /// The inputs of one source that say how it is laid out.
-struct Layout {
+struct SourceInputs {
     /// The presence of a single feature, or else the number of features, in each example.
     features: usize,
     value_lengths: Option<usize>,
@@ -65,18 +65,18 @@ impl Kind {
         1 + usize::from(self.1 == Values::Map)
     }
 
-    fn layout(self, source: usize) -> Layout {
+    fn layout(self, source: usize) -> SourceInputs {
         let start = source * self.stride();
         let features = if self.0 == Sources::Single { start + self.stride() - 1 } else { start };
-        Layout { features, value_lengths: (self.1 != Values::Scalar).then(|| start + self.first_column() - 1) }
+        SourceInputs { features, value_lengths: (self.1 != Values::Scalar).then(|| start + self.first_column() - 1) }
     }
 
     /// [`Self::layout`] in the gradient operator, which has only those inputs, in the same order.
-    fn gradient_layout(self, source: usize) -> Layout {
+    fn gradient_layout(self, source: usize) -> SourceInputs {
         match (self.0, self.1) {
-            (_, Values::Scalar) => Layout { features: source, value_lengths: None },
-            (Sources::Single, _) => Layout { features: 2 * source + 1, value_lengths: Some(2 * source) },
-            (Sources::Multi, _) => Layout { features: 2 * source, value_lengths: Some(2 * source + 1) },
+            (_, Values::Scalar) => SourceInputs { features: source, value_lengths: None },
+            (Sources::Single, _) => SourceInputs { features: 2 * source + 1, value_lengths: Some(2 * source) },
+            (Sources::Multi, _) => SourceInputs { features: 2 * source, value_lengths: Some(2 * source + 1) },
         }
     }
 
@@ -84,7 +84,7 @@ impl Kind {
     fn entries(
         self,
         call: &Call<'_>,
-        layouts: &[Layout],
+        layouts: &[SourceInputs],
         limit: impl Fn(usize) -> Result<usize>,
     ) -> Result<Vec<Vec<Entry>>> {
         let mut examples = Vec::from_iter((0..call.tensor(layouts[0].features)?.len()).map(|_| Vec::new()));
@@ -95,7 +95,8 @@ impl Kind {
                 (presence.len(), (0..presence.len()).filter(|&at| presence[at].get()).map(|at| (at, at)).collect())
             } else {
                 let lengths = Lengths::of(call, layout.features)?;
-                let (count, limit) = (lengths.total(), limit(source)?);
+                let count = lengths.total();
+                let limit = limit(source)?;
                 ensure!(
                     count <= limit,
                     "{:?} adds up to {count}, but there are {limit} features",
@@ -135,7 +136,8 @@ impl Kind {
     }
 
     fn forward(self, op: &Features, call: &Call<'_>) -> Result<()> {
-        let (stride, count) = (self.stride(), call.input_count() / self.stride());
+        let stride = self.stride();
+        let count = call.input_count() / self.stride();
         ensure!(
             call.input_count() == count * stride,
             "there are {} inputs, but each source has {stride}",
@@ -174,7 +176,8 @@ impl Kind {
     }
 
     fn backward(self, call: &Call<'_>) -> Result<()> {
-        let (count, merged) = (call.output_count(), call.input_count() - 1);
+        let count = call.output_count();
+        let merged = call.input_count() - 1;
         let wanted = count * (1 + usize::from(self.1 != Values::Scalar));
         ensure!(merged == wanted, "there are {} inputs, but {count} outputs need {}", merged + 1, wanted + 1);
         let layouts: Vec<_> = (0..count).map(|source| self.gradient_layout(source)).collect();
@@ -183,7 +186,8 @@ impl Kind {
         call.expect_shape(merged, [examples.iter().flatten().map(|entry| entry.items.len()).sum::<usize>()])?;
         // A single scalar has an item even in the examples that lack it.
         let has_gaps = (self.0, self.1) == (Sources::Single, Values::Scalar);
-        let (mut picks, mut rows) = (vec![vec![None; if has_gaps { examples.len() } else { 0 }]; count], 0..);
+        let mut picks = vec![vec![None; if has_gaps { examples.len() } else { 0 }]; count];
+        let mut rows = 0..;
         for Entry { source, items, .. } in examples.iter().flatten() {
             let picks = &mut picks[*source];
             picks.resize(picks.len().max(items.end), None);
@@ -280,7 +284,8 @@ impl Kind {
 }
 
 fn merge_dense(op: &Features, call: &Call<'_>) -> Result<()> {
-    let ([examples, width], presence) = (matrix(call, 0)?, call.input::<Bool>(1)?);
+    let [examples, width] = matrix(call, 0)?;
+    let presence = call.input::<Bool>(1)?;
     call.expect_shape(1, [examples, width])?;
     ensure!(op.feature_ids.len() == width, "there are {} feature_ids for {width} features", op.feature_ids.len());
     let cells: Vec<_> = (0..presence.len()).filter(|&cell| presence[cell].get()).collect();

@@ -35,7 +35,8 @@ fn merge(call: &Call<'_>) -> Result<()> {
     let mut merged = vec![Vec::new(); Lengths::of(call, 0)?.count()];
     for input in (0..call.input_count()).step_by(2) {
         expect_count(call, input, merged.len()).and_then(|()| expect_vector(call, input + 1))?;
-        let (lengths, ids) = (Lengths::covering(call, input, input + 1)?, call.integers(input + 1)?);
+        let lengths = Lengths::covering(call, input, input + 1)?;
+        let ids = call.integers(input + 1)?;
         merged.iter_mut().zip(lengths.runs()).for_each(|(list, run)| list.extend_from_slice(&ids[run]));
     }
     let mut lists = Lists::default();
@@ -48,7 +49,8 @@ fn merge(call: &Call<'_>) -> Result<()> {
 }
 
 fn nonzero(call: &Call<'_>) -> Result<()> {
-    let (values, mut lists) = (call.input::<f32>(0)?, Lists::default());
+    let values = call.input::<f32>(0)?;
+    let mut lists = Lists::default();
     let [rows, width] = matrix(call, 0)?;
     for row in 0..rows {
         lists.push(
@@ -60,7 +62,8 @@ fn nonzero(call: &Call<'_>) -> Result<()> {
 
 fn without_pruned(call: &Call<'_>) -> Result<()> {
     expect_vector(call, 0)?;
-    let (lengths, rows) = (Lengths::covering(call, 1, 0)?, PrunedRows::new(call, 0, Some(2), usize::MAX)?);
+    let lengths = Lengths::covering(call, 1, 0)?;
+    let rows = PrunedRows::new(call, 0, Some(2), usize::MAX)?;
     let mut lists = Lists::default();
     lengths.runs().for_each(|run| lists.push(run.filter_map(|item| rows.at(item)).map(|row| row as i64)));
     if let Some(weights) = call.optional_input::<f32>(3)? {
@@ -83,8 +86,10 @@ impl Replacement {
     fn run(&self, call: &Call<'_>, by_item: bool) -> Result<()> {
         ensure!((0.0..=1.0).contains(&self.ratio), "ratio is {}, but must lie between 0 and 1", self.ratio);
         expect_vector(call, 0)?;
-        let (lengths, ids) = (Lengths::covering(call, 1, 0)?, call.integers(0)?);
-        let (mut random, mut lists) = (call.random(), Lists::default());
+        let lengths = Lengths::covering(call, 1, 0)?;
+        let ids = call.integers(0)?;
+        let mut random = call.random();
+        let mut lists = Lists::default();
         let mut is_dropped = || random.random_bool(self.ratio.into());
         for run in lengths.runs() {
             if by_item {
@@ -136,8 +141,10 @@ impl NGramFromCategorical {
         let fits = col_ids.len() == limits.len()
             && limits.iter().try_fold(0, |a: usize, &b| a.checked_add(b)) == Some(vals.len());
         ensure!(fits, "categorical_limits is {limits:?}, for {} col_ids and {} vals", col_ids.len(), vals.len());
-        let ((rows, width), values) = (rows_and_width(call, 0)?, call.input::<f32>(0)?);
-        let (grams, mut place) = (call.output::<i64>(0, [rows])?, 1i64);
+        let (rows, width) = rows_and_width(call, 0)?;
+        let values = call.input::<f32>(0)?;
+        let grams = call.output::<i64>(0, [rows])?;
+        let mut place = 1i64;
         grams.fill(0);
         for (&column, known) in col_ids.iter().zip(super::runs_of(limits.iter().copied())) {
             ensure!(column < width, "col_ids holds {column}, but there are {width} columns");

@@ -21,7 +21,9 @@ struct LengthsPad {
 
 impl LengthsPad {
     fn run<T: Number>(&self, call: &Call<'_>) -> Result<()> {
-        let (lengths, data, width) = (Lengths::covering(call, 1, 0)?, call.input::<T>(0)?, rows_and_width(call, 0)?.1);
+        let lengths = Lengths::covering(call, 1, 0)?;
+        let data = call.input::<T>(0)?;
+        let width = rows_and_width(call, 0)?.1;
         let output =
             call.output::<T>(0, with_rows(call.dims(0)?, lengths.count().saturating_mul(self.target_length))?)?;
         output.fill(T::from_f64(self.padding_value.into()));
@@ -48,9 +50,11 @@ impl LengthsTopK {
     fn run(&self, call: &Call<'_>) -> Result<()> {
         ensure!(self.k > 0, "k is 0, but must be positive");
         expect_vector(call, 0)?;
-        let (lengths, data) = (Lengths::covering(call, 1, 0)?, call.input::<f32>(0)?);
+        let lengths = Lengths::covering(call, 1, 0)?;
+        let data = call.input::<f32>(0)?;
         let shape = [lengths.count(), self.k];
-        let (values, positions) = (call.output::<f32>(0, shape)?, call.output::<i32>(1, shape)?);
+        let values = call.output::<f32>(0, shape)?;
+        let positions = call.output::<i32>(1, shape)?;
         for (list, run) in lengths.runs().enumerate() {
             let items = &data[run];
             let order = largest(items, self.k);
@@ -65,7 +69,8 @@ impl LengthsTopK {
     fn backward(&self, call: &Call<'_>) -> Result<()> {
         let lengths = Lengths::of(call, 0)?;
         [1, 2].into_iter().try_for_each(|input| expect_count(call, input, lengths.count().saturating_mul(self.k)))?;
-        let (positions, dy) = (call.input::<i32>(1)?, call.input::<f32>(2)?);
+        let positions = call.input::<i32>(1)?;
+        let dy = call.input::<f32>(2)?;
         let dx = call.output::<f32>(0, [lengths.total()])?;
         dx.fill(0.0);
         for (list, run) in lengths.runs().enumerate() {
@@ -91,10 +96,12 @@ struct SplitByLengths {
 
 impl SplitByLengths {
     fn run(&self, call: &Call<'_>) -> Result<()> {
-        let (data, lengths, parts) =
-            (call.tensor(0)?, Vec::from_iter(Lengths::of(call, 1)?.iter()), call.output_count());
+        let data = call.tensor(0)?;
+        let lengths = Vec::from_iter(Lengths::of(call, 1)?.iter());
+        let parts = call.output_count();
         let axis = self.along.axis(data.rank())?;
-        let (size, total) = (data.shape()[axis], lengths.iter().sum::<usize>());
+        let size = data.shape()[axis];
+        let total = lengths.iter().sum::<usize>();
         let scale = if self.use_scaling_lengths { size / total.max(1) } else { 1 };
         ensure!(total * scale == size, "{:?} adds up to {total}, but the axis has the size {size}", call.name(1));
         ensure!(lengths.len().is_multiple_of(parts), "{} lengths cannot be shared by {parts} outputs", lengths.len());
@@ -168,7 +175,8 @@ pub(super) fn register(ops: &Registry) {
         })
         .run(SplitByLengths::run)
         .gradient(|gradient| {
-            let (parts, sizes) = (Vec::from_iter((0..gradient.output_count()).map(OutGrad)), gradient.name(InGrad(0))?);
+            let parts = Vec::from_iter((0..gradient.output_count()).map(OutGrad));
+            let sizes = gradient.name(InGrad(0))?;
             gradient.add("Concat", &parts, &[InGrad(0), Named(&format!("_{sizes}_dims"))]).map(drop)
         })
         .example(|example| example.floats(&[2, 5]).values(&[4], &[1, 2, 0, 2]).outputs(2).not_differentiable())

@@ -35,7 +35,8 @@ impl<'a> Lengths<'a> {
 
     /// Lengths that must add up to the number of rows of the input `items`.
     pub(crate) fn covering(call: &Call<'a>, input: usize, items: usize) -> Result<Self> {
-        let (lengths, (rows, _)) = (Self::of(call, input)?, rows_and_width(call, items)?);
+        let lengths = Self::of(call, input)?;
+        let (rows, _) = rows_and_width(call, items)?;
         let total = lengths.total();
         ensure!(total == rows, "{:?} adds up to {total}, but {:?} has {rows} rows", call.name(input), call.name(items));
         Ok(lengths)

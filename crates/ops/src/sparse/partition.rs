@@ -26,7 +26,9 @@ impl Partition {
     fn run(&self, call: &Call<'_>, first: usize) -> Result<()> {
         let (inputs, outputs) = (call.input_count(), call.output_count());
         ensure!(outputs.is_multiple_of(inputs), "there are {outputs} outputs, but each shard needs {inputs}");
-        let (shards, keys, shape) = (outputs / inputs, call.integers(first)?, call.shape(first)?);
+        let shards = outputs / inputs;
+        let keys = call.integers(first)?;
+        let shape = call.shape(first)?;
         let mut members = vec![Vec::new(); shards];
         keys.iter().enumerate().for_each(|(item, &key)| members[shard_of(key, shards)].push(item));
         for (shard, items) in members.iter().enumerate() {
@@ -100,7 +102,8 @@ struct KeySplit {
 
 impl KeySplit {
     fn run(&self, call: &Call<'_>) -> Result<()> {
-        let (limit, outputs) = (self.categorical_limit, call.output_count());
+        let limit = self.categorical_limit;
+        let outputs = call.output_count();
         ensure!(limit == outputs, "categorical_limit is {limit}, but there are {outputs} outputs");
         let mut members = vec![Vec::new(); limit];
         Indices::below(call, 0, limit)?.iter().enumerate().for_each(|(item, key)| members[key].push(item));

@@ -48,15 +48,18 @@ struct GatherRangesToDense {
 
 impl GatherRangesToDense {
     fn run(&self, call: &Call<'_>) -> Result<()> {
-        let (([examples, features], ranges), outputs) = (read_ranges(call)?, call.output_count());
+        let ([examples, features], ranges) = read_ranges(call)?;
+        let outputs = call.output_count();
         let fits = self.lengths.len() == features && outputs == features && !self.lengths.contains(&0);
         ensure!(fits, "there are {features} features and {outputs} outputs, but lengths is {:?}", self.lengths);
         let keys = call.optional_input::<i64>(2)?;
         keys.iter().try_for_each(|_| expect_count(call, 2, call.tensor(0)?.len()))?;
         for (feature, &length) in self.lengths.iter().enumerate() {
             let picks = ranges.iter().skip(feature).step_by(features).flat_map(|range| {
-                let mut items = Vec::from_iter(range.clone().filter(|_| range.len() == length));
-                keys.iter().for_each(|keys| items.sort_by_key(|&item| keys[item]));
+                let mut items = if range.len() == length { Vec::from_iter(range.clone()) } else { Vec::new() };
+                if let Some(keys) = &keys {
+                    items.sort_by_key(|&item| keys[item]);
+                }
                 (0..length).map(move |position| items.get(position).copied())
             });
             pick_rows(call, (0, 1), (feature, &[examples, length]), picks)?;
@@ -109,7 +112,8 @@ pub(super) fn register(ops: &Registry) {
     .outputs("features...")
     .no_gradient()
     .shape(|op, facts| {
-        let (dtype, examples) = (facts.dtype(0)?, rows_of(facts, 1)?);
+        let dtype = facts.dtype(0)?;
+        let examples = rows_of(facts, 1)?;
         op.lengths.iter().enumerate().try_for_each(|(feature, &length)| facts.set(feature, dtype, [examples, length.into()]))
     })
     .run(GatherRangesToDense::run)

@@ -68,7 +68,10 @@ impl<'a> Groups<'a> {
     fn new(kind: Kind, call: &Call<'a>, input: usize, weights: usize, count: Option<usize>) -> Result<Self> {
         let name = call.name(input);
         expect_vector(call, input)?;
-        let limit = count.filter(|_| kind.grouping != Grouping::Lengths).unwrap_or(i32::MAX as usize);
+        let limit = match count {
+            Some(count) if kind.grouping != Grouping::Lengths => count,
+            _ => i32::MAX as usize,
+        };
         let values = Indices::below(call, input, limit)?;
         let (count, rows) = match kind.grouping {
             Grouping::Lengths => (values.len(), values.iter().sum()),
@@ -81,9 +84,10 @@ impl<'a> Groups<'a> {
             };
             ensure!((0..rows).all(ascends), "{name:?} must start at 0 and ascend with no gaps");
         }
-        let weights = match kind.is_weighted() {
-            true => Some(expect_count(call, weights, rows).and_then(|()| call.input(weights))?.data),
-            false => None,
+        let weights = if kind.is_weighted() {
+            Some(expect_count(call, weights, rows).and_then(|()| call.input(weights))?.data)
+        } else {
+            None
         };
         let mut sizes = Vec::new();
         if kind.reducer == Reducer::Mean && kind.grouping != Grouping::Lengths {
@@ -121,13 +125,13 @@ impl<'a> Groups<'a> {
 
 /// The rows that are reduced: those of the data, or the ones that indices pick from it.
 #[derive(Clone, Copy)]
-struct Source<'a, T> {
+struct InputRows<'a, T> {
     data: &'a [T],
     width: usize,
     indices: Option<Indices<'a>>,
 }
 
-impl<'a, T: Number> Source<'a, T> {
+impl<'a, T: Number> InputRows<'a, T> {
     fn new(call: &Call<'a>, data: usize, indices: Option<usize>, groups: &Groups<'_>) -> Result<Self> {
         let (rows, width) = rows_and_width(call, data)?;
         let name = call.name(indices.unwrap_or(data));
@@ -170,8 +174,10 @@ impl Kind {
 
     /// The input that follows the others in the gradient operator, and is as long as its result.
     fn gradient_extent(self) -> Option<usize> {
-        let data = (!self.is_weighted()).then_some(0);
-        self.indices_input().or(data).filter(|_| self.grouping == Grouping::Lengths)
+        if self.grouping != Grouping::Lengths {
+            return None;
+        }
+        if self.is_weighted() { self.indices_input() } else { self.indices_input().or(Some(0)) }
     }
 
     fn gradient_suffix(with_weights: bool) -> &'static str {
@@ -188,11 +194,12 @@ impl Kind {
 
     fn forward<T: Number>(self, op: &Segments, call: &Call<'_>) -> Result<()> {
         let groups = Groups::new(self, call, self.groups_input(), 1, op.count())?;
-        self.reduce(call, &groups, Source::<T>::new(call, 0, self.indices_input(), &groups)?)
+        self.reduce(call, &groups, InputRows::<T>::new(call, 0, self.indices_input(), &groups)?)
     }
 
-    fn reduce<T: Number>(self, call: &Call<'_>, groups: &Groups<'_>, source: Source<'_, T>) -> Result<()> {
-        let (output, width) = (call.output::<f32>(0, with_rows(call.dims(0)?, groups.count)?)?, source.width);
+    fn reduce<T: Number>(self, call: &Call<'_>, groups: &Groups<'_>, source: InputRows<'_, T>) -> Result<()> {
+        let output = call.output::<f32>(0, with_rows(call.dims(0)?, groups.count)?)?;
+        let width = source.width;
         if self.grouping != Grouping::Lengths {
             output.fill(0.0);
             for (row, group) in groups.of_rows(0).enumerate() {
@@ -224,7 +231,8 @@ impl Kind {
     /// The inputs are the weights if there are any, `dY`, the groups, and for the weights' gradient the data.
     fn backward(self, call: &Call<'_>) -> Result<()> {
         let dy_input = usize::from(self.is_weighted());
-        let ((count, width), dy) = (rows_and_width(call, dy_input)?, call.input::<f32>(dy_input)?.data);
+        let (count, width) = rows_and_width(call, dy_input)?;
+        let dy = call.input::<f32>(dy_input)?.data;
         let groups = Groups::new(self, call, dy_input + 1, 0, Some(count))?;
         ensure!(
             groups.count == count,
@@ -246,7 +254,7 @@ impl Kind {
         });
         if let Some(d_weights) = call.optional_output::<f32>(1, [groups.rows])? {
             by_dtype!(call, 3, [f32, f16], T => {
-                let source = Source::<T>::new(call, 3, self.is_sparse.then_some(4), &groups)?;
+                let source = InputRows::<T>::new(call, 3, self.is_sparse.then_some(4), &groups)?;
                 ensure!(source.width == width, "the rows of {:?} and {:?} differ in size", call.name(3), call.name(1));
                 for (row, group) in groups.of_rows(0).enumerate() {
                     let products = source.row(row).iter().zip(&dy[group * width..]);
@@ -280,7 +288,8 @@ impl Kind {
     }
 
     fn onnx(self, op: &Segments, form: &Form<'_>) -> Result<()> {
-        let (mut rows, rank) = (form.input(0), form.dims(0)?.len());
+        let mut rows = form.input(0);
+        let rank = form.dims(0)?.len();
         if let Some(indices) = self.indices_input() {
             rows = rows.combine("Gather", form.input(indices));
         }
@@ -288,7 +297,8 @@ impl Kind {
         if self.is_weighted() {
             rows = rows.combine("Mul", form.input(1).reshape(column_shape(rank)));
         }
-        let (given, is_mean) = (form.input(self.groups_input()), self.reducer == Reducer::Mean);
+        let given = form.input(self.groups_input());
+        let is_mean = self.reducer == Reducer::Mean;
         if self.grouping == Grouping::Lengths {
             return form.set(0, forms::reduce_lists(form, (rows, rank), given, is_mean));
         }
@@ -299,27 +309,30 @@ impl Kind {
 
     fn on_device(self, op: &Segments, form: &Form<'_>) -> Result<()> {
         let is_bag = self.is_sparse && self.grouping == Grouping::Lengths && self.reducer == Reducer::Sum;
-        match is_bag && form.dims(0)?.len() == 2 && form.dtype(0)? == DType::F32 && form.dims(2)?.volume() != 0 {
-            true => form.set(0, form.node("SumBags", form.inputs())),
-            false => self.onnx(op, form),
+        if is_bag && form.dims(0)?.len() == 2 && form.dtype(0)? == DType::F32 && form.dims(2)?.volume() != 0 {
+            form.set(0, form.node("SumBags", form.inputs()))
+        } else {
+            self.onnx(op, form)
         }
     }
 
     fn backward_on_device(self, form: &Form<'_>) -> Result<()> {
         let dy_input = usize::from(self.is_weighted());
-        let (mut dy, groups, rank) =
-            (form.input(dy_input), form.input(dy_input + 1).cast(DType::I64), form.dims(dy_input)?.len());
+        let mut dy = form.input(dy_input);
+        let groups = form.input(dy_input + 1).cast(DType::I64);
+        let rank = form.dims(dy_input)?.len();
         let by_lengths = self.grouping == Grouping::Lengths;
         if self.reducer == Reducer::Mean {
             let sizes = if by_lengths { groups } else { forms::tally(form, groups, dy.sizes(0..1)) };
             dy = dy / sizes.cast(DType::F32).reshape(column_shape(rank));
         }
-        let rows = match by_lengths {
-            true => form.output_dims(0)?[0]
+        let rows = if by_lengths {
+            form.output_dims(0)?[0]
                 .known()
                 .into_iter()
-                .fold(dy.combine("RepeatRows", groups), |node, rows| node.with("rows", rows)),
-            false => dy.combine("Gather", groups),
+                .fold(dy.combine("RepeatRows", groups), |node, rows| node.with("rows", rows))
+        } else {
+            dy.combine("Gather", groups)
         };
         form.set(0, if self.is_weighted() { rows * form.input(0).reshape(column_shape(rank)) } else { rows })
     }
@@ -421,7 +434,8 @@ impl Kind {
 
 /// The weights are those of the positions within a list.
 fn positional_sum<T: Number>(call: &Call<'_>) -> Result<()> {
-    let (lengths, weights) = (Lengths::of(call, 3)?, call.input::<f32>(1)?);
+    let lengths = Lengths::of(call, 3)?;
+    let weights = call.input::<f32>(1)?;
     let longest = lengths.iter().max().unwrap_or(0);
     ensure!(
         longest <= weights.len(),
@@ -431,7 +445,7 @@ fn positional_sum<T: Number>(call: &Call<'_>) -> Result<()> {
     );
     let kind = Kind { is_sparse: true, grouping: Grouping::Lengths, reducer: Reducer::Sum };
     let groups = Groups::new(kind, call, 3, 1, None)?;
-    let source = Source::<T>::new(call, 0, Some(2), &groups)?;
+    let source = InputRows::<T>::new(call, 0, Some(2), &groups)?;
     let weights: Vec<_> = lengths.iter().flat_map(|length| &weights[..length]).copied().collect();
     kind.reduce(call, &Groups { weights: Some(&weights), ..groups }, source)
 }

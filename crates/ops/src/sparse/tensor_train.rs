@@ -95,7 +95,8 @@ impl TTSparseLengthsSum {
 
     fn run(&self, call: &Call<'_>) -> Result<()> {
         expect_vector(call, 3)?;
-        let (cores, lengths) = (Core::all(call)?, Lengths::covering(call, 4, 3)?);
+        let cores = Core::all(call)?;
+        let lengths = Lengths::covering(call, 4, 3)?;
         let counts = cores.map(|core| core.slices);
         ensure!(self.factor_i == counts, "factor_i is {:?}, but the cores have {counts:?} slices", self.factor_i);
         self.check_sizes(&cores)?;
@@ -106,7 +107,8 @@ impl TTSparseLengthsSum {
         products.iter_mut().for_each(|product| product.fill(0.0));
         let digits = call.output::<i64>(3, [ids.len(), 3])?;
         for (item, list) in lengths.owners().enumerate() {
-            let (mut rest, mut left) = (ids.at(item), &[1.0][..]);
+            let mut rest = ids.at(item);
+            let mut left = &[1.0][..];
             for (position, (core, product)) in cores.iter().zip(&mut products).enumerate() {
                 let row = if position == 2 { list } else { item };
                 let result = &mut product[row * core.product_size()..][..core.product_size()];
@@ -120,7 +122,8 @@ impl TTSparseLengthsSum {
 }
 
 fn backward(call: &Call<'_>) -> Result<()> {
-    let (cores, lengths) = (Core::all(call)?, Lengths::covering(call, 3, 6)?);
+    let cores = Core::all(call)?;
+    let lengths = Lengths::covering(call, 3, 6)?;
     let sizes = cores.map(Core::product_size);
     for (input, rows, size) in [
         (4, lengths.total(), sizes[0]),
@@ -130,7 +133,9 @@ fn backward(call: &Call<'_>) -> Result<()> {
     ] {
         expect_count(call, input, rows.saturating_mul(size))?;
     }
-    let (products, digits, dy) = ([call.input::<f32>(4)?, call.input(5)?], call.integers(6)?, call.input::<f32>(7)?);
+    let products = [call.input::<f32>(4)?, call.input(5)?];
+    let digits = call.integers(6)?;
+    let dy = call.input::<f32>(7)?;
     let mut d_cores = (0..3).map(|core| call.output::<f32>(core, call.shape(core)?)).collect::<Result<Vec<_>>>()?;
     d_cores.iter_mut().for_each(|d_core| d_core.fill(0.0));
     for (item, list) in lengths.owners().enumerate() {

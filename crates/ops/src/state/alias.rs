@@ -15,7 +15,8 @@ fn alias_of(blob: &Blob, name: &str) -> Result<Tensor> {
 }
 
 fn coalesce(call: &WorkspaceCall<'_>) -> Result<()> {
-    let (count, names) = (call.inputs.len(), &call.definition.input);
+    let count = call.inputs.len();
+    let names = &call.definition.input;
     ensure!(
         call.outputs.len() == count + 1,
         "it has {} outputs, but {count} inputs need {}",

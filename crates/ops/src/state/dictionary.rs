@@ -141,7 +141,8 @@ impl Map {
             "the keys are {keys} and the values {values}, but as many int32 or int64 of each are wanted"
         );
         let types = MapTypes { key_dtype: keys.dtype(), value_dtype: values.dtype() };
-        let (keys, values) = (keys.cast(DType::I64)?.to_vec()?, values.cast(DType::I64)?.to_vec()?);
+        let keys = keys.cast(DType::I64)?.to_vec()?;
+        let values = values.cast(DType::I64)?.to_vec()?;
         // Of a key's values, the first is kept.
         Ok(Self { types, entries: Mutex::new(keys.into_iter().zip(values).rev().collect()) })
     }

@@ -75,7 +75,8 @@ impl Put {
         let expanded = if call.dtype(0)? == DType::F32 { f64::from(expanded as f32) } else { expanded };
         let fits = self.bound || expanded.abs() < i64::MAX as f64;
         ensure!(fits, "{:?} is {value}, which times {} does not fit int64", call.name(0), self.magnitude_expand);
-        let (name, amount) = (self.stat_name.as_deref().unwrap_or(call.name(0)), expanded as i64);
+        let name = self.stat_name.as_deref().unwrap_or(call.name(0));
+        let amount = expanded as i64;
         let offset = amount.wrapping_sub(*self.first.get_or_init(|| amount));
         for ((total, suffix), amount) in
             self.totals.iter().zip(suffixes).zip([amount, 1, offset, offset.wrapping_mul(offset)])
@@ -109,8 +110,10 @@ fn read_timer(call: &Call<'_>, ends: bool) -> Result<()> {
         fail!("the timer {:?} has ended", call.name(0));
     };
     let elapsed = start.elapsed().as_nanos() as i64;
-    for (suffix, amount) in [("sum", elapsed), ("count", 1)].into_iter().filter(|_| ends) {
-        GLOBAL.total(format!("{}/time_ns/{suffix}", timer.name)).fetch_add(amount, Relaxed);
+    if ends {
+        for (suffix, amount) in [("sum", elapsed), ("count", 1)] {
+            GLOBAL.total(format!("{}/time_ns/{suffix}", timer.name)).fetch_add(amount, Relaxed);
+        }
     }
     if call.output_count() == 1 { call.output_scalar(0, elapsed) } else { Ok(()) }
 }
@@ -131,7 +134,8 @@ pub(super) fn register(ops: &Registry) {
         .outputs("")
         .impure()
         .run(|(), call| {
-            let (names, registry) = (call.input::<ByteString>(0)?, StatRegistry::of(call, 2)?);
+            let names = call.input::<ByteString>(0)?;
+            let registry = StatRegistry::of(call, 2)?;
             expect_count(call, 1, names.len())?;
             for (name, &amount) in names.iter().zip(&*call.integers(1)?) {
                 registry.total(name.clone()).fetch_add(amount, Relaxed);

@@ -96,7 +96,8 @@ impl Broadcast {
         if !self.broadcast {
             return Ok(form.input(1));
         }
-        let (given, wanted) = (form.dims(1)?, self.align_legacy(form.dims(0)?, form.dims(1)?)?.b);
+        let given = form.dims(1)?;
+        let wanted = self.align_legacy(form.dims(0)?, form.dims(1)?)?.b;
         let ones = |dims: &[Dim]| -> Vec<i64> { (0..dims.len()).filter(|&i| dims[i] == 1).map(|i| i as i64).collect() };
         if wanted.ends_with(given) && wanted[..wanted.len() - given.len()].volume() == 1 {
             return Ok(form.input(1));
@@ -160,7 +161,8 @@ impl<const N: usize> Walk<N> {
         let (length, steps) = self.loops[0];
         let mut start = range.start;
         while start < range.end {
-            let (mut rest, mut offsets) = (start, [0; N]);
+            let mut rest = start;
+            let mut offsets = [0; N];
             for (size, strides) in &self.loops {
                 (0..N).for_each(|i| offsets[i] += rest % size * strides[i]);
                 rest /= size;
@@ -200,8 +202,10 @@ type RunKernel<'a, T, U> = &'a (dyn Fn(&[T], &[T], &mut [U]) + Sync);
 fn combine_runs<T: Number, U: Number>(rule: &Broadcast, call: &Call<'_>, kernel: RunKernel<'_, T, U>) -> Result<()> {
     expect_dtype(call, 1, call.dtype(0)?)?;
     let dtype = if U::DTYPE == T::DTYPE { call.dtype(0)? } else { U::DTYPE };
-    let (a_tensor, b_tensor) = (widened::<T>(call, 0)?, widened::<T>(call, 1)?);
-    let (a, b) = (a_tensor.as_slice::<T>()?, b_tensor.as_slice::<T>()?);
+    let a_tensor = widened::<T>(call, 0)?;
+    let b_tensor = widened::<T>(call, 1)?;
+    let a = a_tensor.as_slice::<T>()?;
+    let b = b_tensor.as_slice::<T>()?;
     if a_tensor.shape() == b_tensor.shape() && rule.axis == -1 && rule.axis_str.is_none() {
         return write_narrowed(call, 0, dtype, a_tensor.shape(), |result| {
             parallel_chunks_mut(result, 1, 2, |range, result| kernel(&a[range.clone()], &b[range], result));

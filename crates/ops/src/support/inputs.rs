@@ -13,9 +13,10 @@ pub(crate) fn rows_and_width(call: &Call<'_>, input: usize) -> Result<(usize, us
 
 /// Fails unless an input has this many elements, in any shape.
 pub(crate) fn expect_count(call: &Call<'_>, input: usize, wanted: usize) -> Result<()> {
-    match call.shape(input)?.iter().product::<usize>() == wanted {
-        true => Ok(()),
-        false => fail!("{:?} is {}, but {wanted} elements are wanted", call.name(input), call.describe(input)),
+    if call.shape(input)?.iter().product::<usize>() == wanted {
+        Ok(())
+    } else {
+        fail!("{:?} is {}, but {wanted} elements are wanted", call.name(input), call.describe(input))
     }
 }
 

@@ -56,8 +56,9 @@ pub(crate) fn spans_of(lengths: &[usize], rows: usize, name: &str) -> Result<Vec
 
 /// The rows of the input `data` that each sequence takes. Without the input `lengths`, all are one sequence.
 pub(crate) fn spans(call: &Call<'_>, data: usize, lengths: usize) -> Result<Vec<Range<usize>>> {
-    match lengths < call.input_count() {
-        true => Ok(Lengths::covering(call, lengths, data)?.runs().collect()),
-        false => Ok(std::iter::once(0..rows_and_width(call, data)?.0).collect()),
+    if lengths < call.input_count() {
+        Ok(Lengths::covering(call, lengths, data)?.runs().collect())
+    } else {
+        Ok(std::iter::once(0..rows_and_width(call, data)?.0).collect())
     }
 }

@@ -34,9 +34,11 @@ impl PixelMap {
     ) -> Result<Self> {
         let (Some(old), Some(new)) = (old.sizes(), new.sizes()) else { fail!("the shape {new:?} is too large") };
         // One of the shapes comes from arguments, and no tensor has it yet.
-        let (_, count) = (element_count(DType::F32, old)?, element_count(DType::F32, new)?);
+        let _ = element_count(DType::F32, old)?;
+        let count = element_count(DType::F32, new)?;
         let pixels = if count == 0 { 0 } else { new[axes.clone()].iter().product() };
-        let (mut sources, mut filled) = (Scratch::filled(pixels, 0usize), usize::from(pixels > 0));
+        let mut sources = Scratch::filled(pixels, 0usize);
+        let mut filled = usize::from(pixels > 0);
         // Each axis multiplies the table so far, which is rewritten from its end so that it can stay in place.
         for (position, axis) in axes.clone().enumerate() {
             for slot in (0..filled * new[axis]).rev() {
@@ -52,8 +54,10 @@ impl PixelMap {
 
     /// Writes the new images, with `blank` where a pixel has no source.
     pub(crate) fn apply<T: Element>(&self, old: &[T], new: &mut [T], blank: &T) {
-        let (sources, depth) = (&self.sources[..], self.depth);
-        let (old_length, new_length) = (self.old_pixels * depth, sources.len() * depth);
+        let sources = &self.sources[..];
+        let depth = self.depth;
+        let old_length = self.old_pixels * depth;
+        let new_length = sources.len() * depth;
         parallel_chunks_mut(new, new_length, new_length, |planes, new| {
             for (plane, new) in planes.zip(new.chunks_mut(new_length)) {
                 let old = &old[plane * old_length..][..old_length];
@@ -74,7 +78,9 @@ impl PixelMap {
 
     /// Writes the gradient of the old images, of the shape `old`, from that of the new ones in input `dy`.
     pub(crate) fn backward(&self, call: &Call<'_>, dy: usize, old: &[Dim]) -> Result<()> {
-        let (dy, dx, depth) = (call.input::<f32>(dy)?, call.output::<f32>(0, old)?, self.depth.max(1));
+        let dy = call.input::<f32>(dy)?;
+        let dx = call.output::<f32>(0, old)?;
+        let depth = self.depth.max(1);
         dx.fill(0.0);
         for (dx, dy) in
             dx.chunks_mut((self.old_pixels * depth).max(1)).zip(dy.chunks((self.sources.len() * depth).max(1)))

@@ -115,7 +115,8 @@ impl WindowArguments {
         let at =
             |values: &Option<Sizes>, index: usize, default| values.as_ref().map_or(default, |values| values[index]);
         let slide = |(axis, &kernel): (usize, &usize)| {
-            let (stride, dilation) = (at(&strides, axis, 1), at(&dilations, axis, 1));
+            let stride = at(&strides, axis, 1);
+            let dilation = at(&dilations, axis, 1);
             ensure!(
                 (1..=LARGEST).contains(&kernel) && stride > 0 && dilation > 0,
                 "the kernel, stride and dilation are {kernel}, {stride} and {dilation}, but each must be positive"
@@ -163,7 +164,8 @@ impl Slide {
             let needed = (output * stride + kernel) as isize - (stride + input) as isize;
             return Ok(Axis { input, output, kernel, stride, dilation, pad: needed / 2 });
         };
-        let (padded, reach) = (input + before + after, self.reach());
+        let padded = input + before + after;
+        let reach = self.reach();
         let Some(room) = padded.checked_sub(reach) else {
             fail!("the window spans {reach} values, but the input has only {input}, or {padded} with its padding")
         };

@@ -149,7 +149,8 @@ fn dense_gradient(workspace: &Workspace, grad: &Grad, input: &Tensor) -> Result<
             gradient.to_f64s()?
         }
         Grad::Sparse { indices, values } => {
-            let (mut dense, width) = (vec![0.0; input.len()], input.len() / input.shape()[0]);
+            let mut dense = vec![0.0; input.len()];
+            let width = input.len() / input.shape()[0];
             for (row, values) in
                 workspace.fetch(indices)?.to_f64s()?.iter().zip(workspace.fetch(values)?.to_f64s()?.chunks(width))
             {

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use super::differentiation::lower_by_differentiation;
 use super::{Function, Outcome, PUT_ROWS, deliver, engine, read};
 use crate::onnx::{Graph, Origin, WireId};
-use crate::{ErrorKind, Fact, Operator, Result, Source, Value, ensure};
+use crate::{ErrorKind, Fact, InputLocation, Operator, Result, Value, ensure};
 
 /// The most lowerings that one operator keeps.
 const MAX_LOWERINGS: usize = 32;
@@ -169,12 +169,12 @@ impl Operator {
 }
 
 impl Lowering {
-    pub(super) fn call(&self, sources: &[Source<'_>], outputs: &mut [&mut Value]) -> Result<()> {
+    pub(super) fn call(&self, sources: &[InputLocation<'_>], outputs: &mut [&mut Value]) -> Result<()> {
         let mut inputs = Vec::new();
         let wanted = if self.function.is_some() { &self.inputs[..] } else { &[] };
         for (source, &(device, is_written)) in sources.iter().zip(wanted) {
             inputs.push(match (*source, read(source, outputs).tensor("an input")?.device()) {
-                (Source::Output(output), found) if is_written && found == device => {
+                (InputLocation::Output(output), found) if is_written && found == device => {
                     sharing::for_writing(outputs[output].make_tensor())?
                 }
                 _ if is_written => read(source, outputs).tensor("an input")?.to(device)?.deep_copy()?,
@@ -186,7 +186,7 @@ impl Lowering {
         let mut results = Vec::new();
         for (position, (output, device)) in self.outputs.iter().enumerate() {
             let is_own = |input: usize, outputs: &[&mut Value]| {
-                matches!(sources[input], Source::Output(own) if own == position)
+                matches!(sources[input], InputLocation::Output(own) if own == position)
                     && outputs[position].as_tensor().is_some_and(|tensor| tensor.device() == *device)
             };
             results.push(match output {

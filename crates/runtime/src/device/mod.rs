@@ -18,7 +18,7 @@ pub use self::differentiation::has_lowering;
 pub(crate) use self::lowering::Lowerings;
 pub use self::lowering::expected;
 use crate::onnx::{Graph, WireId};
-use crate::{Error, Operator, Registry, Result, Source, Value};
+use crate::{Error, InputLocation, Operator, Registry, Result, Value};
 
 /// A node that overwrites the rows of its first input that its second names, and gives that input.
 pub const PUT_ROWS: &str = "PutRows";
@@ -126,10 +126,10 @@ pub fn moved(value: &Value, device: Device) -> Result<Value> {
     }
 }
 
-fn read<'a>(source: &Source<'a>, outputs: &'a [&mut Value]) -> &'a Value {
+fn read<'a>(source: &InputLocation<'a>, outputs: &'a [&mut Value]) -> &'a Value {
     match *source {
-        Source::Value(value) => value,
-        Source::Output(output) => outputs[output],
+        InputLocation::Value(value) => value,
+        InputLocation::Output(output) => outputs[output],
     }
 }
 
@@ -144,12 +144,17 @@ fn deliver(output: &mut Value, result: Value) -> Result<()> {
 
 impl Operator {
     /// The GPU of its first input that lies on one.
-    pub(crate) fn gpu_of_inputs(sources: &[Source<'_>], outputs: &[&mut Value]) -> Option<u16> {
+    pub(crate) fn gpu_of_inputs(sources: &[InputLocation<'_>], outputs: &[&mut Value]) -> Option<u16> {
         sources.iter().find_map(|source| read(source, outputs).as_tensor()?.device().gpu())
     }
 
     /// [`Self::run`] for an operator of a net, whose inputs must lie where it is placed.
-    pub(crate) fn run_placed(&self, device: Device, sources: &[Source<'_>], outputs: &mut [&mut Value]) -> Result<()> {
+    pub(crate) fn run_placed(
+        &self,
+        device: Device,
+        sources: &[InputLocation<'_>],
+        outputs: &mut [&mut Value],
+    ) -> Result<()> {
         let declaration = self.declaration();
         let takes_any = declaration.takes_any_device
             && (device.is_gpu() || !declaration.only_reshapes || declaration.host_outputs == [0]);
@@ -175,7 +180,7 @@ impl Operator {
         &self,
         gpu: u16,
         is_placed: bool,
-        sources: &[Source<'_>],
+        sources: &[InputLocation<'_>],
         outputs: &mut [&mut Value],
     ) -> Result<()> {
         if self.declaration().takes_any_device && !self.declaration().only_reshapes {
@@ -192,7 +197,7 @@ impl Operator {
         run().map_err(|error| if error.is_from_operator() { error } else { self.blame(error) })
     }
 
-    fn fall_back(&self, gpu: u16, sources: &[Source<'_>], outputs: &mut [&mut Value]) -> Result<()> {
+    fn fall_back(&self, gpu: u16, sources: &[InputLocation<'_>], outputs: &mut [&mut Value]) -> Result<()> {
         // An operator with nothing to download only makes values, as a fill does, and does not hold the GPU up.
         if Self::gpu_of_inputs(sources, outputs).is_some() {
             announce_fallback(self.definition().kind())?;

@@ -13,11 +13,11 @@ use crate::Quantization;
 /// A small valid use of an operator. Its inputs are named `x0`, `x1` and so on, and its outputs `y0`, `y1`.
 #[derive(Clone)]
 pub struct Example {
-    /// The operator.
+    /// The operator's definition.
     pub definition: OperatorDef,
-    /// Its inputs, in order.
+    /// The inputs, in order.
     pub inputs: Vec<Tensor>,
-    /// For each input, what its integers mean if it is quantised.
+    /// For each input, its scale and zero point if it is quantised.
     pub quantizations: Vec<Option<Quantization>>,
     /// Whether the gradient is a true derivative here, and can be held against finite differences.
     pub is_differentiable: bool,

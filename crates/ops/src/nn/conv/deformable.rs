@@ -48,14 +48,16 @@ impl Sampling {
     /// by the two offsets. A sample outside the image is zero.
     #[inline]
     fn blend(&self, offsets: &[f32], row: usize, pixel: usize, mut visit: impl FnMut(usize, f32, [f32; 2])) {
-        let ([_, height, width], tap) = (self.geometry.window.axes(), row % self.taps);
+        let [_, height, width] = self.geometry.window.axes();
+        let tap = row % self.taps;
         let sides =
             [(height, pixel / width.output, tap / width.kernel), (width, pixel % width.output, tap % width.kernel)];
         let [rows, columns] = [0, 1].map(|side| {
             let (axis, output, tap) = sides[side];
             let at = (output * axis.stride + tap * axis.dilation) as f32 - axis.pad as f32
                 + offsets[self.offset_index(row, pixel) + side * self.pixels];
-            let (low, part) = (at as usize, at.fract());
+            let low = at as usize;
+            let part = at.fract();
             (at >= 0.0 && low < axis.input)
                 .then(|| [(low, 1.0 - part, -1.0), ((low + 1).min(axis.input - 1), part, 1.0)])
         });
@@ -95,9 +97,11 @@ impl DeformConv {
             self.conv.window.order == Order::Nchw && call.shape(0)?.len() == 4,
             "the input must be NCHW, with 4 dimensions"
         );
-        let (geometry, groups) = (self.conv.geometry(call.shape(0)?, call.shape(2)?)?, self.deformable_group);
-        let (channels, taps, pixels) =
-            (geometry.filter.inputs, geometry.window.taps(), geometry.window.output_pixels());
+        let geometry = self.conv.geometry(call.shape(0)?, call.shape(2)?)?;
+        let groups = self.deformable_group;
+        let channels = geometry.filter.inputs;
+        let taps = geometry.window.taps();
+        let pixels = geometry.window.output_pixels();
         ensure!(
             channels > 0 && channels.checked_rem(groups) == Some(0),
             "{channels} channels do not make {groups} deformable groups"
@@ -107,19 +111,21 @@ impl DeformConv {
     }
 
     fn forward(&self, call: &Call<'_>) -> Result<()> {
-        let (sampling, x, offsets, weights) =
-            (self.sampling(call)?, call.input::<f32>(0)?, call.input::<f32>(1)?, call.input::<f32>(2)?);
-        let ((groups, outputs, rows), pixels) = (sampling.groups(), sampling.pixels);
-        let (y, bias) = (call.output::<f32>(0, &sampling.geometry.output)?, call.optional_input::<f32>(3)?);
+        let sampling = self.sampling(call)?;
+        let x = call.input::<f32>(0)?;
+        let offsets = call.input::<f32>(1)?;
+        let weights = call.input::<f32>(2)?;
+        let (groups, outputs, rows) = sampling.groups();
+        let pixels = sampling.pixels;
+        let y = call.output::<f32>(0, &sampling.geometry.output)?;
+        let bias = call.optional_input::<f32>(3)?;
         bias.iter().try_for_each(|_| call.expect_shape(3, [groups * outputs]))?;
         for (image, y) in y.chunks_mut((groups * outputs * pixels).max(1)).enumerate() {
             let samples =
                 sampling.samples(&x[image * sampling.image_length()..], &offsets[image * sampling.offsets_length()..]);
             for group in 0..groups {
-                let (weights, samples) = (
-                    Matrix::new(&weights[group * outputs * rows..], outputs, rows),
-                    Matrix::new(&samples[group * rows * pixels..], rows, pixels),
-                );
+                let weights = Matrix::new(&weights[group * outputs * rows..], outputs, rows);
+                let samples = Matrix::new(&samples[group * rows * pixels..], rows, pixels);
                 matmul(weights, samples, &mut y[group * outputs * pixels..], pixels, &Epilogue::default());
             }
             y.chunks_mut(pixels)
@@ -130,11 +136,16 @@ impl DeformConv {
     }
 
     fn backward(&self, call: &Call<'_>) -> Result<()> {
-        let (sampling, x, offsets, weights) =
-            (self.sampling(call)?, call.input::<f32>(0)?, call.input::<f32>(1)?, call.input::<f32>(2)?);
+        let sampling = self.sampling(call)?;
+        let x = call.input::<f32>(0)?;
+        let offsets = call.input::<f32>(1)?;
+        let weights = call.input::<f32>(2)?;
         call.expect_shape(3, &sampling.geometry.output)?;
-        let (dy, (groups, outputs, rows), pixels) = (call.input::<f32>(3)?, sampling.groups(), sampling.pixels);
-        let (doffsets, dweights) = (call.output::<f32>(0, offsets.shape)?, call.output::<f32>(1, weights.shape)?);
+        let dy = call.input::<f32>(3)?;
+        let (groups, outputs, rows) = sampling.groups();
+        let pixels = sampling.pixels;
+        let doffsets = call.output::<f32>(0, offsets.shape)?;
+        let dweights = call.output::<f32>(1, weights.shape)?;
         let mut dx = call.optional_output::<f32>(3 - usize::from(self.no_bias), x.shape)?;
         [&mut *doffsets, &mut *dweights].into_iter().chain(dx.as_deref_mut()).for_each(|gradient| gradient.fill(0.0));
         if !self.no_bias {
@@ -142,13 +153,12 @@ impl DeformConv {
         }
         let accumulate = Epilogue { residual: Residual::Output { beta: 1.0 }, ..Epilogue::default() };
         for (image, dy) in dy.chunks((groups * outputs * pixels).max(1)).enumerate() {
-            let (first, first_offset) = (image * sampling.image_length(), image * sampling.offsets_length());
+            let first = image * sampling.image_length();
+            let first_offset = image * sampling.offsets_length();
             let mut samples = sampling.samples(&x[first..], &offsets[first_offset..]);
             for group in 0..groups {
-                let (dy, own) = (
-                    Matrix::new(&dy[group * outputs * pixels..], outputs, pixels),
-                    &mut samples[group * rows * pixels..],
-                );
+                let dy = Matrix::new(&dy[group * outputs * pixels..], outputs, pixels);
+                let own = &mut samples[group * rows * pixels..];
                 matmul(
                     dy,
                     Matrix::new(own, rows, pixels).transposed(),
@@ -165,7 +175,8 @@ impl DeformConv {
                 );
             }
             for (index, &gradient) in samples.iter().enumerate() {
-                let (row, pixel) = (index / pixels, index % pixels);
+                let row = index / pixels;
+                let pixel = index % pixels;
                 sampling.blend(&offsets[first_offset..], row, pixel, |at, weight, slopes| {
                     dx.iter_mut().for_each(|dx| dx[first + at] += weight * gradient);
                     for (side, slope) in slopes.into_iter().enumerate() {

@@ -57,9 +57,12 @@ impl<C: Convolution> Backward<C> {
     }
 
     fn on_device(&self, form: &Form<'_>) -> Result<()> {
-        let (conv, input, to_input) =
-            (self.forward.common(), form.dims(0)?, form.output_count() > self.input_position());
-        let (order, rank, slides) = (conv.window.order, input.len(), conv.slides(input, form.dims(1)?)?);
+        let conv = self.forward.common();
+        let input = form.dims(0)?;
+        let to_input = form.output_count() > self.input_position();
+        let order = conv.window.order;
+        let rank = input.len();
+        let slides = conv.slides(input, form.dims(1)?)?;
         let mut pads = vec![0; 2 * slides.0.len()];
         for (axis, (slide, &size)) in slides.0.iter().zip(order.split(input)?.2).enumerate() {
             [pads[axis], pads[slides.0.len() + axis]] = slide.signed_pads(form.size(size)?)?;
@@ -84,9 +87,13 @@ impl<C: Convolution> Backward<C> {
     }
 
     fn run(&self, call: &Call<'_>) -> Result<()> {
-        let (x, weights, dy) = (call.input::<f32>(0)?, call.input::<f32>(1)?, call.input::<f32>(2)?);
-        let (conv, geometry) = (self.forward.common(), self.forward.resolve(x.shape, weights.shape)?);
-        let (order, &ConvGeometry { batch, filter, ref window, .. }) = (conv.window.order, &geometry);
+        let x = call.input::<f32>(0)?;
+        let weights = call.input::<f32>(1)?;
+        let dy = call.input::<f32>(2)?;
+        let conv = self.forward.common();
+        let geometry = self.forward.resolve(x.shape, weights.shape)?;
+        let order = conv.window.order;
+        let &ConvGeometry { batch, filter, ref window, .. } = &geometry;
         call.expect_shape(2, &geometry.output)?;
         demitasse_runtime::ensure!(
             !self.no_bias || call.output_count() < 3,
@@ -94,7 +101,8 @@ impl<C: Convolution> Backward<C> {
         );
 
         let (wide, narrow) = if C::TRANSPOSED { (dy.data, x.data) } else { (x.data, dy.data) };
-        let (wide, narrow) = (order.images(wide, batch, filter.inputs), order.images(narrow, batch, filter.outputs));
+        let wide = order.images(wide, batch, filter.inputs);
+        let narrow = order.images(narrow, batch, filter.outputs);
         conv_weight_gradient(filter, window, wide, narrow, call.output(0, weights.shape)?);
         if !self.no_bias {
             let channels = order.channels(dy.shape)?;

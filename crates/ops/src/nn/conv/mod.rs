@@ -76,7 +76,8 @@ impl Conv {
     }
 
     fn check_channels(&self, input: &[Dim], weights: &[Dim], transposed: bool) -> Result<()> {
-        let (order, group) = (self.window.order, self.group);
+        let order = self.window.order;
+        let group = self.group;
         let wanted = if transposed { weights[0] } else { order.split(weights)?.1 * group.into() };
         let divides = group > 0 && weights[0].known().is_none_or(|count| count.is_multiple_of(group));
         ensure!(divides, "the weights {weights:?} cannot be cut into {group} groups");
@@ -107,7 +108,8 @@ impl Conv {
     }
 
     fn onnx<'f, 'a>(&self, form: &'f Form<'a>) -> Result<Wire<'f, 'a>> {
-        let (order, input) = (self.window.order, form.dims(0)?);
+        let order = self.window.order;
+        let input = form.dims(0)?;
         let slides = self.slides(input, form.dims(1)?)?;
         let [x, weights] = [0, 1].map(|index| order.to_onnx(form.input(index), input.len()));
         let node = slides.onnx(form, "Conv", vec![x, weights, form.input(2)], order.split(input)?.2)?;
@@ -125,7 +127,8 @@ impl Conv {
         bias: Option<&[f32]>,
         result: &mut [f32],
     ) -> Result<()> {
-        let (&ConvGeometry { batch, filter, ref window, .. }, values) = (geometry, weights.as_slice()?);
+        let &ConvGeometry { batch, filter, ref window, .. } = geometry;
+        let values = weights.as_slice()?;
         let pack = if transposed { PackedConv::transposed } else { PackedConv::new };
         let packed = self.packed.get(
             weights,
@@ -153,7 +156,8 @@ impl Convolution for Conv {
     }
 
     fn output_dims(&self, input: &[Dim], weights: &[Dim]) -> Result<Dims> {
-        let (order, slides) = (self.window.order, self.slides(input, weights)?);
+        let order = self.window.order;
+        let slides = self.slides(input, weights)?;
         let (batch, _, spatial) = order.split(input)?;
         Ok(order.join(batch, weights[0], &slides.output(spatial)?))
     }
@@ -169,7 +173,9 @@ fn known(dims: &[Dim]) -> Result<Shape> {
 }
 
 fn convolve<'a, C: Convolution>(op: &C, call: &Call<'a>) -> Result<&'a mut [f32]> {
-    let (x, weights, bias) = (call.input::<f32>(0)?, call.input::<f32>(1)?, call.optional_input::<f32>(2)?);
+    let x = call.input::<f32>(0)?;
+    let weights = call.input::<f32>(1)?;
+    let bias = call.optional_input::<f32>(2)?;
     let geometry = op.resolve(x.shape, weights.shape)?;
     if bias.is_some() {
         call.expect_shape(2, [op.common().window.order.split(&geometry.output)?.1])?;

@@ -28,7 +28,8 @@ impl ConvTranspose {
         let order = self.conv.window.order;
         let output = known(&self.output_dims(input.dims(), weights.dims())?)?;
         self.conv.check_channels(input.dims(), weights.dims(), true)?;
-        let ((batch, outputs, narrow), (_, inputs, wide)) = (order.split(input)?, order.split(&output)?);
+        let (batch, outputs, narrow) = order.split(input)?;
+        let (_, inputs, wide) = order.split(&output)?;
         let (slides, _) = self.slides(input.dims(), weights.dims())?;
         let filter = Filter { inputs, outputs, groups: self.conv.group, order: order.into() };
         Ok(ConvGeometry { batch, filter, window: slides.window_between(wide, narrow)?, output })
@@ -54,7 +55,8 @@ impl ConvTranspose {
     }
 
     fn onnx(&self, form: &Form<'_>) -> Result<()> {
-        let (order, input) = (self.conv.window.order, form.dims(0)?);
+        let order = self.conv.window.order;
+        let input = form.dims(0)?;
         let (slides, adjs) = self.slides(input, form.dims(1)?)?;
         let [mut x, weights] = [0, 1].map(|index| order.to_onnx(form.input(index), input.len()));
         let pads = |end: usize| slides.each(|slide| slide.pads.unwrap_or_default()[end]);
@@ -83,8 +85,10 @@ impl Convolution for ConvTranspose {
     }
 
     fn output_dims(&self, input: &[Dim], weights: &[Dim]) -> Result<Dims> {
-        let (order, (slides, adjs)) = (self.conv.window.order, self.slides(input, weights)?);
-        let ((batch, _, spatial), (_, per_group, _)) = (order.split(input)?, order.split(weights)?);
+        let order = self.conv.window.order;
+        let (slides, adjs) = self.slides(input, weights)?;
+        let (batch, _, spatial) = order.split(input)?;
+        let (_, per_group, _) = order.split(weights)?;
         let mut sizes = Dims::new();
         for ((slide, adj), size) in slides.0.iter().zip(adjs).zip(spatial) {
             let cropped = slide.stride + slide.pads.iter().flatten().sum::<usize>();

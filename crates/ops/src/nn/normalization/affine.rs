@@ -30,7 +30,8 @@ impl AffineChannel {
 
     fn run(&self, call: &Call<'_>) -> Result<()> {
         let channels = self.order.channels(call.shape(0)?)?;
-        let (scale, bias) = (per_channel(call, 1, channels.count())?, per_channel(call, 2, channels.count())?);
+        let scale = per_channel(call, 1, channels.count())?;
+        let bias = per_channel(call, 2, channels.count())?;
         let (x, y) = source_and_target(call.transform(0, 0)?);
         scale_and_shift(channels, x, scale, bias, y);
         Ok(())
@@ -40,12 +41,15 @@ impl AffineChannel {
         let wanted = if self.is_learnable { (3, 3) } else { (2, 1) };
         let found = (call.input_count(), call.output_count());
         ensure!(found == wanted, "it has {found:?} inputs and outputs, but this is_learnable needs {wanted:?}");
-        let (channels, last) = (self.order.channels(call.shape(0)?)?, call.input_count() - 1);
-        let (scale, zeros) = (per_channel(call, last, channels.count())?, Scratch::filled(channels.count(), 0.0));
+        let channels = self.order.channels(call.shape(0)?)?;
+        let last = call.input_count() - 1;
+        let scale = per_channel(call, last, channels.count())?;
+        let zeros = Scratch::filled(channels.count(), 0.0);
         let (dy, dx) = source_and_target(call.transform(0, 0)?);
         if self.is_learnable {
             call.expect_shape(1, call.shape(0)?)?;
-            let (dscale, dbias) = (call.output(1, call.shape(last)?)?, call.output(2, call.shape(last)?)?);
+            let dscale = call.output(1, call.shape(last)?)?;
+            let dbias = call.output(2, call.shape(last)?)?;
             channels.gradient_sums(dy.unwrap_or(dx), &call.input(1)?, &zeros, dbias, dscale);
         }
         scale_and_shift(channels, dy, scale, &zeros, dx);
@@ -67,17 +71,21 @@ impl ElementwiseLinear {
 
     fn run(&self, call: &Call<'_>) -> Result<()> {
         let features = self.features(call)?;
-        let (scale, bias) = (per_channel(call, 1, features.count())?, per_channel(call, 2, features.count())?);
+        let scale = per_channel(call, 1, features.count())?;
+        let bias = per_channel(call, 2, features.count())?;
         let (x, y) = source_and_target(call.transform(0, 0)?);
         scale_and_shift(features, x, scale, bias, y);
         Ok(())
     }
 
     fn run_backward(&self, call: &Call<'_>) -> Result<()> {
-        let (features, dy) = (self.features(call)?, call.input::<f32>(0)?);
-        let (scale, zeros) = (per_channel(call, 2, features.count())?, Scratch::filled(features.count(), 0.0));
+        let features = self.features(call)?;
+        let dy = call.input::<f32>(0)?;
+        let scale = per_channel(call, 2, features.count())?;
+        let zeros = Scratch::filled(features.count(), 0.0);
         call.expect_shape(1, dy.shape)?;
-        let (dscale, dbias) = (call.output(1, call.shape(2)?)?, call.output(2, call.shape(2)?)?);
+        let dscale = call.output(1, call.shape(2)?)?;
+        let dbias = call.output(2, call.shape(2)?)?;
         features.gradient_sums(&dy, &call.input(1)?, &zeros, dbias, dscale);
         scale_and_shift(features, Some(&dy), scale, &zeros, call.output(0, dy.shape)?);
         Ok(())
@@ -152,7 +160,8 @@ pub(super) fn register(ops: &Registry) {
         .updates(&[(1, 0)])
         .run(|op, call| {
             let channels = op.order.channels(call.shape(1)?)?;
-            let (scale, (dy, dx)) = (per_channel(call, 0, channels.count())?, source_and_target(call.transform(1, 0)?));
+            let scale = per_channel(call, 0, channels.count())?;
+            let (dy, dx) = source_and_target(call.transform(1, 0)?);
             scale_and_shift(channels, dy, scale, &Scratch::filled(channels.count(), 0.0), dx);
             Ok(())
         })

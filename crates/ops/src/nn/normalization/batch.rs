@@ -36,14 +36,16 @@ impl SpatialBN {
     }
 
     fn check_sums(&self, call: &Call<'_>) -> Result<()> {
-        let (batches, found) = (self.num_batches, call.input_count());
+        let batches = self.num_batches;
+        let found = call.input_count();
         ensure!(batches > 0, "num_batches is 0, but must be positive");
         ensure!(batches == 1 || found == 7, "it has {found} inputs, but needs 7 since num_batches is {batches}");
         Ok(())
     }
 
     fn run(&self, call: &Call<'_>) -> Result<()> {
-        let (found, wanted) = (call.output_count(), if self.is_test { 1 } else { 5 });
+        let found = call.output_count();
+        let wanted = if self.is_test { 1 } else { 5 };
         ensure!(
             found == wanted,
             "it has {found} outputs, but needs {wanted} since is_test is {}",
@@ -51,7 +53,8 @@ impl SpatialBN {
         );
         let channels = self.order.channels(call.shape(0)?)?;
         let count = channels.count();
-        let (scale, bias) = (per_channel(call, 1, count)?, per_channel(call, 2, count)?);
+        let scale = per_channel(call, 1, count)?;
+        let bias = per_channel(call, 2, count)?;
         let (x, y) = source_and_target(call.transform(0, 0)?);
         let inverse;
         let (mean, inverse) = if self.is_test {
@@ -77,9 +80,11 @@ impl SpatialBN {
         }
         let sums = (self.num_batches > 1)
             .then(|| Ok::<_, Error>((per_channel(call, 5, count)?, per_channel(call, 6, count)?)));
-        let (sums, running_mean, running_variance) =
-            (sums.transpose()?, call.update::<f32>(3, 1)?, call.update::<f32>(4, 2)?);
-        let (mean, spread) = (call.output::<f32>(3, [count])?, call.output::<f32>(4, [count])?);
+        let sums = sums.transpose()?;
+        let running_mean = call.update::<f32>(3, 1)?;
+        let running_variance = call.update::<f32>(4, 2)?;
+        let mean = call.output::<f32>(3, [count])?;
+        let spread = call.output::<f32>(4, [count])?;
         let values = channels.values_per_channel() as f32 * self.num_batches as f32;
         if values == 0.0 {
             mean.fill(0.0);
@@ -106,13 +111,16 @@ impl SpatialBN {
         self.check_sums(call)?;
         let x = call.input::<f32>(0)?;
         let channels = self.order.channels(x.shape)?;
-        let (count, values) = (channels.count(), channels.values_per_channel().max(1) as f32);
+        let count = channels.count();
+        let values = channels.values_per_channel().max(1) as f32;
         call.expect_shape(2, x.shape)?;
-        let (scale, mean, spread) =
-            (per_channel(call, 1, count)?, per_channel(call, 3, count)?, per_channel(call, 4, count)?);
+        let scale = per_channel(call, 1, count)?;
+        let mean = per_channel(call, 3, count)?;
+        let spread = per_channel(call, 4, count)?;
         let inverse = computed(count, |c| if self.is_test { self.inverse_deviation(spread[c]) } else { spread[c] });
         let (dy, dx) = source_and_target(call.transform(2, 0)?);
-        let (dscale, dbias) = (call.output::<f32>(1, call.shape(1)?)?, call.output::<f32>(2, call.shape(1)?)?);
+        let dscale = call.output::<f32>(1, call.shape(1)?)?;
+        let dbias = call.output::<f32>(2, call.shape(1)?)?;
         // An empty batch has no part in the shared sums, and gets zeros from its own.
         if self.num_batches > 1 && !x.is_empty() {
             for (input, output) in [(5, &mut *dscale), (6, &mut *dbias)] {
@@ -153,7 +161,8 @@ impl SpatialBN {
 
     /// The rank, and the inputs with the channels of the `images` among them first.
     fn device_inputs<'f, 'a>(&self, form: &'f Form<'a>, images: &[usize]) -> Result<(usize, Vec<Wire<'f, 'a>>)> {
-        let (dims, mut inputs) = (form.dims(0)?, form.inputs());
+        let dims = form.dims(0)?;
+        let mut inputs = form.inputs();
         let values = form.size(dims.volume())? / form.size(self.order.split(dims)?.1)?.max(1);
         ensure!(self.num_batches == 1 && values > 1, "a device needs one batch, with several values for each channel");
         images.iter().for_each(|&image| inputs[image] = self.order.to_onnx(inputs[image], dims.len()));
@@ -170,7 +179,8 @@ impl SpatialBN {
         if !self.is_test {
             return Err(Error::unsupported("it is in training mode, and so has state").help("set is_test=1 for export"));
         }
-        let (rank, mut inputs) = (form.dims(0)?.len(), form.inputs());
+        let rank = form.dims(0)?.len();
+        let mut inputs = form.inputs();
         inputs[0] = self.order.to_onnx(inputs[0], rank);
         let y = form.node("BatchNormalization", inputs.into_iter().take(5)).with("epsilon", self.epsilon);
         form.set(0, self.order.restore(y, rank))
@@ -201,7 +211,8 @@ pub(super) fn register(ops: &Registry) {
         .run(SpatialBN::run)
         .shape(|op, facts| {
             [(0, 0), (1, 3), (2, 4)].into_iter().try_for_each(|(output, input)| facts.set_like(output, input))?;
-            let (dtype, channels) = (facts.dtype(0)?, op.order.split(facts.dims(0)?)?.1);
+            let dtype = facts.dtype(0)?;
+            let channels = op.order.split(facts.dims(0)?)?.1;
             (3..5).try_for_each(|output| facts.set(output, dtype, [channels]))
         })
         .flops(|_, facts| Ok(Dim::from(4) * facts.dims(0)?.volume()))

@@ -65,17 +65,20 @@ impl Groups {
     /// Pieces that the per-channel kernels can take, each with its values and its planes.
     fn pieces(&self) -> impl Iterator<Item = (Channels, Range<usize>, Range<usize>)> {
         let (count, planes) = if self.order == Order::Nchw { (1, self.planes()) } else { (self.batch, self.channels) };
-        let (piece, values) = (Channels::new(1, planes, self.pixels, self.order.into()), planes * self.pixels);
+        let piece = Channels::new(1, planes, self.pixels, self.order.into());
+        let values = planes * self.pixels;
         (0..count).map(move |index| (piece, index * values..(index + 1) * values, index * planes..(index + 1) * planes))
     }
 
     /// The mean and the inverse deviation of each group.
     fn statistics(&self, x: &[f32]) -> (Scratch, Scratch) {
-        let (mut means, mut variances) = (Scratch::new(self.planes()), Scratch::new(self.planes()));
+        let mut means = Scratch::new(self.planes());
+        let mut variances = Scratch::new(self.planes());
         for (piece, values, planes) in self.pieces() {
             piece.moments(&x[values], &mut means[planes.clone()], &mut variances[planes]);
         }
-        let (count, size) = (self.batch * self.groups, self.size() as f32);
+        let count = self.batch * self.groups;
+        let size = self.size() as f32;
         let mean = computed(count, |group| means[self.members(group)].iter().sum::<f32>() / size);
         let inverse = computed(count, |group| {
             let spread = self.members(group).map(|plane| variances[plane] + (means[plane] - mean[group]).powi(2));
@@ -85,7 +88,8 @@ impl Groups {
     }
 
     fn forward(&self, call: &Call<'_>) -> Result<()> {
-        let (scale, bias) = (per_channel(call, 1, self.channels)?, per_channel(call, 2, self.channels)?);
+        let scale = per_channel(call, 1, self.channels)?;
+        let bias = per_channel(call, 2, self.channels)?;
         let (x, y) = source_and_target(call.transform(0, 0)?);
         let (mean, inverse) = self.statistics(x.unwrap_or(y));
         let scale = computed(self.planes(), |plane| scale[plane % self.channels] * inverse[plane / self.size()]);
@@ -111,19 +115,25 @@ impl Groups {
     /// The arguments are positions of inputs. The statistics are computed again if the inputs end before them.
     fn backward(&self, call: &Call<'_>, x: usize, scale: usize, dy: usize) -> Result<()> {
         call.expect_shape(dy, call.shape(x)?)?;
-        let (dscale, dbias) = (call.output::<f32>(1, call.shape(scale)?)?, call.output::<f32>(2, call.shape(scale)?)?);
-        let (x, scale, dy) = (call.input::<f32>(x)?, per_channel(call, scale, self.channels)?, call.input::<f32>(dy)?);
-        let (count, size, again) =
-            (self.batch * self.groups, self.size(), (call.input_count() < 6).then(|| self.statistics(&x)));
+        let dscale = call.output::<f32>(1, call.shape(scale)?)?;
+        let dbias = call.output::<f32>(2, call.shape(scale)?)?;
+        let x = call.input::<f32>(x)?;
+        let scale = per_channel(call, scale, self.channels)?;
+        let dy = call.input::<f32>(dy)?;
+        let count = self.batch * self.groups;
+        let size = self.size();
+        let again = (call.input_count() < 6).then(|| self.statistics(&x));
         let (mean, inverse) = match &again {
             Some((mean, inverse)) => (&mean[..], &inverse[..]),
             None => (per_channel(call, 4, count)?, per_channel(call, 5, count)?),
         };
 
         let center = computed(self.planes(), |plane| mean[plane / size]);
-        let (mut sums, mut products) = (Scratch::new(self.planes()), Scratch::new(self.planes()));
+        let mut sums = Scratch::new(self.planes());
+        let mut products = Scratch::new(self.planes());
         for (piece, values, planes) in self.pieces() {
-            let (sums, products) = (&mut sums[planes.clone()], &mut products[planes.clone()]);
+            let sums = &mut sums[planes.clone()];
+            let products = &mut products[planes.clone()];
             piece.gradient_sums(&dy[values.clone()], &x[values], &center[planes], sums, products);
         }
         for channel in 0..self.channels {
@@ -152,7 +162,8 @@ impl Groups {
 
 fn shape(op: &InstanceNorm, groups: Option<usize>, facts: &mut Inference<'_>) -> Result<()> {
     facts.set_like(0, 0)?;
-    let (dtype, (batch, channels, _)) = (facts.dtype(0)?, op.order.split(facts.dims(0)?)?);
+    let dtype = facts.dtype(0)?;
+    let (batch, channels, _) = op.order.split(facts.dims(0)?)?;
     (1..3).try_for_each(|output| facts.set(output, dtype, [batch, groups.map_or(channels, Dim::from)]))
 }
 

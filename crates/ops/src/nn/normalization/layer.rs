@@ -53,16 +53,19 @@ impl LayerNorm {
 
     fn run<T: Moments>(&self, call: &Call<'_>) -> Result<()> {
         let x = call.input::<T>(0)?;
-        let ((rows, length), statistics) = (rows_from(x.shape, self.axis)?, self.statistics_dims(x.shape.dims())?);
-        let affine = match self.elementwise_affine {
-            true => Some((counted::<T>(call, 1, length)?, counted::<T>(call, 2, length)?)),
-            false => None,
+        let (rows, length) = rows_from(x.shape, self.axis)?;
+        let statistics = self.statistics_dims(x.shape.dims())?;
+        let affine = if self.elementwise_affine {
+            Some((counted::<T>(call, 1, length)?, counted::<T>(call, 2, length)?))
+        } else {
+            None
         };
         let outputs =
             (call.output::<T>(0, x.shape)?, call.output::<T>(1, &statistics)?, call.output::<T>(2, &statistics)?);
         parallel_zip_mut(rows, 4 * length, outputs, |rows, (y, means, deviations)| {
             for (index, row) in rows.enumerate() {
-                let (x, y) = (&x[row * length..][..length], &mut y[index * length..][..length]);
+                let x = &x[row * length..][..length];
+                let y = &mut y[index * length..][..length];
                 let (mean, variance) = T::moments(x);
                 let deviation = (variance.to_f64() + f64::from(self.epsilon)).sqrt();
                 (means[index], deviations[index]) = (mean, T::from_f64(deviation));
@@ -89,9 +92,11 @@ impl LayerNorm {
     fn run_backward<T: Number>(&self, call: &Call<'_>) -> Result<()> {
         let x = call.input::<T>(4)?;
         let (rows, length) = rows_from(x.shape, self.axis)?;
-        let (dy, means, deviations) =
-            (counted::<T>(call, 0, x.len())?, counted::<T>(call, 2, rows)?, counted::<T>(call, 3, rows)?);
-        let (found, wanted) = (call.output_count(), if self.elementwise_affine { 3 } else { 1 });
+        let dy = counted::<T>(call, 0, x.len())?;
+        let means = counted::<T>(call, 2, rows)?;
+        let deviations = counted::<T>(call, 3, rows)?;
+        let found = call.output_count();
+        let wanted = if self.elementwise_affine { 3 } else { 1 };
         ensure!(found == wanted, "it has {found} outputs, but this elementwise_affine needs {wanted}");
         let scale = self.elementwise_affine.then(|| counted::<T>(call, 5, length)).transpose()?;
         let normalised = |row: usize, column: usize| x[row * length + column].minus(means[row]).over(deviations[row]);
@@ -127,7 +132,8 @@ impl LayerNorm {
     }
 
     fn onnx(&self, form: &Form<'_>) -> Result<()> {
-        let (x, rank) = (form.input(0), form.dims(0)?.len());
+        let x = form.input(0);
+        let rank = form.dims(0)?.len();
         let axis = resolve_axis(self.axis, rank)?;
         let row_shape = || x.sizes(axis..rank);
         let (scale, bias) = match self.elementwise_affine {
@@ -138,7 +144,8 @@ impl LayerNorm {
             false => (form.scalar(1.0)?.combine("Expand", row_shape()), form.absent()),
         };
         let node = form.node("LayerNormalization", [x, scale, bias]).with("axis", axis).with("epsilon", self.epsilon);
-        let (outputs, dtype) = (node.outputs(3), form.dtype(0)?);
+        let outputs = node.outputs(3);
+        let dtype = form.dtype(0)?;
         form.set(0, outputs[0])?;
         for (output, values) in [(1, outputs[1]), (2, outputs[2].apply("Reciprocal"))] {
             form.set(output, values.reshape(std::iter::repeat_n(0, axis).chain([1])).cast(dtype))?;
@@ -156,7 +163,8 @@ pub(super) fn register(ops: &Registry) {
         .run(|op, call| by_dtype!(call, 0, [f32, f64], T => op.run::<T>(call)))
         .shape(|op, facts| {
             facts.set_like(0, 0)?;
-            let (dtype, dims) = (facts.dtype(0)?, op.statistics_dims(facts.dims(0)?)?);
+            let dtype = facts.dtype(0)?;
+            let dims = op.statistics_dims(facts.dims(0)?)?;
             (1..3).try_for_each(|output| facts.set(output, dtype, &dims))
         })
         .flops(|_, facts| Ok(Dim::from(6) * facts.dims(0)?.volume()))

@@ -29,7 +29,8 @@ impl Normalize {
     }
 
     fn run(&self, call: &Call<'_>) -> Result<()> {
-        let (vectors, y) = (self.vectors(call.shape(0)?)?, call.update::<f32>(0, 0)?);
+        let vectors = self.vectors(call.shape(0)?)?;
+        let y = call.update::<f32>(0, 0)?;
         for vector in vectors {
             let length = maximum(vector.clone().map(|at| y[at] * y[at]).sum::<f32>().sqrt(), LEAST_LENGTH);
             vector.for_each(|at| y[at] /= length);
@@ -60,13 +61,17 @@ struct RMSNorm {
 
 impl RMSNorm {
     fn run<T: Number>(&self, call: &Call<'_>) -> Result<()> {
-        let (x, scale, bias) = (call.input::<T>(0)?, call.input::<T>(1)?, call.input::<T>(2)?);
-        let (width, y) = (rows_from(x.shape, self.axis)?.1, call.output::<T>(0, x.shape)?);
+        let x = call.input::<T>(0)?;
+        let scale = call.input::<T>(1)?;
+        let bias = call.input::<T>(2)?;
+        let width = rows_from(x.shape, self.axis)?.1;
+        let y = call.output::<T>(0, x.shape)?;
         (1..3).try_for_each(|input| expect_count(call, input, width))?;
         for (row, factor) in
             call.output::<T>(1, &x.shape[..resolve_axis(self.axis, x.shape.len())?])?.iter_mut().enumerate()
         {
-            let (x, y) = (&x[row * width..][..width], &mut y[row * width..][..width]);
+            let x = &x[row * width..][..width];
+            let y = &mut y[row * width..][..width];
             let mean_square = x.iter().map(|x| x.to_f64().powi(2)).sum::<f64>() / width as f64;
             *factor = T::from_f64((mean_square + f64::from(self.eps)).sqrt().recip());
             (0..width).for_each(|at| y[at] = x[at].times(*factor).times(scale[at]).plus(bias[at]));
@@ -85,7 +90,8 @@ impl RMSNorm {
         dscale.fill(T::default());
         dbias.fill(T::default());
         for (row, &factor) in factors.iter().enumerate() {
-            let (x, dy) = (&x[row * width..][..width], &dy[row * width..][..width]);
+            let x = &x[row * width..][..width];
+            let dy = &dy[row * width..][..width];
             let along = (0..width).map(|at| dy[at].times(scale[at]).times(x[at]).to_f64()).sum::<f64>() / width as f64;
             let along = T::from_f64(along * factor.to_f64().powi(2));
             for at in 0..width {
@@ -146,7 +152,8 @@ pub(super) fn register(ops: &Registry) {
         })
         .gradient_operator(&[OutGrad(0), In(0), In(1), Out(1)], &[InGrad(0), InGrad(1), InGrad(2)])
         .onnx(|op, form| {
-            let (x, rank) = (form.input(0), form.dims(0)?.len());
+            let x = form.input(0);
+            let rank = form.dims(0)?.len();
             let axis = resolve_axis(op.axis, rank)?;
             let mean_square = x.combine("Mul", x).apply("ReduceMean").with("axes", (axis..rank).collect::<Vec<_>>());
             let factor = mean_square.combine("Add", form.scalar(op.eps)?).apply("Sqrt").apply("Reciprocal");

@@ -70,7 +70,8 @@ impl Lrn {
     /// `bias + alpha * mean(x²)` for one row.
     #[inline(always)]
     fn scales(&self, neighbours: Neighbours, row: usize, x: &[f32], scales: &mut [f32]) {
-        let (factor, bias) = (self.alpha / self.size as f32, self.bias);
+        let factor = self.alpha / self.size as f32;
+        let bias = self.bias;
         neighbours.sum(row, x, |x| x * x, scales);
         scales.iter_mut().for_each(|scale| *scale = bias + factor * *scale);
     }
@@ -109,10 +110,13 @@ impl Lrn {
     }
 
     fn run_backward(&self, call: &Call<'_>) -> Result<()> {
-        let (x, y, dy) = (call.input::<f32>(0)?, call.input::<f32>(1)?, call.input::<f32>(2)?);
+        let x = call.input::<f32>(0)?;
+        let y = call.input::<f32>(1)?;
+        let dy = call.input::<f32>(2)?;
         (1..3).try_for_each(|input| call.expect_shape(input, x.shape))?;
         let neighbours = self.neighbours(x.shape)?;
-        let (length, dx) = (neighbours.row_length().max(1), call.output::<f32>(0, x.shape)?);
+        let length = neighbours.row_length().max(1);
+        let dx = call.output::<f32>(0, x.shape)?;
         let mut ratios = Scratch::<f32>::new(x.len());
         parallel_zip_mut(x.len() / length, 16 * length, (&mut *dx, &mut ratios[..]), |rows, (dx, ratios)| {
             for (row, (dx, ratios)) in rows.zip(dx.chunks_mut(length).zip(ratios.chunks_mut(length))) {

@@ -12,10 +12,13 @@ use crate::support::broadcast::Walk;
 use crate::support::inputs::expect_count;
 
 fn moments<T: Number>(op: &Reduce, call: &Call<'_>) -> Result<()> {
-    let (x, full) = (call.input::<T>(0)?, call.dims(0)?);
+    let x = call.input::<T>(0)?;
+    let full = call.dims(0)?;
     let axes = op.axes(full.len())?;
-    let (kept, shape) = (reduced(full, &axes, true), reduced(full, &axes, op.keepdims));
-    let (mean, mut squares) = (call.output::<T>(0, &shape)?, x.to_vec());
+    let kept = reduced(full, &axes, true);
+    let shape = reduced(full, &axes, op.keepdims);
+    let mean = call.output::<T>(0, &shape)?;
+    let mut squares = x.to_vec();
     Reducer::Mean.apply(&x, full, mean, &kept);
     Walk::new(full, [&kept]).runs(0..x.len(), |run, [within]| {
         let pairs = squares[run].iter_mut().zip(mean[within].iter().cycle());
@@ -30,7 +33,8 @@ fn moments_backward<T: Number>(op: &Reduce, call: &Call<'_>) -> Result<()> {
     let kept = reduced(full, &op.axes(full.len())?, true);
     [0, 1, 3].into_iter().try_for_each(|input| expect_count(call, input, kept.volume().known().unwrap_or(0)))?;
     let [dmean, dvariance, x, mean] = [call.input::<T>(0)?, call.input(1)?, call.input(2)?, call.input(3)?];
-    let (dx, count) = (call.output::<T>(0, full)?, (x.len() / mean.len().max(1)) as f64);
+    let dx = call.output::<T>(0, full)?;
+    let count = (x.len() / mean.len().max(1)) as f64;
     Walk::new(full, [&kept]).runs(0..x.len(), |run, [within]| {
         for (at, group) in run.zip(within.cycle()) {
             let spread = 2.0 * x[at].minus(mean[group]).times(dvariance[group]).to_f64();
@@ -49,7 +53,8 @@ struct ChannelSums {
 impl ChannelSums {
     /// The sum, or the mean, of each channel's values and of their squares.
     fn run(&self, call: &Call<'_>, averages: bool) -> Result<()> {
-        let (x, channels) = (call.input::<f32>(0)?, self.order.channels(call.shape(0)?)?);
+        let x = call.input::<f32>(0)?;
+        let channels = self.order.channels(call.shape(0)?)?;
         let [sums, squares] = [call.output::<f32>(0, [channels.count()])?, call.output(1, [channels.count()])?];
         channels.gradient_sums(&x, &x, &Scratch::filled(channels.count(), 0.0), sums, squares);
         let divisor = if averages { channels.values_per_channel().max(1) as f32 } else { 1.0 };
@@ -58,8 +63,10 @@ impl ChannelSums {
     }
 
     fn run_backward(&self, call: &Call<'_>) -> Result<()> {
-        let (x, channels) = (call.input::<f32>(2)?, self.order.channels(call.shape(2)?)?);
-        let (dmean, dsquare) = (per_channel(call, 0, channels.count())?, per_channel(call, 1, channels.count())?);
+        let x = call.input::<f32>(2)?;
+        let channels = self.order.channels(call.shape(2)?)?;
+        let dmean = per_channel(call, 0, channels.count())?;
+        let dsquare = per_channel(call, 1, channels.count())?;
         let share = (channels.values_per_channel() as f32).recip();
         let [scale, shift] = [(dsquare, 2.0 * share), (dmean, share)]
             .map(|(values, factor)| computed(values.len(), |at| factor * values[at]));
@@ -68,8 +75,10 @@ impl ChannelSums {
     }
 
     fn parameter_gradients(&self, call: &Call<'_>) -> Result<()> {
-        let (x, channels) = (call.input::<f32>(0)?, self.order.channels(call.shape(0)?)?);
-        let (mean, scale) = (per_channel(call, 1, channels.count())?, per_channel(call, 2, channels.count())?);
+        let x = call.input::<f32>(0)?;
+        let channels = self.order.channels(call.shape(0)?)?;
+        let mean = per_channel(call, 1, channels.count())?;
+        let scale = per_channel(call, 2, channels.count())?;
         call.expect_shape(3, x.shape)?;
         let [dscale, dbias] = [call.output::<f32>(0, [channels.count()])?, call.output(1, [channels.count()])?];
         channels.gradient_sums(&call.input(3)?, &x, mean, dbias, dscale);
@@ -112,12 +121,14 @@ pub(super) fn register(ops: &Registry) {
             .run(move |op, call| op.run(call, averages))
             .shape(ChannelSums::infer)
             .onnx(move |op, form| {
-                let (x, rank) = (form.input(0), form.dims(0)?.len());
+                let x = form.input(0);
+                let rank = form.dims(0)?.len();
                 let axes: Vec<_> = [0].into_iter().chain(op.order.spatial_axes(rank)).map(|axis| axis as i64).collect();
                 [x, x.combine("Mul", x)].into_iter().enumerate().try_for_each(|(output, terms)| {
-                    let node = match averages {
-                        true => terms.apply("ReduceMean").with("axes", axes.clone()),
-                        false => terms.combine("ReduceSum", form.integers(axes.clone())),
+                    let node = if averages {
+                        terms.apply("ReduceMean").with("axes", axes.clone())
+                    } else {
+                        terms.combine("ReduceSum", form.integers(axes.clone()))
                     };
                     form.set(output, node.with("keepdims", 0))
                 })
@@ -144,8 +155,10 @@ pub(super) fn register(ops: &Registry) {
     ops.declare_as::<()>("NormalizePlanarYUV", "`(X - mean) / deviation` in each channel of NCHW images.")
         .inputs("X, mean, deviation")
         .run(|(), call| {
-            let (x, channels) = (call.input::<f32>(0)?, Order::Nchw.channels(call.shape(0)?)?);
-            let (mean, deviation) = (per_channel(call, 1, channels.count())?, per_channel(call, 2, channels.count())?);
+            let x = call.input::<f32>(0)?;
+            let channels = Order::Nchw.channels(call.shape(0)?)?;
+            let mean = per_channel(call, 1, channels.count())?;
+            let deviation = per_channel(call, 2, channels.count())?;
             let scale = computed(mean.len(), |at| deviation[at].recip());
             scale_and_shift(
                 channels,

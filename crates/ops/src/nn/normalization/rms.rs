@@ -24,7 +24,8 @@ impl RmsNormalization {
         if call.dtype(0)? != DType::F32 || call.shape(1)? != row_shape {
             return compose::run(Self::decompose, self, call);
         }
-        let (x, scale) = (call.input::<f32>(0)?, call.input::<f32>(1)?);
+        let x = call.input::<f32>(0)?;
+        let scale = call.input::<f32>(1)?;
         let length = scale.len();
         parallel_chunks_mut(call.output::<f32>(0, shape)?, length, 3 * length, |rows, y| {
             for (x, y) in x[rows.start * length..].chunks(length).zip(y.chunks_mut(length)) {

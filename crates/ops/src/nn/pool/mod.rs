@@ -86,7 +86,8 @@ impl Pool {
     }
 
     fn apply(&self, kind: Pooling, geometry: &PoolGeometry, x: &[f32], y: &mut [f32]) {
-        let (order, &PoolGeometry { batch, channels, ref window, .. }) = (self.window.order, geometry);
+        let order = self.window.order;
+        let &PoolGeometry { batch, channels, ref window, .. } = geometry;
         pool(kind, window, order.images(x, batch, channels), order.images(y, batch, channels));
     }
 
@@ -114,8 +115,10 @@ impl Pool {
 
     /// Pools `x`, which is shaped like the first input.
     fn onnx<'f, 'a>(&self, kind: Pooling, form: &'f Form<'a>, x: Wire<'f, 'a>) -> Result<Wire<'f, 'a>> {
-        let (order, input) = (self.window.order, form.dims(0)?);
-        let (x, spatial) = (order.to_onnx(x, input.len()), order.split(input)?.2);
+        let order = self.window.order;
+        let input = form.dims(0)?;
+        let x = order.to_onnx(x, input.len());
+        let spatial = order.split(input)?.2;
         let node = match (self.slides(spatial.len())?, kind) {
             (None, _) if spatial.is_empty() => x,
             (None, Pooling::Max) => x.apply("GlobalMaxPool"),
@@ -160,7 +163,8 @@ impl LpPool {
 
     fn run_backward(&self, call: &Call<'_>) -> Result<()> {
         let (PoolGeometry { channels, window, .. }, [x, y, dy]) = self.pool.backward_inputs(call)?;
-        let (mut shares, dx) = (Scratch::new(y.len()), call.output::<f32>(0, x.shape)?);
+        let mut shares = Scratch::new(y.len());
+        let dx = call.output::<f32>(0, x.shape)?;
         for ((share, y), dy) in shares.iter_mut().zip(y.data).zip(dy.data) {
             *share = if *y == 0.0 { 0.0 } else { dy * window.taps() as f32 / y.powf(self.p - 1.0) };
         }
@@ -173,7 +177,8 @@ impl LpPool {
 
     /// ONNX's own `LpPool` takes only a whole `p`.
     fn onnx(&self, form: &Form<'_>) -> Result<()> {
-        let (rank, powers) = (form.dims(0)?.len(), form.input(0).apply("Abs").combine("Pow", form.scalar(self.p)?));
+        let rank = form.dims(0)?.len();
+        let powers = form.input(0).apply("Abs").combine("Pow", form.scalar(self.p)?);
         let sums = match self.pool.slides(rank.saturating_sub(2))? {
             Some(slides) => {
                 let taps: f64 = slides.0.iter().map(|slide| slide.kernel as f64).product();

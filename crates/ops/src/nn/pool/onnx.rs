@@ -39,7 +39,8 @@ struct Pool {
 impl Pool {
     /// The output's size along a spatial axis, and the padding before and after.
     fn slide(&self, axis: usize, size: usize) -> Result<[usize; 3]> {
-        let (stride, reach) = (self.strides[axis], (self.kernel_shape[axis] - 1) * self.dilations[axis] + 1);
+        let stride = self.strides[axis];
+        let reach = (self.kernel_shape[axis] - 1) * self.dilations[axis] + 1;
         let same = (size.div_ceil(stride) * stride + reach).saturating_sub(stride + size);
         let (before, after) = match self.auto_pad.as_str() {
             "NOTSET" => (self.pads[axis], self.pads[self.strides.len() + axis]),
@@ -57,7 +58,8 @@ impl Pool {
     }
 
     fn dims(&self, input: &[Dim]) -> Result<Dims> {
-        let (rank, lists) = (self.kernel_shape.len(), [&self.kernel_shape, &self.strides, &self.dilations]);
+        let rank = self.kernel_shape.len();
+        let lists = [&self.kernel_shape, &self.strides, &self.dilations];
         let is_sound = |list: &&Vec<usize>| list.len() == rank && list.iter().all(|size| (1..1 << 30).contains(size));
         let has_pads = self.pads.len() == 2 * rank && self.pads.iter().all(|&pad| pad < 1 << 30);
         ensure!(
@@ -74,7 +76,9 @@ impl Pool {
 
     /// The positions in one channel that an output reads, and how many more lie in the padding.
     fn taps(&self, input: &[usize], output: &[usize], position: usize) -> Result<(Vec<usize>, usize)> {
-        let (mut taps, mut count, mut stride) = (vec![0], 1, 1);
+        let mut taps = vec![0];
+        let mut count = 1;
+        let mut stride = 1;
         for (axis, place) in coordinates(output, position) {
             let [_, before, after] = self.slide(axis, input[axis])?;
             let places =
@@ -101,7 +105,9 @@ impl Pool {
         let mut axes = Vec::new();
         for (axis, &size) in input.iter().enumerate() {
             let [output, before, after] = self.slide(axis, size)?;
-            let (kernel, stride, dilation) = (self.kernel_shape[axis], self.strides[axis], self.dilations[axis]);
+            let kernel = self.kernel_shape[axis];
+            let stride = self.strides[axis];
+            let dilation = self.dilations[axis];
             // The kernel divides by the whole window, which is wrong where rounding up lets one overhang the padding.
             let end = output.saturating_sub(1) * stride + (kernel - 1) * dilation + 1;
             if kind == Kind::Average && self.count_include_pad && end > before + size + after {

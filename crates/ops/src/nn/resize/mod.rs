@@ -86,7 +86,10 @@ impl Resize {
     fn for_each_tap(&self, old: &[usize], new: &[usize], mut visit: impl FnMut(usize, usize, f32)) -> Result<()> {
         ensure!(self.order == Order::Nchw, "the order must be NCHW");
         let neighbours = |axis: usize, index: usize| aligned_taps(old[axis], new[axis], index);
-        for line in (0..new[0] * new[1] * new[2]).take_while(|_| new[3] > 0) {
+        if new[3] == 0 {
+            return Ok(());
+        }
+        for line in 0..new[0] * new[1] * new[2] {
             for (row, vertical) in neighbours(2, line % new[2]) {
                 let start = (line / new[2] * old[2] + row) * old[3];
                 for index in 0..new[3] {
@@ -146,7 +149,8 @@ pub(super) fn register(ops: &Registry) {
         forward
             .run(move |op, call| {
                 let (scales, new) = op.plan(call, spatial, 0)?;
-                let (x, y) = (call.input::<f32>(0)?, call.output::<f32>(0, &new)?);
+                let x = call.input::<f32>(0)?;
+                let y = call.output::<f32>(0, &new)?;
                 op.nearest(call.dims(0)?, &new, &scales)?.apply(&x, y, &0.0);
                 Ok(())
             })
@@ -186,7 +190,8 @@ pub(super) fn register(ops: &Registry) {
         .example(|example| example.floats(&[1, 2, 2, 3]).with("height_scale", 2.0).with("width_scale", 1.5));
     backward.run(|op, call| {
         call.expect_shape(0, op.plan(call, 2, 1)?.1)?;
-        let (dy, dx) = (call.input::<f32>(0)?, call.output::<f32>(0, call.shape(1)?)?);
+        let dy = call.input::<f32>(0)?;
+        let dx = call.output::<f32>(0, call.shape(1)?)?;
         dx.fill(0.0);
         op.for_each_tap(call.shape(1)?, dy.shape, |new, old, weight| dx[old] += weight * dy[new])
     });

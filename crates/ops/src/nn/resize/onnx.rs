@@ -43,7 +43,8 @@ impl Resize {
             [] => (0..dims.len()).collect(),
             listed => listed.iter().map(|&axis| resolve_axis(axis, dims.len())).collect::<Result<_>>()?,
         };
-        let (values, by_scale) = (target.to_f64s()?, target.dtype().is_float());
+        let values = target.to_f64s()?;
+        let by_scale = target.dtype().is_float();
         let is_sound = values.len() == axes.len() && values.iter().all(|value| (0.0..1e9).contains(value));
         ensure!(is_sound, "the scales or sizes are {values:?}, but {} that are not negative are wanted", axes.len());
         let size = |axis: usize| dims[axis].known().map_or(f64::NAN, |size| size as f64);
@@ -70,7 +71,8 @@ impl Resize {
 
     /// Where in the input the output's `place` lies.
     fn origin(&self, place: f64, [size, output, scale]: [f64; 3], [low, high]: [f64; 2]) -> Result<f64> {
-        let (exact, centered) = (size * scale, (place + 0.5) / scale - 0.5);
+        let exact = size * scale;
+        let centered = (place + 0.5) / scale - 0.5;
         Ok(match self.coordinate_transformation_mode.as_str() {
             "asymmetric" => place / scale,
             "half_pixel" => centered,
@@ -87,7 +89,8 @@ impl Resize {
 
     /// The inputs that make the output at `origin`. There are none outside a crop.
     fn taps(&self, origin: f64, size: usize, scale: f64) -> Result<Taps> {
-        let (last, a) = (size as f64 - 1.0, f64::from(self.cubic_coeff_a));
+        let last = size as f64 - 1.0;
+        let a = f64::from(self.cubic_coeff_a);
         if self.coordinate_transformation_mode == "tf_crop_and_resize" && !(0.0..=last).contains(&origin) {
             return Ok(Taps::new());
         }
@@ -114,7 +117,8 @@ impl Resize {
         let places =
             places.map(|place| place as f64).filter(|place| !self.exclude_outside || (0.0..=last).contains(place));
         let weights: Vec<_> = places.map(|place| (place, weight((place - origin).abs() * narrowing))).collect();
-        let (total, used) = (weights.iter().map(|tap| tap.1).sum::<f64>(), weights.iter().filter(|tap| tap.1 != 0.0));
+        let total = weights.iter().map(|tap| tap.1).sum::<f64>();
+        let used = weights.iter().filter(|tap| tap.1 != 0.0);
         Ok(used.map(|(place, weight)| (place.clamp(0.0, last) as usize, (weight / total) as f32)).collect())
     }
 

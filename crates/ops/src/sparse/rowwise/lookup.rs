@@ -5,7 +5,7 @@ use demitasse_runtime::onnx::{Form, Wire};
 use demitasse_runtime::{Call, Example, Inference, Registry, Result, ensure, fail};
 use demitasse_tensor::{DType, Dim, Dims, Extents, Tensor};
 
-use super::{Layout, Table, Tail};
+use super::{RowFormat, ScaleStorage, Table};
 use crate::sparse::{Lengths, forms};
 use crate::support::axes::column_shape;
 use crate::support::indices::{Indices, PREFETCH_DISTANCE};
@@ -42,9 +42,9 @@ impl<'a> PrunedRows<'a> {
 }
 
 /// The shape of a table's values.
-fn value_dims(layout: Layout, table: &[Dim]) -> Dims {
+fn value_dims(format: RowFormat, table: &[Dim]) -> Dims {
     let mut dims = Dims::from(table);
-    dims.last_mut().into_iter().for_each(|last| *last = layout.width(*last));
+    dims.last_mut().into_iter().for_each(|last| *last = format.width(*last));
     dims
 }
 
@@ -63,9 +63,9 @@ fn decode(table: Table<'_>, output: &mut [f32], pick: impl Fn(usize) -> usize + 
     });
 }
 
-fn dequantize(call: &Call<'_>, layout: Layout, dtype: DType) -> Result<()> {
-    let table = Table::new(call, layout)?;
-    let output = call.output_tensor(0, dtype, value_dims(layout, call.dims(0)?))?;
+fn dequantize(call: &Call<'_>, format: RowFormat, dtype: DType) -> Result<()> {
+    let table = Table::new(call, format)?;
+    let output = call.output_tensor(0, dtype, value_dims(format, call.dims(0)?))?;
     if dtype == DType::F32 {
         decode(table, output.as_mut_slice()?, |row| row);
         return Ok(());
@@ -76,15 +76,15 @@ fn dequantize(call: &Call<'_>, layout: Layout, dtype: DType) -> Result<()> {
 }
 
 /// A table whose first axis counts its rows.
-fn indexed_table<'a>(call: &Call<'a>, layout: Layout) -> Result<Table<'a>> {
-    let fits = layout.tail == Tail::Apart || call.shape(0)?.len() == 2;
+fn indexed_table<'a>(call: &Call<'a>, format: RowFormat) -> Result<Table<'a>> {
+    let fits = format.scale_storage == ScaleStorage::Apart || call.shape(0)?.len() == 2;
     ensure!(fits, "{:?} is {}, but a matrix is wanted", call.name(0), call.describe(0));
-    Table::new(call, layout)
+    Table::new(call, format)
 }
 
 #[derive(Clone, Copy)]
 struct Lookup {
-    layout: Layout,
+    format: RowFormat,
     is_weighted: bool,
     is_mean: bool,
     is_pruned: bool,
@@ -96,14 +96,16 @@ impl Lookup {
     }
 
     fn run(self, call: &Call<'_>) -> Result<()> {
-        let (table, ids) = (indexed_table(call, self.layout)?, self.ids_input());
+        let table = indexed_table(call, self.format)?;
+        let ids = self.ids_input();
         expect_vector(call, ids)?;
-        let (lengths, width) = (Lengths::covering(call, ids + 1, ids)?, table.width);
+        let lengths = Lengths::covering(call, ids + 1, ids)?;
+        let width = table.width;
         let rows = PrunedRows::new(call, ids, self.is_pruned.then_some(ids + 2), table.rows)?;
         let count = rows.ids.len();
         let weights =
             self.is_weighted.then(|| expect_count(call, 1, count).and_then(|()| call.input::<f32>(1))).transpose()?;
-        let output = call.output::<f32>(0, with_rows(&value_dims(self.layout, call.dims(0)?), lengths.count())?)?;
+        let output = call.output::<f32>(0, with_rows(&value_dims(self.format, call.dims(0)?), lengths.count())?)?;
         // A row that is picked by an index costs a wait for memory, on top of its additions.
         let cost = (1 + count / lengths.count().max(1)) * (width + 32);
         parallel_chunks_mut(output, width, cost, |lists, output| {
@@ -136,16 +138,17 @@ impl Lookup {
         facts.set(
             0,
             DType::F32,
-            with_rows(&value_dims(self.layout, facts.dims(0)?), rows_of(facts, self.ids_input() + 1)?)?,
+            with_rows(&value_dims(self.format, facts.dims(0)?), rows_of(facts, self.ids_input() + 1)?)?,
         )
     }
 
     fn onnx(self, form: &Form<'_>) -> Result<()> {
-        let (ids, rank) = (self.ids_input(), form.dims(0)?.len());
+        let ids = self.ids_input();
+        let rank = form.dims(0)?.len();
         let pick = |input: usize| form.input(input).combine("Gather", form.input(ids));
-        let mut rows = match self.layout.tail {
-            Tail::Apart => scaled(form, pick(0), pick(ids + 2), rank),
-            _ => self.layout.decoded(form, pick(0)),
+        let mut rows = match self.format.scale_storage {
+            ScaleStorage::Apart => scaled(form, pick(0), pick(ids + 2), rank),
+            _ => self.format.decoded(form, pick(0)),
         };
         if self.is_weighted {
             rows = rows.combine("Mul", form.input(1).reshape(column_shape(rank)));
@@ -154,20 +157,20 @@ impl Lookup {
     }
 
     fn example(self, example: Example) -> Example {
-        let table = self.layout.example(example);
+        let table = self.format.example(example);
         let lists = if self.is_weighted { table.floats(&[4]) } else { table };
-        match (lists.values(&[4], &[3i64, 0, 3, 1]).values(&[3], &[3, 0, 1]), self.layout.tail) {
+        match (lists.values(&[4], &[3i64, 0, 3, 1]).values(&[3], &[3, 0, 1]), self.format.scale_storage) {
             (lists, _) if self.is_pruned => lists.values(&[4], &[-1, 0, 1, 2]),
-            (lists, Tail::Apart) => lists.between(&[4, 2], 0.01, 0.1),
+            (lists, ScaleStorage::Apart) => lists.between(&[4, 2], 0.01, 0.1),
             (lists, _) => lists,
         }
     }
 
     fn register(self, ops: &Registry) {
-        let Self { layout: Layout { bits, tail }, is_weighted, is_mean, is_pruned } = self;
+        let Self { format: RowFormat { bits, scale_storage }, is_weighted, is_mean, is_pruned } = self;
         let reducer = [if is_weighted { "Weighted" } else { "" }, if is_mean { "Mean" } else { "Sum" }].concat();
-        let (table, inputs, doc) = match tail {
-            Tail::Apart => (
+        let (table, inputs, doc) = match scale_storage {
+            ScaleStorage::Apart => (
                 "8BitsRowwise".into(),
                 ["table, indices, lengths, scale_bias", "table, weights, indices, lengths, scale_bias"],
                 "Reduces lists of the rows of a table that `FloatToRowwiseQuantized8Bits` made.",
@@ -203,25 +206,25 @@ fn scaled<'f, 'a>(form: &'f Form<'a>, codes: Wire<'f, 'a>, pairs: Wire<'f, 'a>, 
 }
 
 pub(super) fn register(ops: &Registry) {
-    for layout in [Layout::FUSED_8, Layout::FUSED_4, Layout::FUSED_2] {
+    for format in [RowFormat::FUSED_8, RowFormat::FUSED_4, RowFormat::FUSED_2] {
         for (is_weighted, is_mean) in [(false, false), (true, false), (false, true)] {
             [false, true]
                 .into_iter()
-                .for_each(|is_pruned| Lookup { layout, is_weighted, is_mean, is_pruned }.register(ops));
+                .for_each(|is_pruned| Lookup { format, is_weighted, is_mean, is_pruned }.register(ops));
         }
     }
     for (is_weighted, is_mean) in [(false, false), (true, false), (false, true), (true, true)] {
-        Lookup { layout: Layout::APART_8, is_weighted, is_mean, is_pruned: false }.register(ops);
+        Lookup { format: RowFormat::APART_8, is_weighted, is_mean, is_pruned: false }.register(ops);
     }
 
-    for (layout, stem, half) in [
-        (Layout::FUSED_8, "Fused8BitRowwiseQuantized", "HalfFloat"),
-        (Layout::FUSED_8_HALF, "Fused8BitRowwiseQuantizedHalfScaleBias", "HalfFloat"),
-        (Layout::FUSED_4, "Fused4BitRowwiseQuantized", "Half"),
-        (Layout::FUSED_2, "Fused2BitRowwiseQuantized", "Half"),
+    for (format, stem, half) in [
+        (RowFormat::FUSED_8, "Fused8BitRowwiseQuantized", "HalfFloat"),
+        (RowFormat::FUSED_8_HALF, "Fused8BitRowwiseQuantizedHalfScaleBias", "HalfFloat"),
+        (RowFormat::FUSED_4, "Fused4BitRowwiseQuantized", "Half"),
+        (RowFormat::FUSED_2, "Fused2BitRowwiseQuantized", "Half"),
     ] {
         // Whatever its name says, Caffe2 gives float32 for one of them, and nets rely on that.
-        let narrow = if layout == Layout::FUSED_8_HALF { DType::F32 } else { DType::F16 };
+        let narrow = if format == RowFormat::FUSED_8_HALF { DType::F32 } else { DType::F16 };
         for (dtype, target) in [(DType::F32, "Float"), (narrow, half)] {
             ops.declare_as::<()>(
                 format!("{stem}To{target}"),
@@ -229,15 +232,16 @@ pub(super) fn register(ops: &Registry) {
             )
             .inputs("table")
             .no_gradient()
-            .shape(move |(), facts| facts.set(0, dtype, value_dims(layout, facts.dims(0)?)))
-            .run(move |(), call| dequantize(call, layout, dtype))
+            .shape(move |(), facts| facts.set(0, dtype, value_dims(format, facts.dims(0)?)))
+            .run(move |(), call| dequantize(call, format, dtype))
             .onnx(move |(), form| {
-                let (table, last) = (form.input(0), form.dims(0)?.len().saturating_sub(1));
+                let table = form.input(0);
+                let last = form.dims(0)?.len().saturating_sub(1);
                 let shape = table.sizes(0..last).combine("Concat", form.integers([-1])).with("axis", 0);
-                let values = layout.decoded(form, table.apply("Flatten").with("axis", last));
+                let values = format.decoded(form, table.apply("Flatten").with("axis", last));
                 form.set(0, values.combine("Reshape", shape).cast(dtype))
             })
-            .example(move |example| layout.example(example));
+            .example(move |example| format.example(example));
         }
     }
 
@@ -245,9 +249,9 @@ pub(super) fn register(ops: &Registry) {
         .inputs("table, scale_bias")
         .no_gradient()
         .shape(|(), facts| facts.set(0, DType::F32, facts.dims(0)?.dims()))
-        .run(|(), call| dequantize(call, Layout::APART_8, DType::F32))
+        .run(|(), call| dequantize(call, RowFormat::APART_8, DType::F32))
         .onnx(|(), form| form.set(0, scaled(form, form.input(0), form.input(1), form.dims(0)?.len())))
-        .example(|example| Layout::APART_8.example(example).between(&[4, 2], 0.01, 0.1));
+        .example(|example| RowFormat::APART_8.example(example).between(&[4, 2], 0.01, 0.1));
 
     ops.declare_as::<()>(
         "GatherFused8BitRowwise",
@@ -256,15 +260,15 @@ pub(super) fn register(ops: &Registry) {
     .inputs("table, indices")
     .no_gradient()
     .shape(|(), facts| {
-        facts.set(0, DType::F32, with_rows(&value_dims(Layout::FUSED_8, facts.dims(0)?), rows_of(facts, 1)?)?)
+        facts.set(0, DType::F32, with_rows(&value_dims(RowFormat::FUSED_8, facts.dims(0)?), rows_of(facts, 1)?)?)
     })
     .run(|(), call| {
         expect_vector(call, 1)?;
-        let table = indexed_table(call, Layout::FUSED_8)?;
+        let table = indexed_table(call, RowFormat::FUSED_8)?;
         let rows = Indices::below(call, 1, table.rows)?;
         decode(table, call.output(0, [rows.len(), table.width])?, |item| rows.at(item));
         Ok(())
     })
-    .onnx(|(), form| form.set(0, Layout::FUSED_8.decoded(form, form.input(0).combine("Gather", form.input(1)))))
-    .example(|example| Layout::FUSED_8.example(example).values(&[3], &[3, 0, 3]));
+    .onnx(|(), form| form.set(0, RowFormat::FUSED_8.decoded(form, form.input(0).combine("Gather", form.input(1)))))
+    .example(|example| RowFormat::FUSED_8.example(example).values(&[3], &[3, 0, 3]));
 }

@@ -13,7 +13,7 @@ pub(super) use lookup::PrunedRows;
 
 /// Where the scale and the bias of a row are.
 #[derive(Clone, Copy, PartialEq)]
-enum Tail {
+enum ScaleStorage {
     /// After its codes, as float32.
     Single,
     /// After its codes, as float16.
@@ -23,27 +23,27 @@ enum Tail {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-struct Layout {
+struct RowFormat {
     bits: usize,
-    tail: Tail,
+    scale_storage: ScaleStorage,
 }
 
-impl Layout {
-    const FUSED_8: Self = Self { bits: 8, tail: Tail::Single };
-    const FUSED_8_HALF: Self = Self { bits: 8, tail: Tail::Half };
-    const FUSED_4: Self = Self { bits: 4, tail: Tail::Half };
-    const FUSED_2: Self = Self { bits: 2, tail: Tail::Half };
-    const APART_8: Self = Self { bits: 8, tail: Tail::Apart };
+impl RowFormat {
+    const FUSED_8: Self = Self { bits: 8, scale_storage: ScaleStorage::Single };
+    const FUSED_8_HALF: Self = Self { bits: 8, scale_storage: ScaleStorage::Half };
+    const FUSED_4: Self = Self { bits: 4, scale_storage: ScaleStorage::Half };
+    const FUSED_2: Self = Self { bits: 2, scale_storage: ScaleStorage::Half };
+    const APART_8: Self = Self { bits: 8, scale_storage: ScaleStorage::Apart };
 
     fn codes_per_byte(self) -> usize {
         8 / self.bits
     }
 
     fn tail_bytes(self) -> usize {
-        match self.tail {
-            Tail::Single => 8,
-            Tail::Half => 4,
-            Tail::Apart => 0,
+        match self.scale_storage {
+            ScaleStorage::Single => 8,
+            ScaleStorage::Half => 4,
+            ScaleStorage::Apart => 0,
         }
     }
 
@@ -56,10 +56,10 @@ impl Layout {
     fn example(self, example: Example) -> Example {
         let row = |row: u8| {
             let pair = [0.25 * f32::from(row + 1), f32::from(row) - 2.5];
-            let tail = match self.tail {
-                Tail::Single => pair.map(f32::to_le_bytes).concat(),
-                Tail::Half => pair.map(|value| f16::from_f32(value).to_le_bytes()).concat(),
-                Tail::Apart => Vec::new(),
+            let tail = match self.scale_storage {
+                ScaleStorage::Single => pair.map(f32::to_le_bytes).concat(),
+                ScaleStorage::Half => pair.map(|value| f16::from_f32(value).to_le_bytes()).concat(),
+                ScaleStorage::Apart => Vec::new(),
             };
             [27 * row, 255 - row, 78].into_iter().chain(tail)
         };
@@ -69,7 +69,8 @@ impl Layout {
     /// The ONNX form of decoding a matrix of rows with fused tails. ONNX cannot reinterpret bytes, so it is arithmetic.
     fn decoded<'f, 'a>(self, form: &'f Form<'a>, rows: Wire<'f, 'a>) -> Wire<'f, 'a> {
         let number = |value: f64| form.constant(Tensor::scalar(value));
-        let (rows, tail) = (rows.cast(DType::F64), self.tail_bytes() as i64);
+        let rows = rows.cast(DType::F64);
+        let tail = self.tail_bytes() as i64;
         let columns =
             |start, end| form.node("Slice", [rows, form.integers([start]), form.integers([end]), form.integers([1])]);
         let divide = |value: Wire<'f, 'a>, by: Wire<'f, 'a>| value.combine("Div", by).apply("Floor");
@@ -80,7 +81,7 @@ impl Layout {
         let powers = |count: usize, bits: usize| {
             form.constant(Tensor::vector(&Vec::from_iter((0..count).map(|place| 2f64.powi((place * bits) as i32)))))
         };
-        let (exponent_bits, fraction_bits) = if self.tail == Tail::Half { (5, 10) } else { (8, 23) };
+        let (exponent_bits, fraction_bits) = if self.scale_storage == ScaleStorage::Half { (5, 10) } else { (8, 23) };
         let float = |start, end| {
             let bytes = columns(start, end).combine("Mul", powers(self.tail_bytes() / 2, 8));
             let (rest, fraction) = split(bytes.combine("ReduceSum", form.integers([1])), fraction_bits);
@@ -104,7 +105,7 @@ impl Layout {
 /// The first input, as rows of codes.
 #[derive(Clone, Copy)]
 struct Table<'a> {
-    layout: Layout,
+    format: RowFormat,
     bytes: &'a [u8],
     rows: usize,
     stride: usize,
@@ -115,24 +116,25 @@ struct Table<'a> {
 
 impl<'a> Table<'a> {
     /// A fused row is the last axis. One with its tail apart is all axes but the first.
-    fn new(call: &Call<'a>, layout: Layout) -> Result<Self> {
+    fn new(call: &Call<'a>, format: RowFormat) -> Result<Self> {
         let bytes = call.input::<u8>(0)?;
-        let (mut apart, (mut rows, mut stride)) = (&[][..], rows_and_width(call, 0)?);
-        if layout.tail == Tail::Apart {
+        let mut apart = &[][..];
+        let (mut rows, mut stride) = rows_and_width(call, 0)?;
+        if format.scale_storage == ScaleStorage::Apart {
             call.expect_shape(call.input_count() - 1, [rows, 2])?;
             apart = call.input::<f32>(call.input_count() - 1)?.data.as_chunks().0;
         } else if let [front @ .., last] = bytes.shape {
             (rows, stride) = (front.iter().product(), *last);
         }
-        let Some(width) = layout.width(stride.into()).known() else {
+        let Some(width) = format.width(stride.into()).known() else {
             fail!(
                 "{:?} is {}, but a row's scale and bias alone take {} bytes",
                 call.name(0),
                 call.describe(0),
-                layout.tail_bytes()
+                format.tail_bytes()
             );
         };
-        Ok(Self { layout, bytes: bytes.data, rows, stride, width, apart })
+        Ok(Self { format, bytes: bytes.data, rows, stride, width, apart })
     }
 
     #[inline(always)]
@@ -143,13 +145,13 @@ impl<'a> Table<'a> {
     /// Adds a row's values, times `weight`, to `totals`.
     #[inline(always)]
     fn add_row(self, row: usize, weight: f32, totals: &mut [f32]) {
-        let (codes, tail) = self.row(row).split_at(self.stride - self.layout.tail_bytes());
+        let (codes, tail) = self.row(row).split_at(self.stride - self.format.tail_bytes());
         let [scale, bias] = match *tail {
             [a, b, c, d, e, f, g, h] => [f32::from_le_bytes([a, b, c, d]), f32::from_le_bytes([e, f, g, h])],
             [a, b, c, d] => [f16::from_le_bytes([a, b]).to_f32(), f16::from_le_bytes([c, d]).to_f32()],
             _ => self.apart[row],
         };
-        match self.layout.bits {
+        match self.format.bits {
             8 => add_codes::<1>(codes, weight * scale, weight * bias, totals),
             4 => add_codes::<2>(codes, weight * scale, weight * bias, totals),
             _ => add_codes::<4>(codes, weight * scale, weight * bias, totals),

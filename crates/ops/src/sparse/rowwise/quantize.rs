@@ -4,7 +4,7 @@ use demitasse_kernels::{parallel_chunks_mut, parallel_zip_mut};
 use demitasse_runtime::{Call, Registry, Result, ensure, fail};
 use demitasse_tensor::{DType, Dim, Dims, f16};
 
-use super::{Layout, Tail};
+use super::{RowFormat, ScaleStorage};
 use crate::support::inputs::{expect_dtype, rows_and_width, rows_of};
 
 /// Keeps the inverse of a row's span finite.
@@ -50,14 +50,16 @@ impl Levels {
     /// Narrows the bounds step by step, each time on the side that costs less, and keeps the best local optimum.
     fn greedy(values: &[f32], bits: usize) -> Self {
         const STEPS: usize = 200;
-        const MOST_TAKEN: usize = 32;
+        const MAX_TAKEN: usize = 32;
         let rate = |bounds| (Self::new(bounds, bits).squared_error(values), bounds);
         let whole @ [low, high] = bounds(values);
-        let (mut current, step) = (rate(whole), (high - low) / STEPS as f32);
+        let mut current = rate(whole);
+        let step = (high - low) / STEPS as f32;
         let mut best = current;
-        for _ in 0..MOST_TAKEN {
+        for _ in 0..MAX_TAKEN {
             let (error, [low, high]) = current;
-            let (raised, lowered) = (rate([low + step, high]), rate([low, high - step]));
+            let raised = rate([low + step, high]);
+            let lowered = rate([low, high - step]);
             if error < raised.0.min(lowered.0).min(best.0) {
                 best = current;
             }
@@ -67,16 +69,16 @@ impl Levels {
     }
 }
 
-/// Codes of `bits` bits, stored as `layout` says. A fake table has narrower codes than its layout.
+/// Codes of `bits` bits, stored as `format` says. A fake table has narrower codes than its format.
 #[derive(Clone, Copy)]
 struct Quantizer {
     bits: usize,
-    layout: Layout,
+    format: RowFormat,
 }
 
 impl Quantizer {
     fn table_dims(self, values: &[Dim]) -> Result<Dims> {
-        let ([front @ .., width], per_byte) = (values, self.layout.codes_per_byte()) else {
+        let ([front @ .., width], per_byte) = (values, self.format.codes_per_byte()) else {
             fail!("a tensor with rows is wanted, not a scalar");
         };
         let fits = width.known().is_none_or(|width| width.is_multiple_of(per_byte));
@@ -84,24 +86,26 @@ impl Quantizer {
         Ok(front
             .iter()
             .copied()
-            .chain([width.map(|width| Some(width / per_byte + self.layout.tail_bytes()))])
+            .chain([width.map(|width| Some(width / per_byte + self.format.tail_bytes()))])
             .collect())
     }
 
     fn encode(self, values: &[f32], is_greedy: bool, row: &mut [u8]) {
-        let levels = match (self.bits, self.layout.tail) {
-            (8, Tail::Single) => Levels::exact(bounds(values)),
+        let levels = match (self.bits, self.format.scale_storage) {
+            (8, ScaleStorage::Single) => Levels::exact(bounds(values)),
             _ if is_greedy => Levels::greedy(values, self.bits),
             _ => Levels::new(bounds(values), self.bits),
         };
-        let (codes, tail) = row.split_at_mut(row.len() - self.layout.tail_bytes());
-        for (byte, values) in codes.iter_mut().zip(values.chunks_exact(self.layout.codes_per_byte())) {
+        let (codes, tail) = row.split_at_mut(row.len() - self.format.tail_bytes());
+        for (byte, values) in codes.iter_mut().zip(values.chunks_exact(self.format.codes_per_byte())) {
             *byte =
-                values.iter().rfold(0, |byte: u32, &value| byte << self.layout.bits | levels.code(value) as u32) as u8;
+                values.iter().rfold(0, |byte: u32, &value| byte << self.format.bits | levels.code(value) as u32) as u8;
         }
         let pair = [levels.scale, levels.bias];
-        match self.layout.tail {
-            Tail::Half => tail.copy_from_slice(pair.map(|value| f16::from_f32(value).to_le_bytes()).as_flattened()),
+        match self.format.scale_storage {
+            ScaleStorage::Half => {
+                tail.copy_from_slice(pair.map(|value| f16::from_f32(value).to_le_bytes()).as_flattened())
+            }
             _ => tail.copy_from_slice(pair.map(f32::to_le_bytes).as_flattened()),
         }
     }
@@ -109,8 +113,11 @@ impl Quantizer {
     fn run(self, call: &Call<'_>, dtype: DType) -> Result<()> {
         expect_dtype(call, 0, dtype)?;
         let table = call.output_tensor(0, DType::U8, self.table_dims(call.dims(0)?)?)?;
-        let (values, last) = (call.tensor(0)?.cast(DType::F32)?, table.rank() - 1);
-        let (width, stride, values) = (values.shape()[last], table.shape()[last], values.as_slice::<f32>()?);
+        let values = call.tensor(0)?.cast(DType::F32)?;
+        let last = table.rank() - 1;
+        let width = values.shape()[last];
+        let stride = table.shape()[last];
+        let values = values.as_slice::<f32>()?;
         let is_greedy = self.bits < 8 && call.definition().engine.as_deref() == Some("GREEDY");
         parallel_chunks_mut(table.as_mut_slice()?, stride, width * if is_greedy { 256 } else { 4 }, |rows, table| {
             for (row, bytes) in rows.zip(table.chunks_exact_mut(stride)) {
@@ -123,7 +130,8 @@ impl Quantizer {
 
 fn quantize_apart(call: &Call<'_>) -> Result<()> {
     const LEAST_SPAN: f32 = 1e-10;
-    let ((rows, width), values) = (rows_and_width(call, 0)?, call.input::<f32>(0)?);
+    let (rows, width) = rows_and_width(call, 0)?;
+    let values = call.input::<f32>(0)?;
     let outputs = (call.output::<u8>(0, values.shape)?, call.output::<f32>(1, [rows, 2])?);
     parallel_zip_mut(rows, 4 * width, outputs, |rows, (codes, pairs)| {
         for (position, (row, pair)) in rows.zip(pairs.as_chunks_mut().0).enumerate() {
@@ -144,15 +152,15 @@ pub(super) fn register(ops: &Registry) {
     const BYTES: &str = "Quantises each row to 8 bits, and ends it with its scale and bias.";
     const PACKED: &str = "Packs each row into narrow codes, and ends it with a float16 scale and bias. The engine `GREEDY` clips outliers.";
     const FAKE: &str = "Quantises each row to narrow codes, but stores them as a fused 8-bit table.";
-    for (half, stem, bits, layout, doc) in [
-        ("HalfFloat", "8BitRowwiseQuantized", 8, Layout::FUSED_8, BYTES),
-        ("HalfFloat", "8BitRowwiseQuantizedHalfScaleBias", 8, Layout::FUSED_8_HALF, BYTES),
-        ("Half", "4BitRowwiseQuantized", 4, Layout::FUSED_4, PACKED),
-        ("Half", "2BitRowwiseQuantized", 2, Layout::FUSED_2, PACKED),
-        ("Half", "4BitFakeRowwiseQuantized", 4, Layout::FUSED_8, FAKE),
-        ("Half", "2BitFakeRowwiseQuantized", 2, Layout::FUSED_8, FAKE),
+    for (half, stem, bits, format, doc) in [
+        ("HalfFloat", "8BitRowwiseQuantized", 8, RowFormat::FUSED_8, BYTES),
+        ("HalfFloat", "8BitRowwiseQuantizedHalfScaleBias", 8, RowFormat::FUSED_8_HALF, BYTES),
+        ("Half", "4BitRowwiseQuantized", 4, RowFormat::FUSED_4, PACKED),
+        ("Half", "2BitRowwiseQuantized", 2, RowFormat::FUSED_2, PACKED),
+        ("Half", "4BitFakeRowwiseQuantized", 4, RowFormat::FUSED_8, FAKE),
+        ("Half", "2BitFakeRowwiseQuantized", 2, RowFormat::FUSED_8, FAKE),
     ] {
-        let quantizer = Quantizer { bits, layout };
+        let quantizer = Quantizer { bits, format };
         for (dtype, source) in [(DType::F32, "Float"), (DType::F16, half)] {
             ops.declare_as::<()>(format!("{source}ToFused{stem}"), doc)
                 .outputs("table")

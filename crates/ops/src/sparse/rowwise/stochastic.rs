@@ -39,8 +39,10 @@ fn matrix_shape(call: &Call<'_>, least_width: usize) -> Result<[usize; 2]> {
 
 impl FloatToFusedRandRowwiseQuantized {
     fn run(&self, call: &Call<'_>) -> Result<()> {
-        let ([rows, width], (per_byte, top)) = (matrix_shape(call, 1)?, capacity(self.bitwidth)?);
-        let (bytes, mut random) = (width.div_ceil(per_byte), call.random());
+        let [rows, width] = matrix_shape(call, 1)?;
+        let (per_byte, top) = capacity(self.bitwidth)?;
+        let bytes = width.div_ceil(per_byte);
+        let mut random = call.random();
         let table = call.output::<u8>(0, [rows, HEADER + bytes])?;
         table.fill(0);
         for (values, row) in call.input::<f32>(0)?.chunks_exact(width).zip(table.chunks_exact_mut(HEADER + bytes)) {
@@ -59,9 +61,11 @@ impl FloatToFusedRandRowwiseQuantized {
 }
 
 fn decode(call: &Call<'_>) -> Result<()> {
-    let ([rows, stride], table) = (matrix_shape(call, HEADER + 1)?, call.input::<u8>(0)?);
+    let [rows, stride] = matrix_shape(call, HEADER + 1)?;
+    let table = call.input::<u8>(0)?;
     let &[bits, unused, ..] = table.data else { fail!("{:?} has no row to tell the width from", call.name(0)) };
-    let ((per_byte, top), bytes) = (capacity(bits.into())?, stride - HEADER);
+    let (per_byte, top) = capacity(bits.into())?;
+    let bytes = stride - HEADER;
     ensure!(usize::from(unused) < per_byte, "a row declares {unused} unused codes, but a byte holds {per_byte}");
     let width = bytes * per_byte - usize::from(unused);
     for (row, values) in table.chunks_exact(stride).zip(call.output::<f32>(0, [rows, width])?.chunks_exact_mut(width)) {
