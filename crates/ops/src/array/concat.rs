@@ -23,7 +23,7 @@ pub struct Concat {
 /// The arguments of `Split`.
 #[derive(Arguments)]
 pub struct Split {
-    /// Where to cut.
+    /// The axis to cut along.
     #[flatten]
     pub along: Concat,
     split: Vec<i64>,

@@ -13,7 +13,7 @@ fn identity<'r>(ops: &'r Registry, name: &str, doc: &'static str) -> Declare<'r,
         .onnx(|_, form| form.set(0, form.input(0)))
 }
 
-/// A copy back to where the input came from, of a dense gradient or of both halves of a sparse one.
+/// Adds the operators that copy a gradient back to the input's device: one if it is dense, and two if it is sparse.
 fn copy_back(gradient: &mut Gradient<'_>, kind: &str) -> Result<()> {
     let Grad::Sparse { indices, values } = gradient.output_grad(0) else {
         return gradient.add(kind, &[OutGrad(0)], &[InGrad(0)]).map(drop);

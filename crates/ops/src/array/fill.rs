@@ -10,7 +10,7 @@ use demitasse_tensor::{ByteString, DType, Dim, Dims, Extents, Number, Tensor, by
 
 use crate::support::axes::signed;
 
-/// Where a fill takes its shape from: `shape`, or the first input's shape or values followed by `extra_shape`.
+/// The arguments that give a fill its shape: `shape`, or the first input's shape or values followed by `extra_shape`.
 #[derive(Arguments)]
 pub(crate) struct FillShape {
     shape: SizeList,
@@ -92,7 +92,7 @@ impl FillShape {
     }
 }
 
-/// Sizes that a tensor lists.
+/// Checks that listed sizes are not negative, and returns them as a shape.
 pub(crate) fn sizes(values: &[i64]) -> Result<Dims> {
     ensure!(values.iter().all(|&size| size >= 0), "the sizes {values:?} cannot be negative");
     Ok(values.iter().map(|&size| Dim::from(size as usize)).collect())
@@ -132,7 +132,7 @@ struct Constant {
 }
 
 impl Constant {
-    /// Without `dtype`, an integer value makes an int64 tensor.
+    /// The type of the result. Without `dtype`, an integer value makes an int64 tensor.
     fn dtype(&self) -> DType {
         self.dtype.unwrap_or(if self.value.as_ref().is_some_and(|value| value.i.is_some()) {
             DType::I64
@@ -178,7 +178,8 @@ impl Constant {
     }
 }
 
-/// The values stay in the definition, because a parsed copy would double the memory that loading takes.
+/// The arguments of the `GivenTensor` fills. The values stay in the definition, because a parsed copy would double the
+/// memory that loading takes.
 #[derive(Arguments)]
 struct Given {
     #[name("values")]

@@ -50,7 +50,7 @@ impl Gather {
         Ok((axis, data[..axis].iter().chain(&indices[shared..]).chain(&data[axis + 1..]).copied().collect()))
     }
 
-    /// Calls `visit` with where each slice lies in the data, where in the output, and its length.
+    /// Calls `visit` with each slice's offset in the data, its offset in the output, and its length.
     fn slices(&self, call: &Call<'_>, axis: usize, mut visit: impl FnMut(usize, usize, usize)) -> Result<()> {
         let (outer, size, inner) = around(call.shape(0)?, axis);
         let indices = call.integers(1)?;

@@ -17,11 +17,11 @@ use crate::support::selection::coordinates;
 /// Which columns of a row `SequenceMask` replaces.
 #[derive(Clone, Copy, PartialEq)]
 enum Mode {
-    /// Those from the row's length on.
+    /// The columns from the row's length on.
     Sequence,
-    /// Those further than a radius from the row's centre.
+    /// The columns further than a radius from the row's centre.
     Window,
-    /// Those that compare in this way with the row's number.
+    /// The columns whose number compares in this way with the row's.
     Triangle(&'static str),
 }
 
@@ -62,7 +62,7 @@ impl SequenceMask {
         if self.grad { 0.0 } else { self.fill_val }
     }
 
-    /// Where the axes of the rows start, those of the columns start, and those end.
+    /// The first axis of the rows, the first axis of the columns, and the end of the columns' axes.
     fn bounds(&self, rank: usize) -> Result<[usize; 3]> {
         let first = self.batch.map(|batch| resolve_axis(batch, rank)).transpose()?.map_or(0, |batch| batch + 1);
         let end = self.repeat_from_axis.map_or(Ok(rank), |axis| resolve_axis(axis, rank))?;
@@ -138,7 +138,7 @@ fn boolean_mask(call: &Call<'_>) -> Result<()> {
     Ok(())
 }
 
-/// For each position of a mask, which of the values that go with it belongs there.
+/// For each position of a mask, the index of the value that belongs there.
 fn positions(call: &Call<'_>, input: usize, rows: usize) -> Result<Vec<Option<usize>>> {
     let mut next = 0..;
     let picks = mask(call, input, rows)?.iter().map(|is_set| is_set.get().then(|| next.next()).flatten()).collect();

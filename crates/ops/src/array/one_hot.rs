@@ -98,7 +98,7 @@ impl Bucketize {
     }
 }
 
-/// States an output with a row for each of the first input's.
+/// Sets the facts of an output with a row for each of the first input's.
 fn set_rows(facts: &mut Inference<'_>, dtype: DType, width: Dim) -> Result<()> {
     facts.set(0, dtype, [rows_of(facts, 0)?, width])
 }

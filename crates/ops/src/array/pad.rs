@@ -68,7 +68,7 @@ struct Borders {
 }
 
 impl Borders {
-    /// Top, left, bottom and right.
+    /// The widths of the top, left, bottom and right borders.
     fn widths(&self) -> Result<[i64; 4]> {
         match self.pads[..] {
             [] => Ok([self.pad_t, self.pad_l, self.pad_b, self.pad_r].map(|side| side.unwrap_or(self.pad).into())),
@@ -270,7 +270,7 @@ pub(super) fn register(ops: &Registry) {
     ops.declare::<PadImage>("Adds borders of `value`, of mirrored pixels or of the edge's. A negative width crops.")
         .shape_from(|op, dims| op.borders.apply(dims, op.order, 1))
         .keeps_channels()
-        // Exporters put one that adds nothing before an average.
+        // Exporters put a `PadImage` that adds nothing before an average pooling.
         .primitive(|op, operands| {
             (op.borders.widths().ok()? == [0; 4] && operands.shape(0).is_some()).then_some(Primitive::Identity)
         })

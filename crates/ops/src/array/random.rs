@@ -41,7 +41,8 @@ struct Gaussian {
     std: f32,
 }
 
-/// The shape and the bounds, which are the second and third inputs if there are any. Crossed inputs give no rows.
+/// The shape and the bounds, which are the second and third inputs if there are any. If such a minimum is above its
+/// maximum, the result has no rows.
 fn bounds<T: Number>(call: &Call<'_>, shape: &FillShape, (min, max): (T, T)) -> Result<(Dims, T, T)> {
     let mut dims = shape.of_call(call)?;
     if call.input_count() < 2 {

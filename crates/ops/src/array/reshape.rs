@@ -124,7 +124,7 @@ pub(crate) fn unused_dims(gradient: &mut Gradient<'_>) -> Result<String> {
     Ok(format!("_{}_dims", gradient.name(InGrad(0))?))
 }
 
-/// What is known of a tensor that lists these sizes.
+/// The facts of a tensor that lists these sizes.
 pub(crate) fn listing(dims: &[Dim], dtype: DType) -> Result<Fact> {
     Ok(match dims.sizes() {
         Some(sizes) => Fact::constant(Tensor::vector(&signed(sizes)).cast(dtype)?),

@@ -16,7 +16,7 @@ use crate::support::ordering::{maximum, minimum};
 use crate::support::selection::Selection;
 use crate::support::wide::{widened, write_narrowed};
 
-/// `add` adds one input of slices, times its weight, to the table.
+/// The kernel of `ScatterWeightedSum`. `add` adds one input of slices, times its weight, to the table.
 fn weighted_sum<T: Number>(call: &Call<'_>, add: impl Fn(Update<'_>, &mut [T], &[T], f32)) -> Result<()> {
     ensure!(call.input_count() % 2 == 1, "it has {} inputs, but each of the slices needs a weight", call.input_count());
     let update = Update::new(call, 0, Some(2), 3)?;
@@ -89,7 +89,7 @@ enum Reduction {
     Mul,
     Max,
     Min,
-    /// The mean of the value and all its updates. That of integers rounds down.
+    /// The mean of the value and all its updates. The mean of integers rounds down.
     Mean,
 }
 

@@ -126,7 +126,7 @@ struct Packing {
     pad_minf: bool,
 }
 
-/// Where an operator finds its inputs, and whether the padded form starts with the steps or with the batch.
+/// The positions of a packing operator's inputs, and whether the padded form starts with the steps or with the batch.
 #[derive(Clone, Copy)]
 struct Arrangement {
     data: usize,

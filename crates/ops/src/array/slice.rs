@@ -73,7 +73,7 @@ struct Cut {
 }
 
 impl Cut {
-    /// A negative bound counts from the end, and one out of range stops at the axis's end.
+    /// Resolves one cut. A negative bound counts from the end, and a bound out of range stops at the axis's end.
     fn new(dims: &[Dim], [start, end, axis, step]: [i64; 4]) -> Result<Self> {
         let axis = resolve_axis(axis, dims.len())?;
         ensure!(step != 0, "a step is 0");

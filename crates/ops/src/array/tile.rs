@@ -74,7 +74,7 @@ fn untiled(dims: &[Dim], repeats: &[Dim]) -> Result<Dims> {
     dims.iter().zip(repeats).map(part).collect()
 }
 
-/// In `Expand`, a size that is not positive keeps the input's.
+/// The shape that `Expand` broadcasts with. A size of 0 or -1 keeps the input's.
 fn expansion(wanted: &[i64]) -> Result<Dims> {
     sizes(&wanted.iter().map(|&size| if size == -1 || size == 0 { 1 } else { size }).collect::<Vec<_>>())
 }

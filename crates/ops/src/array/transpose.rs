@@ -15,7 +15,7 @@ pub struct Transpose {
 }
 
 impl Transpose {
-    /// The input's axis that each axis of the output is.
+    /// For each axis of the output, the input's axis that it comes from.
     pub fn permutation(&self, rank: usize) -> Result<Shape> {
         if self.axes.is_empty() {
             return Ok((0..rank).rev().collect());

@@ -13,7 +13,7 @@ use super::subnet::LazyNet;
 /// The blobs that one run of a `Do` left, by their inner names.
 type Frame = HashMap<String, Value>;
 
-/// A frame for each run that has not been differentiated yet.
+/// The saved blobs of a `Do`: a frame for each run whose gradient has not run yet.
 #[derive(Default)]
 struct Scope(Mutex<Vec<Frame>>);
 
@@ -40,7 +40,7 @@ struct Do {
 }
 
 impl Do {
-    /// Gives outer blobs their inner names. What the forward pass `saved` under such a name comes first.
+    /// Gives outer blobs their inner names. A blob that the forward pass `saved` under such a name takes precedence.
     fn link(&self, call: &WorkspaceCall<'_>, saved: &Frame) -> Result<(Workspace, Vec<String>)> {
         let (names, positions) = (&self.inner_blobs, &self.outer_blobs_idx);
         ensure!(names.len() == positions.len(), "inner_blobs is {names:?}, but outer_blobs_idx is {positions:?}");

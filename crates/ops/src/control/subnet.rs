@@ -7,7 +7,7 @@ use demitasse_proto::NetDef;
 use demitasse_runtime::{Net, Result, Workspace, WorkspaceCall};
 use demitasse_tensor::Tensor;
 
-/// A net that is bound when it first runs. One that never does may read blobs that never come to exist.
+/// A net that is bound when it first runs. A branch that never runs may therefore read blobs that do not exist.
 #[derive(Default)]
 pub(crate) struct LazyNet(OnceLock<Net>);
 
@@ -23,7 +23,7 @@ impl LazyNet {
     }
 }
 
-/// An input as it is now.
+/// A snapshot of an input's tensor.
 pub(crate) fn tensor(call: &WorkspaceCall<'_>, input: usize) -> Result<Tensor> {
     call.inputs[input].fetch(&call.definition.input[input])
 }
@@ -48,7 +48,7 @@ fn find_free<'a>(net: &'a NetDef, written: &mut HashSet<&'a String>, free: &mut 
 /// A workspace for `net`, and the names of the blobs that it shares with `outer`: those that the net reads before it
 /// writes them, unless they are among `own`.
 ///
-/// It is no child of `outer`, since an operator that kept a child would keep its own workspace alive.
+/// The workspace is not a child of `outer`, since an operator that kept a child would keep its own workspace alive.
 pub(crate) fn enclosure(outer: &Workspace, net: &NetDef, own: &[String]) -> (Workspace, HashSet<String>) {
     let inner = Workspace::new(outer.registry());
     let mut free = Vec::new();

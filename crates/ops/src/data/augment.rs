@@ -6,7 +6,7 @@ use rand::Rng;
 use rand::seq::SliceRandom;
 use rand_distr::StandardNormal;
 
-/// The weights of ITU-R 601.
+/// The weight of each colour in a pixel's brightness, from ITU-R 601.
 const LUMA: [f32; 3] = [0.114, 0.587, 0.299];
 /// The principal components of ImageNet's colours, a row for each of red, green and blue, and their eigenvalues.
 const LIGHT_DIRECTIONS: [[f32; 3]; 3] =
@@ -20,7 +20,7 @@ pub(super) struct Augmentation {
     is_test: bool,
     #[default(true)]
     color: bool,
-    /// What the shorter side becomes. `minsize` does the same, but only ever enlarges.
+    /// The length that the shorter side is resized to. `minsize` does the same, but only ever enlarges.
     #[default(-1)]
     scale: i32,
     #[default(-1)]
@@ -31,7 +31,7 @@ pub(super) struct Augmentation {
     crop: usize,
     #[default(false)]
     mirror: bool,
-    /// 1 takes a part of random size and proportions, as Inception was trained.
+    /// The value 1 crops a part of random size and proportions, as Inception was trained.
     #[default(0)]
     scale_jitter_type: usize,
     #[default(false)]

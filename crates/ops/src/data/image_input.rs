@@ -34,7 +34,7 @@ struct ImageInput {
     label_type: usize,
     #[default(0)]
     num_labels: usize,
-    /// Puts the channels first.
+    /// Whether the output has its channels first.
     #[default(false)]
     use_gpu_transform: bool,
     #[default(DType::F32)]

@@ -14,7 +14,7 @@ use std::path::PathBuf;
 use demitasse_runtime::{Arguments, Blob, Error, Registry, Result, Value, WorkspaceCall};
 pub use load::read_saved_tensors;
 
-/// What ends a blob's name in the key of one of its chunks.
+/// The text that follows a blob's name in the key of one of its chunks.
 const CHUNK_SEPARATOR: &str = "#%";
 
 /// The name under which a checkpoint holds the state of the random generators. To Caffe2 it is one more tensor.
@@ -22,7 +22,7 @@ const RANDOM_STATE: &str = "!!RANDOM_STATE";
 
 #[derive(Arguments)]
 struct Location {
-    /// Otherwise a relative path starts at the workspace's root folder.
+    /// Whether a path is used as it is. If not, it starts at the workspace's root folder.
     #[default(false)]
     absolute_path: bool,
 }
@@ -33,13 +33,14 @@ impl Location {
     }
 }
 
-/// Programs written for Caffe2 expect an ordinary error from an operator, even when the system refused.
+/// Converts a file's error. Programs written for Caffe2 expect an ordinary error from an operator, even when the system
+/// refused.
 fn file_error(error: demitasse_formats::Error) -> Error {
     let converted = Error::new(error.to_string());
     error.help.into_iter().fold(converted, Error::help)
 }
 
-/// What follows the first `prefix` in a name, wherever that stands.
+/// The part of a name after the first occurrence of `prefix`, or the whole name if there is none.
 fn strip<'a>(name: &'a str, prefix: &str) -> &'a str {
     name.split_once(prefix).map_or(name, |(_, rest)| rest)
 }

@@ -14,13 +14,13 @@ use super::feed_all;
 use crate::array::sampling::distribution;
 use crate::support::rows::join;
 
-/// How often a thread that waits asks whether it was interrupted.
+/// How often a thread that waits checks whether it was interrupted.
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 const FOR_EVER: Patience = Patience { timeout_secs: 0.0 };
 
 #[derive(Arguments, Clone, Copy)]
 pub(super) struct Patience {
-    /// Zero waits for ever.
+    /// How long to wait, in seconds. Zero waits for ever.
     #[default(0.0)]
     timeout_secs: f32,
 }
@@ -39,7 +39,8 @@ struct State {
     is_closed: bool,
 }
 
-/// Records of `num_blobs` values each. A closed queue takes no more, but gives up those that it has.
+/// A queue of records with `num_blobs` values each. A closed queue takes no more records, but still returns those it
+/// has.
 pub(super) struct BlobsQueue {
     size: Size,
     state: Mutex<State>,
@@ -91,7 +92,7 @@ impl BlobsQueue {
         Ok(record)
     }
 
-    /// Up to `count` records of tensors, as a list for each blob. They are fewer only if the queue is closed.
+    /// Up to `count` records of tensors, as a list for each blob. There are fewer only if the queue is closed.
     pub fn pop_columns(&self, count: usize) -> Result<Option<Vec<Vec<Tensor>>>> {
         let mut columns = vec![Vec::new(); self.size.num_blobs];
         for taken in 0..count {
@@ -114,7 +115,7 @@ impl BlobsQueue {
     }
 }
 
-/// A closed queue makes an operator report failure, which is how loops over a queue end.
+/// The error of an operator whose queue is closed. Loops over a queue end by this error.
 pub(super) fn closed(call: &WorkspaceCall<'_>) -> Error {
     Error::of_kind(ErrorKind::Failed, format!("the queue {:?} is closed", call.definition.input[0]))
 }
@@ -137,7 +138,7 @@ fn dequeue(queue: &BlobsQueue, patience: Patience, outputs: &[Blob]) -> Result<b
 
 #[derive(Arguments)]
 struct SafeDequeueBlobs {
-    /// More than one are joined along their first axis.
+    /// The number of records to take. Several are joined along their first axis.
     #[default(1)]
     num_records: usize,
 }

@@ -20,7 +20,7 @@ const SAVED_READER: &str = "DBReader";
 pub(super) struct CreateDB {
     #[default("")]
     db: String,
-    /// It is only saved, for Caffe2's sake: a database is told by its content.
+    /// The kind of database. It is only saved for Caffe2 to read, since we recognise a database by its content.
     #[default("leveldb")]
     db_type: String,
     #[default(1)]
@@ -29,7 +29,7 @@ pub(super) struct CreateDB {
     shard_id: usize,
 }
 
-/// A place among every `num_shards`th record.
+/// A position in a database, of which every `num_shards`th record is read.
 pub(super) struct Shard {
     source: CreateDB,
     cursor: Cursor,
@@ -103,7 +103,7 @@ impl Shard {
 }
 
 pub(super) struct Record {
-    /// What to call it in an error.
+    /// The record's database and key, for an error.
     pub place: String,
     pub value: Vec<u8>,
 }
@@ -199,7 +199,7 @@ impl Records {
 
 #[derive(Arguments)]
 struct TensorProtosDBInput {
-    /// Zero gives one record, with no axis for the batch.
+    /// The number of records in a batch. Zero gives one record, with no axis for the batch.
     #[default(0)]
     batch_size: usize,
     #[flatten]

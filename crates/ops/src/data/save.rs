@@ -20,13 +20,13 @@ const DEFAULT_CHUNK: usize = 1_000_000;
 /// How one blob is saved.
 #[derive(Clone, Copy)]
 struct Format {
-    /// In elements.
+    /// The number of elements in a chunk.
     chunk_size: usize,
     as_bfloat16: bool,
 }
 
 impl Format {
-    /// Even an empty tensor has one.
+    /// The chunks of a tensor. Even an empty tensor has one.
     fn chunks(self, count: usize) -> impl Iterator<Item = Range<usize>> {
         (0..count.max(1))
             .step_by(self.chunk_size)
@@ -36,7 +36,7 @@ impl Format {
 
 /// The format of each blob, by its name.
 struct Formats {
-    /// The first that matches decides.
+    /// Patterns of names, each with a format. The first pattern that matches decides.
     rules: Vec<(Option<Regex>, Format)>,
     otherwise: Format,
 }
@@ -217,7 +217,7 @@ impl EstimateAllBlobSizes {
         call.outputs[1].feed(Tensor::vector(&sizes.collect::<Result<Vec<_>>>()?))
     }
 
-    /// Zero for a blob that cannot be saved.
+    /// The size of a blob once it is saved, or zero if it cannot be.
     fn estimate(&self, name: &str, value: &Value) -> usize {
         const CHUNK_OVERHEAD: usize = 50;
         const TYPICAL_STRING: usize = 50;

@@ -52,7 +52,7 @@ impl Collect {
         Ok(self.num_to_collect)
     }
 
-    /// Where the next item goes after so many others, if anywhere, for each to be kept with the same chance.
+    /// Draws the slot of the next item, or `None` to drop it, so that every item is kept with the same chance.
     fn draw(&self, seen: usize, random: &mut impl Rng) -> Result<Option<usize>> {
         let slot = if seen < self.capacity()? { seen } else { random.random_range(0..=seen) };
         Ok((slot < self.num_to_collect).then_some(slot))

@@ -53,7 +53,7 @@ fn restore(blob: &BlobProto) -> Result<Arc<dyn Object>> {
 struct Batch {
     #[default(1)]
     batch_size: usize,
-    /// Drops a last batch that is smaller.
+    /// Whether a last batch that is smaller is dropped.
     #[default(false)]
     enforce_batch_size: bool,
 }
@@ -117,7 +117,7 @@ struct SortAndShuffle {
     sort_by_field_idx: i64,
     #[default(1)]
     batch_size: usize,
-    /// Records are shuffled among this many batches.
+    /// The number of batches among which records are shuffled.
     #[default(1)]
     shuffle_size: usize,
 }

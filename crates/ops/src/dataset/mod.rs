@@ -152,7 +152,7 @@ struct TrimDataset {
 struct PackRecords {
     #[flatten]
     schema: Schema,
-    /// Packs all records into one element.
+    /// Whether all records are packed into one element.
     #[default(false)]
     pack_to_single_shared_ptr: bool,
 }
@@ -174,7 +174,7 @@ impl PackRecords {
     }
 }
 
-/// Further inputs give the columns' types and shapes, in case there are no records.
+/// The kernel of `UnPackRecords`. Further inputs give the columns' types and shapes, in case there are no records.
 fn unpack(call: &Call<'_>) -> Result<()> {
     let mut columns = vec![Vec::new(); call.output_count()];
     for (column, input) in columns.iter_mut().zip(1..call.input_count()) {
@@ -208,7 +208,7 @@ fn append(call: &Call<'_>, first: usize) -> Result<()> {
         call.input_count(),
         first + 2 * count
     );
-    // All are checked first, so that a dataset is never left with some columns longer.
+    // All columns are checked first, so that a dataset is never left with some columns longer.
     for input in first..first + count {
         let shape = call.shape(input)?;
         let more = call.tensor(input + count)?;
@@ -226,7 +226,7 @@ fn append(call: &Call<'_>, first: usize) -> Result<()> {
     })
 }
 
-/// A tensor with no elements takes on the type and the rows' shape of what is appended.
+/// Appends rows. An empty tensor first takes on their type and shape.
 fn append_rows(target: &mut Tensor, more: &Tensor) -> Result<()> {
     if target.is_empty() && (target.dtype() != more.dtype() || target.shape().get(1..) != more.shape().get(1..)) {
         return Ok(target.copy_from(more)?);

@@ -17,11 +17,11 @@ pub(super) fn region(values: &[f32]) -> Region {
     std::array::from_fn(|index| values.get(index).copied().unwrap_or(0.0))
 }
 
-/// How boxes are measured.
+/// The kind of boxes, and the convention for their width.
 #[derive(Clone, Copy)]
 pub(super) struct Geometry {
     pub rotated: bool,
-    /// What a width adds to the difference of its edges.
+    /// The amount that a width adds to the difference of its edges: 1 by the legacy convention, and otherwise 0.
     pub extra: f32,
 }
 
@@ -30,19 +30,19 @@ impl Geometry {
         Self { rotated, extra: legacy_plus_one.into() }
     }
 
-    /// The numbers in a box.
+    /// The number of values in a box.
     pub fn width(self) -> usize {
         4 + usize::from(self.rotated)
     }
 
-    /// The centre and the size.
+    /// A box's centre and size.
     pub fn measure(self, region: &Region) -> [f32; 4] {
         let [a, b, c, d, _] = *region;
         let (width, height) = (c - a + self.extra, d - b + self.extra);
         if self.rotated { [a, b, c, d] } else { [a + 0.5 * width, b + 0.5 * height, width, height] }
     }
 
-    /// The area that two boxes share, over the area that they cover.
+    /// The intersection over union of two boxes.
     #[inline]
     pub fn overlap(self, a: &Region, b: &Region) -> f32 {
         if self.rotated {
@@ -56,7 +56,7 @@ impl Geometry {
         shared / (area(a) + area(b) - shared)
     }
 
-    /// Refuses what the ONNX forms cannot say: ONNX has no overlap of rotated boxes.
+    /// Fails for rotated boxes, whose overlap ONNX cannot compute.
     pub fn check_onnx(self) -> Result<()> {
         if self.rotated { Err(Error::unsupported("rotated boxes have no ONNX form")) } else { Ok(()) }
     }
@@ -67,7 +67,8 @@ impl Geometry {
     }
 }
 
-/// Cuts one rectangle by each side of the other, in the frame where that other is upright and centred.
+/// The area that two rotated boxes share. It clips one rectangle by each side of the other, in the frame where that
+/// other is upright and centred.
 fn shared_area(a: &Region, b: &Region) -> f32 {
     let [ax, ay, a_width, a_height, a_angle] = a.map(f64::from);
     let [bx, by, b_width, b_height, b_angle] = b.map(f64::from);

@@ -3,7 +3,7 @@
 use demitasse_runtime::{Arguments, Call, Registry, Result, ensure};
 use demitasse_tensor::{DType, Dim};
 
-/// In pixels of the heatmap. A fitted peak that lies further off is not to be believed.
+/// The furthest that a fitted peak may lie from the best pixel, in pixels of the heatmap.
 const LONGEST_STEP: f32 = 1.5;
 const LEAST_CURVATURE: f32 = 1e-4;
 

@@ -39,7 +39,7 @@ struct Detection {
     class: usize,
     score: f32,
     region: Region,
-    /// Among its image's rows.
+    /// The detection's position among its image's rows.
     row: usize,
 }
 
@@ -159,7 +159,7 @@ impl BoxWithNMSLimit {
         write_rows::<i32>(call, 5, Some(classes), &class_counts)
     }
 
-    /// ONNX suppresses one set of boxes for all classes, so here each class poses as an image of its own.
+    /// The ONNX form. ONNX suppresses one set of boxes for all classes, so each class is passed as an image of its own.
     fn onnx(&self, form: &Form<'_>) -> Result<()> {
         self.geometry().check_onnx()?;
         if self.soft_nms_enabled || (form.input_count() == 3 && form.size(form.dims(2)?.volume())? != 1) {

@@ -8,7 +8,7 @@ use crate::elementwise::activation::{sigmoid, softplus};
 use crate::support::axes::SCALAR;
 use crate::support::indices::checked_index;
 
-/// Takes an element of the first input, a term of the loss, and that term's derivative by the element.
+/// A callback that takes an element of the first input, a term of the loss, and that term's derivative by the element.
 type Term<'a> = &'a mut dyn FnMut(usize, f32, f32);
 
 /// Declares a scalar loss and its gradient by the first input, both from the terms that `terms` lists.
@@ -51,7 +51,7 @@ struct Smooth {
 }
 
 impl Smooth {
-    /// Quadratic within `beta` of zero and linear beyond, with its derivative.
+    /// The loss and its derivative. The loss is quadratic within `beta` of zero, and linear beyond.
     fn of(&self, error: f32) -> (f32, f32) {
         if error.abs() < self.beta {
             (0.5 * error * error / self.beta, error / self.beta)
@@ -127,7 +127,7 @@ struct Classes {
     num_classes: Option<usize>,
 }
 
-/// The classes of COCO, without and with the background.
+/// The number of classes in COCO, without and with the background.
 const DEFAULT_CLASSES: [usize; 2] = [80, 81];
 
 impl Classes {
@@ -190,7 +190,7 @@ impl Focal {
         (-focus * log, if miss > 0.0 { focus * (self.gamma * log * log.exp() / miss - 1.0) } else { -focus })
     }
 
-    /// Each cell with its label, but those labelled -1.
+    /// Each cell with its label, except those labelled -1.
     fn labelled(
         &self,
         call: &Call<'_>,

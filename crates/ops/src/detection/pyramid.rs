@@ -9,9 +9,9 @@ use super::boxes::{Geometry, columns, floats, ranked, region, top, write_rows};
 use crate::support::indices::checked_index;
 use crate::support::rows::accumulate;
 
-/// An image's index and an upright box.
+/// The number of values in a region: an image's index and an upright box.
 const ROI: usize = 5;
-/// Keeps a box of exactly a level's size from rounding down to the level below.
+/// A margin that keeps a box of exactly a level's size from rounding down to the level below.
 const SLACK: f32 = 1e-6;
 
 #[derive(Arguments)]

@@ -10,7 +10,7 @@ use super::boxes::{Region, columns, has_image_index, indexed_regions};
 use crate::support::axes::Order;
 use crate::support::resample::expect_image;
 
-/// The most samples in one region, which a box on a 4096 x 4096 map stays within. Sampling a wilder one would hang.
+/// The largest number of samples in one region. A box on a 4096 x 4096 map stays below it, and a huge box would hang.
 const MAX_SAMPLES: f32 = (1 << 26) as f32;
 
 /// The arguments that all poolings of regions share.
@@ -43,12 +43,13 @@ struct RoIAlign {
     sampling_ratio: i64,
     #[default(false)]
     aligned: bool,
-    /// Rounds each bilinear weight to a multiple of one over this, as `Int8RoIAlign` does. The ONNX form cannot.
+    /// If set, each bilinear weight is rounded to a multiple of its reciprocal, as in `Int8RoIAlign`. The ONNX form
+    /// cannot do that.
     #[name("_weight_steps")]
     weight_steps: Option<f32>,
 }
 
-/// Where one region's samples lie on its image. Pairs are vertical and then horizontal.
+/// The positions of one region's samples on its image. Pairs are vertical and then horizontal.
 struct Sampler {
     image: usize,
     /// The point that the region turns around, and its first corner relative to that.

@@ -9,14 +9,14 @@ use super::roi_align::Map;
 use crate::support::indices::checked_index;
 use crate::support::resample::{PixelMap, expect_image};
 
-/// Takes an element of the output, an element of the first input that adds to it, and the weight.
+/// A callback that takes an element of the output, an element of the first input that adds to it, and the weight.
 type Tap<'a> = &'a mut dyn FnMut(usize, usize, f32);
 
 trait Sampling: Arguments {
     /// The output's shape, from those of the two inputs.
     fn dims(&self, x: &[Dim], other: &[Dim]) -> Result<Dims>;
 
-    /// The same, once the data is there.
+    /// The output's shape in a run, where it may depend on the inputs' values.
     fn dims_of_call(&self, call: &Call<'_>) -> Result<Dims> {
         self.dims(call.dims(0)?, call.dims(1)?)
     }

@@ -9,7 +9,7 @@ use crate::support::ordering::maximum;
 use crate::support::picking::spans_of;
 use crate::support::unary::{DeclareUnary, Unary};
 
-/// A known value, and the percentile just below it, at it and just above it.
+/// A known value, with the percentiles just below it, at it and just above it.
 type Knot = [f32; 4];
 
 fn percentile(knots: &[Knot], value: f32) -> f32 {

@@ -28,7 +28,7 @@ struct Text {
 struct StringJoin {
     #[default(",")]
     delimiter: Vec<u8>,
-    /// 0 joins each row, and 1 each column.
+    /// The value 0 joins each row, and 1 joins each column.
     #[default(0)]
     axis: usize,
 }

@@ -34,7 +34,7 @@ fn fold<T: Number>(
     step: impl Fn(T, T, usize) -> T + Sync,
     finish: impl Fn(T) -> T + Sync,
 ) -> Result<()> {
-    /// Small enough that the running totals stay in the first-level cache.
+    /// The number of elements summed at a time, so that the running totals stay in the first-level cache.
     const BLOCK: usize = 2048;
     let (first, result) = source_and_target(call.transform::<T>(0, 0)?);
     parallel_chunks_mut(result, 1, 1 + others.len(), |range, result| {
@@ -144,7 +144,7 @@ fn register_extremes(ops: &Registry) {
     extreme("Min", "The smallest of the tensors' elements at each position.")
         .run(|_, call| by_dtype!(call, 0, T => combine(call, minimum::<T>, |x| x)));
 
-    // Unlike Caffe2's, these broadcast.
+    // ONNX's `Max` and `Min` broadcast, unlike Caffe2's.
     let of_two = |name: &'static str, doc| {
         binary(ops, &onnx_name(name), doc, None).onnx_as(name).example(|example| example.floats(&[2, 1]).floats(&[3]))
     };

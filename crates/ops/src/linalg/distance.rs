@@ -16,7 +16,7 @@ struct Measure {
     name: &'static str,
     doc: &'static str,
     forward: fn(&[f32], &[f32]) -> f32,
-    /// Writes the slope along the first row.
+    /// Writes the derivative by each element of the first row.
     slope: fn(&[f32], &[f32], &mut [f32]),
     onnx: for<'f, 'a> fn(&'f Form<'a>, Wire<'f, 'a>, Wire<'f, 'a>) -> Result<Wire<'f, 'a>>,
 }
@@ -109,7 +109,7 @@ impl<'a> Rows<'a> {
     }
 }
 
-/// Declares the operator's gradient and then, but for its kernel, the operator.
+/// Declares the gradient operator, and starts the declaration of the operator, which still needs its kernel.
 fn pairwise<'r, A: Arguments>(
     ops: &'r Registry,
     name: &str,
@@ -166,7 +166,7 @@ struct DotProductWithPadding {
 }
 
 impl DotProductWithPadding {
-    /// Which element of a row of `width` stands at `position` once it is extended, unless that is padding.
+    /// The element of a row of `width` that stands at `position` once the row is extended, or `None` for padding.
     fn source(&self, position: usize, width: usize) -> Option<usize> {
         if self.replicate { position.checked_rem(width) } else { Some(position).filter(|&position| position < width) }
     }

@@ -18,7 +18,7 @@ pub struct FullyConnected {
     /// The input's dimensions from this one on make a row.
     #[default(1)]
     pub axis: i64,
-    /// The same for the weights.
+    /// The weights' dimensions from this one on make a row.
     #[default(1)]
     pub axis_w: i64,
     #[state]

@@ -20,7 +20,7 @@ pub(crate) fn as_matrix(dims: &[Dim], axis: i64, transposed: bool) -> Result<[Di
     Ok(if transposed { [after.volume(), before.volume()] } else { [before.volume(), after.volume()] })
 }
 
-/// An input of an ONNX form as such a matrix.
+/// An input of an ONNX form, flattened as by [`as_matrix`].
 pub(crate) fn flattened<'f, 'a>(form: &'f Form<'a>, input: usize, axis: i64) -> Result<Wire<'f, 'a>> {
     let rank = form.dims(input)?.len();
     Ok(match resolve_axis(axis, rank)? {
@@ -147,7 +147,8 @@ struct Batched {
 
 impl BatchMatMul {
     fn resolve(&self, a: &[Dim], b: &[Dim]) -> Result<Batched> {
-        // A vector is a row on the left and a column on the right, and is never transposed.
+        // Splits a shape into its batch and its matrix. A vector is a row on the left and a column on the right, and is
+        // never transposed.
         fn split(dims: &[Dim], transposed: bool, is_left: bool) -> Result<(&[Dim], [Dim; 2])> {
             match *dims {
                 [] => Err(Error::new("an input is a scalar, but at least 1 dimension is wanted")),

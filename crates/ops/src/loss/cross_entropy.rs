@@ -33,7 +33,7 @@ fn examples_and_classes(call: &Call<'_>) -> Result<(usize, usize)> {
     })
 }
 
-/// Where the score of each example's label lies in the first input.
+/// The position in the first input of the score of each example's label.
 pub(super) fn labelled<'a>(call: &Call<'a>) -> Result<impl Iterator<Item = usize> + use<'a>> {
     let (examples, classes) = examples_and_classes(call)?;
     expect_count(call, 1, examples)?;
@@ -190,7 +190,7 @@ fn register_cross_entropies(ops: &Registry) {
     });
 }
 
-/// Unlike `max`, this keeps a NaN.
+/// Raises a probability to [`LEAST_PROBABILITY`]. Unlike `max`, this keeps a NaN.
 fn floored(probability: f32) -> f32 {
     probability.clamp(LEAST_PROBABILITY, f32::INFINITY)
 }

@@ -49,7 +49,7 @@ impl FromArgument for Tree {
     }
 }
 
-/// The first three inputs.
+/// The first three inputs: the examples, the weights and the bias.
 struct Layer<'a> {
     x: &'a [f32],
     weights: &'a [f32],

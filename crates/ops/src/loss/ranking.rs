@@ -163,7 +163,7 @@ struct LambdaRankNdcg {
 }
 
 impl LambdaRankNdcg {
-    /// The loss of one list. The push on each of its scores is added to `lambdas`.
+    /// The loss of one list. The gradient of each of its scores is added to `lambdas`.
     fn rank(&self, scores: &[f32], relevance: &[f32], lambdas: &mut [f32]) -> f64 {
         if relevance.iter().map(|value| value.abs()).sum::<f32>() < 1e-6 {
             return 0.0;

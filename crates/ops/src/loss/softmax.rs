@@ -32,7 +32,7 @@ struct Targets<'a> {
     classes: usize,
     labels: Labels<'a>,
     weights: Option<&'a [f32]>,
-    /// What the weighted sum of the rows' losses is multiplied by.
+    /// The factor on the weighted sum of the rows' losses.
     factor: f32,
 }
 

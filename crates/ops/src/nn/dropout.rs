@@ -12,7 +12,7 @@ use crate::support::roles::DeclareRoles;
 pub struct Dropout {
     #[default(0.5)]
     ratio: f32,
-    /// If so, it only copies its input.
+    /// Whether the operator only copies its input.
     #[default(false)]
     pub is_test: bool,
 }

@@ -44,7 +44,7 @@ impl Patches {
         self.window.input_pixels() * self.channels
     }
 
-    /// Where a value lies among `channels` channels of `pixels` pixels.
+    /// The offset of a value among `channels` channels of `pixels` pixels.
     fn place(&self, (channel, channels): (usize, usize), (pixel, pixels): (usize, usize)) -> usize {
         match self.order {
             Order::Nchw => channel * pixels + pixel,

@@ -37,7 +37,8 @@ fn integral_image(call: &Call<'_>) -> Result<()> {
 
 #[derive(Arguments)]
 struct IntegralImageGradient {
-    /// Caffe2 sums from the wrong corner, and nets that it saved still get its result.
+    /// Whether the gradient is the true one. Caffe2 sums from the wrong corner, and nets that it saved still get its
+    /// result.
     #[default(false)]
     exact: bool,
 }

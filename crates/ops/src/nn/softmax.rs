@@ -11,7 +11,7 @@ use crate::support::axes::{resolve_axis, rows_from};
 
 /// The cost of a softmax for each value, in simple operations.
 const COST: usize = 8;
-/// Keeps the logarithm of a probability finite.
+/// The lower bound that keeps the logarithm of a probability finite.
 pub(crate) const LEAST_PROBABILITY: f32 = 1e-20;
 
 pub(crate) fn softmax(x: &[f32], y: &mut [f32], length: usize) {
@@ -52,7 +52,7 @@ impl Softmax {
     }
 }
 
-/// ONNX normalises one axis, and Caffe2 all from `axis` on.
+/// The ONNX form. ONNX normalises one axis and Caffe2 all from `axis` on, so those may be flattened first.
 pub(crate) fn softmax_form<'f, 'a>(form: &'f Form<'a>, axis: i64) -> Result<Wire<'f, 'a>> {
     let rank = form.dims(0)?.len();
     if resolve_axis(axis, rank)? + 1 == rank {

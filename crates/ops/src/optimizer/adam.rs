@@ -78,7 +78,7 @@ impl Adam {
     }
 
     fn on_device(self, form: &Form<'_>, indices: Option<usize>, gradient: usize) -> Result<()> {
-        // The iteration lies on the host, and so this is worked out there.
+        // The iteration lies on the host, so the bias correction is computed there.
         let steps = scalar(form, gradient + 2).cast(DType::F64) + 1.0;
         let warmed_up =
             |decay: f32| (form.constant(Tensor::scalar(f64::from(decay))).combine("Pow", steps) - 1.0).apply("Neg");

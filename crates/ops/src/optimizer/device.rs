@@ -20,7 +20,8 @@ pub(crate) struct Rows<'f, 'a> {
 }
 
 impl<'f, 'a> Rows<'f, 'a> {
-    /// With indices, all later nodes run in rounds, so that a row that is named twice is updated in order.
+    /// Selects the part. With indices, all later nodes run in rounds, so that a row that is named twice is updated in
+    /// order.
     pub(crate) fn new(form: &'f Form<'a>, parameter: usize, indices: Option<usize>) -> Self {
         let round = indices.map(|input| {
             let indices = form.input(input).reshape([-1]).cast(DType::I64);

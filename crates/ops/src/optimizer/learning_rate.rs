@@ -164,7 +164,7 @@ fn ramp(start: f64, end: f64) -> Schedule {
     Box::new(move |now| if now < end { start + (1.0 - start) * now / end } else { 1.0 })
 }
 
-/// `second` counts its iterations from the switch.
+/// One schedule and then another. `second` counts its iterations from the switch.
 fn followed(first: Schedule, switch: f64, second: Schedule) -> Schedule {
     Box::new(move |now| if now < switch { first(now) } else { second(now - switch) })
 }
@@ -211,7 +211,8 @@ fn cosine(settings: &Settings<'_>) -> Result<Schedule> {
     })
 }
 
-/// Each part lasts to the end of its `sub_policy_num_iters`, the last one for ever. All count from the very start.
+/// A sequence of schedules. Each lasts for its `sub_policy_num_iters`, and the last for ever. All count from iteration
+/// zero.
 fn composite(settings: &Settings<'_>) -> Result<Schedule> {
     ensure!(settings.prefix.is_empty(), "a part of a composite policy cannot itself be composite");
     let mut parts = Vec::new();

@@ -61,7 +61,7 @@ fn iteration(call: &Call<'_>, input: usize) -> Result<i64> {
     Ok(iteration)
 }
 
-/// What an average that started from zero and keeps `decay` of itself has reached after `steps`, as a share.
+/// `1 - decay ^ steps`: the bias correction of a moving average that started from zero.
 fn warmed_up(decay: f32, steps: i64) -> f32 {
     (1.0 - f64::from(decay).powf(steps as f64)) as f32
 }

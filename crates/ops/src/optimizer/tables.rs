@@ -10,7 +10,7 @@ use crate::support::inputs::{expect_count, rows_and_width};
 
 #[derive(Arguments)]
 struct SparseNormalize {
-    /// Leaves the rows alone whose norm is smaller.
+    /// Whether rows with a smaller norm are left alone.
     #[default(true)]
     use_max_norm: bool,
     #[default(1.0)]

@@ -9,13 +9,13 @@ use demitasse_runtime::{Call, Result};
 use crate::support::indices::{Indices, PREFETCH_DISTANCE};
 use crate::support::inputs::{expect_count, rows_and_width};
 
-/// About what a rule costs for one element.
+/// The cost of a rule for one element, in simple operations.
 const ELEMENT_COST: usize = 4;
 
 /// The part of a parameter that a gradient covers.
 #[derive(Clone, Copy)]
 pub(crate) struct Update<'a> {
-    /// `None` for a dense gradient, which counts as one row.
+    /// The rows that a sparse gradient names, or `None` for a dense gradient, which counts as one row.
     indices: Option<Indices<'a>>,
     pub(crate) rows: usize,
     pub(crate) width: usize,
@@ -55,7 +55,7 @@ impl<'a> Update<'a> {
         Ok(tables)
     }
 
-    /// In the gradient's order: each row's index, where it lies in the parameter, and where in the gradient.
+    /// In the gradient's order: each row's index, its range in the parameter, and its range in the gradient.
     pub(crate) fn spans(self) -> impl Iterator<Item = (usize, Range<usize>, Range<usize>)> {
         let span = move |row: usize| row * self.width..(row + 1) * self.width;
         (0..self.count()).map(move |position| {
@@ -86,7 +86,8 @@ impl<'a> Update<'a> {
                     const BATCH: usize = 1024;
                     let mut mine = [0; BATCH];
                     for start in (0..indices.len()).step_by(BATCH) {
-                        // Whose a row is cannot be predicted, so they are sorted out first, with no branch.
+                        // The CPU cannot predict which thread owns a row, so this thread's rows are picked out first,
+                        // with no branch.
                         let mut count = 0;
                         for position in start..indices.len().min(start + BATCH) {
                             mine[count] = position;

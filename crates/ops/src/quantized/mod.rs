@@ -44,7 +44,7 @@ fn zero_point(quantization: Quantization) -> Result<u8> {
     }
 }
 
-/// How numbers that count in `unit`s become bytes of this quantisation.
+/// The rounding that turns multiples of `unit` into bytes of this quantisation.
 fn rounding(unit: f32, quantization: Quantization, relu: bool) -> Result<Rounding> {
     let zero_point = zero_point(quantization)?;
     Ok(Rounding { multiplier: unit / quantization.scale, zero_point, least: if relu { zero_point } else { 0 } })

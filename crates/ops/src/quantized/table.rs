@@ -12,7 +12,8 @@ pub(super) enum Kernel {
     OnBytes,
     /// The float operator runs between a dequantisation and a quantisation.
     OnFloats,
-    /// The same, but the zero point is taken off after the float operator, as Caffe2 does where it blends pixels.
+    /// Like `OnFloats`, but the zero point is taken off after the float operator, as Caffe2 does where it blends
+    /// pixels.
     OnUncentered,
     Product,
     Relu,
@@ -20,19 +21,19 @@ pub(super) enum Kernel {
 }
 
 pub(super) struct Entry {
-    /// The float operator's, and with `Int8` before it the quantised one's.
+    /// The float operator's name. The quantised operator has `Int8` before it.
     pub name: &'static str,
     pub doc: &'static str,
     pub inputs: &'static str,
     pub outputs: &'static str,
-    /// How many of the first inputs are quantised. Of the outputs, the first is.
+    /// The number of leading inputs that are quantised. Of the outputs, only the first is quantised.
     pub quantized_inputs: usize,
     /// Whether the result must have the scale and zero point of the input.
     pub keeps_quantization: bool,
-    /// Whether it also exists with `Relu` after its name.
+    /// Whether the operator also exists with `Relu` after its name.
     pub has_relu: bool,
     pub kernel: Kernel,
-    /// Makes the arguments mean to the float operator what they mean to the quantised one.
+    /// Translates the quantised operator's arguments into the float operator's.
     pub adapt: fn(OperatorDef) -> Result<OperatorDef>,
     pub example: fn(Example) -> Example,
 }

@@ -54,7 +54,7 @@ impl Twin {
         Ok(input)
     }
 
-    /// What the float operator would be given.
+    /// The facts of the inputs that the float operator would be given.
     fn float_facts<'a>(&self, facts: impl Iterator<Item = &'a Fact>) -> Vec<Fact> {
         let convert = |(input, fact): (usize, &Fact)| {
             if input < self.entry.quantized_inputs {

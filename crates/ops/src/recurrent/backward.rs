@@ -21,7 +21,7 @@ struct Postponed {
     inputs: Vec<f32>,
     gradients: Vec<f32>,
     rows: usize,
-    /// Columns and depth.
+    /// The number of columns of the weights, and their depth.
     weights: Option<PackedMatrix>,
 }
 
@@ -75,7 +75,7 @@ struct Bound {
     workspace: Workspace,
     net: Net,
     links: Vec<Link>,
-    /// Beside each operator of the net.
+    /// For each operator of the net, its postponed part if it has one.
     postponed: Vec<Option<Postponed>>,
 }
 
@@ -102,7 +102,7 @@ fn zeros_like(tensor: &Tensor) -> Result<Tensor> {
     Ok(Tensor::zeros(DType::F32, tensor.shape())?)
 }
 
-/// Zeros in the shape of each state, whose views write them.
+/// Zeros in the shape of each state, as aliases that the steps write through views.
 fn blank_states(record: &Record) -> Result<Vec<Tensor>> {
     record.states.iter().map(|state| share_between_steps(&mut zeros_like(state)?)).collect()
 }

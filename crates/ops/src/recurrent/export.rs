@@ -21,11 +21,11 @@ struct Linear<'s> {
     bias: usize,
 }
 
-/// What a cell is made of.
+/// The layers that a cell is made of.
 struct Cell<'s> {
     /// The sums for all gates that do not depend on the cell's own state.
     projected: Read<'s>,
-    /// The layers on its own state, in the order of Caffe2's gates.
+    /// The layers on the cell's own state, in the order of Caffe2's gates.
     recurrent: Vec<Linear<'s>>,
     linear_before_reset: bool,
 }
@@ -101,7 +101,7 @@ impl<'s> Matcher<'s> {
     }
 }
 
-/// A state at every step, where ONNX gives that, and after the last.
+/// A state's value after the last step, and at every step if ONNX gives that.
 #[derive(Clone, Copy)]
 struct Lowered<'f, 'a> {
     all: Option<Wire<'f, 'a>>,
@@ -112,7 +112,7 @@ struct Lowering<'s, 'f, 'a> {
     matcher: Matcher<'s>,
     links: Vec<Link>,
     form: &'f Form<'a>,
-    /// By the blob of the step net that holds the new value.
+    /// The states, by the blob of the step net that holds the new value.
     states: HashMap<&'s str, Lowered<'f, 'a>>,
 }
 
@@ -150,7 +150,8 @@ impl<'s, 'f, 'a> Lowering<'s, 'f, 'a> {
         if self.matcher.writer(projected).is_some() || self.link(projected.0, 0)? != self.matcher.0.ports.inputs[0] {
             return Err(not_plain());
         }
-        // ONNX's cells project their input themselves. The layer before moves in, or else an identity stands for it.
+        // ONNX's cells project their input themselves. The layer before the cell becomes that projection, and without
+        // one it is an identity.
         let layer_before = || {
             let [product, bias] = form.input(0).made_by("Add")?;
             let [sequence, weights] = product.made_by("MatMul")?;
@@ -178,7 +179,7 @@ impl<'s, 'f, 'a> Lowering<'s, 'f, 'a> {
         let cell = cell.ok_or_else(not_plain)?;
         let size = form.size(form.dims(cell.recurrent[0].weights)?.last().copied().ok_or_else(not_plain)?)?;
 
-        // For each of ONNX's gates, Caffe2's.
+        // For each of ONNX's gates, its position among Caffe2's.
         let order: &[usize] = if is_lstm { &[0, 2, 1, 3] } else { &[1, 0, 2] };
         let rows = form.integers(order.iter().flat_map(|gate| gate * size..(gate + 1) * size).map(|row| row as i64));
         let arrange = |wire: Wire<'f, 'a>| wire.combine("Gather", rows).combine("Unsqueeze", form.integers([0]));

@@ -77,7 +77,7 @@ fn state_dims(sequence: &[Dim], initial: &[Dim]) -> Result<[Dim; 3]> {
     }
 }
 
-/// A state that starts with `initial`, and whose views write it.
+/// Makes a state that starts with `initial`, as an alias that the steps write through views.
 fn start_state(sequence: &Tensor, initial: &Tensor) -> Result<Tensor> {
     let dims = state_dims(sequence.shape().dims(), initial.shape().dims())?;
     let mut state = Tensor::zeros(initial.dtype(), dims.sizes().unwrap_or_default())?;
@@ -165,7 +165,7 @@ pub(super) fn with_links(
     written.try_for_each(|(link, sequence)| link.settle(&workspace.blob(&link.name)?, link.view(sequence, step)?))
 }
 
-/// What a run leaves for the backward pass.
+/// The values that a forward run keeps for the backward pass.
 #[derive(Default)]
 pub(super) struct Record {
     /// The step net's own blobs, and their values after each step.
@@ -272,7 +272,7 @@ impl RecurrentNetwork {
         };
         let links = links.iter().map(|link| Ok((link, linked(link)?))).collect::<Result<Vec<_>>>()?;
 
-        // The last run's frames lend their memory.
+        // This run reuses the memory of the last run's frames.
         let tape_blob = &call.outputs[call.outputs.len() - 1];
         let outputs = &call.outputs[..call.outputs.len() - 1];
         let old = tape_blob.read().as_object::<Tape>();

@@ -13,7 +13,7 @@ const COST: usize = 40;
 /// The arguments of `LSTMUnit` and `GRUUnit`.
 #[derive(Arguments)]
 pub(super) struct Unit {
-    /// A GRU has no use for it.
+    /// A bias on an LSTM's forget gate. A GRU has no such gate.
     #[default(0.0)]
     pub forget_bias: f32,
     #[default(true)]
@@ -54,7 +54,7 @@ impl Unit {
         Ok(Batch { width, gates: call.input(states)?.data, running, rest })
     }
 
-    /// What becomes of a state, or of its gradient, after its sequence has ended.
+    /// Carries a state or its gradient past the end of its sequence, or drops it.
     fn carry(&self, from: &[f32], to: &mut [f32]) {
         if self.drop_states { to.fill(0.0) } else { to.copy_from_slice(from) }
     }

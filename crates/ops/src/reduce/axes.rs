@@ -13,7 +13,7 @@ use crate::support::ordering::{is_new_maximum, is_new_minimum, maximum, minimum}
 use crate::support::roles::{DeclareRoles, Primitive};
 use crate::support::wide::{extremes, wide_type, widened, write_narrowed};
 
-/// How many values become one.
+/// A way to reduce many values to one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Reducer {
     Sum,
@@ -90,7 +90,7 @@ fn fold<T: Number>(walk: &Walk<1>, x: &[T], totals: &mut [T], start: T, step: im
     });
 }
 
-/// Where a maximum and a minimum start. Over no elements Caffe2 gives the type's finite limits.
+/// The starting values of a maximum and of a minimum. Over no elements Caffe2 gives the type's finite limits.
 fn limits<T: Number>(finite: bool) -> (T, T) {
     match T::DTYPE {
         DType::F32 if finite => (T::from_f64(f32::MIN.into()), T::from_f64(f32::MAX.into())),

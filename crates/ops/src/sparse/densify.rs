@@ -13,7 +13,7 @@ use crate::support::indices::Indices;
 use crate::support::inputs::{expect_count, expect_vector, matrix, rows_of};
 use crate::support::picking::{pick_rows, with_front};
 
-/// Where each id of the second input lies in a matrix with a row for each of the first input's lists.
+/// The cell of each id of the second input, in a matrix with a row for each of the first input's lists.
 fn cells<'a>(call: &Call<'a>, width: usize) -> Result<(usize, impl Iterator<Item = usize> + 'a)> {
     expect_vector(call, 1)?;
     let lengths = Lengths::covering(call, 0, 1)?;
@@ -54,7 +54,7 @@ struct SparseToDenseMask {
     mask: Vec<i64>,
     #[default(false)]
     return_presence_mask: bool,
-    /// The number of examples with a negative id, over all runs, at which it fails.
+    /// The number of examples with a negative id, over all runs, at which the operator fails.
     #[default(50)]
     max_skipped_indices: usize,
     #[state]

@@ -23,7 +23,7 @@ enum Reducer {
 }
 
 impl Reducer {
-    /// `rows` holds at least one row as wide as `result`.
+    /// Reduces `rows`, which holds at least one row as wide as `result`.
     fn reduce(self, rows: &[f32], result: &mut [f32]) {
         let width = result.len();
         let count = (rows.len() / result.len()) as f32;

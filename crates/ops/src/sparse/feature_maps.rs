@@ -45,7 +45,7 @@ struct SourceInputs {
 /// One feature of one example.
 struct Entry {
     source: usize,
-    /// Its position among the source's keys or examples.
+    /// The entry's position among the source's keys or examples.
     position: usize,
     items: Range<usize>,
 }

@@ -10,7 +10,7 @@ use super::rowwise::PrunedRows;
 use super::{Lengths, output_counts, output_ids};
 use crate::support::inputs::{expect_count, expect_vector, matrix, rows_and_width, rows_of};
 
-/// Lists in the making.
+/// Lists of ids that are being built.
 #[derive(Default)]
 struct Lists {
     lengths: Vec<usize>,

@@ -89,7 +89,7 @@ impl LengthsTopK {
 struct SplitByLengths {
     #[flatten]
     along: Concat,
-    /// Multiplies the lengths by whatever makes them cover the axis.
+    /// Whether the lengths are multiplied by the factor that makes them cover the axis.
     #[default(false)]
     use_scaling_lengths: bool,
 }

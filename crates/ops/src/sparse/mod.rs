@@ -55,7 +55,7 @@ impl<'a> Lengths<'a> {
         self.iter().sum()
     }
 
-    /// Where each list lies among the items.
+    /// The range of each list among the items.
     pub(crate) fn runs(self) -> impl Iterator<Item = Range<usize>> + Clone {
         runs_of(self.iter())
     }
@@ -91,7 +91,7 @@ fn output_ids(call: &Call<'_>, output: usize, dtype: DType, ids: &[i64]) -> Resu
     Ok(call.output_tensor(output, dtype, [ids.len()])?.convert_from(&demitasse_tensor::Tensor::vector(ids))?)
 }
 
-/// States that an output is some number of an input's rows.
+/// Sets the facts of an output that has `rows` rows like an input's.
 fn set_rows(facts: &mut Inference<'_>, output: usize, input: usize, rows: Dim) -> Result<()> {
     facts.set(output, facts.dtype(input)?, crate::support::rows::with_rows(facts.dims(input)?, rows)?)
 }

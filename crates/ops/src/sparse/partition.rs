@@ -16,13 +16,13 @@ fn shard_of(key: i64, shards: usize) -> usize {
 
 #[derive(Arguments)]
 struct Partition {
-    /// Divides the keys by the number of shards, so that each shard's are dense.
+    /// Whether the keys are divided by the number of shards, so that each shard's keys are dense.
     #[default(false)]
     pack_first_input: bool,
 }
 
 impl Partition {
-    /// The keys are the input at `first`, and if that is 1, lengths come before them.
+    /// Deals the rows out. The keys are the input at `first`, and if that is 1, lengths come before them.
     fn run(&self, call: &Call<'_>, first: usize) -> Result<()> {
         let (inputs, outputs) = (call.input_count(), call.output_count());
         ensure!(outputs.is_multiple_of(inputs), "there are {outputs} outputs, but each shard needs {inputs}");

@@ -35,7 +35,7 @@ struct Tally {
 #[derive(Arguments)]
 struct GatherRangesToDense {
     lengths: Vec<usize>,
-    /// The ratios are taken of at least this many examples.
+    /// The smallest number of examples that the ratios are taken of.
     #[default(10000)]
     min_observation: usize,
     #[default(0.01)]

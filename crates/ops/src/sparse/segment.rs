@@ -60,7 +60,7 @@ struct Groups<'a> {
     count: usize,
     rows: usize,
     weights: Option<&'a [f32]>,
-    /// Kept only for a mean over numbered groups.
+    /// The size of each group. It is kept only for a mean over numbered groups.
     sizes: Vec<usize>,
 }
 
@@ -228,7 +228,8 @@ impl Kind {
         Ok(())
     }
 
-    /// The inputs are the weights if there are any, `dY`, the groups, and for the weights' gradient the data.
+    /// Computes the gradient. The inputs are the weights if there are any, `dY`, the groups, and for the weights'
+    /// gradient the data.
     fn backward(self, call: &Call<'_>) -> Result<()> {
         let dy_input = usize::from(self.is_weighted());
         let (count, width) = rows_and_width(call, dy_input)?;
@@ -416,7 +417,7 @@ impl Kind {
             .run(move |(), call| self.backward(call));
         let backward =
             if with_weights { backward } else { backward.device(move |(), form| self.backward_on_device(form)) };
-        // Older nets name it after the forward operator, and give it no last input.
+        // Older nets name the gradient operator after the forward operator, and give it no last input.
         let example = move |example: Example| {
             let example = if self.is_weighted() { example.floats(&[3]) } else { example };
             let segments: &[i32] = if self.grouping == Grouping::Lengths { &[1, 2] } else { &[0, 1, 1] };
@@ -432,7 +433,7 @@ impl Kind {
     }
 }
 
-/// The weights are those of the positions within a list.
+/// Sums each list's rows, each weighted by its position within the list.
 fn positional_sum<T: Number>(call: &Call<'_>) -> Result<()> {
     let lengths = Lengths::of(call, 3)?;
     let weights = call.input::<f32>(1)?;

@@ -13,7 +13,7 @@ use crate::support::inputs::{expect_count, expect_vector, rows_of};
 struct TTSparseLengthsSum {
     /// The number of slices in each core.
     factor_i: Vec<usize>,
-    /// The rest follow from the cores' shapes, and are only checked.
+    /// The other sizes follow from the cores' shapes, and are only checked.
     factor_j: Vec<usize>,
     ranks: Vec<usize>,
     emb_size: Option<usize>,
@@ -67,7 +67,7 @@ impl<'a> Core<'a> {
         }
     }
 
-    /// Adds to the core's gradient, and gives that of `left`.
+    /// Adds to the core's gradient, and returns the gradient of `left`.
     fn backward(self, left: &[f32], slice: usize, d_result: &[f32], d_core: &mut [f32]) -> Vec<f32> {
         let mut d_left = Vec::with_capacity(left.len());
         for (left, d_result) in left.chunks_exact(self.rank).zip(d_result.chunks_exact(self.width)) {

@@ -26,7 +26,7 @@ impl Object for Counter {
     }
 }
 
-/// An operator holds the locks of all its blobs while it runs, so this only has to exist.
+/// A blob that serves as a lock. It holds nothing, since an operator locks all its blobs while it runs.
 struct Mutex;
 
 impl Object for Mutex {

@@ -16,7 +16,7 @@ enum Key {
     Text(ByteString),
 }
 
-/// Keys are numbered from 1 on, since 0 stands for one that is not known.
+/// The numbers that an index has given to keys. They start at 1, since 0 stands for an unknown key.
 struct Numbering {
     dtype: DType,
     limit: usize,
@@ -93,7 +93,7 @@ fn restore_index(blob: &BlobProto) -> Result<Arc<dyn Object>> {
 
 #[derive(Arguments)]
 struct IndexCreate {
-    /// It counts the number 0 too.
+    /// The largest size of the index, counting the number 0.
     #[default(i32::MAX as usize)]
     max_elements: usize,
 }

@@ -23,7 +23,7 @@ impl Object for StatRegistry {
 static GLOBAL: LazyLock<Arc<StatRegistry>> = LazyLock::new(Arc::default);
 
 impl StatRegistry {
-    /// The one in an input if the operator has that, and otherwise the process's.
+    /// The registry in an input if the operator has one, and otherwise the process's registry.
     fn of(call: &Call<'_>, input: usize) -> Result<Arc<Self>> {
         if input < call.input_count() { call.object(input) } else { Ok(GLOBAL.clone()) }
     }
@@ -55,7 +55,7 @@ struct Put {
     /// Totals are integers, so each value is first multiplied by this.
     #[default(1)]
     magnitude_expand: i64,
-    /// Clamps a value that is too large, and counts NaN as zero, where it would be an error.
+    /// Whether a value that is too large is clamped and a NaN counts as zero. Otherwise both are errors.
     #[default(false)]
     bound: bool,
     default_value: Option<f32>,
@@ -94,7 +94,7 @@ struct TimerBegin {
 
 struct Timer {
     name: String,
-    /// `None` once it has ended.
+    /// When the timer started, or `None` once it has ended.
     start: Mutex<Option<Instant>>,
 }
 

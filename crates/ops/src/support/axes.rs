@@ -7,12 +7,12 @@ use demitasse_tensor::Shape;
 /// The shape of a scalar.
 pub(crate) const SCALAR: [usize; 0] = [];
 
-/// Where an image keeps its channels.
+/// The position of the channels among an image's axes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Order {
-    /// After the batch.
+    /// The channels follow the batch.
     Nchw,
-    /// Last.
+    /// The channels come last.
     Nhwc,
 }
 
@@ -84,7 +84,7 @@ pub(crate) fn around(shape: &[usize], axis: usize) -> (usize, usize, usize) {
     (shape[..axis].iter().product(), shape[axis], shape[axis + 1..].iter().product())
 }
 
-/// Sizes or axes as ONNX wants them.
+/// Converts sizes or axes to int64, as ONNX wants them.
 pub(crate) fn signed(values: &[usize]) -> Vec<i64> {
     values.iter().map(|&value| value as i64).collect()
 }

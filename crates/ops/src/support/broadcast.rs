@@ -136,7 +136,8 @@ pub(crate) struct Walk<const N: usize> {
 }
 
 impl<const N: usize> Walk<N> {
-    /// All shapes are real ones of the same rank, and an operand's size is either the full size or one.
+    /// Plans the walk. All shapes have known sizes and the same rank, and an operand's size is either the full size or
+    /// one.
     pub(crate) fn new(full: &[Dim], operands: [&[Dim]; N]) -> Self {
         let mut loops = SmallVec::<[(usize, [usize; N]); 4]>::new();
         let mut passed = [1; N];

@@ -14,7 +14,7 @@ const NOWHERE: usize = usize::MAX;
 pub(crate) struct PixelMap {
     sources: Scratch<usize>,
     old_pixels: usize,
-    /// The values that lie together in one pixel.
+    /// The number of values that lie together in one pixel.
     depth: usize,
 }
 

@@ -11,7 +11,7 @@ use crate::support::inputs::expect_count;
 
 /// Starts the declaration of an element-wise operator.
 pub(crate) trait DeclareUnary {
-    /// One that is named as its arguments.
+    /// Declares an operator that is named as its arguments' struct.
     fn unary<A: Arguments>(&self, doc: &'static str) -> Declare<'_, A> {
         self.unary_as(A::NAME, doc)
     }
@@ -32,15 +32,15 @@ impl DeclareUnary for Registry {
 
 type Formula<A> = for<'f, 'a> fn(&A, Wire<'f, 'a>, Wire<'f, 'a>) -> Wire<'f, 'a>;
 
-/// Gives such an operator its kernel and its gradient operator.
+/// Gives an element-wise operator its kernel and its gradient operator.
 pub(crate) trait Unary<A>: Sized {
-    /// The function of one float32.
+    /// Sets the kernel from a function of one float32.
     fn forward(self, function: impl Fn(&A, f32) -> f32 + Send + Sync + 'static) -> Self;
 
-    /// The function as a kernel on slices, in its two forms.
+    /// Sets the kernel from two functions on slices: one with a separate output, and one in place.
     fn forward_slices(self, apart: fn(&[f32], &mut [f32]), in_place: fn(&mut [f32])) -> Self;
 
-    /// The function of one float32 and of one float64. ONNX's operator of the same name is then this one.
+    /// Sets the kernel from a function of float32 and one of float64, and adds the operator's `onnx::` name.
     fn forward_floats(self, single: impl Fn(f32) -> f32 + Send + Sync + 'static, double: fn(f64) -> f64) -> Self;
 
     /// [`Self::forward_floats`], with [`Self::forward_slices`] for float32.
@@ -51,24 +51,25 @@ pub(crate) trait Unary<A>: Sized {
         double: fn(f64) -> f64,
     ) -> Self;
 
-    /// Declares `<Name>Gradient` with these inputs. `function` gets the first that is not the gradient, and then that.
+    /// Declares `<Name>Gradient` with these inputs. `function` gets the first input that is not `dY`, and then `dY`.
     fn backward(
         self,
         inputs: &'static [Port<'static>],
         function: impl Fn(&A, f32, f32) -> f32 + Send + Sync + 'static,
     ) -> Self;
 
-    /// The gradient from `y` and `dy`, which lets the operator run in place.
+    /// Declares the gradient as a function of `y` and `dy`, which lets the operator run in place.
     fn backward_from_output(self, function: impl Fn(&A, f32, f32) -> f32 + Send + Sync + 'static) -> Self {
         self.backward(&[Out(0), OutGrad(0)], function)
     }
 
-    /// The gradient from `x` and `dy`.
+    /// Declares the gradient as a function of `x` and `dy`.
     fn backward_from_input(self, function: impl Fn(&A, f32, f32) -> f32 + Send + Sync + 'static) -> Self {
         self.backward(&[In(0), OutGrad(0)], function)
     }
 
-    /// The same for a GPU. A gradient from `x` needs none, since the forward form can be differentiated.
+    /// Sets the GPU's form of a gradient from `y` and `dy`. A gradient from `x` needs none, since the forward form can
+    /// be differentiated.
     fn device_from_output(self, formula: Formula<A>) -> Self;
 
     /// Adds an example with values of both signs.

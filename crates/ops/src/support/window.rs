@@ -9,7 +9,7 @@ use smallvec::{SmallVec, smallvec};
 
 use crate::support::axes::Order;
 
-/// The most for an argument or a size. Caffe2 holds them in 32 bits, and within this no coordinate overflows.
+/// The largest value of an argument or a size. Caffe2 holds them in 32 bits, and within this no coordinate overflows.
 const LARGEST: usize = 1 << 30;
 
 pub(crate) type Sizes = SmallVec<[usize; 6]>;
@@ -19,7 +19,8 @@ pub(crate) type Sizes = SmallVec<[usize; 6]>;
 pub(crate) enum LegacyPad {
     Explicit,
     Valid,
-    /// As much as makes the output the input over the stride, rounded up. An odd amount has its larger half last.
+    /// Pads so that the output's size is the input's over the stride, rounded up. An odd amount has its larger half
+    /// last.
     Same,
     /// Caffe's pooling, which rounds the output's size up, as long as the last window starts inside the image.
     Caffe,
@@ -33,11 +34,11 @@ impl FromArgument for LegacyPad {
     }
 }
 
-/// The arguments of a window. A list comes before a single value, and that before the values for height and width,
-/// which count only if all of them are given.
+/// The arguments of a window. A list takes precedence over a single value, and that over the values for height and
+/// width, which count only if all of them are given.
 #[derive(Arguments)]
 pub struct WindowArguments {
-    /// Where the images and the weights keep their channels.
+    /// The position of the channels in the images and the weights.
     #[default(Order::Nchw)]
     pub order: Order,
     kernels: Vec<usize>,
@@ -146,7 +147,7 @@ pub(crate) struct Slide {
     pub kernel: usize,
     pub stride: usize,
     pub dilation: usize,
-    /// Before and after, or `None` for [`LegacyPad::Same`].
+    /// The pads before and after, or `None` for [`LegacyPad::Same`].
     pub pads: Option<[usize; 2]>,
 }
 

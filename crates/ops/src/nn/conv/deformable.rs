@@ -11,7 +11,7 @@ use crate::support::axes::Order;
 struct DeformConv {
     #[flatten]
     conv: Conv,
-    /// The channels fall into this many groups, each with offsets of its own.
+    /// The number of groups of channels, each with offsets of its own.
     #[default(1)]
     deformable_group: usize,
     #[default(false)]
@@ -39,7 +39,7 @@ impl Sampling {
         2 * self.rows() / self.channels_per_offset * self.pixels
     }
 
-    /// Where a sample's vertical offset lies among the image's. The horizontal one is a plane later.
+    /// The index of a sample's vertical offset among the image's offsets. The horizontal offset is a plane later.
     fn offset_index(&self, row: usize, pixel: usize) -> usize {
         2 * (row / self.taps / self.channels_per_offset * self.taps + row % self.taps) * self.pixels + pixel
     }

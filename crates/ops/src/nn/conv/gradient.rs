@@ -35,14 +35,14 @@ fn ports(has_bias: bool, reaches_input: bool) -> GradientPorts {
     GradientPorts::new([In(0), In(1), OutGrad(0)], outputs.into_iter().flatten().map(InGrad))
 }
 
-/// What a use of the gradient operator reads and writes.
+/// The inputs and outputs of one use of the gradient operator.
 pub(super) fn ports_of(gradient: &OperatorDef) -> Option<GradientPorts> {
     let has_bias = !read_argument(gradient, "no_bias", Some(false)).ok()?;
     Some(ports(has_bias, gradient.output.len() > 1 + usize::from(has_bias)))
 }
 
 impl<C: Convolution> Backward<C> {
-    /// Where the input's gradient stands among the outputs, if they go that far.
+    /// The position of the input's gradient among the outputs. The operator may end before it.
     fn input_position(&self) -> usize {
         if self.no_bias { 1 } else { 2 }
     }

@@ -41,7 +41,7 @@ pub struct ConvGeometry {
     pub output: Shape,
 }
 
-/// What `Conv` and `ConvTranspose` differ in.
+/// The parts in which `Conv` and `ConvTranspose` differ.
 trait Convolution: Arguments {
     const TRANSPOSED: bool;
 
@@ -61,7 +61,7 @@ impl Conv {
         Ok(ConvGeometry { batch, filter, window: self.slides(input.dims(), weights.dims())?.window(spatial)?, output })
     }
 
-    /// The kernel's sizes come from the weights if no argument gives them.
+    /// The kernel's sizes, which come from the weights if no argument gives them.
     fn kernels(&self, input: &[Dim], weights: &[Dim]) -> Result<Sizes> {
         ensure!(input.len() == weights.len(), "the input {input:?} and the weights {weights:?} differ in rank");
         let (_, _, sizes) = self.window.order.split(weights)?;
@@ -200,7 +200,7 @@ fn shape<C: Convolution>(op: &C, facts: &mut Inference<'_>, weights: usize) -> R
     op.common().check_channels(input, weights, C::TRANSPOSED)
 }
 
-/// Each weight meets each pixel of `images` once.
+/// The number of operations. Each weight is multiplied once for each pixel of `images`.
 fn flops(op: &Conv, images: &[Dim], weights: &[Dim]) -> Result<Dim> {
     let (batch, _, spatial) = op.window.order.split(images)?;
     Ok(Dim::from(2) * batch * spatial.volume() * weights.volume())

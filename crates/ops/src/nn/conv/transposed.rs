@@ -13,7 +13,7 @@ use crate::support::window::{LegacyPad, Sizes, Slides, spelled};
 /// The arguments of `ConvTranspose`.
 #[derive(Arguments)]
 pub struct ConvTranspose {
-    /// Those of the convolution that it is the transpose of.
+    /// The arguments of the convolution that this is the transpose of.
     #[flatten]
     pub conv: Conv,
     adjs: Vec<usize>,
@@ -35,7 +35,7 @@ impl ConvTranspose {
         Ok(ConvGeometry { batch, filter, window: slides.window_between(wide, narrow)?, output })
     }
 
-    /// The window, and what is added to each size of the output.
+    /// The window, and the amount that is added to each size of the output.
     fn slides(&self, input: &[Dim], weights: &[Dim]) -> Result<(Slides, Sizes)> {
         ensure!(self.conv.window.legacy_pad != LegacyPad::Caffe, "legacy_pad is 3, which has no transpose");
         let mut slides = self.conv.slides(input, weights)?;

@@ -13,7 +13,7 @@ use crate::support::unary::source_and_target;
 /// The arguments of `AffineChannel`.
 #[derive(Arguments)]
 pub struct AffineChannel {
-    /// Where the images keep their channels.
+    /// The position of the images' channels.
     #[default(Order::Nchw)]
     pub order: Order,
     #[default(false)]
@@ -153,7 +153,8 @@ pub(super) fn register(ops: &Registry) {
         .run(AffineChannel::run_backward)
         .shape_like(&[0, 2, 2]);
 
-    // The video models' name for it, whose gradient operator takes its inputs the other way round.
+    // `AffineNd` is the video models' name for `AffineChannel`. Its gradient operator takes its inputs the other way
+    // round.
     declare("AffineNd").gradient_operator(&[In(1), OutGrad(0)], &[InGrad(0)]);
     ops.declare_as::<AffineChannel>("AffineNdGradient", "The gradient of `AffineNd` by its input.")
         .inputs("scale, dY")

@@ -25,7 +25,8 @@ pub struct SpatialBN {
     pub order: Order,
     #[default(0.9)]
     momentum: f32,
-    /// With more than one, the sums over all those batches come as two more inputs.
+    /// The number of batches that share statistics. With more than one, the sums over all those batches come as two
+    /// more inputs.
     #[default(1)]
     num_batches: usize,
 }

@@ -41,7 +41,7 @@ struct Groups {
 }
 
 impl Groups {
-    /// Without `groups`, each channel is one.
+    /// Without `groups`, each channel is a group of its own.
     fn new(op: &InstanceNorm, groups: Option<usize>, shape: &[usize]) -> Result<Self> {
         let (batch, channels, spatial) = op.order.split(shape)?;
         let groups = groups.unwrap_or(channels);
@@ -112,7 +112,8 @@ impl Groups {
         Ok(())
     }
 
-    /// The arguments are positions of inputs. The statistics are computed again if the inputs end before them.
+    /// Computes the gradients. The arguments are positions of inputs. The statistics are computed again if the inputs
+    /// end before them.
     fn backward(&self, call: &Call<'_>, x: usize, scale: usize, dy: usize) -> Result<()> {
         call.expect_shape(dy, call.shape(x)?)?;
         let dscale = call.output::<f32>(1, call.shape(scale)?)?;

@@ -21,7 +21,7 @@ pub struct LayerNorm {
 }
 
 trait Moments: Number {
-    /// The mean and the variance.
+    /// The mean and the variance of a row.
     fn moments(row: &[Self]) -> (Self, Self);
 }
 

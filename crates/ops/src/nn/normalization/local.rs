@@ -58,7 +58,7 @@ impl Neighbours {
 }
 
 impl Lrn {
-    /// An even window has its larger half after the channel.
+    /// The neighbours in a window of this operator's size. An even window has its larger half after the channel.
     fn neighbours(&self, shape: &[usize]) -> Result<Neighbours> {
         ensure!(self.size > 0, "the size is 0, but must be positive");
         self.order.split(shape)?;
@@ -147,7 +147,7 @@ impl Lrn {
         let rank = self.order.split(form.dims(0)?)?.2.len() + 2;
         ensure!(self.size > 0, "the size is 0, but must be positive");
         let x = self.order.to_onnx(form.input(0), rank);
-        // Runtimes take ONNX's own node only in its usual form.
+        // Other runtimes accept ONNX's `LRN` only in its usual form.
         let is_usual = rank == 4 && self.size % 2 == 1 && self.alpha > 0.0 && self.beta > 0.0;
         if is_usual {
             let y = x.apply("LRN").with("size", self.size).with("alpha", self.alpha).with("beta", self.beta);

@@ -52,7 +52,7 @@ impl Pool {
         Pooling::Average { count_padding: self.count_include_pad }
     }
 
-    /// `None` for a global pooling.
+    /// The window along each axis, or `None` for a global pooling.
     fn slides(&self, rank: usize) -> Result<Option<Slides>> {
         if self.global_pooling {
             ensure!(!self.window.moves(), "global_pooling is set, so there can be no pad, stride or dilation");
@@ -140,7 +140,7 @@ struct LpPool {
     p: f32,
 }
 
-/// A window's sum is this times its size.
+/// The pooling whose result, times the window's size, is the window's sum.
 const SCALED_SUM: Pooling = Pooling::Average { count_padding: true };
 
 /// Writes the `p`-norm of each window. `average` pools with [`SCALED_SUM`].
@@ -175,7 +175,7 @@ impl LpPool {
         Ok(())
     }
 
-    /// ONNX's own `LpPool` takes only a whole `p`.
+    /// The ONNX form, which is an average of powers, since ONNX's own `LpPool` takes only a whole `p`.
     fn onnx(&self, form: &Form<'_>) -> Result<()> {
         let rank = form.dims(0)?.len();
         let powers = form.input(0).apply("Abs").combine("Pow", form.scalar(self.p)?);

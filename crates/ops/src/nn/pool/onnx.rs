@@ -89,7 +89,8 @@ impl Pool {
             taps = inside.flat_map(|place| taps.iter().map(move |tap| tap + place * stride)).collect();
             stride *= input[axis];
         }
-        // PyTorch does not count what a window overhangs by rounding up. It has no dilation, and ONNX counts it there.
+        // PyTorch does not count what a window overhangs by rounding up. With a dilation, which PyTorch lacks, ONNX
+        // counts the whole window.
         if self.dilations.iter().any(|&dilation| dilation > 1) {
             count = self.kernel_shape.iter().product();
         }

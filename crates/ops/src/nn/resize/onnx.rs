@@ -37,7 +37,8 @@ struct Stretch {
 }
 
 impl Resize {
-    /// `target` holds scales if it is of floats, and else sizes.
+    /// The scale and the new size of each axis that is resized. `target` holds scales if it is of floats, and else
+    /// sizes.
     fn stretches(&self, dims: &[Dim], target: &Tensor) -> Result<Vec<Stretch>> {
         let axes: Shape = match &self.axes[..] {
             [] => (0..dims.len()).collect(),
@@ -69,7 +70,7 @@ impl Resize {
         Ok(axes.iter().zip(&values).map(stretch).collect())
     }
 
-    /// Where in the input the output's `place` lies.
+    /// The coordinate in the input of the output's position `place`.
     fn origin(&self, place: f64, [size, output, scale]: [f64; 3], [low, high]: [f64; 2]) -> Result<f64> {
         let exact = size * scale;
         let centered = (place + 0.5) / scale - 0.5;

@@ -223,7 +223,7 @@ pub(super) fn register(ops: &Registry) {
         (RowFormat::FUSED_4, "Fused4BitRowwiseQuantized", "Half"),
         (RowFormat::FUSED_2, "Fused2BitRowwiseQuantized", "Half"),
     ] {
-        // Whatever its name says, Caffe2 gives float32 for one of them, and nets rely on that.
+        // Whatever its name says, Caffe2 gives float32 for one of these operators, and nets rely on that.
         let narrow = if format == RowFormat::FUSED_8_HALF { DType::F32 } else { DType::F16 };
         for (dtype, target) in [(DType::F32, "Float"), (narrow, half)] {
             ops.declare_as::<()>(

@@ -11,12 +11,12 @@ use demitasse_tensor::{DType, Dim, Tensor, f16};
 use crate::support::inputs::rows_and_width;
 pub(super) use lookup::PrunedRows;
 
-/// Where the scale and the bias of a row are.
+/// The place and the type of a row's scale and bias.
 #[derive(Clone, Copy, PartialEq)]
 enum ScaleStorage {
-    /// After its codes, as float32.
+    /// After the row's codes, as float32.
     Single,
-    /// After its codes, as float16.
+    /// After the row's codes, as float16.
     Half,
     /// In a float32 matrix of their own, the last input.
     Apart,
@@ -66,7 +66,8 @@ impl RowFormat {
         example.values(&[4, 3 + self.tail_bytes()], &Vec::from_iter((0..4).flat_map(row)))
     }
 
-    /// The ONNX form of decoding a matrix of rows with fused tails. ONNX cannot reinterpret bytes, so it is arithmetic.
+    /// The ONNX form of decoding a matrix of rows that end in their scale and bias. ONNX cannot reinterpret bytes, so
+    /// it is arithmetic.
     fn decoded<'f, 'a>(self, form: &'f Form<'a>, rows: Wire<'f, 'a>) -> Wire<'f, 'a> {
         let number = |value: f64| form.constant(Tensor::scalar(value));
         let rows = rows.cast(DType::F64);
@@ -115,7 +116,7 @@ struct Table<'a> {
 }
 
 impl<'a> Table<'a> {
-    /// A fused row is the last axis. One with its tail apart is all axes but the first.
+    /// A fused row is the last axis. If the scales are apart, a row is all axes but the first.
     fn new(call: &Call<'a>, format: RowFormat) -> Result<Self> {
         let bytes = call.input::<u8>(0)?;
         let mut apart = &[][..];
@@ -159,7 +160,7 @@ impl<'a> Table<'a> {
     }
 }
 
-/// Each byte holds `N` codes, the first in its lowest bits.
+/// Adds a row of codes. Each byte holds `N` codes, the first in its lowest bits.
 #[inline(always)]
 fn add_codes<const N: usize>(bytes: &[u8], scale: f32, bias: f32, totals: &mut [f32]) {
     let bits = 8 / N;

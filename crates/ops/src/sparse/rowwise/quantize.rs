@@ -7,7 +7,7 @@ use demitasse_tensor::{DType, Dim, Dims, f16};
 use super::{RowFormat, ScaleStorage};
 use crate::support::inputs::{expect_dtype, rows_and_width, rows_of};
 
-/// Keeps the inverse of a row's span finite.
+/// A term that keeps the inverse of a row's span finite.
 pub(super) const EPSILON: f32 = 1e-8;
 
 /// The least and the greatest value, or zeros if there are none.
@@ -26,12 +26,12 @@ struct Levels {
 }
 
 impl Levels {
-    /// Eight bits, with a scale and a bias of float32.
+    /// Levels for eight bits, with a scale and a bias of float32.
     fn exact([low, high]: [f32; 2]) -> Self {
         Self { bias: low, scale: (high - low) / 255.0, inverse: 255.0 / (high - low + EPSILON), top: 255.0 }
     }
 
-    /// The scale and the bias are rounded to float16, and the codes allow for that.
+    /// Levels whose scale and bias are rounded to float16. The codes allow for that rounding.
     fn new([low, high]: [f32; 2], bits: usize) -> Self {
         let top = ((1 << bits) - 1) as f32;
         let bias = f16::from_f32(low).to_f32();
