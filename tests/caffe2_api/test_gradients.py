@@ -59,6 +59,14 @@ def test_sparse_gradients_add_up(also_dense):
     NetGradientChecker.Check(net, losses, {"table": np.float32([[1, 2], [3, 4], [5, 6]])}, "table", 0.01, 0.01)
 
 
+def test_the_check_of_a_net_returns_its_mean_and_largest_error():
+    net = core.Net("sine")
+    x = np.float32([1, 2, 3])
+    errors = abs(np.cos(x) - (np.sin(x + 0.2) - np.sin(x - 0.2)) / 0.4)
+    found = NetGradientChecker.Check(net, [net.Sin("x")], {"x": x}, "x", step_size=0.2)
+    assert found == pytest.approx((errors.mean(), errors.max()), rel=1e-3)
+
+
 def test_an_overwritten_blob_names_both_operators():
     net = core.Net("overwriting")
     net.Tanh("x", "y").Negative([], "y")

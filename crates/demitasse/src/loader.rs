@@ -59,6 +59,13 @@ impl Loader {
         self
     }
 
+    #[doc(hidden)]
+    #[must_use]
+    pub fn outer_workspace(mut self, outer: Option<demitasse_runtime::Workspace>) -> Self {
+        self.options.outer = outer;
+        self
+    }
+
     /// Allows operators that run code or touch files. By default a model that has one is refused.
     #[must_use]
     pub fn trusted(mut self, trusted: bool) -> Self {

@@ -1,5 +1,6 @@
 //! `Blob`, and how values cross between Python and blobs.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 
 use demitasse_proto::{BlobProto, DeviceOption, Message, TensorProto};
@@ -45,6 +46,17 @@ impl Blob {
 
     fn is_tensor(&self, py: Python<'_>) -> PyResult<bool> {
         Ok(current_value(py, &self.blob)?.as_tensor().is_some())
+    }
+
+    /// Something that differs after each write to the tensor. `None` if writes can go unseen, or if it is no tensor.
+    fn version(&self, py: Python<'_>) -> PyResult<Option<(u64, Vec<usize>)>> {
+        if self.blob.may_be_external() {
+            return Ok(None);
+        }
+        let value = current_value(py, &self.blob)?;
+        let Some(tensor) = value.as_tensor() else { return Ok(None) };
+        let hasher = BuildHasherDefault::<DefaultHasher>::default();
+        Ok(sharing::version(tensor).map(|version| (hasher.hash_one(version), tensor.shape().to_vec())))
     }
 
     /// A view of the blob as a tensor. The first use of the view turns any other value into a tensor.

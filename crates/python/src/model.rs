@@ -18,6 +18,7 @@ use crate::lowered;
 use crate::release::DroppedUnlocked;
 use crate::tensor::Tensor;
 use crate::torch::Loan;
+use crate::workspace::Workspace;
 
 type PortFields = (String, Option<&'static str>, Option<Vec<Option<usize>>>);
 type Feeds<'py> = Vec<(String, Bound<'py, PyAny>)>;
@@ -66,8 +67,16 @@ impl Model {
     }
 
     #[staticmethod]
-    fn from_bytes(py: Python<'_>, init: &[u8], predict: &[u8], outputs: Option<Vec<String>>) -> PyResult<Self> {
-        released(py, || loader(outputs, 0).trusted(true).load_bytes(init, predict)).map(Self).or_raise()
+    #[pyo3(signature = (init, predict, outputs, outer = None))]
+    fn from_bytes(
+        py: Python<'_>,
+        init: &[u8],
+        predict: &[u8],
+        outputs: Option<Vec<String>>,
+        outer: Option<&Workspace>,
+    ) -> PyResult<Self> {
+        let loader = loader(outputs, 0).trusted(true).outer_workspace(outer.map(|outer| outer.0.clone()));
+        released(py, move || loader.load_bytes(init, predict)).map(Self).or_raise()
     }
 
     #[staticmethod]
@@ -85,6 +94,11 @@ impl Model {
 
     fn outputs(&self) -> Vec<PortFields> {
         fields(self.0.outputs())
+    }
+
+    /// The blobs that can be fed, weights included.
+    fn feedable_blobs(&self) -> Vec<&str> {
+        self.0.compiled().feedable_blobs().collect()
     }
 
     fn run(&self, py: Python<'_>, feeds: Feeds<'_>) -> PyResult<Vec<Tensor>> {

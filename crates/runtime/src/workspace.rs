@@ -16,6 +16,12 @@ use crate::{Blob, Error, Generators, Net, Operator, Registry, Result, Step, ensu
 #[derive(Clone)]
 pub struct Workspace(Arc<Contents>);
 
+impl std::fmt::Debug for Workspace {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Workspace").field(&self.blob_names()).finish()
+    }
+}
+
 /// The reference that a step holds to its workspace. It is weak, because the workspace owns the step.
 pub(crate) struct WeakWorkspace(Weak<Contents>);
 

@@ -6,6 +6,7 @@ from typing import Any
 from caffe2.proto import caffe2_pb2
 from caffe2.python import _import_c_extension as C
 from caffe2.python import control_ops_grad, scope, utils, workspace
+from caffe2.python._after_import import import_after as _import_after
 from caffe2.python._core.blob import BlobReference, GradientSlice, ScopedBlobReference, ScopedName, output_to_list
 from caffe2.python._core.cloning import DEFAULT_REMAP_FUNCS, control_op_remap, recurrent_network_op_remap, remap_proto
 from caffe2.python._core.devices import (
@@ -99,6 +100,8 @@ __all__ = [
     "utils",
     "workspace",
 ]
+
+_import_after("torch", "caffe2.python._torch_ops")
 
 _global_init_arguments: list[str] = []
 

@@ -80,8 +80,8 @@ class NetGradientChecker:
         step_size: float = 1e-4,
         threshold: float = 0.05,
         print_net: bool = True,
-    ) -> None:
-        """Asserts that the gradient of one input agrees with finite differences."""
+    ) -> tuple[float, float]:
+        """Asserts that the gradient of one input agrees with finite differences. Returns the mean and largest error."""
 
         def loss(value: NDArray[Any]) -> float:
             for name, fed in {**input_values, input_to_check: value}.items():
@@ -92,9 +92,10 @@ class NetGradientChecker:
         point = input_values[input_to_check]
         found = _fetch_dense(NetGradientChecker._run(net, outputs_with_grad, input_values)[input_to_check], point)
         message = f'the gradient of "{input_to_check}"' + (f", in the net\n{net.Proto()}" if print_net else "")
-        np.testing.assert_allclose(
-            found, _finite_differences(loss, point, step_size), threshold, threshold, True, message
-        )
+        estimated = _finite_differences(loss, point, step_size)
+        np.testing.assert_allclose(found, estimated, rtol=threshold, atol=threshold, err_msg=message)
+        errors = np.abs(found - estimated)
+        return (float(errors.mean()), float(errors.max())) if errors.size else (0.0, 0.0)
 
 
 class GradientChecker:

@@ -12,7 +12,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use demitasse_ir::{Graph, ValueId};
-use demitasse_runtime::Value;
+use demitasse_runtime::{Value, Workspace};
 use demitasse_tensor::Device;
 use parking_lot::Mutex;
 
@@ -31,6 +31,8 @@ pub struct Options {
     pub trusted: bool,
     /// The GPU to run on, if any.
     pub device: Device,
+    /// A workspace that supplies what the nets read and the init net does not write. It is never written.
+    pub outer: Option<Workspace>,
 }
 
 /// The kind of file that a model came from.
@@ -86,6 +88,11 @@ impl Model {
     /// The blobs that are meant to be fed.
     pub fn inputs(&self) -> &[Port] {
         &self.inputs
+    }
+
+    /// The blobs whose values the outputs depend on: inputs, state and weights.
+    pub fn feedable_blobs(&self) -> impl Iterator<Item = &str> {
+        self.roles.iter().filter(|(_, role)| !matches!(role, Role::Unused)).map(|(name, _)| name.as_str())
     }
 
     /// The blobs that a run returns.

@@ -7,8 +7,8 @@ use demitasse_ir::{Graph, Pinned, Surroundings, ValueId};
 use demitasse_onnx::Imported;
 use demitasse_ops::registry;
 use demitasse_proto::{NetDef, OperatorDef};
-use demitasse_runtime::{Error, Result, Workspace, device, ensure};
-use demitasse_tensor::Tensor;
+use demitasse_runtime::{Error, Result, Value, Workspace, device, ensure};
+use demitasse_tensor::{Device, Tensor};
 
 use super::assemble::Parts;
 use super::signature::{Fills, InputFinder, Uses, output_names};
@@ -33,13 +33,31 @@ fn admit(operator: &mut OperatorDef, trusted: bool) -> Result<()> {
     Ok(())
 }
 
+/// Copies a blob that `workspace` lacks from the outer workspace, and says whether that had a value for it.
+fn inherit(workspace: &Workspace, name: &str, options: &Options) -> Result<bool> {
+    let outer = options.outer.as_ref().filter(|_| workspace.find_blob(name).is_none());
+    let Some(blob) = outer.and_then(|outer| outer.find_blob(name)) else { return Ok(false) };
+    let value = blob.fetch_value()?;
+    if matches!(value, Value::Empty) {
+        return Ok(false);
+    }
+    workspace.create_blob(name).feed_value(device::moved(&value, Device::Cpu)?)?;
+    Ok(true)
+}
+
 /// Runs an init net's operators as they arrive.
-fn run_init_net(operators: &mut dyn Iterator<Item = Result<OperatorDef>>, trusted: bool) -> Result<(Workspace, Fills)> {
+fn run_init_net(
+    operators: &mut dyn Iterator<Item = Result<OperatorDef>>,
+    options: &Options,
+) -> Result<(Workspace, Fills)> {
     let workspace = Workspace::new(registry());
     let mut fills = Fills::default();
     let admitted = operators.map(|operator| {
         let mut operator = operator?;
-        admit(&mut operator, trusted)?;
+        admit(&mut operator, options.trusted)?;
+        for name in &operator.input {
+            inherit(&workspace, name, options)?;
+        }
         fills.note(&operator);
         Ok(operator)
     });
@@ -79,7 +97,7 @@ impl Model {
     ) -> Result<Self> {
         device::require(options.device)?;
         predict.op.iter_mut().try_for_each(|operator| admit(operator, options.trusted))?;
-        let (workspace, fills) = run_init_net(init, options.trusted)?;
+        let (workspace, fills) = run_init_net(init, options)?;
 
         let mut blobs: HashSet<_> = workspace.blob_names().into_iter().collect();
         blobs.extend(free_inputs(&predict.op).into_iter().map(String::from).chain(predict.external_input.clone()));
@@ -94,9 +112,17 @@ impl Model {
         predict.external_input.iter().for_each(|name| _ = graph.read_blob(name));
         let initial_value =
             |&source: &ValueId| Some((source, workspace.find_blob(&graph.names[source])?.read().clone()));
-        let initial = graph.sources.iter().filter_map(initial_value).collect();
         let uses = Uses::new(&graph);
-        let inputs = InputFinder { uses, declared: &predict.external_input, fills: &fills, initial: &initial }.inputs();
+        let mut filled: HashMap<_, _> = graph.sources.iter().filter_map(initial_value).collect();
+        // An inherited tensor that is no layer's weight stays an input, whose value is there until one is fed.
+        for source in &graph.sources {
+            if inherit(&workspace, &graph.names[*source], options)? {
+                let is_fixed = |value: &Value| value.as_tensor().is_none() || uses.becomes_weight(*source);
+                filled.extend(initial_value(source).filter(|(_, value)| is_fixed(value)));
+            }
+        }
+        let initial = graph.sources.iter().filter_map(initial_value).collect();
+        let inputs = InputFinder { uses, declared: &predict.external_input, fills: &fills, initial: &filled }.inputs();
         let parts = Parts {
             name: predict.name,
             format: Format::Caffe2,

@@ -69,7 +69,7 @@ impl<'g> Uses<'g> {
     }
 
     /// Whether a value is a layer's weight, perhaps after some arithmetic on it.
-    fn becomes_weight(&self, value: ValueId) -> bool {
+    pub fn becomes_weight(&self, value: ValueId) -> bool {
         let onward = |&(node, _): &Use<'g>| {
             if node.operator.declaration().is_elementwise { self.consumer(node.outputs[0]) } else { None }
         };

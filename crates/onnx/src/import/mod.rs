@@ -70,7 +70,9 @@ fn unknown_kinds(graph: &GraphProto, known: &[&str], found: &mut BTreeSet<String
         let domain = node.domain.as_deref();
         let kind = node.op_type.as_deref().unwrap_or_default();
         if !is_standard(domain) {
-            found.insert(format!("{}.{kind}", domain.unwrap_or_default()));
+            if domain != Some(rules::CAFFE2_DOMAIN) || !rules::is_importable_from_caffe2(kind) {
+                found.insert(format!("{}.{kind}", domain.unwrap_or_default()));
+            }
         } else if !known.contains(&kind) {
             found.insert(kind.into());
         }

@@ -13,6 +13,7 @@ use super::tensors::{self, ExternalData};
 pub(super) struct Node<'b> {
     pub builder: &'b Builder,
     pub kind: String,
+    pub domain: String,
     pub opset: i64,
     /// Those that are left out at the end do not count.
     pub output_count: usize,
@@ -35,6 +36,7 @@ impl<'b> Node<'b> {
         Self {
             builder,
             kind: proto.op_type.unwrap_or_default(),
+            domain: proto.domain.unwrap_or_default(),
             opset,
             output_count,
             external,
@@ -148,9 +150,15 @@ impl<'b> Node<'b> {
     /// An operator that has those of these attributes that are given as its arguments.
     pub fn passing(&self, kind: &str, names: &[&str]) -> OperatorDef {
         let argument = |name: &&str| {
-            let AttributeProto { name, f, i, s, floats, ints, .. } = self.take(name, "", Some)?;
-            Some(Argument { name, f, i, s, floats, ints, ..Argument::default() })
+            let AttributeProto { name, f, i, s, floats, ints, strings, .. } = self.take(name, "", Some)?;
+            Some(Argument { name, f, i, s, floats, ints, strings, ..Argument::default() })
         };
         OperatorDef { arg: names.iter().filter_map(argument).collect(), ..op(kind) }
+    }
+
+    /// The names of the unread attributes that hold numbers or text, in the node's order.
+    pub fn plain_attributes(&self) -> Vec<String> {
+        let is_plain = |attribute: &&AttributeProto| attribute.t.is_none() && attribute.g.is_none();
+        self.unread.borrow().iter().filter(is_plain).filter_map(|attribute| attribute.name.clone()).collect()
     }
 }

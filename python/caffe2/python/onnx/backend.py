@@ -7,43 +7,67 @@ from typing import Any
 import numpy as np
 import onnx
 from onnx import helper
-from onnx.backend.base import Backend, BackendRep, namedtupledict
+from onnx.backend.base import Backend
 
 from caffe2.proto import caffe2_pb2
 from caffe2.python._ignored import warn_ignored
+from caffe2.python.onnx.backend_rep import Caffe2Rep as Caffe2Rep
+from caffe2.python.onnx.workspace import Workspace
 from demitasse import Model, _native
 
 
-class Caffe2Rep(BackendRep):
-    """A model that is ready to run."""
+class _Prepared(Caffe2Rep):
+    """Runs the compiled model. Its nets and its workspace are made when they are first asked for."""
 
-    def __init__(self, compiled: _native.Model) -> None:
-        self._compiled, self._model = compiled, Model(compiled)
+    def __init__(self, compiled: _native.Model, device: str) -> None:
+        self._compiled = compiled
+        self._device = device
+        self._model = Model(compiled)
         self.uninitialized = [port.name for port in self._model.inputs]
+        self._has_run = False
 
     @cached_property
-    def _nets(self) -> list[Any]:
-        return [caffe2_pb2.NetDef.FromString(net) for net in self._compiled.nets()]
+    def _nets(self) -> tuple[Any, Any]:
+        return _nets_of(self._compiled, self._device)
 
-    @property
+    @cached_property
     def init_net(self) -> Any:
         return self._nets[0]
 
-    @property
+    @cached_property
     def predict_net(self) -> Any:
         return self._nets[1]
 
-    def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Takes a dict, a list or one array. The outputs can be had by position and by name."""
-        warn_ignored("Caffe2Rep.run", kwargs, "it takes only the inputs, and returns every output")
-        if not isinstance(inputs, Mapping):
-            arrays = inputs if isinstance(inputs, list | tuple) else [inputs]
-            if len(arrays) != len(self.uninitialized):
-                raise RuntimeError(f"the model takes the inputs {self.uninitialized}, but {len(arrays)} were given")
-            inputs = dict(zip(self.uninitialized, arrays, strict=True))
-        results = self._model.run({name: np.asarray(value) for name, value in inputs.items()})
+    @cached_property
+    def workspace(self) -> Workspace:
+        """Holds the weights, and zeros for each input. Once a program has it, the model runs there."""
+        workspace = Workspace()
+        workspace.RunNetOnce(self.init_net)
+        for port in self._model.inputs:
+            shape = [1 if size is None else size for size in port.shape or ()]
+            workspace.FeedBlob(port.name, np.zeros(shape, str(port.dtype)), self.predict_net.device_option)
+        workspace.CreateNet(self.predict_net)
+        self._has_run = True
+        return workspace
+
+    def _outputs(self, inputs: Mapping[str, Any]) -> tuple[list[str], list[Any]]:
+        arrays = {name: np.asarray(value) for name, value in inputs.items()}
+        if "workspace" in vars(self):
+            return super()._outputs(arrays)
+        results = self._model.run(arrays)
         names = [port.name for port in self._model.outputs]
-        return namedtupledict("Outputs", names)(*(results[name].cpu().numpy() for name in names))
+        return names, [results[name].cpu().numpy() for name in names]
+
+
+def _nets_of(compiled: _native.Model, device: str) -> tuple[Any, Any]:
+    """The init net, whose outputs are the weights, and the predict net."""
+    init_net, predict_net = (caffe2_pb2.NetDef.FromString(net) for net in compiled.nets())
+    inputs = {name for name, _, _ in compiled.inputs()}
+    init_net.external_output.extend(name for name in predict_net.external_input if name not in inputs)
+    kind, _, index = device.partition(":")
+    for net in (init_net, predict_net) if kind == "CUDA" else ():
+        net.device_option.CopyFrom(caffe2_pb2.DeviceOption(device_type=caffe2_pb2.CUDA, cuda_gpu_id=int(index or 0)))
+    return init_net, predict_net
 
 
 class Caffe2Backend(Backend):
@@ -65,7 +89,7 @@ class Caffe2Backend(Backend):
                 kind, data = value.type.tensor_type, bytes(raw_values_dict[value.name])
                 dims = [size.dim_value for size in kind.shape.dim]
                 model.graph.initializer.add(name=value.name, data_type=kind.elem_type, dims=dims, raw_data=data)
-        return Caffe2Rep(_native.Model.from_onnx(model.SerializeToString(), device.lower()))
+        return _Prepared(_native.Model.from_onnx(model.SerializeToString(), device.lower()), device)
 
     @classmethod
     def run_node(  # type: ignore[override]
@@ -95,14 +119,7 @@ class Caffe2Backend(Backend):
         """The init net and the predict net. They may hold `onnx::` operators, which only Demitasse runs."""
         if not model.opset_import:
             model = helper.make_model(model.graph, opset_imports=[helper.make_opsetid("", opset_version)])
-        prepared = cls.prepare(model)
-        nets = prepared.init_net, prepared.predict_net
-        kind, _, index = device.partition(":")
-        for net in nets if kind == "CUDA" else ():
-            net.device_option.CopyFrom(
-                caffe2_pb2.DeviceOption(device_type=caffe2_pb2.CUDA, cuda_gpu_id=int(index or 0))
-            )
-        return nets
+        return _nets_of(_native.Model.from_onnx(model.SerializeToString(), "cpu"), device)
 
     @classmethod
     def supports_device(cls, device: str) -> bool:

@@ -2,6 +2,7 @@
 
 mod arithmetic;
 mod attention;
+mod caffe2;
 mod layers;
 mod movement;
 mod reductions;
@@ -13,6 +14,7 @@ use demitasse_ops::compose::Val;
 use demitasse_runtime::{Error, Result};
 use demitasse_tensor::DType;
 
+pub(super) use self::caffe2::{CAFFE2_DOMAIN, is_importable_from_caffe2};
 use super::node::Node;
 
 /// States a node's first output. It gives any others to [`Node::set`].
@@ -38,6 +40,10 @@ fn find(tables: &[Rules], kind: &str) -> Option<Rule> {
 
 /// The outputs of a node, by its rule.
 pub(super) fn apply(mut node: Node<'_>) -> Result<Vec<Option<Val<'_>>>> {
+    if node.domain == CAFFE2_DOMAIN {
+        caffe2::operator(&node)?;
+        return node.finish();
+    }
     let (rule, narrow) = match find(&COMPUTING, &node.kind) {
         Some(rule) => (Some(rule), node.widen_inputs()),
         None => (find(&MOVING, &node.kind), None),

@@ -96,8 +96,17 @@ impl Builder {
         self.emit_all(definition, inputs, 1)[0]
     }
 
-    /// Adds an operator with `count` outputs.
+    /// Adds an operator with `count` outputs. Where its shape rule gives no type, the first has the usual one.
     pub fn emit_all(&self, definition: OperatorDef, inputs: &[Val<'_>], count: usize) -> Vec<Val<'_>> {
+        let usual = usual_type(definition.kind(), inputs);
+        let outputs = self.emit_inferred(definition, inputs, count);
+        let first = &mut self.values.borrow_mut()[outputs[0].id].fact;
+        first.dtype = first.dtype.or(usual);
+        outputs
+    }
+
+    /// [`Self::emit_all`] for an operator of any kind, whose outputs have only the types that its shape rule gives.
+    pub fn emit_inferred(&self, definition: OperatorDef, inputs: &[Val<'_>], count: usize) -> Vec<Val<'_>> {
         let input = inputs.iter().map(|input| self.values.borrow()[input.id].name.clone()).collect();
         let definition = OperatorDef { input, output: vec![self.stem.clone(); count], ..definition };
         let facts = self.output_facts(&definition, inputs).unwrap_or_else(|error| {
@@ -121,7 +130,7 @@ impl Builder {
             inputs.iter().for_each(|input| input.mark_inlined());
             return Ok(operator.evaluate(values)?.iter().map(Fact::from).collect());
         }
-        let mut found = operator.infer(&Vec::from_iter(&facts))?;
+        let found = operator.infer(&Vec::from_iter(&facts))?;
         // A constant that decides a shape is inlined too, since later rules rely on that shape.
         for (position, input) in inputs.iter().enumerate() {
             if input.constant().is_some_and(|constant| constant.len() <= MAX_SIZES) {
@@ -133,7 +142,6 @@ impl Builder {
                 }
             }
         }
-        found[0].dtype = found[0].dtype.or_else(|| usual_type(definition.kind(), &facts));
         Ok(found)
     }
 
@@ -156,12 +164,12 @@ impl Builder {
 }
 
 /// The type of an operator's first output, for when an unknown rank has ended its shape function early.
-fn usual_type(kind: &str, inputs: &[Fact]) -> Option<DType> {
+fn usual_type(kind: &str, inputs: &[Val<'_>]) -> Option<DType> {
     match kind.trim_start_matches("onnx::") {
         "EQ" | "LT" | "LE" | "GE" | "Equal" | "Less" | "LessOrEqual" | "GreaterOrEqual" | "IsNaN" => Some(DType::Bool),
         "Shape" | "Size" | "NonZero" | "ArgMax" | "ArgMin" => Some(DType::I64),
         "Cast" => None,
-        "Where" => inputs[1].dtype,
-        _ => inputs[0].dtype,
+        "Where" => inputs.get(1)?.fact().dtype,
+        _ => inputs.first()?.fact().dtype,
     }
 }
