@@ -197,7 +197,8 @@ fn compute(
         let fresh = Images::interleaved(&mut buffer.values[kept * length..], 1, channels, channels);
         compute(earlier, buffers, (input, image), wanted.start + kept..wanted.end, fresh);
     }
-    (buffer.image, buffer.held) = (image, wanted.clone());
+    buffer.image = image;
+    buffer.held = wanted.clone();
     link.run(image, lines, (Images::interleaved(&buffer.values, 1, channels, channels), wanted), output);
 }
 
@@ -241,7 +242,8 @@ mod tests {
                     )
                 });
                 let finish = Finish::new(random, batch * window.output_pixels(), outputs, later == 0);
-                (size, channels) = ([1, 2].map(|axis| window.axes[axis].output), outputs);
+                size = [1, 2].map(|axis| window.axes[axis].output);
+                channels = outputs;
                 layers.push((window, outputs, conv, finish));
             }
             let links: Vec<_> = layers

@@ -230,12 +230,14 @@ fn sum_terms<S: Simd>(
         while a.len() >= 4 * S::LANES && b.len() >= 4 * S::LANES {
             for sum in &mut sums {
                 *sum = add_term(simd.read(a), simd.read(b), *sum);
-                (a, b) = (&a[S::LANES..], &b[S::LANES..]);
+                a = &a[S::LANES..];
+                b = &b[S::LANES..];
             }
         }
         while a.len() >= S::LANES && b.len() >= S::LANES {
             sums[0] = add_term(simd.read(a), simd.read(b), sums[0]);
-            (a, b) = (&a[S::LANES..], &b[S::LANES..]);
+            a = &a[S::LANES..];
+            b = &b[S::LANES..];
         }
         let whole = simd.sum_lanes(simd.add(simd.add(sums[0], sums[1]), simd.add(sums[2], sums[3])));
         total += f64::from(a.iter().zip(b).fold(whole, |sum, (&a, &b)| sum + term(a, b)));

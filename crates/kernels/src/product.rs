@@ -87,7 +87,8 @@ impl Packing {
                 let chunk_depth = runs.offsets.len() * runs.length;
                 let mut chunk = block;
                 if done > 0 {
-                    (chunk.bias, chunk.addend) = (None, Some((block.output, 1.0)));
+                    chunk.bias = None;
+                    chunk.addend = Some((block.output, 1.0));
                 }
                 if done + chunk_depth < depth {
                     chunk.activation = Activation::None;
@@ -175,18 +176,23 @@ impl<S: Simd> Reduction<S> for Product<'_> {
                     while remaining >= UNROLL {
                         simd.prefetch(ahead);
                         each!(k in UNROLL, accumulate(simd, &mut tiles[k & odd], inputs, at + k, weights.add(k * width)));
-                        (at, remaining) = (at + UNROLL, remaining - UNROLL);
-                        (weights, ahead) = (weights.add(UNROLL * width), ahead.wrapping_add(CACHE_LINE));
+                        at += UNROLL;
+                        remaining -= UNROLL;
+                        weights = weights.add(UNROLL * width);
+                        ahead = ahead.wrapping_add(CACHE_LINE);
                     }
                 }
                 while VECTORS == 1 && remaining >= 2 {
                     accumulate(simd, &mut tiles[0], inputs, at, weights);
                     accumulate(simd, &mut tiles[1], inputs, at + step, weights.add(width));
-                    (at, weights, remaining) = (at.wrapping_add(2 * step), weights.add(2 * width), remaining - 2);
+                    at = at.wrapping_add(2 * step);
+                    weights = weights.add(2 * width);
+                    remaining -= 2;
                 }
                 for _ in 0..remaining {
                     accumulate(simd, &mut tiles[0], inputs, at, weights);
-                    (at, weights) = (at.wrapping_add(step), weights.add(width));
+                    at = at.wrapping_add(step);
+                    weights = weights.add(width);
                 }
             }
         }

@@ -325,7 +325,8 @@ fn flatten<A, B>(window: &Window, first: &mut Images<A>, second: &mut Images<B>)
     let mut pixels = window.input_pixels();
     if first.layout != Layout::Planar && second.layout != Layout::Planar {
         pixels *= first.batch;
-        (first.batch, second.batch) = (1, 1);
+        first.batch = 1;
+        second.batch = 1;
     }
     Window::pointwise(pixels)
 }

@@ -164,7 +164,8 @@ unsafe fn transform_outputs<S: Simd, T: Transforms<M, N>, const M: usize, const 
         for (row, line) in lines.iter_mut().enumerate().take(height - y) {
             for column in 0..M.min(width - x) {
                 let pixel = (image * height + y + row) * width + x + column;
-                (line.outputs[column], line.addends[column]) = (target.output.at(0, pixel), addend.at(0, pixel));
+                line.outputs[column] = target.output.at(0, pixel);
+                line.addends[column] = addend.at(0, pixel);
             }
         }
         for channel in (0..target.columns).step_by(S::LANES) {

@@ -26,7 +26,8 @@ impl Depthwise {
         for (tap, row) in weights.values_mut::<i32>(taps * padded).chunks_mut(padded).enumerate() {
             for (channel, (word, sum)) in row.iter_mut().zip(&mut sums).enumerate() {
                 let weight = i32::from(plan.weight(values, channel, tap, 0)) - i32::from(plan.zero_point);
-                (*word, *sum) = (weight & 0xFFFF, sum.wrapping_add(weight));
+                *word = weight & 0xFFFF;
+                *sum = sum.wrapping_add(weight);
             }
         }
         Self { weights, padded, sums }

@@ -109,11 +109,13 @@ impl Simd for Avx2 {
             let mut rest = _mm256_castps256_ps128(value);
             if count & 4 != 0 {
                 _mm_storeu_ps(target, rest);
-                (target, rest) = (target.add(4), _mm256_extractf128_ps::<1>(value));
+                target = target.add(4);
+                rest = _mm256_extractf128_ps::<1>(value);
             }
             if count & 2 != 0 {
                 target.cast::<f64>().write_unaligned(_mm_cvtsd_f64(_mm_castps_pd(rest)));
-                (target, rest) = (target.add(2), _mm_movehl_ps(rest, rest));
+                target = target.add(2);
+                rest = _mm_movehl_ps(rest, rest);
             }
             if count & 1 != 0 {
                 _mm_store_ss(target, rest);

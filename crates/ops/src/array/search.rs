@@ -15,8 +15,8 @@ struct Find {
 
 impl Find {
     fn run<T: Number + Eq + Hash>(&self, call: &Call<'_>) -> Result<()> {
-        let (places, wanted) =
-            (call.input::<T>(0)?.data.iter().zip(0..).collect::<HashMap<_, _>>(), call.input::<T>(1)?);
+        let places: HashMap<_, _> = call.input::<T>(0)?.data.iter().zip(0..).collect();
+        let wanted = call.input::<T>(1)?;
         let found = wanted.iter().map(|value| places.get(value).copied().unwrap_or(self.missing_value));
         call.output::<T>(0, wanted.shape)?.iter_mut().zip(found).for_each(|(y, place)| *y = T::from_i64(place));
         Ok(())

@@ -34,7 +34,8 @@ fn block(dims: &[Dim], starts: &[i64], ends: &[i64]) -> Result<(Shape, Dims)> {
             }
         });
         ensure!(0 <= from && from <= to, "axis {axis} of {dims:?} has no range from {start} to {end}");
-        (first[axis], sizes[axis]) = (from as usize, ((to - from) as usize).into());
+        first[axis] = from as usize;
+        sizes[axis] = ((to - from) as usize).into();
     }
     Ok((first, sizes))
 }

@@ -51,7 +51,8 @@ impl Shard {
 
     fn restart(&mut self) -> Result<()> {
         self.cursor.rewind();
-        (self.next, self.position) = (self.cursor.advance().map_err(file_error)?, 0);
+        self.next = self.cursor.advance().map_err(file_error)?;
+        self.position = 0;
         self.skip(self.source.shard_id)
     }
 
@@ -60,7 +61,8 @@ impl Shard {
             if self.next.is_none() {
                 break;
             }
-            (self.next, self.position) = (self.cursor.advance().map_err(file_error)?, self.position + 1);
+            self.next = self.cursor.advance().map_err(file_error)?;
+            self.position += 1;
         }
         Ok(())
     }
@@ -103,7 +105,7 @@ impl Shard {
 }
 
 pub(super) struct Record {
-    /// The record's database and key, for an error.
+    /// A description of the record, for an error.
     pub place: String,
     pub value: Vec<u8>,
 }

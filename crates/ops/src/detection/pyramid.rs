@@ -119,7 +119,8 @@ impl Distribute {
             let mut own = Vec::new();
             for (position, roi) in rois.chunks(ROI).enumerate().filter(|(_, roi)| level_of(roi) == level) {
                 own.extend_from_slice(roi);
-                (restore[position], next) = (next, next + 1);
+                restore[position] = next;
+                next += 1;
             }
             write_rows(call, output, Some(ROI), &own)?;
         }

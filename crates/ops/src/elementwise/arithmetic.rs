@@ -254,7 +254,8 @@ fn chain<T: Number>(
             let i = in_a.start + offset * a_step;
             let j = in_b.start + offset * b_step;
             let (for_a, for_b) = terms(dc[index], a[i], b[j], c[index]);
-            (da[i], db[j]) = (da[i].plus(for_a), db[j].plus(for_b));
+            da[i] = da[i].plus(for_a);
+            db[j] = db[j].plus(for_b);
         }
     });
     Ok(())

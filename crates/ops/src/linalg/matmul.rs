@@ -207,7 +207,9 @@ impl BatchMatMul {
             for (own, full) in own.iter().zip(&batch.result).rev() {
                 let own = own.known().unwrap_or(1);
                 let full = full.known().unwrap_or(1);
-                (position, step, index) = (position + index % full % own * step, step * own, index / full);
+                position += index % full % own * step;
+                step *= own;
+                index /= full;
             }
             position
         };

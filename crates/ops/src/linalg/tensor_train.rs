@@ -51,7 +51,8 @@ impl TT {
             let left = Matrix::new(values.as_slice()?, rows, depth);
             let right = Matrix::new(weights, depth, columns);
             matmul(left, right, product.as_mut_slice()?, columns, &Epilogue::default());
-            (values, cores) = (rotated(&product, outputs[core])?, rest);
+            values = rotated(&product, outputs[core])?;
+            cores = rest;
         }
         let bias = call.input::<f32>(1)?;
         let y = call.output::<f32>(0, [batch.into(), outputs.volume()])?;

@@ -69,7 +69,8 @@ impl YellowFin {
         if steps > 1 {
             let variances = means.iter().zip(&*squares).map(|(mean, square)| debias * square - (debias * mean).powi(2));
             let (best_rate, best_decay) = tune(distance, variances.sum::<f32>().max(epsilon), least, most);
-            (*rate, *decay) = (blend(*rate, best_rate), blend(*decay, best_decay));
+            *rate = blend(*rate, best_rate);
+            *decay = blend(*decay, best_decay);
         }
         Ok(())
     }

@@ -75,7 +75,8 @@ impl Twin {
         let mut outputs = self.infer(facts, Operator::infer)?;
         let quantization = facts.input(0)?.quantization.map(|input| self.quantization(input)).transpose()?;
         let stated = (!self.entry.keeps_quantization).then(|| self.output.stated());
-        (outputs[0].dtype, outputs[0].quantization) = (Some(DType::U8), quantization.or(stated));
+        outputs[0].dtype = Some(DType::U8);
+        outputs[0].quantization = quantization.or(stated);
         outputs.into_iter().enumerate().try_for_each(|(output, fact)| facts.set_fact(output, fact))
     }
 

@@ -67,7 +67,8 @@ impl Postponed {
     fn restart(&mut self) {
         self.inputs.clear();
         self.gradients.clear();
-        (self.rows, self.weights) = (0, None);
+        self.rows = 0;
+        self.weights = None;
     }
 }
 

@@ -148,7 +148,8 @@ impl CTCBeamSearchDecoder {
         let mut probabilities = filled_vec(total, 0f32)?;
         for (sequence, steps) in sequences.iter().enumerate() {
             for (place, (labels, probability)) in (sequence * count..).zip(self.search(steps)).take(count) {
-                (found[place], probabilities[place]) = (labels, probability as f32);
+                found[place] = labels;
+                probabilities[place] = probability as f32;
             }
         }
         call.optional_output(2, [found.len()])?.into_iter().for_each(|output| output.copy_from_slice(&probabilities));

@@ -51,7 +51,8 @@ impl InferenceLSTM {
             let first = 3 + index * each;
             let direction = index % directions;
             if index > 0 && direction == 0 {
-                (input, depth) = (y.to_vec(), stride);
+                input = y.to_vec();
+                depth = stride;
             }
             let wanted: [&[usize]; 4] = [&[gates, depth], &[gates, size], &[gates], &[gates]];
             (0..each).try_for_each(|part| call.expect_shape(first + part, wanted[part]))?;

@@ -6,12 +6,14 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use demitasse_runtime::Port::{In, InGrad, OutGrad};
 use demitasse_runtime::{Arguments, Call, Example, Registry, Result, ensure, fail};
-use demitasse_tensor::{Bool, DType, Dim, Dims, Shape, by_size};
+use demitasse_tensor::{Bool, DType, Dim, Dims, Extents, Number, Shape, by_size};
 
 use super::Lengths;
-use crate::support::indices::Indices;
+use crate::support::axes::{around, resolve_axis};
+use crate::support::indices::{Indices, checked_index};
 use crate::support::inputs::{expect_count, expect_vector, matrix, rows_of};
 use crate::support::picking::{pick_rows, with_front};
+use crate::support::rows::accumulate;
 
 /// The cell of each id of the second input, in a matrix with a row for each of the first input's lists.
 fn cells<'a>(call: &Call<'a>, width: usize) -> Result<(usize, impl Iterator<Item = usize> + 'a)> {
@@ -140,6 +142,38 @@ impl SparseToDenseMask {
     }
 }
 
+#[derive(Arguments)]
+struct SparseToDense {
+    #[default(0)]
+    output_first_dim: usize,
+}
+
+impl SparseToDense {
+    fn dims(&self, indices: &[Dim], values: &[Dim], rows: Dim) -> Result<Dims> {
+        let matches = values.len() >= indices.len() && indices.iter().zip(values).all(|(a, &b)| a.may_equal(b));
+        ensure!(matches, "the values {values:?} must begin with the shape of the indices, {indices:?}");
+        let rows = if self.output_first_dim > 0 { self.output_first_dim.into() } else { rows };
+        Ok([rows].iter().chain(&values[indices.len()..]).copied().collect())
+    }
+
+    fn run<T: Number>(&self, call: &Call<'_>) -> Result<()> {
+        let indices = call.integers(0)?;
+        let values = call.input::<T>(1)?;
+        let rows = match call.input_count() {
+            3 => call.dims(2)?[resolve_axis(0, call.dims(2)?.len())?],
+            _ => indices.iter().max().map_or(0, |&last| last.max(0) as usize + 1).into(),
+        };
+        let dense = call.output_tensor(0, T::DTYPE, self.dims(call.dims(0)?, values.shape.dims(), rows)?)?;
+        let (_, rows, width) = around(dense.shape(), 0);
+        let dense = dense.as_mut_slice::<T>()?;
+        dense.fill(T::default());
+        for (position, &index) in indices.iter().enumerate() {
+            accumulate(&mut dense[checked_index(index, rows)? * width..][..width], &values[position * width..]);
+        }
+        Ok(())
+    }
+}
+
 pub(super) fn register(ops: &Registry) {
     let lists = |example: Example| example.values(&[3], &[2, 0, 1]).values(&[3], &[3i64, 0, 1]);
 
@@ -208,4 +242,27 @@ pub(super) fn register(ops: &Registry) {
             facts.set(0, facts.dtype(1)?, with_front(facts.dims(1)?, facts.input_count() - 1, &[rows_of(facts, 0)?])?)
         })
         .run(SparseToDenseMask::backward);
+
+    ops.declare::<SparseToDense>("Zeros, with each row of `values` added to the row that its index names.")
+        .inputs("indices, values, like?")
+        .shape(|op, facts| {
+            let rows = if facts.input_count() == 3 { facts.dims(2)?.first().copied() } else { None };
+            facts.set(0, facts.dtype(1)?, op.dims(facts.dims(0)?, facts.dims(1)?, rows.unwrap_or(Dim::UNKNOWN))?)
+        })
+        .run(|op, call| by_dtype!(call, 1, T => op.run::<T>(call)))
+        .gradient(|gradient| gradient.add("Gather", &[OutGrad(0), In(0)], &[InGrad(1)]).map(drop))
+        .onnx(|op, form| {
+            let indices = form.input(0).cast(DType::I64);
+            let values = form.input(1);
+            let rows = match (op.output_first_dim, form.input_count()) {
+                (0, 3) => form.input(2).sizes(0..1),
+                (0, _) => indices.apply("ReduceMax").reshape([1]).combine("Add", form.integers([1])),
+                (rows, _) => form.integers([rows as i64]),
+            };
+            let shape = rows.combine("Concat", values.sizes(form.dims(0)?.len()..form.dims(1)?.len())).with("axis", 0);
+            let zeros = form.scalar(0)?.cast(form.dtype(1)?).combine("Expand", shape);
+            let indices = indices.combine("Unsqueeze", form.integers([-1]));
+            form.set(0, form.node("ScatterND", [zeros, indices, values]).with("reduction", "add"))
+        })
+        .example(|example| example.values(&[3], &[3, 0, 3]).floats(&[3, 2]));
 }

@@ -233,7 +233,8 @@ impl Kind {
                     .values(&[2], &[7i64, 4]);
             }
             if self.1 != Values::Scalar {
-                (example, items) = (example.values(&[2], &[2, i32::from(presence[1])]), 2 + usize::from(presence[1]));
+                example = example.values(&[2], &[2, i32::from(presence[1])]);
+                items = 2 + usize::from(presence[1]);
             }
             if self.1 == Values::Map {
                 example = example.values(&[items], &[9i64, 5, 6][..items]);

@@ -114,7 +114,8 @@ impl TTSparseLengthsSum {
                 let result = &mut product[row * core.product_size()..][..core.product_size()];
                 core.multiply(left, rest % core.slices, result);
                 digits[3 * item + position] = (rest % core.slices) as i64;
-                (rest, left) = (rest / core.slices, result);
+                rest /= core.slices;
+                left = result;
             }
         }
         Ok(())

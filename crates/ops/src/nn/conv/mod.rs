@@ -2,6 +2,7 @@
 
 mod deformable;
 mod gradient;
+mod locally_connected;
 mod transposed;
 
 use demitasse_kernels::{Epilogue, Filter, PackedConv, Window};
@@ -249,5 +250,6 @@ pub(super) fn register(ops: &Registry) {
         .weights(&[1, 2])
         .expects(Conv::expected_input)
         .example(|e| e.floats(&[1, 2, 3, 3]).floats(&[2, 2, 2, 2]).floats(&[2]).with("kernel", 2));
+    locally_connected::register(ops);
     transposed::register(ops);
 }

@@ -68,7 +68,8 @@ impl LayerNorm {
                 let y = &mut y[index * length..][..length];
                 let (mean, variance) = T::moments(x);
                 let deviation = (variance.to_f64() + f64::from(self.epsilon)).sqrt();
-                (means[index], deviations[index]) = (mean, T::from_f64(deviation));
+                means[index] = mean;
+                deviations[index] = T::from_f64(deviation);
                 let inverse = T::from_f64(deviation.recip());
                 let normalised = x.iter().map(move |x| x.minus(mean).times(inverse));
                 vectorized(
@@ -123,7 +124,8 @@ impl LayerNorm {
                 for row in 0..rows {
                     for (column, (dscale, dbias)) in columns.clone().zip(dscale.iter_mut().zip(&mut *dbias)) {
                         let dy = dy[row * length + column];
-                        (*dscale, *dbias) = (dscale.plus(dy.times(normalised(row, column))), dbias.plus(dy));
+                        *dscale = dscale.plus(dy.times(normalised(row, column)));
+                        *dbias = dbias.plus(dy);
                     }
                 }
             });

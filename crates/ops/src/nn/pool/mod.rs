@@ -1,6 +1,7 @@
 //! Pooling.
 
 mod onnx;
+mod with_index;
 
 use demitasse_kernels::{Pooling, Scratch, Window, pool, pool_backward};
 use demitasse_runtime::Port::{In, InGrad, Out, OutGrad};
@@ -258,4 +259,5 @@ pub(super) fn register(ops: &Registry) {
         .example(|e| e.floats(&[2, 2, 3, 2]).with("global_pooling", 1).with("p", 2.5f32).with("order", "NHWC"));
 
     onnx::register(ops);
+    with_index::register(ops);
 }

@@ -125,7 +125,8 @@ impl<'a> Table<'a> {
             call.expect_shape(call.input_count() - 1, [rows, 2])?;
             apart = call.input::<f32>(call.input_count() - 1)?.data.as_chunks().0;
         } else if let [front @ .., last] = bytes.shape {
-            (rows, stride) = (front.iter().product(), *last);
+            rows = front.iter().product();
+            stride = *last;
         }
         let Some(width) = format.width(stride.into()).known() else {
             fail!(

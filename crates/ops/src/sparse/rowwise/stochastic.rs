@@ -47,7 +47,8 @@ impl FloatToFusedRandRowwiseQuantized {
         table.fill(0);
         for (values, row) in call.input::<f32>(0)?.chunks_exact(width).zip(table.chunks_exact_mut(HEADER + bytes)) {
             let [low, high] = bounds(values);
-            (row[0], row[1]) = (self.bitwidth as u8, (bytes * per_byte - width) as u8);
+            row[0] = self.bitwidth as u8;
+            row[1] = (bytes * per_byte - width) as u8;
             row[2..HEADER].copy_from_slice([low, high].map(f32::to_le_bytes).as_flattened());
             let inverse = 1.0 / ((high - low) / f32::from(top) + EPSILON);
             for (column, value) in values.iter().enumerate() {
