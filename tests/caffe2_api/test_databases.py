@@ -1,47 +1,19 @@
 """Databases, checkpoints and exported predictors."""
 
-import io
 import struct
 
 import lmdb
 import numpy as np
 import pytest
-from PIL import Image
+from records import examples, read, run, write
 
 import demitasse
 from caffe2.proto import caffe2_pb2
-from caffe2.python import brew, core, model_helper, optimizer, utils, workspace
+from caffe2.python import brew, core, model_helper, optimizer, workspace
 from caffe2.python.predictor import mobile_exporter, predictor_exporter
 
 C = workspace.C
-KINDS = pytest.mark.parametrize("kind", ["minidb", "lmdb"])
-
-
-def run(kind, inputs=(), outputs=(), **arguments):
-    workspace.RunOperatorOnce(core.CreateOperator(kind, list(inputs), list(outputs), **arguments))
-    return workspace.FetchBlobs(outputs)
-
-
-def write(kind, path, records, mode=C.Mode.new):
-    database = C.create_db(kind, path, mode)
-    transaction = database.new_transaction()
-    for key, value in records:
-        transaction.put(key, value)
-    database.close()
-    return str(path)
-
-
-def read(path):
-    cursor = C.create_db("any", path, C.Mode.read).new_cursor()
-    while cursor.valid():
-        yield cursor.key(), cursor.value()
-        cursor.next()
-
-
-def examples(rows):
-    for number, row in enumerate(rows):
-        protos = [value if hasattr(value, "dims") else utils.NumpyArrayToCaffe2Tensor(value) for value in row]
-        yield f"{number:05}", caffe2_pb2.TensorProtos(protos=protos).SerializeToString()
+KINDS = pytest.mark.parametrize("kind", ["minidb", "lmdb", "leveldb"])
 
 
 def random_records(count):
@@ -169,12 +141,6 @@ def test_an_empty_checkpoint_is_an_error(tmp_path, kind):
         run("Load", db=write(kind, tmp_path / "db", []), load_all=True)
 
 
-def test_leveldb_is_refused_with_advice(tmp_path):
-    (tmp_path / "CURRENT").write_text("MANIFEST-000002\n")
-    with pytest.raises(RuntimeError, match="plyvel"):
-        run("CreateDB", [], ["reader"], db=str(tmp_path), db_type="leveldb")
-
-
 def test_a_shard_goes_round_its_records(tmp_path):
     db = write("minidb", tmp_path / "db", examples([np.array(number)] for number in range(7)))
     run("CreateDB", [], ["reader"], db=db, num_shards=3, shard_id=1)
@@ -234,27 +200,6 @@ def test_save_holds_the_generators_only_if_it_is_asked_to(tmp_path):
     np.testing.assert_array_equal(workspace.FetchBlob("x"), second)
 
 
-def test_images_are_cropped_and_normalised_with_blue_first(tmp_path):
-    rgb = np.random.default_rng(0).integers(256, size=(6, 10, 3), dtype=np.uint8)
-    Image.fromarray(rgb).save(png := io.BytesIO(), "png")
-    encoded = caffe2_pb2.TensorProto(data_type=core.DataType.STRING, string_data=[png.getvalue()])
-    raw = caffe2_pb2.TensorProto(data_type=core.DataType.BYTE, dims=rgb.shape, byte_data=rgb[..., ::-1].tobytes())
-    rows = [(encoded, np.int32([0, 2])), (raw, np.int32([1]))]
-    run("CreateDB", [], ["reader"], db=write("lmdb", tmp_path / "db", examples(rows)))
-    options = {"minsize": 4, "mean_per_channel": [1.0, 2.0, 3.0], "std": 2.0, "label_type": 1, "num_labels": 3}
-    normalised = (rgb[..., ::-1] - [1, 2, 3]) / 2
-
-    images, labels = run("ImageInput", ["reader"], ["x", "y"], batch_size=2, crop=4, is_test=1, **options)
-    np.testing.assert_array_equal(images, [normalised[1:5, 3:7]] * 2)
-    assert labels.tolist() == [[1, 0, 1], [0, 1, 0]]
-
-    seeded = core.DeviceOption(caffe2_pb2.CPU, random_seed=1)
-    options |= {"batch_size": 200, "crop": 6, "mirror": 1, "device_option": seeded}
-    images, _ = run("ImageInput", ["reader"], ["x", "y"], **options)
-    crops = [normalised[:, left : left + 6][:, ::step] for left in range(5) for step in (1, -1)]
-    assert {image.tobytes() for image in images} == {crop.astype(np.float32).tobytes() for crop in crops}
-
-
 @pytest.fixture
 def normalised():
     """A model whose running statistics are not among its `params`, with an input and its result."""
@@ -269,7 +214,7 @@ def normalised():
     return model, x, workspace.FetchBlob("y")
 
 
-@KINDS
+@pytest.mark.parametrize("kind", ["minidb", "lmdb"])
 def test_a_predictor_database_loads_both_ways(tmp_path, normalised, kind):
     model, x, y = normalised
     export = predictor_exporter.PredictorExportMeta(model.net, model.params, ["data"], ["y"])

@@ -36,9 +36,7 @@ workspace.RunOperatorOnce(core.CreateOperator("Save", [iteration], [], db="step_
 
 
 def samples(page):
-    found = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-    # One sample reads LevelDB through a package that the tests do not install.
-    return [sample for sample in found if "plyvel" not in sample]
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 PAGES = [page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))] if samples(page)]

@@ -31,7 +31,7 @@ NOT_RECORDED = {
         Allgather Allreduce* Barrier Broadcast *CommonWorld FileStoreHandlerCreate NCCL* ReduceScatter Store*
     """,
     "They read or write files.": """
-        Checkpoint CreateDB DBExists ImageInput Load Save Snapshot TensorProtosDBInput *TextFileReader*
+        Checkpoint CreateDB DBExists ImageInput Load Save Snapshot TensorProtosDBInput VideoInput *TextFileReader*
     """,
     "They work on a workspace, or on objects with state, which an example cannot hold.": """
         *Atomic* *Counter* CountDown CountUp RetrieveCount CreateMutex *Queue* *queueBlobs *Put StatRegistry* Timer*

@@ -28,7 +28,10 @@ pub(crate) fn register(ops: &Registry) {
         &["ConvFusion", "CopyCPUToIDEEP", "CopyIDEEPToCPU"],
         "it belonged to IDEEP; use the net from before that rewrite, which demitasse.load fuses itself",
     );
-    ops.leave_out(&["AVInput", "VideoInput"], "decode the video in Python, and feed its frames through data_workers");
+    ops.leave_out(
+        &["AVInput"],
+        "VideoInput gives the frames; decode the sound in Python, and feed it through data_workers",
+    );
     ops.leave_out(&["GetGPUMemoryUsage"], "it read Caffe2's CUDA allocator; ask torch.cuda.memory_allocated");
     ops.leave_out(&["Crash", "LogFatal"], "it ended the process on purpose; ThrowException ends the run");
 }

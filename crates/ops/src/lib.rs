@@ -24,7 +24,7 @@ mod state;
 use std::sync::LazyLock;
 
 pub use collective::{Collective, Transport, install_transport};
-pub use data::read_saved_tensors;
+pub use data::{FrameRequest, Video, VideoDecoder, install_video_decoder, read_saved_tensors};
 use demitasse_runtime::Registry;
 pub use elementwise::activation::{Gelu, HardSigmoid, HardSwish, Sigmoid, Swish, clamp};
 pub use elementwise::math::{Erf, Sqr, Sqrt};

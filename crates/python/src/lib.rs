@@ -31,6 +31,7 @@ mod schema;
 mod tensor;
 mod tensor_view;
 mod torch;
+mod video;
 mod workspace;
 
 use demitasse_runtime::Registry;
@@ -102,6 +103,7 @@ mod _native {
         crate::python_operator::register(crate::registry());
         crate::collectives::install();
         crate::cuda::install();
+        crate::video::install();
         crate::dtype::add_all(module)?;
         crate::fork::pause_runs_at_fork(module.py())?;
         crate::release::stop_at_exit(module)?;

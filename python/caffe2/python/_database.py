@@ -62,4 +62,4 @@ def create_db(db_type: str, source: str | os.PathLike[str], mode: Mode) -> DB:
 
 
 def registered_dbs() -> list[str]:
-    return ["lmdb", "minidb"]
+    return ["leveldb", "lmdb", "minidb"]

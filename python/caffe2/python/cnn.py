@@ -34,6 +34,7 @@ _HELPERS = {
     "SpatialGN": "spatial_gn",
     "Sum": "sum",
     "Transpose": "transpose",
+    "VideoInput": "video_input",
 }
 
 

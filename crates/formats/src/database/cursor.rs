@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::bounded_file::BoundedFile;
-use super::{lmdb, minidb, unsupported};
+use super::{leveldb, lmdb, minidb};
 use crate::{ModelFile, Result};
 
 /// One way to read a database. The methods are those of [`Cursor`].
@@ -13,7 +13,7 @@ pub(super) trait Reader: Send + Sync {
     fn value(&mut self) -> Result<Vec<u8>>;
 }
 
-/// Reads a database in order: that of writing for minidb, and that of the keys for LMDB.
+/// Reads a database in order: that of writing for minidb, and that of the keys for LMDB and LevelDB.
 ///
 /// A cursor sees the records that were committed when it was opened.
 pub struct Cursor {
@@ -25,8 +25,9 @@ pub struct Cursor {
 impl Cursor {
     /// Opens a database of the user's own. An LMDB is read by the LMDB library, which takes locks and trusts the file.
     pub fn open(path: &Path) -> Result<Self> {
-        if path.join("CURRENT").is_file() {
-            return Err(unsupported(path, "LevelDB"));
+        if leveldb::is_leveldb(path) {
+            let reader = Box::new(leveldb::SnapshotReader::open(path)?);
+            return Ok(Self { path: path.into(), is_sorted: true, reader });
         }
         let is_folder = path.is_dir();
         let path = if is_folder { path.join(lmdb::DATA_FILE) } else { path.into() };

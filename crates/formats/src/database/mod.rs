@@ -1,17 +1,19 @@
-//! Databases of keys and values: minidb files and LMDB folders.
+//! Databases of keys and values: minidb files, and LMDB and LevelDB folders.
 
 mod bounded_file;
 mod cursor;
+mod leveldb;
 mod lmdb;
 mod minidb;
 mod writer;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 pub use cursor::Cursor;
 pub(crate) use lmdb::LOCK_FILE as LMDB_LOCK_FILE;
 pub use writer::{Editor, Writer};
 
+use crate::draft::sync_folder_of;
 use crate::{Error, Result};
 
 /// A key and its value.
@@ -21,6 +23,7 @@ type Record = (Vec<u8>, Vec<u8>);
 enum Kind {
     Minidb,
     Lmdb,
+    Leveldb,
 }
 
 impl Kind {
@@ -29,7 +32,11 @@ impl Kind {
         match name.to_lowercase().as_str() {
             "minidb" => Ok(Self::Minidb),
             "lmdb" => Ok(Self::Lmdb),
-            _ => Err(unsupported(path, name)),
+            "leveldb" => Ok(Self::Leveldb),
+            _ => Err(Error::new(
+                path,
+                format!(r#"the database's type is {name:?}, but "minidb", "lmdb" or "leveldb" is wanted"#),
+            )),
         }
     }
 
@@ -38,6 +45,7 @@ impl Kind {
         let (name, max_key, max_value) = match self {
             Self::Minidb => ("minidb", minidb::MAX_LENGTH, minidb::MAX_LENGTH),
             Self::Lmdb => ("LMDB", lmdb::MAX_KEY, lmdb::MAX_VALUE),
+            Self::Leveldb => ("LevelDB", leveldb::MAX_LENGTH, leveldb::MAX_LENGTH),
         };
         if (1..=max_key).contains(&key.len()) && value.len() <= max_value {
             return Ok(());
@@ -53,9 +61,12 @@ pub(crate) fn is_database(head: &[u8]) -> bool {
     lmdb::is_lmdb(head) || minidb::is_minidb(head)
 }
 
-fn unsupported(path: &Path, kind: &str) -> Error {
-    Error::new(path, format!("the database's type is {kind:?}, but only \"minidb\" and \"lmdb\" are supported")).help(
-        "to convert a LevelDB, read its records with the plyvel package and put them into \
-         workspace.C.create_db(\"lmdb\", path, workspace.C.Mode.new)",
-    )
+/// Makes a database's folder if there is none, and returns its absolute path.
+fn make_folder(folder: &Path) -> Result<PathBuf> {
+    match std::fs::create_dir(folder) {
+        Ok(()) => sync_folder_of(folder)?,
+        Err(_) if folder.is_dir() => {}
+        Err(error) => return Err(Error::io(folder)(error)),
+    }
+    folder.canonicalize().map_err(Error::io(folder))
 }

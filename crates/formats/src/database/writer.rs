@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{Kind, Record, lmdb, minidb};
+use super::{Kind, Record, leveldb, lmdb, minidb};
 use crate::{Draft, Error, Result};
 
 /// minidb has no transactions, so programs fill a large one without committing. An editor commits for them when this
@@ -18,37 +18,39 @@ pub struct Writer {
 
 enum Pending {
     Minidb(Draft),
-    Lmdb(Vec<Record>),
+    /// The records for an LMDB or a LevelDB.
+    Sorted(Vec<Record>),
 }
 
 impl Writer {
-    /// Starts a `"minidb"` or an `"lmdb"`.
+    /// Starts a `"minidb"`, an `"lmdb"` or a `"leveldb"`.
     pub fn create(kind: &str, path: &Path) -> Result<Self> {
         let kind = Kind::parse(kind, path)?;
         let pending = match kind {
             Kind::Minidb => Pending::Minidb(Draft::create(path)?),
-            Kind::Lmdb => Pending::Lmdb(Vec::new()),
+            Kind::Lmdb | Kind::Leveldb => Pending::Sorted(Vec::new()),
         };
         Ok(Self { path: path.into(), kind, pending })
     }
 
-    /// Adds a record. In an LMDB it replaces one with the same key.
+    /// Adds a record. Except in a minidb, it replaces one with the same key.
     pub fn put(&mut self, key: &[u8], value: Vec<u8>) -> Result<()> {
         self.kind.check_record(key, &value, &self.path)?;
         match &mut self.pending {
             Pending::Minidb(draft) => {
                 minidb::write_record(&mut draft.file, key, &value).map_err(Error::io(&self.path))?
             }
-            Pending::Lmdb(records) => records.push((key.into(), value)),
+            Pending::Sorted(records) => records.push((key.into(), value)),
         }
         Ok(())
     }
 
     /// Replaces the old database.
     pub fn finish(self) -> Result<()> {
-        match self.pending {
-            Pending::Minidb(draft) => draft.publish(),
-            Pending::Lmdb(records) => lmdb::Committer::open(&self.path)?.replace(&records),
+        match (self.pending, self.kind) {
+            (Pending::Minidb(draft), _) => draft.publish(),
+            (Pending::Sorted(records), Kind::Leveldb) => leveldb::Committer::open(&self.path)?.replace(&records),
+            (Pending::Sorted(records), _) => lmdb::Committer::open(&self.path)?.replace(&records),
         }
     }
 }
@@ -67,6 +69,7 @@ pub struct Editor {
 enum Committer {
     Minidb(minidb::Committer),
     Lmdb(lmdb::Committer),
+    Leveldb(leveldb::Committer),
 }
 
 impl Committer {
@@ -74,12 +77,13 @@ impl Committer {
         match self {
             Self::Minidb(committer) => committer.add(records),
             Self::Lmdb(committer) => committer.add(records),
+            Self::Leveldb(committer) => committer.add(records),
         }
     }
 }
 
 impl Editor {
-    /// Opens a `"minidb"` or an `"lmdb"`, which is made if there is none, and emptied unless `keeps_records`.
+    /// Opens a `"minidb"`, an `"lmdb"` or a `"leveldb"`, which is made if there is none, and emptied unless `keeps_records`.
     pub fn open(kind: &str, path: &Path, keeps_records: bool) -> Result<Self> {
         if !keeps_records {
             Writer::create(kind, path)?.finish()?;
@@ -88,6 +92,7 @@ impl Editor {
         let mut committer = match kind {
             Kind::Minidb => Committer::Minidb(minidb::Committer::open(path)?),
             Kind::Lmdb => Committer::Lmdb(lmdb::Committer::open(path)?),
+            Kind::Leveldb => Committer::Leveldb(leveldb::Committer::open(path)?),
         };
         // An empty commit makes the files, or finds what is wrong with them.
         committer.add(&[])?;
@@ -95,7 +100,7 @@ impl Editor {
         Ok(Self { path: path.into(), kind, committer, pending: Vec::new(), pending_bytes: 0, process })
     }
 
-    /// Adds a record to the next commit. In an LMDB it replaces one with the same key.
+    /// Adds a record to the next commit. Except in a minidb, it replaces one with the same key.
     pub fn put(&mut self, key: &[u8], value: &[u8]) -> Result<()> {
         self.kind.check_record(key, value, &self.path)?;
         self.forget_parents_records();

@@ -8,11 +8,13 @@ mod reader;
 mod rebatching;
 mod save;
 mod text_file;
+mod video_input;
 
 use std::path::PathBuf;
 
 use demitasse_runtime::{Arguments, Blob, Error, Registry, Result, Value, WorkspaceCall};
 pub use load::read_saved_tensors;
+pub use video_input::{FrameRequest, Video, VideoDecoder, install_video_decoder};
 
 /// The text that follows a blob's name in the key of one of its chunks.
 const CHUNK_SEPARATOR: &str = "#%";
@@ -57,4 +59,5 @@ pub(crate) fn register(ops: &Registry) {
     rebatching::register(ops);
     save::register(ops);
     text_file::register(ops);
+    video_input::register(ops);
 }

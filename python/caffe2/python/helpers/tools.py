@@ -1,4 +1,4 @@
-"""Reading images."""
+"""Reading images and videos."""
 
 from typing import Any
 
@@ -12,3 +12,8 @@ def image_input(
     images, *others = blob_out
     channels_last, *others = model.net.ImageInput(blob_in, [images + "_nhwc", *others], **kwargs)
     return model.net.NHWC2NCHW(channels_last, images), *others
+
+
+def video_input(model: Any, blob_in: Any, blob_out: Any, **kwargs: Any) -> Any:
+    """Decodes a batch into the blobs `[clips, labels, ...]`."""
+    return model.net.VideoInput(blob_in, blob_out, **kwargs)

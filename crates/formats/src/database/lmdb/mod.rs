@@ -14,8 +14,7 @@ pub(super) use pages::{PageReader, is_lmdb};
 use self::environment::{Access, Environment, Snapshot};
 use super::Record;
 use super::cursor::Reader;
-use crate::draft::sync_folder_of;
-use crate::{Error, Result};
+use crate::Result;
 
 pub(super) const DATA_FILE: &str = "data.mdb";
 pub(crate) const LOCK_FILE: &str = "lock.mdb";
@@ -76,13 +75,7 @@ pub(super) struct Committer {
 impl Committer {
     /// Makes the folder if there is none.
     pub fn open(folder: &Path) -> Result<Self> {
-        match std::fs::create_dir(folder) {
-            Ok(()) => sync_folder_of(folder)?,
-            Err(_) if folder.is_dir() => {}
-            Err(error) => return Err(Error::io(folder)(error)),
-        }
-        let folder = folder.canonicalize().map_err(Error::io(folder))?;
-        Ok(Self { data_file: folder.join(DATA_FILE) })
+        Ok(Self { data_file: super::make_folder(folder)?.join(DATA_FILE) })
     }
 
     /// Adds records to the old ones.
