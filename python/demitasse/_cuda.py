@@ -49,6 +49,13 @@ def allocate(gpu: int, size: int) -> _Block:
     return _block(torch.empty(size, dtype=torch.uint8, device=_device(gpu)).untyped_storage(), gpu)
 
 
+def memory_usage(gpu: int) -> tuple[int, int]:
+    """The bytes in use, and their peak. The allocator does not count a pretend GPU's."""
+    if _gpus.pretended():
+        return 0, 0
+    return torch.cuda.memory_allocated(gpu), torch.cuda.max_memory_allocated(gpu)
+
+
 def view(description: Any) -> torch.Tensor:
     """A torch tensor on a GPU's memory, or on the host's in a DLPack capsule."""
     if not isinstance(description, tuple):

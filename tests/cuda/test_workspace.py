@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import demitasse
-from caffe2.python import brew, core, model_helper, optimizer, workspace
+from caffe2.python import brew, core, model_helper, optimizer, utils, workspace
 from demitasse import _cuda, _native
 
 CPU = core.DeviceOption(0)
@@ -262,3 +262,19 @@ def test_a_loaded_model_runs_on_the_gpu(tmp_path):
     assert _native.fallback_count() == before
     with pytest.raises(RuntimeError, match="the model runs on the CPU"):
         demitasse.load(tmp_path / "m.onnx")(demitasse.tensor(X, device="cuda"))
+
+
+def test_memory_usage_has_a_figure_for_each_gpu():
+    workspace.FeedBlob("x", X, GPUS[0])
+    usage = utils.GetGPUMemoryUsageStats()
+    assert usage["total_by_gpu"].shape == usage["max_by_gpu"].shape == (len(GPUS),)
+    assert usage["total"] == usage["total_by_gpu"].sum() <= usage["max_total"]
+    assert usage["total"] >= X.nbytes or "DEMITASSE_PRETEND_GPUS" in os.environ
+
+
+def test_a_pyramid_level_without_boxes_has_a_gradient_of_zeros():
+    workspace.FeedBlob("features", np.ones((1, 2, 4, 4), "f"), GPUS[0])
+    workspace.FeedBlob("boxes", np.zeros((0, 5), "f"), GPUS[0])
+    workspace.FeedBlob("dy", np.zeros((0, 2, 2, 2), "f"), GPUS[0])
+    run("RoIAlignGradient", ["features", "boxes", "dy"], "dx", pooled_h=2, pooled_w=2, sampling_ratio=2)
+    assert_array_equal(workspace.FetchBlob("dx"), np.zeros((1, 2, 4, 4), "f"), strict=True)

@@ -16,6 +16,7 @@ NOT_RECORDED = {
         MaxPoolWithIndex PSRoIPool PoolPointsInterp RoIPoolF SampleAs SelectSmoothL1Loss SigmoidCrossEntropyLoss
         SigmoidFocalLoss SmoothL1Loss SoftmaxFocalLoss SpatialNarrowAs UpsampleNearest
     """,
+    "It came with Detectron, not with the original.": "ZeroEven",
     "They differ from the original's, as docs/conformance.md explains.": """
         Accumulate IsNaN PackRecords UnPackRecords PackedInt8BGRANHWCToNCHWCStylizerPreprocess SinusoidPositionEncoding
     """,

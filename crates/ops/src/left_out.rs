@@ -32,6 +32,6 @@ pub(crate) fn register(ops: &Registry) {
         &["AVInput"],
         "VideoInput gives the frames; decode the sound in Python, and feed it through data_workers",
     );
-    ops.leave_out(&["GetGPUMemoryUsage"], "it read Caffe2's CUDA allocator; ask torch.cuda.memory_allocated");
+    ops.leave_out(&["GetGPUMemoryUsage"], "it read Caffe2's CUDA allocator; call utils.GetGPUMemoryUsageStats");
     ops.leave_out(&["Crash", "LogFatal"], "it ended the process on purpose; ThrowException ends the run");
 }

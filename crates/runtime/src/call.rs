@@ -56,6 +56,11 @@ impl<'a> Call<'a> {
         self.operator.definition()
     }
 
+    /// The folder that the operator's files belong in. An empty path stands for the working directory.
+    pub fn root_folder(&self) -> &'a std::path::Path {
+        &self.operator.root_folder
+    }
+
     /// The number of inputs.
     #[inline]
     pub fn input_count(&self) -> usize {

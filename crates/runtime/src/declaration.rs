@@ -82,6 +82,8 @@ pub struct Declaration {
     pub is_elementwise: bool,
     /// Whether the operator can run code or touch files, which a model from a stranger must not.
     pub needs_trust: bool,
+    /// A flag among its arguments that makes it write a file.
+    file_flag: Option<&'static str>,
     /// Whether the nets in its arguments read and write the blobs of its own workspace.
     pub has_inline_nets: bool,
     pub(crate) takes_any_arguments: bool,
@@ -122,6 +124,11 @@ impl Declaration {
     /// Whether the operator works on blobs and their workspace, and not on values.
     pub fn needs_workspace(&self) -> bool {
         self.workspace_kernel.is_some()
+    }
+
+    /// Whether the arguments of `definition` make it write a file.
+    pub fn writes_file(&self, definition: &OperatorDef) -> bool {
+        self.file_flag.is_some_and(|flag| crate::read_argument(definition, flag, Some(false)).unwrap_or(true))
     }
 
     /// The role of this type, if it declares one.
@@ -186,6 +193,7 @@ impl<'r, A: Arguments> Declare<'r, A> {
             only_reshapes: false,
             has_inline_nets: false,
             needs_trust: false,
+            file_flag: None,
             is_elementwise: false,
             host_inputs: &[],
             host_outputs: &[],
@@ -264,6 +272,12 @@ impl<'r, A: Arguments> Declare<'r, A> {
     /// Declares that the operator can run code or touch files. A loaded model may use it only if the caller trusts the model.
     pub fn needs_trust(mut self) -> Self {
         self.declaration.needs_trust = true;
+        self
+    }
+
+    /// Declares that the operator writes a file where this argument is true, and then needs trust.
+    pub fn writes_file_if(mut self, flag: &'static str) -> Self {
+        self.declaration.file_flag = Some(flag);
         self
     }
 

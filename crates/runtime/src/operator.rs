@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use demitasse_proto::OperatorDef;
@@ -37,6 +38,8 @@ pub struct Operator {
     /// Spare buffers, for outputs that overwrite an input when the kernel cannot work in place.
     spares: Mutex<Vec<Value>>,
     pub(crate) lowerings: Lowerings,
+    /// The root folder of the workspace that it is bound to, or else empty.
+    pub(crate) root_folder: PathBuf,
 }
 
 /// Inputs that the kernel reads from somewhere other than their blob, by position.
@@ -51,8 +54,18 @@ impl Operator {
             Ok(((declaration.parse)(&definition)?, declaration))
         };
         let (arguments, declaration) = parse().map_err(|error| error.in_operator(index, &definition))?;
-        let (randomness, spares, lowerings) = Default::default();
-        Ok(Self { definition, index, replaced: None, declaration, arguments, randomness, spares, lowerings })
+        let (randomness, spares, lowerings, root_folder) = Default::default();
+        Ok(Self {
+            definition,
+            index,
+            replaced: None,
+            declaration,
+            arguments,
+            randomness,
+            spares,
+            lowerings,
+            root_folder,
+        })
     }
 
     /// Makes its errors name `original`, the operator that the user wrote and that this one replaces.

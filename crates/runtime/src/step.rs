@@ -59,7 +59,8 @@ pub struct Step {
 
 impl Step {
     /// Finds the operator's inputs, which must exist, and creates its outputs.
-    pub fn new(workspace: &Workspace, operator: Operator) -> Result<Self> {
+    pub fn new(workspace: &Workspace, mut operator: Operator) -> Result<Self> {
+        operator.root_folder = workspace.root_folder();
         let definition = operator.definition();
         let device = device::device_of(definition.device_option.as_ref()).map_err(|error| operator.blame(error))?;
         let inputs: SmallVec<[Blob; 4]> = definition

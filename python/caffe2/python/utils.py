@@ -78,8 +78,8 @@ def Caffe2TensorToNumpyArray(tensor: caffe2_pb2.TensorProto) -> "NDArray[Any]":
     return _native.array_from_proto(tensor.SerializeToString())
 
 
-def NumpyArrayToCaffe2Tensor(arr: "NDArray[Any]", name: str | None = None) -> caffe2_pb2.TensorProto:
-    tensor = caffe2_pb2.TensorProto.FromString(_native.array_to_proto(arr))
+def NumpyArrayToCaffe2Tensor(arr: "NDArray[Any] | np.generic", name: str | None = None) -> caffe2_pb2.TensorProto:
+    tensor = caffe2_pb2.TensorProto.FromString(_native.array_to_proto(np.asarray(arr)))
     if name:
         tensor.name = name
     return tensor
@@ -119,6 +119,19 @@ def GetContentFromProtoString(s: str | bytes, function_map: Mapping[type, Callab
 def ConvertProtoToBinary(proto_class: Any, filename: str, out_filename: str) -> None:
     message = TryReadProtoWithClass(proto_class, Path(filename).read_bytes())
     Path(out_filename).write_bytes(message.SerializeToString())
+
+
+def GetGPUMemoryUsageStats() -> dict[str, Any]:
+    """The bytes that PyTorch's allocator has in use on each GPU, now and at most. Its own tensors count too."""
+    from caffe2.python import workspace
+
+    usage = np.zeros((workspace.NumGpuDevices(), 2), np.int64)
+    for gpu in range(len(usage)):
+        from demitasse import _cuda
+
+        usage[gpu] = _cuda.memory_usage(gpu)
+    now, peak = usage.T
+    return {"total_by_gpu": now, "max_by_gpu": peak, "total": now.sum(), "max_total": peak.sum()}
 
 
 def ResetBlobs(blobs: Iterable[Any]) -> None:

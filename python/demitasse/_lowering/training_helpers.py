@@ -8,6 +8,9 @@ from torch import Tensor
 
 
 def gradients(y: Tensor, dy: Tensor, *xs: Tensor) -> tuple[Tensor, ...]:
+    # A result that nothing was read for, as when there are no boxes to pool, has no history.
+    if not y.requires_grad:
+        return tuple(map(torch.zeros_like, xs))
     found: tuple[Tensor, ...] = torch.autograd.grad(y, xs, dy.reshape(y.shape), materialize_grads=True)
     return found
 

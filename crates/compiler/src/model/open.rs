@@ -16,7 +16,8 @@ use super::{Format, Model, Options};
 
 /// Drops the device from an operator and from the nets in its arguments, and refuses those that need a lacking trust.
 fn admit(operator: &mut OperatorDef, trusted: bool) -> Result<()> {
-    if !trusted && registry().find(operator.kind()).is_some_and(|declaration| declaration.needs_trust) {
+    let declaration = registry().find(operator.kind());
+    if !trusted && declaration.is_some_and(|declaration| declaration.needs_trust || declaration.writes_file(operator)) {
         let error = Error::new("it can run code or touch files");
         return Err(error.help("load the model as trusted if you know its source").in_operator(None, operator));
     }

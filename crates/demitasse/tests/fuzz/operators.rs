@@ -73,6 +73,10 @@ pub fn change_tensor(random: &mut Random, tensor: &Tensor) -> Result<Tensor> {
 
 pub fn change_argument(random: &mut Random, definition: &mut OperatorDef) {
     let Some(info) = registry().get(definition.kind()).unwrap().arguments().choose(random).cloned() else { return };
+    // This one would leave a log in the working directory.
+    if info.name == "to_file" {
+        return;
+    }
     let mut argument = definition.argument(info.name).cloned().unwrap_or_else(|| match random.random_range(0..4) {
         0 => Argument::new(info.name, 0.5),
         1 => Argument::new(info.name, vec![1, 1]),

@@ -37,7 +37,8 @@ impl Graph {
         // An operator that works on blobs may look at whatever an impure one changes, such as a counter.
         if graph.nodes.iter().any(|node| !node.is_branch() && node.operator.declaration().needs_workspace()) {
             for node in graph.nodes.iter_mut().filter(|node| !node.is_branch() && !node.operator.is_identity()) {
-                node.has_effects |= !node.operator.declaration().is_pure;
+                let declaration = node.operator.declaration();
+                node.has_effects |= !declaration.is_pure || declaration.writes_file(node.operator.definition());
             }
         }
         Ok(graph)

@@ -7,6 +7,8 @@ use demitasse_runtime::Port::{InGrad, OutGrad};
 use demitasse_runtime::{Arguments, Call, Error, ErrorKind, Registry, Result, ensure, fail};
 use demitasse_tensor::{ByteString, DType, Number, Tensor};
 
+use crate::support::log_file::LogFile;
+
 #[derive(Arguments)]
 struct Print {
     /// How many elements to show. Zero stands for a thousand.
@@ -18,6 +20,8 @@ struct Print {
     to_file: bool,
     #[state]
     runs: AtomicUsize,
+    #[state]
+    log: LogFile,
 }
 
 #[derive(Arguments)]
@@ -42,19 +46,40 @@ fn first_elements(tensor: &Tensor, limit: usize) -> Result<Vec<String>> {
     })
 }
 
+/// The name of a type in C++, as Caffe2's log files have it.
+fn cpp_name(dtype: DType) -> &'static str {
+    match dtype {
+        DType::F32 => "float",
+        DType::F64 => "double",
+        DType::I32 => "int",
+        DType::I64 => "long int",
+        DType::U8 => "unsigned char",
+        DType::String => "std::basic_string<char>",
+        other => other.name(),
+    }
+}
+
 fn print(op: &Print, call: &Call<'_>) -> Result<()> {
     ensure!(op.every_n > 0, "every_n is 0, but must be positive");
-    if op.to_file {
-        return Err(Error::unsupported("to_file is not supported").help("leave it out to print to standard error"));
+    if !op.runs.fetch_add(1, Relaxed).is_multiple_of(op.every_n) {
+        return Ok(());
     }
-    if op.runs.fetch_add(1, Relaxed).is_multiple_of(op.every_n) {
-        let value = call.value(0)?;
-        let limit = if op.limit == 0 { 1000 } else { op.limit };
-        let elements = value.as_tensor().map(|tensor| first_elements(tensor, limit)).transpose()?.unwrap_or_default();
-        // A closed standard error is no reason to stop a net.
-        _ = writeln!(std::io::stderr(), "{} ({value}): {}", call.name(0), elements.join(", "));
+    let name = call.name(0);
+    let value = call.value(0)?;
+    let limit = if op.limit == 0 { 1000 } else { op.limit };
+    let elements = value.as_tensor().map(|tensor| first_elements(tensor, limit)).transpose()?.unwrap_or_default();
+    match value.as_tensor() {
+        Some(tensor) if op.to_file => {
+            let dims: String = tensor.shape().iter().map(|size| format!("{size},")).collect();
+            let heading = format!("Tensor {name} of type {}. Dims: ({dims})", cpp_name(tensor.dtype()));
+            op.log.write_line(call, "log", &format!("{heading}: {}", elements.join(",")))
+        }
+        _ => {
+            // A closed standard error is no reason to stop a net.
+            _ = writeln!(std::io::stderr(), "{name} ({value}): {}", elements.join(", "));
+            Ok(())
+        }
     }
-    Ok(())
 }
 
 /// Fails unless all values of the first input are finite.
@@ -82,8 +107,9 @@ pub(super) fn register(ops: &Registry) {
         .gradient(|gradient| gradient.add("NanCheck", &[OutGrad(0)], &[InGrad(0)]).map(drop))
         .example(|example| example.floats(&[3]));
 
-    ops.declare::<Print>("Writes a blob to standard error, on every `every_n`th run.")
+    ops.declare::<Print>("Writes a blob to standard error, or to `BLOB.log`, on every `every_n`th run.")
         .outputs("")
+        .writes_file_if("to_file")
         .impure()
         .no_gradient()
         .run(print);

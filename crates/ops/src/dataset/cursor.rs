@@ -36,9 +36,12 @@ impl Object for TreeCursor {
     }
 
     fn save(&self) -> Result<BlobProto> {
-        let offsets = saved::tensor_to_proto(&Tensor::vector(&self.position()))?;
-        let names = self.schema.names.join(" ");
-        Ok(BlobProto { tensor: Some(offsets), content: Some(names.into()), ..saved::blob_proto(SAVED_CURSOR) })
+        let position = self.position();
+        let has_moved = position.iter().any(|&offset| offset > 0);
+        let offsets = has_moved.then(|| saved::tensor_to_proto(&Tensor::vector(&position))).transpose()?;
+        // Caffe2 drops a name that no space follows.
+        let names: String = self.schema.names.iter().map(|name| format!("{name} ")).collect();
+        Ok(BlobProto { tensor: offsets, content: Some(names.into()), ..saved::blob_proto(SAVED_CURSOR) })
     }
 }
 

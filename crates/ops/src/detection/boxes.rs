@@ -202,6 +202,10 @@ pub(super) fn ranked(scores: &[f32], most: i64) -> Vec<usize> {
 
 /// Whether a matrix of boxes with `width` numbers each has the image's index before them.
 pub(super) fn has_image_index(dims: &[Dim], width: usize) -> Result<bool> {
+    // An empty list of boxes, as from `np.array([])`, has no columns.
+    if matches!(dims, [count] if *count == 0) {
+        return Ok(false);
+    }
     let fits = dims.len() == 2 && (dims[1].may_equal(width) || dims[1].may_equal(width + 1));
     ensure!(fits, "the boxes are {dims:?}, but [count, {width}] or [count, {}] is wanted", width + 1);
     Ok(dims[1] != width)

@@ -10,6 +10,7 @@ mod roi_align;
 mod roi_pool;
 mod sampling;
 mod suppression;
+mod zero_even;
 
 use demitasse_runtime::Registry;
 
@@ -22,4 +23,5 @@ pub(crate) fn register(ops: &Registry) {
     roi_align::register(ops);
     roi_pool::register(ops);
     sampling::register(ops);
+    zero_even::register(ops);
 }

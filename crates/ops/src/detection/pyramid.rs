@@ -49,7 +49,19 @@ struct CollectAndDistribute {
 
 fn rois<'a>(call: &Call<'a>, input: usize) -> Result<&'a [f32]> {
     let rois = call.input::<f32>(input)?;
-    call.expect_shape(input, [rois.len() / ROI, ROI]).map(|()| rois.data)
+    if rois.shape != [0] {
+        call.expect_shape(input, [rois.len() / ROI, ROI])?;
+    }
+    Ok(rois.data)
+}
+
+/// Like [`rois`], but rows of four are boxes of the first image.
+fn rois_or_boxes(call: &Call<'_>, input: usize) -> Result<Vec<f32>> {
+    let boxes = call.input::<f32>(input)?;
+    match boxes.shape {
+        [_, 4] => Ok(boxes.chunks(4).flat_map(|corners| [0.0].iter().chain(corners)).copied().collect()),
+        _ => Ok(rois(call, input)?.to_vec()),
+    }
 }
 
 impl Collect {
@@ -177,8 +189,13 @@ pub(crate) fn register(ops: &Registry) {
     .inputs("rois")
     .outputs("level_rois..., restore")
     .shape(|op, facts| op.shape(0, facts))
-    .run(|op, call| op.run(call, rois(call, 0)?, 0))
-    .onnx(|op, form| op.onnx(form, form.input(0), 0))
+    .run(|op, call| op.run(call, &rois_or_boxes(call, 0)?, 0))
+    .onnx(|op, form| {
+        // A column of zeros goes in front, and stays only where there were four.
+        let padded = form.input(0).combine("Pad", form.integers([0, 1, 0, 0]));
+        op.onnx(form, columns(form, padded, &[-5, -4, -3, -2, -1]), 0)
+    })
+    .example(|example| example.values(&[2, 4], &[5f32, 5.0, 30.0, 30.0, 5.0, 5.0, 300.0, 300.0]).outputs(5))
     .example(move |example| boxes(example, [300.0, 30.0]).outputs(5));
 
     ops.declare_as::<CollectAndDistribute>(

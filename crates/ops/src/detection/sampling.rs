@@ -225,6 +225,15 @@ pub(crate) fn register(ops: &Registry) {
         ["X, like", "X, like, dY"],
         BACKWARD,
     )
+    .shape(|op, facts| facts.set(0, facts.dtype(0)?, op.dims(facts.dims(0)?, facts.dims(1)?)?))
+    .run(|op, call| {
+        let dims = op.dims_of_call(call)?;
+        let mut narrowed = call.tensor(0)?.clone();
+        for (axis, size) in dims.iter().enumerate() {
+            narrowed = narrowed.narrow(axis, 0, size.known().unwrap_or_default())?;
+        }
+        Ok(call.output_tensor(0, narrowed.dtype(), dims)?.copy_from(&narrowed)?)
+    })
     .onnx(|_, form| {
         let rank = form.dims(1)?.len();
         let starts = form.integers([0, 0]);
@@ -233,7 +242,8 @@ pub(crate) fn register(ops: &Registry) {
             form.node("Slice", [form.input(0), starts, form.input(1).sizes(rank - 2..rank), form.integers([-2, -1])]),
         )
     })
-    .example(|example| example.floats(&[2, 2, 3, 4]).floats(&[2, 1, 2, 3]));
+    .example(|example| example.floats(&[2, 2, 3, 4]).floats(&[2, 1, 2, 3]))
+    .example(|example| example.values(&[1, 2, 2], &[1, 2, 3, 4]).floats(&[1, 3, 2, 1]));
 
     declare::<SampleAs>(ops, "The rows whose label is positive.", ["X, labels", "X, labels, dY"], BACKWARD)
         .onnx(|_, form| {

@@ -280,7 +280,10 @@ fn register_gated(ops: &Registry) {
         .example(|example| example.floats(&[4, 5]).with("alpha", 0.5));
 
     ops.unary_as::<()>("Mish", "`x * tanh(softplus(x))`.")
-        .run(|_, call| gated(call, softplus, math::tanh_in_place, |x, gate| x * gate))
+        .run(|_, call| match call.dtype(0)? {
+            demitasse_tensor::DType::F64 => crate::support::unary::map(call, |x: f64| x * x.exp().ln_1p().tanh()),
+            _ => gated(call, softplus, math::tanh_in_place, |x, gate| x * gate),
+        })
         .backward(&[In(0), Out(0), OutGrad(0)], |_, x, dy| {
             let gate = softplus(x).tanh();
             dy * (gate + x * (1.0 - gate * gate) * sigmoid(x))

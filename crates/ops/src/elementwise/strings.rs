@@ -11,16 +11,19 @@ struct Length {
 
 #[derive(Arguments)]
 struct Prefix {
+    #[default("")]
     prefix: Vec<u8>,
 }
 
 #[derive(Arguments)]
 struct Suffix {
+    #[default("")]
     suffix: Vec<u8>,
 }
 
 #[derive(Arguments)]
 struct Text {
+    #[default("")]
     text: Vec<u8>,
 }
 

@@ -8,6 +8,7 @@ use demitasse_tensor::{DType, Dim, Extents};
 
 use crate::nn::softmax::{LEAST_PROBABILITY, softmax};
 use crate::support::axes::{Order, SCALAR};
+use crate::support::inputs::expect_count;
 
 /// The label of a pixel that does not count.
 const IGNORED: i32 = -1;
@@ -58,7 +59,10 @@ impl SpatialSoftmaxWithLoss {
         let &[batch, classes, height, width] = call.shape(0)? else {
             fail!("{:?} is {}, but [N, C, H, W] is wanted", call.name(0), call.describe(0))
         };
-        (1..2 + usize::from(has_weights)).try_for_each(|input| call.expect_shape(input, [batch, height, width]))?;
+        call.expect_shape(1, [batch, height, width])?;
+        if has_weights {
+            expect_count(call, 2, batch * height * width)?;
+        }
         let labels = call.input::<i32>(1)?.data;
         if let Some(label) = labels.iter().find(|&&label| !(i64::from(IGNORED)..classes as i64).contains(&label.into()))
         {
@@ -106,7 +110,7 @@ impl SpatialSoftmaxWithLoss {
         let labels = form.input(1).cast(DType::I64);
         let first_class = form.integers([0]);
         let counts = labels.combine("GreaterOrEqual", first_class).cast(DType::F32);
-        let weights = if form.input_count() == 3 { counts.combine("Mul", form.input(2)) } else { counts };
+        let weights = if form.input_count() == 3 { counts.combine("Mul", form.input(2).shaped_as(1)?) } else { counts };
         let classes = labels.combine("Max", first_class).combine("Unsqueeze", form.integers([1]));
         let chosen =
             probabilities.combine("GatherElements", classes).with("axis", 1).combine("Squeeze", form.integers([1]));

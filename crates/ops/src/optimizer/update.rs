@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use demitasse_kernels::{parallel_zip_mut, prefetch, task_count, vectorized};
 use demitasse_runtime::{Call, Result};
+use demitasse_tensor::Tensor;
 
 use crate::support::indices::{Indices, PREFETCH_DISTANCE};
 use crate::support::inputs::{expect_count, rows_and_width};
@@ -169,7 +170,7 @@ impl<'a> Update<'a> {
     }
 }
 
-/// Takes an input of `count` elements that is updated into an output.
+/// Takes an input of `count` elements that is updated into an output. Zeros may have any type.
 pub(crate) fn state<'a, T: demitasse_tensor::Element>(
     call: &Call<'a>,
     input: usize,
@@ -177,7 +178,16 @@ pub(crate) fn state<'a, T: demitasse_tensor::Element>(
     count: usize,
 ) -> Result<&'a mut [T]> {
     expect_count(call, input, count)?;
-    call.update(input, output)
+    if call.dtype(input)? == T::DTYPE {
+        return call.update(input, output);
+    }
+    // Programs start a state with `np.full(shape, 0)`, whose integers Caffe2 reads as floats.
+    let tensor = call.update_tensor(input, output)?;
+    if !tensor.as_bytes().is_ok_and(|bytes| bytes.iter().all(|&byte| byte == 0)) {
+        return Err(call.wrong_dtype(input, &[T::DTYPE]));
+    }
+    *tensor = Tensor::zeros(T::DTYPE, tensor.shape())?;
+    Ok(tensor.as_mut_slice()?)
 }
 
 /// Replaces the first `length` elements of each table by what `rule` makes of them and their position.

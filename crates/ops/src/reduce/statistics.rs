@@ -5,6 +5,7 @@ use demitasse_runtime::{Arguments, Call, Registry, Result, ensure};
 use demitasse_tensor::{DType, Number};
 
 use crate::support::inputs::all_values;
+use crate::support::log_file::LogFile;
 use crate::support::ordering::{ascending, maximum, minimum};
 
 #[derive(Arguments)]
@@ -19,6 +20,8 @@ struct LpNorm {
 struct Summarize {
     #[default(false)]
     to_file: bool,
+    #[state]
+    log: LogFile,
 }
 
 impl LpNorm {
@@ -55,7 +58,6 @@ impl LpNorm {
 
 impl Summarize {
     fn run(&self, call: &Call<'_>) -> Result<()> {
-        ensure!(!self.to_file, "to_file is not supported; give it an output, and print or fetch that");
         let values = call.input::<f32>(0)?;
         ensure!(!values.is_empty(), "{:?} is empty, so there is nothing to summarize", call.name(0));
         let wide = values.iter().map(|&value| f64::from(value));
@@ -64,7 +66,13 @@ impl Summarize {
         let variance = wide.clone().map(|value| (value - mean).powi(2)).sum::<f64>() / (count - 1.0).max(1.0);
         let summary =
             [wide.clone().fold(f64::INFINITY, minimum), wide.fold(f64::NEG_INFINITY, maximum), mean, variance.sqrt()];
-        call.output(0, [4usize])?.copy_from_slice(&summary.map(|value| value as f32));
+        let summary = summary.map(|value| value as f32);
+        if self.to_file {
+            self.log.write_line(call, "summary", &summary.map(|value| value.to_string()).join(" "))?;
+        }
+        if let Some(output) = call.optional_output(0, [4usize])? {
+            output.copy_from_slice(&summary);
+        }
         Ok(())
     }
 }
@@ -107,9 +115,11 @@ pub(super) fn register(ops: &Registry) {
         .run(LpNorm::backward);
 
     ops.declare::<Summarize>("The minimum, the maximum, the mean and the sample's standard deviation.")
+        .outputs("Y?")
+        .writes_file_if("to_file")
         .shape(|_, facts| facts.set(0, DType::F32, [4usize]))
         .run(Summarize::run)
-        .example(|example| example.floats(&[2, 3]));
+        .example(|example| example.floats(&[2, 3]).outputs(1));
 
     ops.declare::<Quantile>("The least value that this share of all inputs' values, or magnitudes, do not exceed.")
         .inputs("X...")

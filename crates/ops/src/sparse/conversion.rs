@@ -8,7 +8,7 @@ use demitasse_tensor::{DType, Dim, Tensor};
 
 use super::{Lengths, fill_counts, forms, output_counts};
 use crate::support::indices::Indices;
-use crate::support::inputs::{expect_vector, rows_and_width, rows_of};
+use crate::support::inputs::{expect_vector, rows_and_width, rows_of, single_integer};
 
 #[derive(Arguments)]
 struct LengthsToOffsets {
@@ -30,7 +30,10 @@ struct LengthsSplit {
 
 impl LengthsSplit {
     fn run(&self, call: &Call<'_>) -> Result<()> {
-        let parts = if call.input_count() == 2 { call.scalar::<i32>(1)?.into() } else { self.n_split as i64 };
+        let parts = match call.input_count() {
+            2 => single_integer(&call.integers(1)?, "n_split")?,
+            _ => self.n_split as i64,
+        };
         let Ok(parts @ 1..) = usize::try_from(parts) else { fail!("n_split is {parts}, but must be positive") };
         let lengths = Lengths::of(call, 0)?;
         let shares = |length| (0..parts).map(move |part| length / parts + usize::from(part < length % parts));
@@ -49,7 +52,9 @@ fn ranges_form<'f, 'a>(form: &'f Form<'a>, lengths: Wire<'f, 'a>) -> Wire<'f, 'a
 
 /// The number of segments and the rows of each, from sorted numbers. A second input has a row for each segment.
 fn numbered_runs(call: &Call<'_>) -> Result<(usize, impl Iterator<Item = Range<usize>>)> {
-    expect_vector(call, 0)?;
+    if !matches!(call.shape(0)?, [1, _] | [_, 1]) {
+        expect_vector(call, 0)?;
+    }
     let given = (call.input_count() == 2).then(|| rows_and_width(call, 1)).transpose()?.map(|(rows, _)| rows);
     let numbers: Vec<_> = Indices::below(call, 0, given.unwrap_or(i32::MAX as usize))?.iter().collect();
     ensure!(numbers.is_sorted(), "{:?} must ascend", call.name(0));
@@ -59,7 +64,7 @@ fn numbered_runs(call: &Call<'_>) -> Result<(usize, impl Iterator<Item = Range<u
 }
 
 fn numbered_lengths_form<'f, 'a>(form: &'f Form<'a>) -> Wire<'f, 'a> {
-    let numbers = form.input(0).cast(DType::I64);
+    let numbers = form.input(0).reshape([-1]).cast(DType::I64);
     let count = if form.input_count() == 2 { form.input(1).sizes(0..1) } else { forms::count_of(form, numbers) };
     forms::tally(form, numbers, count)
 }

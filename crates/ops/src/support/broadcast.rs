@@ -36,12 +36,11 @@ pub struct Aligned {
 }
 
 impl Broadcast {
-    /// Lines up two shapes.
+    /// Lines up two shapes. As in Caffe2, an axis counts only with `broadcast`.
     pub fn align(&self, a: &[Dim], b: &[Dim]) -> Result<Aligned> {
         if self.broadcast {
             return self.align_legacy(a, b);
         }
-        ensure!(self.axis == -1 && self.axis_str.is_none(), "an axis is given, which needs broadcast=1");
         align_numpy(a, b)
     }
 

@@ -11,6 +11,7 @@ mod images;
 pub(crate) mod imported;
 pub(crate) mod indices;
 pub(crate) mod inputs;
+pub(crate) mod log_file;
 pub(crate) mod ordering;
 pub(crate) mod packed;
 pub(crate) mod picking;

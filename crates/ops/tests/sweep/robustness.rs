@@ -69,7 +69,8 @@ fn wrong_inputs_are_errors_and_not_panics() {
 #[test]
 fn wrong_arguments_are_errors_and_not_panics() {
     sweep(|declaration, example| {
-        for name in declaration.arguments().iter().map(|argument| argument.name) {
+        // `to_file` would leave a log in the working directory.
+        for name in declaration.arguments().iter().map(|argument| argument.name).filter(|&name| name != "to_file") {
             let given = example.definition.argument(name).map_or(0, |argument| argument.ints.len());
             for value in [i64::MIN, -7, 0, 40] {
                 let list = vec![value; given.max(1)];

@@ -75,15 +75,24 @@ impl SpatialBN {
         self.check_sums(call)?;
         let count = channels.count();
         for input in [3, 4] {
-            if call.dims(input)?.volume() != count {
+            if call.dims(input)?.volume() != count && call.shape(input)? != [0] {
                 call.expect_shape(input, [count])?;
             }
         }
         let sums = (self.num_batches > 1)
             .then(|| Ok::<_, Error>((per_channel(call, 5, count)?, per_channel(call, 6, count)?)));
+        let running = |input: usize, output: usize| -> Result<&mut [f32]> {
+            if call.shape(input)? != [0] {
+                return call.update(input, output);
+            }
+            // A running statistic that is still empty starts from zeros.
+            let zeros = call.output(output, [count])?;
+            zeros.fill(0.0);
+            Ok(zeros)
+        };
         let sums = sums.transpose()?;
-        let running_mean = call.update::<f32>(3, 1)?;
-        let running_variance = call.update::<f32>(4, 2)?;
+        let running_mean = running(3, 1)?;
+        let running_variance = running(4, 2)?;
         let mean = call.output::<f32>(3, [count])?;
         let spread = call.output::<f32>(4, [count])?;
         let values = channels.values_per_channel() as f32 * self.num_batches as f32;
@@ -214,6 +223,11 @@ pub(super) fn register(ops: &Registry) {
             [(0, 0), (1, 3), (2, 4)].into_iter().try_for_each(|(output, input)| facts.set_like(output, input))?;
             let dtype = facts.dtype(0)?;
             let channels = op.order.split(facts.dims(0)?)?.1;
+            for (output, input) in [(1, 3), (2, 4)] {
+                if facts.dims(input).is_ok_and(|dims| matches!(dims, [size] if *size == 0)) {
+                    facts.set(output, dtype, [channels])?;
+                }
+            }
             (3..5).try_for_each(|output| facts.set(output, dtype, [channels]))
         })
         .flops(|_, facts| Ok(Dim::from(4) * facts.dims(0)?.volume()))
