@@ -27,7 +27,7 @@ NOT_RECORDED = {
     "Quantised blobs cannot be fed. test_int8.py and tools/compare_int8.py check them.": "Int8*",
     "The original lacks them. ONNX Runtime and ONNX's own cases check them.": "onnx::*",
     "They compute no tensor.": "Assert CheckDatasetConsistency EnforceFinite Fail Free Print Throw*Exception",
-    "They run nets or Python code.": "Do If ONNXWhile Python RecurrentNetwork* While *Scope",
+    "They run nets or Python code.": "Do If ONNXWhile Python* RecurrentNetwork* While *Scope",
     "They need other processes.": """
         Allgather Allreduce* Barrier Broadcast *CommonWorld FileStoreHandlerCreate NCCL* ReduceScatter Store*
     """,

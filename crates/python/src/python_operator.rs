@@ -44,8 +44,12 @@ pub fn register(operators: &Registry) {
             .whole_workspace_if(|op| op.pass_workspace)
             .run_in_workspace(run)
     };
-    declare("Python", "Calls a Python function with its inputs and outputs.").gradient(gradient);
+    declare("Python", "Calls a Python function with its inputs and outputs.")
+        .gradient(|maker| gradient(maker, "PythonGradient"));
     declare("PythonGradient", "Calls the gradient function of a `Python` operator.");
+    declare("PythonDLPack", "`Python`, whose function reads and writes its blobs as DLPack capsules.")
+        .gradient(|maker| gradient(maker, "PythonDLPackGradient"));
+    declare("PythonDLPackGradient", "Calls the gradient function of a `PythonDLPack` operator.");
 }
 
 fn run(operator: &PythonCall, call: &WorkspaceCall<'_>) -> Result<()> {
@@ -68,7 +72,7 @@ fn run(operator: &PythonCall, call: &WorkspaceCall<'_>) -> Result<()> {
     fork::idle(|| Python::try_attach(call_function)).unwrap_or_else(|| Err(Error::new("Python is shutting down")))
 }
 
-fn gradient(gradient: &mut Gradient<'_>) -> Result<()> {
+fn gradient(gradient: &mut Gradient<'_>, kind: &str) -> Result<()> {
     let PythonCall { grad_output_indices, grad_input_indices, .. } = gradient.arguments()?;
     let or_all = |chosen: Vec<usize>, count| if chosen.is_empty() { (0..count).collect() } else { chosen }.into_iter();
     let inputs = gradient.input_count();
@@ -76,5 +80,5 @@ fn gradient(gradient: &mut Gradient<'_>) -> Result<()> {
     let forward = (0..inputs).map(Port::In).chain((0..outputs).map(Port::Out));
     let reads: Vec<_> = forward.chain(or_all(grad_output_indices, outputs).map(Port::OutGrad)).collect();
     let writes: Vec<_> = or_all(grad_input_indices, inputs).map(Port::InGrad).collect();
-    gradient.add("PythonGradient", &reads, &writes).map(drop)
+    gradient.add(kind, &reads, &writes).map(drop)
 }

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from caffe2.python._database import DB, Mode, Transaction, create_db, registered_dbs
+from caffe2.python._dlpack_operator import DLPackTensorCPU as DLPackTensorCPU
 from caffe2.python._workspace_object import StringifyBlobName, StringifyNetName, Workspace, named
 from demitasse import _gpus, _native
 from demitasse._native import BackgroundPlan, Blob, Net, Observer, OpSchema, TensorCPU

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from caffe2.proto import caffe2_pb2
 from caffe2.python._core.operator import CreateOperator
+from caffe2.python._dlpack_operator import through_dlpack
 from caffe2.python._workspace_object import Workspace
 from caffe2.python.utils import ArgsToDict
 from demitasse import _native
@@ -72,9 +73,10 @@ def CreatePythonOperator(
 
 
 def _instantiate(definition: bytes) -> Callable[[list[Any], list[Any], _native.Workspace], object]:
-    """Finds the function for a `Python` or `PythonGradient` operator that is being created."""
+    """Finds the function for a Python operator, or its gradient, that is being created."""
     operator = caffe2_pb2.OperatorDef.FromString(definition)
-    arguments, is_gradient = ArgsToDict(operator.arg), operator.type == "PythonGradient"
+    arguments = ArgsToDict(operator.arg)
+    is_gradient = operator.type.endswith("Gradient")
     if "token" in arguments:
         token = arguments["token"].decode()
         if token not in _by_token:
@@ -87,6 +89,8 @@ def _instantiate(definition: bytes) -> Callable[[list[Any], list[Any], _native.W
         pass_workspace = bool(arguments.get("pass_workspace"))
     if function is None:
         raise RuntimeError(f"this {operator.type} operator was made without {'grad_f' if is_gradient else 'f'}")
+    if operator.type.startswith("PythonDLPack"):
+        function = through_dlpack(function)
     if pass_workspace:
         return lambda inputs, outputs, workspace: function(inputs, outputs, Workspace._wrap(workspace))
     return lambda inputs, outputs, _: function(inputs, outputs)
