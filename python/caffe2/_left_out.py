@@ -23,7 +23,8 @@ REASONS = {
     """,
     "it helped to build, document or test Caffe2 itself": """
         core distributed perfkernels proto.gen_proto_typestubs_helper python.binarysize python.docs
-        python.extension_loader python.lazy python.onnx.tests
+        python.convert python.extension_loader python.hip_test_util python.lazy python.onnx.tests
+        python.optimizer_test_util python.rnn.rnn_cell_test_util
     """,
     "use the command `demitasse convert`, or caffe2.python.onnx.backend": "python.onnx.backend_cpp_rep python.onnx.bin",
     "its errors are RuntimeErrors here": "python.onnx.error",

@@ -167,3 +167,22 @@ def test_a_module_that_is_left_out_says_why():
         from caffe2.python import mint  # noqa: F401
     with pytest.raises(ImportError, match="No module named"):
         importlib.import_module("caffe2.python.minty")
+
+
+def test_the_drawer_runs_as_a_command(tmp_path):
+    net = core.Net("drawn")
+    net.Relu("x", "y")
+    (tmp_path / "net.pbtxt").write_text(str(net.Proto()))
+    command = [sys.executable, "-m", "caffe2.python.net_drawer", "--input=net.pbtxt", "--output_prefix=a_"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    assert "Relu" in (tmp_path / f"a_{net}.dot").read_text()
+
+
+def test_the_low_level_functions_take_bytes():
+    net = core.Net("low")
+    net.Add(["x", "x"], "x")
+    workspace.C.feed_blob("x", np.float32([1]))
+    workspace.C.create_net(net.Proto().SerializeToString())
+    workspace.C.run_net(str(net), 2, False)
+    workspace.C.run_operator_once(net.Proto().op[0].SerializeToString())
+    assert workspace.C.fetch_blob("x") == 8

@@ -85,6 +85,17 @@ def test_operators_run_in_pytorch_and_survive_its_exporter():
     assert alias.arg[0].s == b"features"
 
 
+def test_a_list_of_floats_survives_the_exporter():
+    class Decode(torch.nn.Module):
+        def forward(self, rois, deltas, size):
+            return torch.ops._caffe2.BBoxTransform(rois, deltas, size, (10.0, 5, 1, 1), 0, 0, 0, 0, 0, 1, 0)[0]
+
+    inputs = torch.tensor([[0, 10, 10, 20, 30.0]]), torch.tensor([[1, 1, 0, 0.0]]), torch.tensor([[99, 99, 1.0]])
+    torch.onnx.export(Decode(), inputs, file := io.BytesIO(), dynamo=False)
+    (boxes,) = backend.prepare(onnx.load_from_string(file.getvalue())).run([tensor.numpy() for tensor in inputs])
+    assert_close(boxes, np.float32([[11, 14, 21, 34]]))
+
+
 @pytest.mark.parametrize("kind", ["Save", "Python", "UniformFill", "NoSuchOperator"])
 def test_an_operator_with_effects_is_no_node(kind):
     assert core.IsOperator(kind) == (kind != "NoSuchOperator")

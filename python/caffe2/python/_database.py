@@ -31,7 +31,7 @@ class Transaction:
 
 
 class DB:
-    """An open minidb or LMDB. It is closed when it is dropped, or at the latest when Python exits."""
+    """An open database. It is closed when it is dropped, or at the latest when Python exits."""
 
     def __init__(self, db_type: str, source: str | os.PathLike[str], mode: Mode) -> None:
         self._path = os.fspath(source)

@@ -5,6 +5,7 @@ from typing import Any
 
 from caffe2.python._database import DB, Mode, Transaction, create_db, registered_dbs
 from caffe2.python._dlpack_operator import DLPackTensorCPU as DLPackTensorCPU
+from caffe2.python._predictor import Predictor as Predictor
 from caffe2.python._workspace_object import StringifyBlobName, StringifyNetName, Workspace, named
 from demitasse import _gpus, _native
 from demitasse._native import BackgroundPlan, Blob, Net, Observer, OpSchema, TensorCPU
@@ -30,7 +31,8 @@ has_mkldnn = use_mkldnn = use_rocm = use_trt = is_asan = False
 has_fbgemm = True
 define_caffe2_no_operator_schema = False
 
-
+Cursor = _native.DatabaseCursor
+read, write, new = Mode.read, Mode.write, Mode.new
 num_cuda_devices = _gpus.count
 
 
@@ -119,6 +121,14 @@ def _blob(name: Any) -> Blob:
     return named.current._handle.blob(StringifyBlobName(name))
 
 
+def feed_blob(name: Any, arg: Any, device_option: Any = None) -> bool:
+    return named.current.feed_blob(name, arg, device_option)
+
+
+def fetch_blob(name: Any) -> Any:
+    return named.current.fetch_blob(name)
+
+
 def reset_blob(name: Any) -> None:
     """Empties a blob, and frees its memory."""
     _blob(name).reset()
@@ -135,6 +145,35 @@ def deserialize_blob(name: Any, serialized: bytes) -> None:
 
 def get_blob_size_bytes(name: Any) -> int:
     return _blob(name).size_in_bytes()
+
+
+def run_operator_once(op_def: bytes) -> bool:
+    return run_operator_multiple(op_def, 1)
+
+
+def run_operator_multiple(op_def: bytes, num_runs: int) -> bool:
+    return named.current._handle.run_operator(op_def, num_runs)
+
+
+def run_net_once(net_def: bytes) -> bool:
+    return named.current._handle.run_net_once(net_def)
+
+
+def run_plan(plan_def: bytes) -> bool:
+    return named.current._handle.run_plan(plan_def)
+
+
+def run_plan_in_background(plan_def: bytes) -> BackgroundPlan:
+    return named.current._handle.start_plan(plan_def)
+
+
+def create_net(net_def: bytes, overwrite: bool = False) -> bool:
+    named.current.create_net(net_def, overwrite)
+    return True
+
+
+def run_net(name: Any, num_iter: int, allow_fail: bool) -> bool:
+    return _net(name).run(num_iter, allow_fail)
 
 
 def nets() -> list[str]:

@@ -23,8 +23,9 @@ _ANGLES = "bool angle_bound_on, int angle_bound_lo, int angle_bound_hi, float cl
 _SIGNATURES = {
     "AliasWithName": ("Tensor input, str name, bool is_backward=False", 1),
     "BatchPermutation": ("Tensor X, Tensor indices", 1),
+    # The exporter fails on a list of floats that has been folded into a constant. Marking it as written prevents that.
     "BBoxTransform": (
-        "Tensor rois, Tensor deltas, Tensor im_info, float[] weights, bool apply_scale, bool rotated, "
+        "Tensor rois, Tensor deltas, Tensor im_info, float[](a!) weights, bool apply_scale, bool rotated, "
         f"{_ANGLES}, bool legacy_plus_one",
         2,
     ),

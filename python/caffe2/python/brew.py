@@ -19,6 +19,7 @@ from caffe2.python.helpers import fc as _fc
 from caffe2.python.helpers import nonlinearity as _nonlinearity
 from caffe2.python.helpers import normalization as _normalization
 from caffe2.python.helpers import pooling as _pooling
+from caffe2.python.helpers import quantization as _quantization
 from caffe2.python.helpers import tools as _tools
 from caffe2.python.helpers import train as _train
 from caffe2.python.helpers.arg_scope import arg_scope as arg_scope
@@ -62,7 +63,7 @@ def __dir__() -> list[str]:
 
 for _module in (
     *(_algebra, _arrays, _control_ops, _conv, _db_input, _dropout, _elementwise_linear),
-    *(_fc, _nonlinearity, _normalization, _pooling, _tools, _train),
+    *(_fc, _nonlinearity, _normalization, _pooling, _quantization, _tools, _train),
 ):
     for _name, _function in inspect.getmembers(_module, inspect.isfunction):
         if _function.__module__ == _module.__name__ and not _name.startswith("_"):

@@ -1,6 +1,7 @@
 """`CNNModelHelper`, the predecessor of `brew`."""
 
 import functools
+from typing import Any
 
 from caffe2.proto import caffe2_pb2
 from caffe2.python import brew, workspace
@@ -58,6 +59,9 @@ class CNNModelHelper(ModelHelper):
         self.cudnn_exhaustive_search, self.ws_nbytes_limit = cudnn_exhaustive_search, ws_nbytes_limit
         defaults = {key: value for key, value in vars(self).items() if value is not None}
         super().__init__(name or "CNN", init_params, True, skip_sparse_optim, param_model, defaults)
+
+    def PadImage(self, blob_in: Any, blob_out: Any, **kwargs: Any) -> Any:
+        return self.net.PadImage(blob_in, blob_out, **kwargs)
 
     def ConstantInit(self, value: float) -> Fill:
         return "ConstantFill", {"value": value}

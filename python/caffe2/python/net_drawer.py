@@ -1,11 +1,15 @@
 """Draws nets and plans as Graphviz graphs. It needs the `pydot` package."""
 
+import argparse
 import importlib
 import json
 import logging
+import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
+
+from google.protobuf import text_format
 
 from caffe2.proto import caffe2_pb2
 
@@ -154,3 +158,43 @@ def GetGraphPngSafe(func: Callable[..., Any], *args: Any, **kwargs: Any) -> byte
     except Exception:
         logging.getLogger(__name__).exception("the graph could not be drawn")
         return b""
+
+
+def _nets_in(path: Path) -> dict[str, Any]:
+    """The operators of each net in a plan or a net, which is in the text format."""
+    text = path.read_text(encoding="utf-8-sig")
+    try:
+        return GetOperatorMapForPlan(text_format.Parse(text, caffe2_pb2.PlanDef()))
+    except text_format.ParseError:
+        net = text_format.Parse(text, caffe2_pb2.NetDef())
+        return {net.name or path.stem: net.op}
+
+
+def main() -> None:
+    """Writes a `.dot` file for each net and, where Graphviz is installed, a `.pdf`."""
+    parser = argparse.ArgumentParser(prog="python -m caffe2.python.net_drawer", description=main.__doc__)
+    parser.add_argument("--input", type=Path, required=True, help="a net or a plan, in the text format")
+    parser.add_argument("--output_prefix", default="", help="the start of the files' names")
+    parser.add_argument("--minimal", action="store_true", help="draw no blobs")
+    parser.add_argument("--minimal_dependency", action="store_true", help="draw no edge that follows from others")
+    parser.add_argument("--append_output", action="store_true", help="label each operator with its outputs too")
+    parser.add_argument("--rankdir", default="LR", help="the direction of the drawing")
+    args = parser.parse_args()
+    try:
+        nets = _nets_in(args.input)
+    except (OSError, UnicodeDecodeError, text_format.ParseError) as error:
+        parser.error(f"{args.input} is no net or plan in the text format: {error}")
+    options = {"rankdir": args.rankdir, "op_node_producer": GetOpNodeProducer(args.append_output, **OP_STYLE)}
+    for name, operators in nets.items():
+        if args.minimal:
+            graph = GetPydotGraphMinimal(operators, name, minimal_dependency=args.minimal_dependency, **options)
+        else:
+            graph = GetPydotGraph(operators, name, **options)
+        stem = args.output_prefix + name.replace("/", "_")
+        graph.write(f"{stem}.dot", encoding="utf-8")
+        if shutil.which("dot"):
+            graph.write(f"{stem}.pdf", format="pdf", encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()

@@ -205,19 +205,18 @@ def RunOperatorsOnce(operators: Iterable[Any]) -> bool:
 
 
 def RunOperatorMultiple(operator: Any, num_runs: int) -> bool:
-    return named.current._handle.run_operator(StringifyProto(operator), num_runs)
+    return C.run_operator_multiple(StringifyProto(operator), num_runs)
 
 
 def RunNetOnce(net: Any) -> bool:
-    return named.current._handle.run_net_once(StringifyProto(net))
+    return C.run_net_once(StringifyProto(net))
 
 
 def CreateNet(net: Any, overwrite: bool = False, input_blobs: Iterable[Any] | None = None) -> bool:
     """Prepares a net for `RunNet`. Its inputs must exist; those in `input_blobs` are created empty."""
     for name in input_blobs or []:
         CreateBlob(name)
-    named.current.create_net(net, overwrite)
-    return True
+    return C.create_net(StringifyProto(net), overwrite)
 
 
 def RunNet(name: Any, num_iter: int = 1, allow_fail: bool = False) -> bool:
@@ -226,11 +225,11 @@ def RunNet(name: Any, num_iter: int = 1, allow_fail: bool = False) -> bool:
 
 
 def RunPlan(plan_or_step: Any) -> bool:
-    return named.current._handle.run_plan(serialized_plan(plan_or_step))
+    return C.run_plan(serialized_plan(plan_or_step))
 
 
 def RunPlanInBackground(plan_or_step: Any) -> _native.BackgroundPlan:
-    return named.current._handle.start_plan(serialized_plan(plan_or_step))
+    return C.run_plan_in_background(serialized_plan(plan_or_step))
 
 
 def GetNetName(net: Any) -> str:

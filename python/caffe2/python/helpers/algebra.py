@@ -31,3 +31,7 @@ def arg_min(model: Any, blob_in: Any, blob_out: Any, **kwargs: Any) -> Any:
 
 def batch_mat_mul(model: Any, blob_in: Any, blob_out: Any, enable_tensor_core: bool = False, **kwargs: Any) -> Any:
     return model.net.BatchMatMul(blob_in, blob_out, **kwargs | ({"engine": "TENSORCORE"} if enable_tensor_core else {}))
+
+
+def sparse_lengths_sum_4bit_rowwise_sparse(model: Any, blob_in: Any, blob_out: Any, **kwargs: Any) -> Any:
+    return model.net.SparseLengthsSum4BitRowwiseSparse(blob_in, blob_out, **kwargs)
