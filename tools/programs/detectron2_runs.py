@@ -65,23 +65,29 @@ def export_and_run(configuration: str, checkout: Path) -> str:
         hook.remove()
         predictor.bias.data -= logits[0].median()
 
-    Caffe2Tracer(cfg, model, [{"image": traced_on}]).export_caffe2().save_protobuf("exported")
+    images = [traced_on, other_size]
+    expected = [detections(model, image) for image in images]
+    tracer = Caffe2Tracer(cfg, model, [{"image": traced_on}])
+    tracer.export_caffe2().save_protobuf("exported")
+    # The tracer leaves Detectron2's own functions replaced, and then no keypoints are returned.
+    tracer.traceable_model.roi_heads_patcher.unpatch_roi_heads()
     exported = Caffe2Model.load_protobuf("exported")
     figures = []
-    for image in (traced_on, other_size):
-        wanted = detections(model, image)
+    for image, wanted in zip(images, expected):  # noqa: B905
         found = detections(exported, image)
         assert len(found) == len(wanted) > 0, (len(found), len(wanted))
         torch.testing.assert_close(found.scores, wanted.scores, rtol=0, atol=1e-4)
         torch.testing.assert_close(found.pred_boxes.tensor, wanted.pred_boxes.tensor, rtol=0, atol=0.01)
         figures.append(f"{len(found)} boxes, scores sum to {found.scores.sum():.4f}")
-        if found.has("pred_masks"):
+        if cfg.MODEL.MASK_ON:
             assert (found.pred_masks != wanted.pred_masks).float().mean() < 1e-3
             figures.append(f"{found.pred_masks.sum()} mask pixels")
-        if found.has("pred_keypoints"):
-            # The export upsamples the heat maps in another way than PyTorch does, so these cannot be compared.
-            assert found.pred_keypoints.shape == wanted.pred_keypoints.shape
-            figures.append(f"mean keypoint {found.pred_keypoints[..., :2].mean():.2f}")
+        if cfg.MODEL.KEYPOINT_ON:
+            # A keypoint is the peak of a heat map, and rounding may pick another of two equal peaks.
+            distances = (found.pred_keypoints - wanted.pred_keypoints)[..., :2].norm(dim=-1)
+            share = (distances < 0.01).float().mean()
+            assert share > 0.95, share
+            figures.append(f"{share:.0%} of keypoints in place")
     return "; ".join(figures)
 
 
