@@ -3,139 +3,31 @@
     python tools/differential.py "$(benchmarks/environment reference)" [operator ...]
 
 A variation has other values, sizes, types or arguments. Wherever both accept one, their outputs and their gradients
-must agree, and a type that the original takes must be taken here. docs/conformance.md lists the exceptions.
+must agree; docs/conformance.md lists the exceptions. Whatever the original runs must run here, and whatever it saves
+must load; refusals.toml lists the exceptions.
 """
 
-# The original runs this file too, on Python 3.9, whose `zip` has no `strict`.
-# ruff: noqa: B905
-
-from __future__ import annotations
-
 import argparse
-import contextlib
 import itertools
-import os
-import pickle
 import re
-import resource
-import signal
-import subprocess
 import sys
-import tempfile
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+import refusals
+import saved_blobs
+from operator_cases import Case, Packed, ask_original, describe, kind_of, pack, placements, run, unpack
 
 from caffe2.proto import caffe2_pb2
-from caffe2.python import core, utils, workspace
+from caffe2.python import utils, workspace
+from demitasse import _native
 
 EXPLANATIONS = Path(__file__).resolve().parents[1] / "docs" / "conformance.md"
 CASTS = [("float32", "float64"), ("float32", "float16"), ("float32", "int32"), ("int32", "int64"), ("int64", "int32")]
-WRONG_TYPE = re.compile(r"but ((float|int|uint)\d+( or )?)+ is wanted")
-# The interpreters differ in their versions of NumPy, so an array crosses as its type, its shape and its bytes, or a
-# list of its strings.
-Packed = tuple[str, tuple[int, ...], Any]
-# The blobs by name, or else why there are none.
-Outcome = Any
-
-
-class Case(NamedTuple):
-    operator: bytes
-    inputs: list[Packed]
-    has_gradient: bool
-    # For each output the input that it overwrites, if any. The original demands some of these, and forbids others.
-    placements: list[list[int | None]]
-
-
-def pack(array: Any) -> Packed:
-    return array.dtype.name, array.shape, array.ravel().tolist() if array.dtype.hasobject else array.tobytes()
-
-
-def unpack(packed: Packed) -> Any:
-    dtype, shape, values = packed
-    array = np.array(values, dtype) if isinstance(values, list) else np.frombuffer(values, dtype)
-    return array.reshape(shape)
-
-
-# Running a case, on either side
-
-
-def gradients(operator: Any, outputs: list[Any]) -> dict[str, Any]:
-    """The dense gradient of each input, for a fixed gradient of each float output."""
-    given = [f"dy{position}" if output.dtype == np.float32 else None for position, output in enumerate(outputs)]
-    for gradient, output in zip(given, outputs):
-        if gradient:
-            values = np.sin(np.arange(output.size) * 1.7 + 0.6).reshape(output.shape)
-            workspace.FeedBlob(gradient, np.asarray(values, np.float32))
-    backward, wanted = core.GradientRegistry.GetGradientForOp(operator, given)
-    workspace.RunOperatorsOnce(backward)
-    found = {}
-    for name, gradient in zip(operator.input, wanted):
-        if isinstance(gradient, core.GradientSlice):
-            found[f"the gradient of {name}"] = dense = np.zeros_like(workspace.FetchBlob(name))
-            np.add.at(dense, *workspace.FetchBlobs(gradient))
-        elif gradient:
-            found[f"the gradient of {name}"] = workspace.FetchBlob(gradient)
-    return found
-
-
-def run(case: Case, with_gradients: bool, placement: Sequence[int | None] = ()) -> Outcome:
-    operator = caffe2_pb2.OperatorDef.FromString(case.operator)
-    labels = list(operator.output)
-    for output, source in enumerate(placement):
-        operator.output[output] = labels[output] if source is None else operator.input[source]
-    workspace.ResetWorkspace()
-    try:
-        for name, packed in zip(operator.input, case.inputs):
-            workspace.FeedBlob(name, unpack(packed))
-        workspace.RunOperatorOnce(operator)
-        outputs = workspace.FetchBlobs(operator.output)
-        blobs = gradients(operator, outputs) if with_gradients else dict(zip(labels, outputs))
-    except Exception as error:
-        return str(error).partition("\n")[0]
-    return {name: pack(blob) for name, blob in blobs.items() if isinstance(blob, np.ndarray)}
-
-
-def run_in_original(case: Case, with_gradients: bool) -> Outcome:
-    for placement in [[]] if with_gradients else case.placements:
-        outcome = run(case, with_gradients, placement)
-        if isinstance(outcome, dict):
-            break
-    return outcome
-
-
-def serve(folder: Path) -> None:
-    """Runs the cases in the original. It checks little, so they run in a child that starts again after each crash."""
-    tasks = [(Case(*case), with_gradients) for case, with_gradients in pickle.loads((folder / "cases").read_bytes())]
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    outcomes: list[Outcome] = []
-    while len(outcomes) < len(tasks):
-        read_end, write_end = os.pipe()
-        if (child := os.fork()) == 0:
-            with os.fdopen(write_end, "wb") as pipe:
-                # A write out of bounds must not reach the next operator's results.
-                kinds = itertools.groupby(tasks[len(outcomes) :], lambda task: kind_of(task[0]))
-                for task in next(kinds)[1]:
-                    signal.alarm(10)
-                    pickle.dump(run_in_original(*task), pipe)
-                    pipe.flush()
-            os._exit(0)
-        os.close(write_end)
-        # A crash can cut an outcome off.
-        with os.fdopen(read_end, "rb") as pipe, contextlib.suppress(EOFError, pickle.UnpicklingError):
-            while True:
-                outcomes.append(pickle.load(pipe))
-        if os.waitpid(child, 0)[1] and len(outcomes) < len(tasks):
-            outcomes.append("it crashed")
-    (folder / "outcomes").write_bytes(pickle.dumps(outcomes))
-
-
-def kind_of(case: Case) -> str:
-    return str(caffe2_pb2.OperatorDef.FromString(case.operator).type)
 
 
 # Making cases
@@ -149,7 +41,7 @@ def other_values(rng: Any, array: Any, shape: tuple[int, ...]) -> Any:
 
 
 def other_argument(rng: Any, operator: Any) -> None:
-    declared = workspace.C.OpSchema.get(operator.type).args
+    declared = [argument for argument in workspace.C.OpSchema.get(operator.type).args if argument.name != "to_file"]
     if not declared:
         return
     argument = declared[rng.integers(len(declared))]
@@ -185,18 +77,7 @@ def variation(rng: Any, definition: bytes, arrays: list[Any]) -> tuple[bytes, li
     return operator.SerializeToString(), arrays
 
 
-def placements(operator: Any) -> list[list[int | None]]:
-    """Each output over the input of its name, and then fewer and fewer of them over the first inputs."""
-    schema = workspace.C.OpSchema.get(operator.type)
-    inputs = [name for name, _ in schema.input_desc[: len(operator.input)]]
-    by_name = [inputs.index(name) if name in inputs else None for name, _ in schema.output_desc[: len(operator.output)]]
-    most = min(len(operator.input), len(operator.output))
-    return [by_name] * (set(by_name) != {None}) + [list(range(count)) for count in range(most, -1, -1)]
-
-
 def cases_of(name: str, count: int, seed: int) -> Iterator[Case]:
-    from demitasse import _native
-
     rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
     has_gradient = _native.operator_traits(name)[1]
     examples = _native.operator_examples(name)[1]
@@ -209,9 +90,7 @@ def cases_of(name: str, count: int, seed: int) -> Iterator[Case]:
 # Comparing
 
 
-def difference(ours: Outcome, theirs: dict[str, Packed]) -> str | None:
-    if isinstance(ours, str):
-        return f"only the original accepts it ({ours.rpartition(': ')[2]})"
+def difference(ours: dict[str, Packed], theirs: dict[str, Packed]) -> str | None:
     for name in sorted(ours.keys() & theirs.keys()):
         found, wanted = unpack(ours[name]), unpack(theirs[name])
         if (found.dtype, found.shape) != (wanted.dtype, wanted.shape):
@@ -230,64 +109,25 @@ def known_differences() -> set[str]:
     return set(re.findall(r"`(\w+)`", " ".join(first_column)))
 
 
-def describe(case: Case) -> str:
-    arguments = utils.ArgsToDict(caffe2_pb2.OperatorDef.FromString(case.operator).arg)
-    return f"{', '.join(f'{dtype} {list(shape)}' for dtype, shape, _ in case.inputs)} with {arguments}"
-
-
-def try_here(case: Case, with_gradients: bool) -> tuple[tuple[Case, bool], Outcome] | None:
-    """The task for the original and our outcome, if they are worth comparing."""
-    outcome = run(case, with_gradients)
-    if isinstance(outcome, dict):
-        return (case, with_gradients), outcome
-    # The original accepts much that is out of bounds, so of our refusals only those of a type are put to it. It checks
-    # no type in place, or with nothing to compute.
-    if WRONG_TYPE.search(outcome) and all(values for _, _, values in case.inputs):
-        return (case._replace(placements=[[]]), with_gradients), outcome
-    return None
-
-
-def ask_original(python: str, tasks: list[tuple[Case, bool]]) -> list[Outcome]:
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "cases").write_bytes(pickle.dumps([(tuple(case), flag) for case, flag in tasks]))
-        environment = os.environ | {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
-        done = subprocess.run([python, "-E", __file__, "--serve", folder], env=environment, capture_output=True)
-        if done.returncode:
-            sys.exit(f"{python} could not run the cases:\n{done.stderr.decode(errors='replace')[-2000:]}")
-        return list(pickle.loads(Path(folder, "outcomes").read_bytes()))
-
-
-def main() -> int:
-    from demitasse import _native
-
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("python", help="an interpreter that has the original Caffe2")
-    parser.add_argument("operators", nargs="*", help="all by default")
-    parser.add_argument("--cases", type=int, default=30, help="the variations to try of each operator")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--verbose", action="store_true", help="show explained differences too")
-    options = parser.parse_args()
-
-    names = options.operators or workspace.RegisteredOperators()
-    # Quantised blobs cannot be fed, so compare_int8.py has those operators.
-    names = [name for name in names if _native.operator_traits(name)[0] and not name.startswith("Int8")]
+def compare_results(python: str, names: list[str], options: argparse.Namespace) -> int:
+    """Prints the differences on random variations, and gives the number of operators with an unexplained one."""
     cases = [case for name in names for case in cases_of(name, options.cases, options.seed)]
     tasks = [(case, flag) for case in cases for flag in [False, True][: 1 + case.has_gradient]]
-    accepted = [trial for task in tasks if (trial := try_here(*task))]
-    answers = ask_original(options.python, [task for task, _ in accepted])
+    accepted = [(task, outcome) for task in tasks if isinstance(outcome := run(*task), dict)]
+    answers = ask_original(python, [task for task, _ in accepted])
 
-    compared, reports, refusals = Counter[str](), {}, {}
+    compared, reports, errors = Counter[str](), {}, {}
     for ((case, _), ours), theirs in zip(accepted, answers, strict=True):
         if isinstance(theirs, str):
-            refusals.setdefault(kind_of(case), theirs)
+            errors.setdefault(kind_of(case), theirs)
             continue
         compared[kind_of(case)] += 1
         if problem := difference(ours, theirs):
             reports.setdefault(kind_of(case), f"{problem}, for {describe(case)}")
     # An operator that the original lacks, or that has no CPU kernel there, is not shared.
-    for name, refusal in refusals.items():
-        if name not in compared and "Cannot create operator" not in refusal:
-            reports[name] = f"the original accepts no case: {refusal}"
+    for name, error in errors.items():
+        if name not in compared and "Cannot create operator" not in error:
+            reports[name] = f"the original accepts no case: {error}"
 
     explained = known_differences()
     for name, report in reports.items():
@@ -296,11 +136,39 @@ def main() -> int:
     unexplained = len(reports.keys() - explained)
     print(f"{compared.total()} results of {len(compared)} operators compared: ", end="")
     print(f"{len(reports) - unexplained} operators differ as the docs explain, and {unexplained} otherwise")
-    return int(unexplained > 0)
+    return unexplained
+
+
+def find_refusals(python: str, names: list[str], options: argparse.Namespace) -> int:
+    """Prints what only the original accepts, and gives the number of those that are not listed."""
+    asked, found = refusals.find(python, names)
+    blobs, problems = (0, {}) if options.operators else saved_blobs.check(python)
+    found += [refusals.Refusal("Load", f"blob:{label}", problem) for label, problem in problems.items()]
+    unlisted = [refusal for refusal in found if not refusal.is_listed()]
+    for refusal in found if options.verbose else unlisted:
+        print(f"{refusal.operator} {refusal.change}: {refusal.details}")
+    print(f"{asked} refused variations and {blobs} saved blobs put to the original: ", end="")
+    print(f"{len(found) - len(unlisted)} refusals are listed, and {len(unlisted)} unlisted")
+    return len(unlisted)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("python", help="an interpreter that has the original Caffe2")
+    parser.add_argument("operators", nargs="*", help="all by default")
+    parser.add_argument("--cases", type=int, default=30, help="the variations to try of each operator")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--verbose", action="store_true", help="show what is explained or listed too")
+    parser.add_argument("--only", choices=["results", "refusals"], help="one of the two checks")
+    options = parser.parse_args()
+
+    names = options.operators or workspace.RegisteredOperators()
+    # Quantised blobs cannot be fed, so compare_int8.py has those operators.
+    names = [name for name in names if _native.operator_traits(name)[0] and not name.startswith("Int8")]
+    checks = {"results": compare_results, "refusals": find_refusals}
+    faults = [check(options.python, names, options) for name, check in checks.items() if options.only in (None, name)]
+    return int(any(faults))
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--serve"]:
-        serve(Path(sys.argv[2]))
-    else:
-        sys.exit(main())
+    sys.exit(main())

@@ -16,7 +16,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from differential import Case, Outcome, Packed, ask_original, known_differences, pack, placements, run, unpack
+from differential import known_differences
+from operator_cases import Case, Outcome, Packed, ask_original, pack, placements, run, unpack
 
 from caffe2.proto import caffe2_pb2
 from demitasse import _native

@@ -278,3 +278,26 @@ def test_a_pyramid_level_without_boxes_has_a_gradient_of_zeros():
     workspace.FeedBlob("dy", np.zeros((0, 2, 2, 2), "f"), GPUS[0])
     run("RoIAlignGradient", ["features", "boxes", "dy"], "dx", pooled_h=2, pooled_w=2, sampling_ratio=2)
     assert_array_equal(workspace.FetchBlob("dx"), np.zeros((1, 2, 4, 4), "f"), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "other", "message"),
+    [
+        ("BatchPermutation", np.arange(5, dtype="i"), "5 indices for 2 rows"),
+        ("SpatialNarrowAs", np.ones((2, 4, 2, 2), "f"), "only their heights and widths"),
+    ],
+)
+def test_detectron_s_operators_refuse_shapes_that_do_not_fit(kind, other, message):
+    workspace.FeedBlob("x", np.ones((2, 3, 4, 4), "f"), GPUS[0])
+    workspace.FeedBlob("other", other, GPUS[0])
+    with pytest.raises(RuntimeError, match=message):
+        run(kind, ["x", "other"], "y")
+
+
+def test_a_fill_takes_its_shape_from_any_device():
+    cpu = core.DeviceOption(0)
+    for source, target in [(GPUS[0], cpu), (cpu, GPUS[0])]:
+        workspace.FeedBlob("x", X, source)
+        run("ConstantFill", "x", "x", target, value=2.0)
+        run("Relu", "x", "y", target)
+        assert_array_equal(workspace.FetchBlob("y"), np.full_like(X, 2))

@@ -5,6 +5,7 @@ python _detectron_launcher.py CHECKOUT SCRIPT [ARGUMENT ...]
 
 from __future__ import annotations
 
+import os
 import runpy
 import sys
 import types
@@ -29,12 +30,37 @@ def supply_internal_import() -> None:
     sys.modules["caffe2.caffe2.fb.predictor"] = module
 
 
-def read_own_yaml() -> None:
-    """Since PyYAML 5, `load` refuses the NumPy values in the configuration that Detectron keeps with its weights."""
-    import yaml
+def skip_building_the_example_operator() -> None:
+    """`make ops` compiles ZeroEven against Caffe2's C++ headers. Here it is built in."""
     from detectron.utils import env
 
+    env.get_custom_ops_lib = env.get_detectron_ops_lib
+
+
+def adapt_to_newer_libraries() -> None:
+    import cv2
+    import yaml
+    from detectron.utils import env
+    from pycocotools import mask
+
+    # Since PyYAML 5, `load` refuses the NumPy values in the configuration that Detectron keeps with its weights.
     env.yaml_load = yaml.unsafe_load
+    # OpenCV once took sizes as floats.
+    resize = cv2.resize
+    cv2.resize = lambda image, size, *rest, **named: resize(image, size and tuple(map(int, size)), *rest, **named)
+    # The COCO API once ignored surplus flags.
+    iou = mask.iou
+    mask.iou = lambda boxes, truths, is_crowd: iou(boxes, truths, is_crowd[: len(truths)])
+
+
+def adapt_to_python_3() -> None:
+    """The unit tests write text to binary files, and give a path as bytes."""
+    import yaml
+    from detectron.utils import env, io
+
+    env.yaml_dump = lambda data, file=None: yaml.dump(data, file, encoding="utf-8" if file else None)
+    cache_url = io.cache_url
+    io.cache_url = lambda path, folder: cache_url(os.fsdecode(path), folder)
 
 
 def open_as_python_2(path: str, mode: str = "r") -> IO[Any]:
@@ -49,7 +75,9 @@ def main() -> None:
     sys.argv[:3] = [str(script)]
     use_made_up_data()
     supply_internal_import()
-    read_own_yaml()
+    skip_building_the_example_operator()
+    adapt_to_newer_libraries()
+    adapt_to_python_3()
     runpy.run_path(str(script), {"open": open_as_python_2}, run_name="__main__")
 
 

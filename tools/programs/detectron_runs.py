@@ -114,7 +114,9 @@ def run_model(config: str, checkout: Path) -> str:
 
     # With a test image, the converter holds the converted net's detections against those of the Python model.
     # It converts only the boxes' branch, and its check would feed the masks as dicts, which Caffe2 never took.
-    converted = ["--out_dir=converted", "--test_img=images/1.jpg", "MODEL.MASK_ON", "False"]
+    # It ends every net with Faster R-CNN's operators, so no Caffe2 can run what it makes of RetinaNet.
+    check = [] if "retinanet" in config else ["--test_img=images/1.jpg"]
+    converted = ["--out_dir=converted", *check, "MODEL.MASK_ON", "False"]
     launch(checkout, "tools/convert_pkl_to_pb.py", "--cfg=config.yaml", *converted, "TEST.WEIGHTS", weights)
     assert Path("converted/model_init.pb").exists()
     return f"losses {losses}, {len(detections)} detections"

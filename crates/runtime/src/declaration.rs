@@ -78,6 +78,8 @@ pub struct Declaration {
     pub host_outputs: &'static [usize],
     /// Whether the operator's inputs may lie on any device, since it only copies them or does not read them.
     pub takes_any_device: bool,
+    /// Whether the first input only gives a shape, and so may lie on any device.
+    pub(crate) is_fill: bool,
     /// Whether each output element depends only on the input elements that are broadcast to its position.
     pub is_elementwise: bool,
     /// Whether the operator can run code or touch files, which a model from a stranger must not.
@@ -210,6 +212,7 @@ impl<'r, A: Arguments> Declare<'r, A> {
             onnx: None,
             device: None,
             takes_any_device: false,
+            is_fill: false,
             examples: Vec::new(),
             roles: Vec::new(),
         };
@@ -272,6 +275,12 @@ impl<'r, A: Arguments> Declare<'r, A> {
     /// Declares that the operator can run code or touch files. A loaded model may use it only if the caller trusts the model.
     pub fn needs_trust(mut self) -> Self {
         self.declaration.needs_trust = true;
+        self
+    }
+
+    /// Declares that the first input only gives a shape, and so may lie on any device.
+    pub fn fills(mut self) -> Self {
+        self.declaration.is_fill = true;
         self
     }
 

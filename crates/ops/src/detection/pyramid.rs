@@ -7,6 +7,7 @@ use demitasse_tensor::{DType, Dim, Extents};
 
 use super::boxes::{Geometry, columns, floats, ranked, region, top, write_rows};
 use crate::support::indices::checked_index;
+use crate::support::inputs::rows_of;
 use crate::support::rows::accumulate;
 
 /// The number of values in a region: an image's index and an upright box.
@@ -211,7 +212,12 @@ pub(crate) fn register(ops: &Registry) {
 
     ops.declare_as::<()>("BatchPermutation", "Puts the rows in the order that `indices` gives.")
         .inputs("X, indices")
-        .shape_like(&[0])
+        .shape(|(), facts| {
+            facts.set_like(0, 0)?;
+            let (rows, indices) = (rows_of(facts, 0)?, rows_of(facts, 1)?);
+            ensure!(rows.may_equal(indices), "there are {indices} indices for {rows} rows");
+            Ok(())
+        })
         .run(|_, call| permute(call, [0, 1], |y, x, row, source| y[row].copy_from_slice(&x[source])))
         .gradient_operator(&[In(1), OutGrad(0)], &[InGrad(0)])
         .onnx_as("Gather")

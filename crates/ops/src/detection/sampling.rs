@@ -68,6 +68,11 @@ impl Sampling for SpatialNarrowAs {
         let fits =
             old.iter().zip(new).all(|(old, new)| old.known().zip(new.known()).is_none_or(|(old, new)| new <= old));
         ensure!(fits, "an image of {old:?} pixels cannot be narrowed to {new:?}");
+        let is_alike = |(own, other): (&Dim, &Dim)| other.may_equal(*own) || other.may_equal(1);
+        ensure!(
+            x.len() != like.len() || planes.iter().zip(like).all(is_alike),
+            "the shapes are {x:?} and {like:?}, but only their heights and widths may differ"
+        );
         Ok(planes.iter().chain(new).copied().collect())
     }
 

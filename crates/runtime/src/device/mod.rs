@@ -159,7 +159,7 @@ impl Operator {
         let takes_any = declaration.takes_any_device
             && (device.is_gpu() || !declaration.only_reshapes || declaration.host_outputs == [0]);
         let checked = if takes_any { &[] } else { sources };
-        for (input, source) in checked.iter().enumerate() {
+        for (input, source) in checked.iter().enumerate().skip(declaration.is_fill.into()) {
             let tensor = read(source, outputs).as_tensor().filter(|tensor| tensor.dtype() != DType::String);
             let is_free = device.is_gpu() && declaration.host_inputs.contains(&input);
             if let Some(tensor) = tensor.filter(|tensor| tensor.device() != device && !is_free) {
@@ -171,6 +171,9 @@ impl Operator {
         }
         match device {
             Device::Cuda(gpu) => self.run_on_gpu(gpu, true, sources, outputs),
+            Device::Cpu if declaration.is_fill && Self::gpu_of_inputs(sources, outputs).is_some() => {
+                self.run_on_downloads(device, sources, outputs)
+            }
             Device::Cpu => self.run(sources, outputs),
         }
     }
@@ -202,11 +205,20 @@ impl Operator {
         if Self::gpu_of_inputs(sources, outputs).is_some() {
             announce_fallback(self.definition().kind())?;
         }
+        self.run_on_downloads(Device::Cuda(gpu), sources, outputs)
+    }
+
+    /// Runs the kernel on copies of the inputs on the CPU, and moves the results to `target`.
+    fn run_on_downloads(
+        &self,
+        target: Device,
+        sources: &[InputLocation<'_>],
+        outputs: &mut [&mut Value],
+    ) -> Result<()> {
         let inputs =
             sources.iter().map(|source| moved(read(source, outputs), Device::Cpu)).collect::<Result<Vec<_>>>()?;
         for (position, (output, result)) in outputs.iter_mut().zip(self.evaluate(inputs)?).enumerate() {
-            let device =
-                if self.declaration().host_outputs.contains(&position) { Device::Cpu } else { Device::Cuda(gpu) };
+            let device = if self.declaration().host_outputs.contains(&position) { Device::Cpu } else { target };
             deliver(output, moved(&result, device)?)?;
         }
         Ok(())
