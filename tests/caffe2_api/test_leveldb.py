@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 from records import C, read, write
 
+import demitasse
+
 plyvel = pytest.importorskip("plyvel")
 
 RNG = np.random.default_rng(0)
@@ -82,3 +84,8 @@ def test_a_database_without_its_manifest_is_refused(theirs, tmp_path):
     shutil.copy(theirs / "CURRENT", tmp_path / "part")
     with pytest.raises(RuntimeError, match=r"part.*no usable LevelDB"):
         list(read(tmp_path / "part"))
+
+
+def test_a_model_is_not_read_from_one(theirs):
+    with pytest.raises(RuntimeError, match="never read from a LevelDB"):
+        demitasse.load(theirs)

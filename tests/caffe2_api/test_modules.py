@@ -186,3 +186,12 @@ def test_the_low_level_functions_take_bytes():
     workspace.C.run_net(str(net), 2, False)
     workspace.C.run_operator_once(net.Proto().op[0].SerializeToString())
     assert workspace.C.fetch_blob("x") == 8
+
+
+def test_an_operator_that_is_left_out_says_why_wherever_it_is_touched():
+    net = core.Net("n")
+    for owner in net, core.BlobReference("x", net), model_helper.ModelHelper("m"):
+        with pytest.raises(AttributeError, match="AVInput is left out of Demitasse: VideoInput gives the frames"):
+            owner.AVInput([], ["y"])
+    with pytest.raises(RuntimeError, match="VideoInput gives the frames"):
+        workspace.RunOperatorOnce(core.CreateOperator("AVInput", [], ["y"]))

@@ -171,6 +171,10 @@ impl NetFiles {
 /// The error for a net that was not found. It tells why the files whose names suggest a net were passed over.
 fn missing(first_path: &Path, net: &str, refusals: Vec<Error>) -> Error {
     let mut error = Error::new(first_path, format!("there is no {net}"));
+    if crate::database::is_leveldb(first_path) {
+        error.problem += ", and a model is never read from a LevelDB, whose library cannot be given a stranger's files";
+        error.help = Some("Load it in a workspace, and Save it as a minidb".into());
+    }
     for refusal in refusals {
         let name = Path::new(&refusal.file).file_name().unwrap_or_default().to_string_lossy();
         if [".pb", ".prototxt", ".model", ".zip", ".tar", "gz", "init", "predict"]

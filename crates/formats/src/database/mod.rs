@@ -10,6 +10,7 @@ mod writer;
 use std::path::{Path, PathBuf};
 
 pub use cursor::Cursor;
+pub(crate) use leveldb::is_leveldb;
 pub(crate) use lmdb::LOCK_FILE as LMDB_LOCK_FILE;
 pub use writer::{Editor, Writer};
 

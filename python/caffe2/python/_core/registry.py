@@ -22,6 +22,8 @@ def require_operator(op_type: str) -> None:
     if op_type not in REGISTERED_OPERATORS:
         import difflib
 
+        if advice := dict(_native.operators_left_out()).get(op_type):
+            raise AttributeError(f"{op_type} is left out of Demitasse: {advice}")
         nearest = difflib.get_close_matches(op_type, REGISTERED_OPERATORS)
         hint = f"; did you mean {' or '.join(nearest)}?" if nearest else ""
         raise AttributeError(f"{op_type} is not a registered operator{hint}")

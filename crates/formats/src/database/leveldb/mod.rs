@@ -22,7 +22,7 @@ const CURRENT_FILE: &str = "CURRENT";
 
 pub(super) const MAX_LENGTH: usize = u32::MAX as usize;
 
-pub(super) fn is_leveldb(folder: &Path) -> bool {
+pub(crate) fn is_leveldb(folder: &Path) -> bool {
     folder.join(CURRENT_FILE).is_file()
 }
 
