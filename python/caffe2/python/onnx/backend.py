@@ -11,15 +11,15 @@ from onnx.backend.base import Backend
 
 from caffe2.proto import caffe2_pb2
 from caffe2.python._ignored import warn_ignored
-from caffe2.python.onnx.backend_rep import Caffe2Rep as Caffe2Rep
+from caffe2.python.onnx import backend_rep
 from caffe2.python.onnx.workspace import Workspace
 from demitasse import Model, _native
 
 
-class _Prepared(Caffe2Rep):
+class Caffe2Rep(backend_rep.Caffe2Rep):
     """Runs the compiled model. Its nets and its workspace are made when they are first asked for."""
 
-    def __init__(self, compiled: _native.Model, device: str) -> None:
+    def __init__(self, compiled: _native.Model, device: str = "CPU") -> None:
         self._compiled = compiled
         self._device = device
         self._model = Model(compiled)
@@ -89,7 +89,7 @@ class Caffe2Backend(Backend):
                 kind, data = value.type.tensor_type, bytes(raw_values_dict[value.name])
                 dims = [size.dim_value for size in kind.shape.dim]
                 model.graph.initializer.add(name=value.name, data_type=kind.elem_type, dims=dims, raw_data=data)
-        return _Prepared(_native.Model.from_onnx(model.SerializeToString(), device.lower()), device)
+        return Caffe2Rep(_native.Model.from_onnx(model.SerializeToString(), device.lower()), device)
 
     @classmethod
     def run_node(  # type: ignore[override]
