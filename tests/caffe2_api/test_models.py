@@ -131,3 +131,13 @@ def test_weight_decay_reaches_the_weights_that_have_gradients():
     workspace.RunNetOnce(parted.net)
     assert workspace.FetchBlob("y_w_grad").tolist() == [[3, 3], [3, 3]]
     assert workspace.FetchBlob("y_b_grad").tolist() == [1, 1]
+
+
+def test_a_benchmark_trains_its_net(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    flags = "--cpu --batch_size=2 --iterations=2 --warmup_iterations=1 --dump_model"
+    convnet_benchmarks.Benchmark(
+        convnet_benchmarks.MLP, convnet_benchmarks.GetArgumentParser().parse_args(flags.split())
+    )
+    assert workspace.FetchBlob("optimizer_iteration") == 3
+    assert "FCGradient" in (tmp_path / "MLP.pbtxt").read_text()

@@ -6,6 +6,7 @@ They need matplotlib, scikit-image, scikit-learn, imageio, lmdb, requests, IPyth
 from __future__ import annotations
 
 import io
+import json
 import os
 import shutil
 import sys
@@ -133,6 +134,29 @@ def mnist(checkout: Path) -> str:
     return figures("losses", run(checkout, "MNIST", edits)["loss"])
 
 
+def immediate(checkout: Path) -> str:
+    """The notebook in `experimental`, which has no script."""
+    import numpy as np
+
+    from caffe2.proto import caffe2_pb2
+    from caffe2.python import core, utils
+
+    (DATA / "mnist").mkdir(parents=True)
+    database = core.C.create_db("leveldb", str(DATA / "mnist/mnist-train-nchw-leveldb"), core.C.Mode.new)
+    transaction = database.new_transaction()
+    row = np.random.RandomState(0).randint(0, 256, [1, 28, 28], np.uint8), np.array(0, np.int32)
+    transaction.put("0", caffe2_pb2.TensorProtos(protos=map(utils.NumpyArrayToCaffe2Tensor, row)).SerializeToString())
+    del transaction, database
+
+    cells = json.loads((checkout / "experimental/Immediate.ipynb").read_text(encoding="utf-8"))["cells"]
+    code = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+    Path("immediate.py").write_text(code, encoding="utf-8")
+    os.environ["HOME"] = str(Path.cwd())
+    # Jupyter's commands go, and so does the first Relu, which is there to show an error.
+    edits = {"^%.*": "", r'\A([\s\S]*?)^.*"Relu".*': r"\1"}
+    return figures("features", run_script(Path("immediate.py"), edits=edits)["feature_dimensions"])
+
+
 def cifar10(checkout: Path) -> str:
     """Both parts, since the second goes on from the files of the first."""
     import imageio
@@ -170,7 +194,7 @@ def multi_gpu(checkout: Path) -> str:
         r"(?<=in range\(test_data_count )/": "//",
     }
     run(checkout, "Multi-GPU_Training", edits)
-    return figures("loss", fetch("gpu_0/train_loss"))
+    return figures("softmax", fetch("gpu_0/softmax"))
 
 
 CASES = {
@@ -185,6 +209,7 @@ CASES = {
         pretrained_models,
         quickload,
         mnist,
+        immediate,
         cifar10,
         multi_gpu,
     )

@@ -1,8 +1,11 @@
 """Classic nets to time. Each function gives a model from "data" and "label" to "loss", and the side of its input."""
 
+import argparse
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-from caffe2.python import brew
+from caffe2.python import brew, optimizer, workspace
 from caffe2.python.model_helper import ModelHelper
 
 _CLASSES = 1000
@@ -120,3 +123,65 @@ def Inception(order: str, cudnn_ws: int | None = None) -> tuple[ModelHelper, int
             stack.inception(f"inc{number}", widths)
     stack.blob = brew.average_pool(stack.model, stack.blob, "pool11", kernel=7, stride=1)
     return stack.classify(1, {}, "fc"), 224
+
+
+_MODELS = {build.__name__: build for build in (AlexNet, Inception, MLP, OverFeat, VGGA)}
+
+
+def AddParameterUpdate(model: ModelHelper) -> None:
+    """Adds plain SGD at a rate too small to matter, so that a timed step costs what a real one does."""
+    optimizer.build_sgd(model, 1e-8, policy="step", stepsize=10000, gamma=0.999)
+
+
+def Benchmark(model_gen: Callable[..., tuple[ModelHelper, int]], arg: argparse.Namespace) -> None:
+    """Times a model on random data, with the options of `GetArgumentParser`."""
+    model, side = model_gen(arg.order, arg.cudnn_ws)
+    image = [3, side, side] if arg.order == "NCHW" else [side, side, 3]
+    sample = [side] if model_gen is MLP else image
+    model.param_init_net.GaussianFill([], "data", shape=[arg.batch_size, *sample])
+    model.param_init_net.UniformIntFill([], "label", shape=[arg.batch_size], min=0, max=_CLASSES - 1)
+    if not arg.forward_only:
+        model.AddGradientOperators(["loss"])
+        AddParameterUpdate(model)
+    if not arg.cpu:
+        model.RunAllOnGPU()
+    proto = model.Proto()
+    proto.type = arg.net_type
+    proto.num_workers = arg.num_workers
+    if arg.engine:
+        for op in proto.op:
+            op.engine = arg.engine
+    if arg.dump_model:
+        Path(f"{model_gen.__name__}_init_batch_{arg.batch_size}.pbtxt").write_text(
+            str(model.InitProto()), encoding="utf-8"
+        )
+        Path(f"{model_gen.__name__}.pbtxt").write_text(str(proto), encoding="utf-8")
+    workspace.RunNetOnce(model.param_init_net)
+    workspace.CreateNet(model.net)
+    workspace.BenchmarkNet(proto.name, arg.warmup_iterations, arg.iterations, arg.layer_wise_benchmark)
+
+
+def GetArgumentParser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description="Times a classic net on random data.")
+    parser.add_argument("--model", choices=_MODELS)
+    parser.add_argument("--batch_size", type=int, default=128)
+    parser.add_argument("--order", default="NCHW", choices=["NCHW", "NHWC"])
+    parser.add_argument("--iterations", type=int, default=10, help="timed runs")
+    parser.add_argument("--warmup_iterations", type=int, default=10, help="runs before those")
+    parser.add_argument("--forward_only", action="store_true", help="leave out gradients and updates")
+    parser.add_argument("--layer_wise_benchmark", action="store_true", help="also time each operator")
+    parser.add_argument("--cpu", action="store_true", help="run on the CPU instead of the first GPU")
+    parser.add_argument("--dump_model", action="store_true", help="write both nets as text to the current folder")
+    parser.add_argument("--net_type", default="dag")
+    parser.add_argument("--num_workers", type=int, default=2)
+    parser.add_argument("--engine", default="", help="noted on each operator")
+    parser.add_argument("--cudnn_ws", type=int, help="has no effect")
+    return parser
+
+
+if __name__ == "__main__":
+    command_line = GetArgumentParser()
+    options = command_line.parse_args()
+    if options.model is None:
+        command_line.error("choose a net with --model")
+    Benchmark(_MODELS[options.model], options)
