@@ -1,5 +1,6 @@
 """ShuffleNet V2 (Ma et al., 2018), with the blob names of Caffe2's checkpoints."""
 
+from dataclasses import InitVar, dataclass
 from typing import Any
 
 from caffe2.python import brew
@@ -13,33 +14,26 @@ OUTPUT_CHANNELS = {
 }
 
 
+@dataclass(eq=False)
 class ShuffleNetV2Builder:
     """Adds units to a model, each after `prev_blob`. With `detection`, each branch starts with one more 3 x 3 layer."""
 
-    def __init__(
-        self,
-        model: Any,
-        data: Any,
-        num_input_channels: int,
-        num_labels: int,
-        num_groups: int = 2,
-        width: str = "1.0x",
-        is_test: bool = False,
-        detection: bool = False,
-        bn_epsilon: float = 1e-5,
-    ) -> None:
-        if width not in OUTPUT_CHANNELS:
-            raise ValueError(f"width is {width!r}, but one of {list(OUTPUT_CHANNELS)} is wanted")
-        self.model = model
+    model: Any
+    data: InitVar[Any]
+    num_input_channels: int
+    num_labels: int
+    num_groups: int = 2
+    width: str = "1.0x"
+    is_test: bool = False
+    detection: bool = False
+    bn_epsilon: float = 1e-5
+
+    def __post_init__(self, data: Any) -> None:
+        if self.width not in OUTPUT_CHANNELS:
+            raise ValueError(f"width is {self.width!r}, but one of {list(OUTPUT_CHANNELS)} is wanted")
         self.prev_blob = data
-        self.num_input_channels = num_input_channels
-        self.num_labels = num_labels
-        self.num_groups = num_groups
-        self.output_channels = OUTPUT_CHANNELS[width]
+        self.output_channels = OUTPUT_CHANNELS[self.width]
         self.stage_repeats = [3, 7, 3]
-        self.is_test = is_test
-        self.detection = detection
-        self.bn_epsilon = bn_epsilon
 
     def _convolve(self, blob: Any, name: str, *channels: int, **window: int) -> Any:
         return brew.conv(self.model, blob, name, *channels, weight_init=("MSRAFill", {}), **window)
