@@ -106,10 +106,11 @@ def test_a_deleted_lmdb_is_not_mistaken_for_the_new_one(tmp_path):
 def test_a_commit_that_stops_at_any_byte_leaves_the_old_records(tmp_path, kind, is_killed):
     """At the limit on a file's size, the system kills the process in mid-write, or else fails the write."""
     resource = pytest.importorskip("resource")
-    for room in [0, 4, 8, 50, 109, 150, 217] if kind == "minidb" else [0, 4096, 5000]:
+    for room in [0, 4, 8, 50, 109, 150, 217] if kind != "lmdb" else [0, 4096, 5000]:
         path = tmp_path / str(room)
         commit(C.create_db(kind, path, C.Mode.new), "a")
-        size = (path if kind == "minidb" else path / "data.mdb").stat().st_size
+        # A commit to a LevelDB writes only new files.
+        size = 0 if kind == "leveldb" else (path if kind == "minidb" else path / "data.mdb").stat().st_size
 
         def run_out_of_room(path=path, limit=size + room):
             transaction = C.create_db(kind, path, C.Mode.write).new_transaction()
