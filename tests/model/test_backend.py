@@ -103,6 +103,11 @@ def test_an_operator_with_effects_is_no_node(kind):
         backend.prepare(model_of([helper.make_node(kind, ["x"], ["y"], domain="org.pytorch._caffe2")]))
 
 
+def test_a_node_writes_no_file():
+    with pytest.raises(RuntimeError, match=r"would write a file|cannot be imported"):
+        backend.prepare(model_of([helper.make_node("Summarize", "x", "y", domain="org.pytorch._caffe2", to_file=1)]))
+
+
 def test_a_type_that_differs_from_the_inputs_is_not_guessed():
     nodes = [
         helper.make_node("Bucketize", ["x"], ["h"], domain="org.pytorch._caffe2", boundaries=[0.0, 1.0]),
