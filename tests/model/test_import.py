@@ -71,8 +71,8 @@ def test_spelled_out_layers_become_single_operators(opset, tmp_path):
 
 
 def test_all_unknown_operators_are_listed(tmp_path):
-    with pytest.raises(RuntimeError, match=r'"Det", "acme\.Relu"'):
-        demitasse.load(save("g (float[2,2] x) => (float y) { a = acme.Relu(x) y = Det(a) }", tmp_path))
+    with pytest.raises(RuntimeError, match=r'"RegexFullMatch", "acme\.Relu"'):
+        demitasse.load(save("g (float[2,2] x) => (float y) { a = acme.Relu(x) y = RegexFullMatch(a) }", tmp_path))
 
 
 def test_an_unknown_attribute_is_an_error(tmp_path):
@@ -87,22 +87,7 @@ def test_inputs_must_be_as_declared(tmp_path):
         model(random(2, 3))
 
 
-@pytest.mark.parametrize(
-    "body",
-    [
-        "p = Pow(x, w) y = Mul(p, w)",
-        "n = Neg(w) p = Add(x, n) y = Mul(p, w)",
-        "p = Clip(x, w) y = Mul(p, w)",
-        "p = Mul(x, w) y = Pow(x, w)",
-    ],
-)
-def test_an_initializer_that_was_built_in_is_refused(tmp_path, body):
-    model = demitasse.load(save(f"g (float[2] x, float w) => (float[2] y) <float w = {{2}}> {{ {body} }}", tmp_path))
-    with pytest.raises(RuntimeError, match='"w" cannot be fed'):
-        model.run({"x": random(2), "w": np.float32(3)})
-
-
-def test_any_other_initializer_is_overridden_everywhere(tmp_path):
+def test_an_initializer_is_overridden_everywhere(tmp_path):
     body = "a = Div(x, root) b = Erf(a) c = Add(b, one) d = Mul(x, c) e = Mul(d, w) y = Add(e, w)"
     weights = "float w = {0.5}, float one = {1}, float root = {1.4142135}"
     model = demitasse.load(save(f"g (float[5] x, float w) => (float[5] y) <{weights}> {{ {body} }}", tmp_path))

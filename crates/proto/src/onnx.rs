@@ -1,4 +1,4 @@
-//! The ONNX messages that an exported model needs. Of the fields in a `oneof`, set only one.
+//! The ONNX messages that the import and the export need. Of the fields in a `oneof`, set only one.
 
 enums! {
     /// Element types of tensors.
@@ -9,7 +9,7 @@ enums! {
     /// Which field of an [`AttributeProto`](super::AttributeProto) holds its value.
     attribute_type = "AttributeProto.AttributeType" {
         UNDEFINED = 0, FLOAT = 1, INT = 2, STRING = 3, TENSOR = 4, GRAPH = 5, FLOATS = 6, INTS = 7, STRINGS = 8,
-        TENSORS = 9, GRAPHS = 10,
+        TENSORS = 9, GRAPHS = 10, SPARSE_TENSOR = 11,
     }
     /// Whether a tensor's data is in the model's file or beside it.
     data_location = "TensorProto.DataLocation" { DEFAULT = 0, EXTERNAL = 1 }
@@ -27,6 +27,19 @@ messages! {
         7 graph: Option<GraphProto>,
         8 opset_import: Vec<OperatorSetIdProto>,
         14 metadata_props: Vec<StringStringEntryProto>,
+        25 functions: Vec<FunctionProto>,
+    }
+    FunctionProto {
+        1 name: Option<String>,
+        4 input: Vec<String>,
+        5 output: Vec<String>,
+        6 attribute: Vec<String>,
+        7 node: Vec<NodeProto>,
+        9 opset_import: Vec<OperatorSetIdProto>,
+        10 domain: Option<String>,
+        /// The attributes that have defaults.
+        11 attribute_proto: Vec<AttributeProto>,
+        13 overload: Option<String>,
     }
     GraphProto {
         1 node: Vec<NodeProto>,
@@ -36,6 +49,7 @@ messages! {
         11 input: Vec<ValueInfoProto>,
         12 output: Vec<ValueInfoProto>,
         13 value_info: Vec<ValueInfoProto>,
+        15 sparse_initializer: Vec<SparseTensorProto>,
     }
     NodeProto {
         1 input: Vec<String>,
@@ -45,6 +59,7 @@ messages! {
         5 attribute: Vec<AttributeProto>,
         6 doc_string: Option<String>,
         7 domain: Option<String>,
+        8 overload: Option<String>,
     }
     AttributeProto {
         1 name: Option<String>,
@@ -60,6 +75,9 @@ messages! {
         11 graphs: Vec<GraphProto>,
         13 doc_string: Option<String>,
         20 r#type: Option<i32> [one_of(attribute_type::SCHEMA)],
+        /// Inside a function, the attribute of the call that gives this one its value.
+        21 ref_attr_name: Option<String>,
+        22 sparse_tensor: Option<SparseTensorProto>,
     }
     TensorProto {
         1 dims: Vec<i64>,
@@ -77,6 +95,11 @@ messages! {
         12 doc_string: Option<String>,
         13 external_data: Vec<StringStringEntryProto>,
         14 data_location: Option<i32> [one_of(data_location::SCHEMA)],
+    }
+    SparseTensorProto {
+        1 values: Option<TensorProto>,
+        2 indices: Option<TensorProto>,
+        3 dims: Vec<i64>,
     }
     ValueInfoProto {
         1 name: Option<String>,

@@ -1,6 +1,7 @@
 //! ONNX import: each node becomes a few operators of the graph, by the rule for its type.
 
 mod deferred;
+mod functions;
 mod node;
 mod rules;
 mod scope;
@@ -20,6 +21,9 @@ pub use self::tensors::ExternalData;
 
 /// The operator sets whose differences the rules know. What only the earliest had is refused as an attribute.
 const OPSETS: std::ops::RangeInclusive<i64> = 1..=29;
+
+/// Before this version of the file format, every weight had to be listed as an input, and none could be replaced.
+const FIRST_IR_WITH_OVERRIDES: i64 = 4;
 
 /// An ONNX model as a graph.
 pub struct Imported {
@@ -65,38 +69,45 @@ fn is_standard(domain: Option<&str>) -> bool {
     matches!(domain, None | Some("" | "ai.onnx"))
 }
 
-fn unknown_kinds(graph: &GraphProto, known: &[&str], found: &mut BTreeSet<String>) {
+fn unknown_kinds(graph: &GraphProto, found: &mut BTreeSet<String>) {
     for node in &graph.node {
-        let domain = node.domain.as_deref();
+        let domain = node.domain.as_deref().unwrap_or_default();
         let kind = node.op_type.as_deref().unwrap_or_default();
-        if !is_standard(domain) {
-            if domain != Some(rules::CAFFE2_DOMAIN) || !rules::is_importable_from_caffe2(kind) {
-                found.insert(format!("{}.{kind}", domain.unwrap_or_default()));
-            }
-        } else if !known.contains(&kind) {
-            found.insert(kind.into());
+        if !rules::is_importable(domain, kind) {
+            found.insert(if is_standard(Some(domain)) { kind.into() } else { format!("{domain}.{kind}") });
         }
-        node.attribute.iter().flat_map(|attribute| &attribute.g).for_each(|inner| unknown_kinds(inner, known, found));
+        node.attribute.iter().flat_map(|attribute| &attribute.g).for_each(|inner| unknown_kinds(inner, found));
     }
 }
 
 /// Translates a model. `external` reads the tensors that are stored beside it.
 pub fn import_onnx(model: ModelProto, external: &ExternalData<'_>) -> Result<Imported> {
     let Some(mut graph) = model.graph else { fail!("the ONNX model has no graph") };
+    functions::inline(&mut graph, &model.functions)?;
     let mut unknown = BTreeSet::new();
-    unknown_kinds(&graph, &importable_operators(), &mut unknown);
+    unknown_kinds(&graph, &mut unknown);
     if !unknown.is_empty() {
         return Err(Error::unsupported(format!("these ONNX operators cannot be imported: {unknown:?}")));
     }
-    let standard = model.opset_import.iter().find(|set| is_standard(set.domain.as_deref()));
-    let opset = standard.and_then(|set| set.version).unwrap_or(0);
+    // A function's operators must mean the same in the model's set. A model may also have no standard node at all.
+    let mut sets = model.opset_import.iter().chain(model.functions.iter().flat_map(|function| &function.opset_import));
+    let standard = sets.find(|set| is_standard(set.domain.as_deref()));
+    let opset = match standard {
+        None if graph.node.iter().all(|node| !is_standard(node.domain.as_deref())) => *OPSETS.end(),
+        _ => standard.and_then(|set| set.version).unwrap_or(0),
+    };
     if !OPSETS.contains(&opset) {
         return Err(Error::unsupported(format!("the operator set is {opset}, but one in {OPSETS:?} is wanted"))
             .help("onnx.version_converter converts between them"));
     }
 
-    let mut importer = Importer { graph: Graph::default(), inlined: HashSet::new(), opset, external };
-    let weights: HashSet<_> = graph.initializer.iter().filter_map(|weight| weight.name.clone()).collect();
+    let sparse = graph.sparse_initializer.iter().filter_map(|weight| weight.values.as_ref());
+    let weights: HashSet<_> = graph.initializer.iter().chain(sparse).filter_map(|weight| weight.name.clone()).collect();
+    let mut overridable = HashSet::new();
+    if model.ir_version >= Some(FIRST_IR_WITH_OVERRIDES) {
+        overridable.extend(graph.input.iter().filter_map(|input| input.name.clone()));
+    }
+    let mut importer = Importer { graph: Graph::default(), inlined: HashSet::new(), overridable, opset, external };
     for name in graph.node.iter().flat_map(|node| &node.output).chain(&weights) {
         importer.graph.reserve_name(name);
     }
@@ -104,7 +115,6 @@ pub fn import_onnx(model: ModelProto, external: &ExternalData<'_>) -> Result<Imp
     let mut inputs = Vec::new();
     for input in std::mem::take(&mut graph.input) {
         let name = input.name.clone().unwrap_or_default();
-        // Old files list their weights among the inputs.
         if !weights.contains(&name) {
             let fact = tensors::declared(&input).map_err(|error| error.within(format!("the input {name:?}")))?;
             let value = importer.graph.add_source(&name, fact);

@@ -1,11 +1,12 @@
 //! An ONNX node, as a rule reads it. An attribute that the rule does not read is an error.
 
 use std::cell::RefCell;
+use std::collections::HashMap;
 
 use demitasse_ops::compose::{Builder, Val, op};
 use demitasse_proto::onnx::{AttributeProto, NodeProto};
 use demitasse_proto::{Argument, OperatorDef};
-use demitasse_runtime::{Error, Result, data_type};
+use demitasse_runtime::{Error, Result};
 use demitasse_tensor::{DType, Tensor};
 
 use super::tensors::{self, ExternalData};
@@ -19,6 +20,13 @@ pub(super) struct Node<'b> {
     pub output_count: usize,
     external: &'b ExternalData<'b>,
     inputs: Vec<Option<Val<'b>>>,
+    /// The type of each input, as it was before 16-bit floats were widened.
+    declared_types: Vec<Option<DType>>,
+    /// The 16-bit type that float32 results are narrowed to.
+    narrow_type: Option<DType>,
+    /// The outputs that the rule has given a type of their own.
+    output_types: RefCell<HashMap<usize, DType>>,
+    is_output_named: Vec<bool>,
     unread: RefCell<Vec<AttributeProto>>,
     outputs: RefCell<Vec<Option<Val<'b>>>>,
 }
@@ -40,22 +48,49 @@ impl<'b> Node<'b> {
             opset,
             output_count,
             external,
+            declared_types: inputs.iter().map(|input| input.as_ref()?.fact().dtype).collect(),
+            narrow_type: None,
+            output_types: RefCell::default(),
+            is_output_named: proto.output.iter().map(|name| !name.is_empty()).collect(),
             inputs,
             unread: proto.attribute.into(),
             outputs,
         }
     }
 
-    /// Makes float32 of the 16-bit floats among the inputs, and returns the type of the first if it was one.
-    pub fn widen_inputs(&mut self) -> Option<DType> {
+    /// Makes float32 of the 16-bit floats among the inputs. If the first is one, float32 results get its type.
+    pub fn widen_inputs(&mut self) -> Result<()> {
+        if self.declared_types.contains(&Some(DType::String)) {
+            return Err(Error::unsupported("it reads strings, but only numbers can be imported"));
+        }
         let narrow = |value: &Val<'b>| value.fact().dtype.filter(|dtype| matches!(dtype, DType::F16 | DType::BF16));
-        let first = self.optional(0).as_ref().and_then(narrow);
-        self.inputs
-            .iter_mut()
-            .flatten()
-            .filter(|value| narrow(value).is_some())
-            .for_each(|value| *value = value.cast(DType::F32));
-        first
+        self.narrow_type = self.optional(0).as_ref().and_then(narrow);
+        for value in self.inputs.iter_mut().flatten().filter(|value| narrow(value).is_some()) {
+            *value = value.cast(DType::F32);
+        }
+        Ok(())
+    }
+
+    /// The type that an input has in the file.
+    pub fn declared_type(&self, position: usize) -> Result<DType> {
+        let input = self.input(position)?;
+        Ok(self.declared_types[position].unwrap_or_else(|| input.dtype()))
+    }
+
+    /// Refuses an optional input that the rule has no use for.
+    pub fn refuse_input(&self, position: usize, name: &str) -> Result<()> {
+        match self.optional(position) {
+            Some(_) => Err(Error::unsupported(format!("its input {name:?} cannot be imported"))),
+            None => Ok(()),
+        }
+    }
+
+    /// Refuses a flag if it is set.
+    pub fn refuse_flag(&self, name: &str) -> Result<()> {
+        if self.flag(name) {
+            return Err(Error::unsupported(format!("it sets {name:?}, which cannot be imported")));
+        }
+        Ok(())
     }
 
     pub fn optional(&self, position: usize) -> Option<Val<'b>> {
@@ -77,6 +112,15 @@ impl<'b> Node<'b> {
         }
     }
 
+    pub fn has_output(&self, output: usize) -> bool {
+        self.is_output_named.get(output) == Some(&true)
+    }
+
+    /// Has an output converted to this type, whatever the type of the first input.
+    pub fn set_type(&self, output: usize, dtype: DType) {
+        self.output_types.borrow_mut().insert(output, dtype);
+    }
+
     /// States all outputs, of which there is at least one, and returns the first.
     pub fn set_all(&self, values: &[Val<'b>]) -> Val<'b> {
         values.iter().enumerate().for_each(|(output, &value)| self.set(output, value));
@@ -88,7 +132,13 @@ impl<'b> Node<'b> {
         if !unread.is_empty() {
             return Err(Error::unsupported(format!("its attributes {unread:?} cannot be imported")));
         }
-        Ok(self.outputs.into_inner())
+        let types = self.output_types.into_inner();
+        let convert = |(output, value): (usize, Option<Val<'b>>)| {
+            let value = value?;
+            let narrow_type = if value.is(DType::F32) { self.narrow_type } else { None };
+            Some(types.get(&output).copied().or(narrow_type).map_or(value, |dtype| value.cast(dtype)))
+        };
+        Ok(self.outputs.into_inner().into_iter().enumerate().map(convert).collect())
     }
 
     fn take<T>(&self, name: &str, wanted: &str, read: impl FnOnce(AttributeProto) -> Option<T>) -> Option<T> {
@@ -135,11 +185,17 @@ impl<'b> Node<'b> {
             .transpose()
     }
 
+    /// A sparse tensor, made dense.
+    pub fn sparse_tensor(&self, name: &str) -> Result<Option<Tensor>> {
+        self.take(name, "a sparse tensor", |attribute| attribute.sparse_tensor)
+            .map(|proto| tensors::read_sparse(proto, self.external))
+            .transpose()
+    }
+
     pub fn dtype(&self, name: &str) -> Result<Option<DType>> {
         let undefined = i64::from(demitasse_proto::onnx::data_type::UNDEFINED);
         let code = self.int(name).filter(|&code| code != undefined);
-        code.map(|code| i32::try_from(code).ok().and_then(data_type::from_onnx).ok_or_else(|| tensors::no_type(code)))
-            .transpose()
+        code.map(tensors::element_type).transpose()
     }
 
     /// Integers that were an attribute in earlier operator sets, and are an input now.

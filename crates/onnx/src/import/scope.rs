@@ -7,7 +7,7 @@ use demitasse_ops::compose::{Builder, Fragment, op};
 use demitasse_proto::NetDef;
 use demitasse_proto::onnx::{GraphProto, NodeProto};
 use demitasse_runtime::{Error, ErrorKind, Fact, Result, ensure, interrupt, truth};
-use demitasse_tensor::{Dim, Dims};
+use demitasse_tensor::{Dim, Dims, Tensor};
 
 use super::node::Node;
 use super::{ExternalData, deferred, rules, tensors};
@@ -20,6 +20,8 @@ pub(super) struct Importer<'a> {
     pub graph: Graph,
     /// The weights whose values went into arguments, shapes or other weights.
     pub inlined: HashSet<ValueId>,
+    /// The names of the weights that the file lists as inputs too, so that a caller may give them other values.
+    pub overridable: HashSet<String>,
     pub opset: i64,
     pub external: &'a ExternalData<'a>,
 }
@@ -45,10 +47,11 @@ impl Importer<'_> {
     pub fn add_graph(&mut self, scope: &mut Scope, graph: GraphProto) -> Result<Vec<ValueId>> {
         for weight in graph.initializer {
             let name = weight.name.clone().unwrap_or_default();
-            let place = format!("the weight {name:?}");
-            let tensor = tensors::read(weight, self.external).map_err(|error| error.within(place))?;
-            let value = self.graph.add_source(&self.blob_name(scope, &name), Fact::constant(tensor));
-            scope.values.insert(name, value);
+            self.add_weight(scope, name, tensors::read(weight, self.external))?;
+        }
+        for weight in graph.sparse_initializer {
+            let name = weight.values.as_ref().and_then(|values| values.name.clone()).unwrap_or_default();
+            self.add_weight(scope, name, tensors::read_sparse(weight, self.external))?;
         }
         for (index, node) in graph.node.into_iter().enumerate() {
             interrupt::current().check()?;
@@ -58,6 +61,13 @@ impl Importer<'_> {
             self.add_node(scope, node).map_err(|error| error.within(place))?;
         }
         graph.output.iter().map(|output| scope.get(output.name.as_deref().unwrap_or_default())).collect()
+    }
+
+    fn add_weight(&mut self, scope: &mut Scope, name: String, tensor: Result<Tensor>) -> Result<()> {
+        let tensor = tensor.map_err(|error| error.within(format!("the weight {name:?}")))?;
+        let value = self.graph.add_source(&self.blob_name(scope, &name), Fact::constant(tensor));
+        scope.values.insert(name, value);
+        Ok(())
     }
 
     fn blob_name(&self, scope: &Scope, name: &str) -> String {
@@ -78,7 +88,7 @@ impl Importer<'_> {
         let outputs = if proto.op_type.as_deref() == Some("If") {
             self.add_branch(scope, proto, &inputs, &targets)?.into_iter().map(Some).collect()
         } else {
-            let fragment = self.translate_or_defer(proto, &inputs)?;
+            let fragment = self.translate_keeping_overrides(proto, &inputs)?;
             let inputs: Vec<_> = inputs.into_iter().flatten().collect();
             self.inlined.extend(fragment.inlined_inputs.iter().map(|&input| inputs[input]));
             let spliced = self.graph.splice(fragment, &inputs, &targets, None)?;
@@ -134,6 +144,33 @@ impl Importer<'_> {
         builder.finish(outputs)
     }
 
+    fn is_overridable(&self, value: ValueId) -> bool {
+        self.is_weight(value) && self.overridable.contains(&self.graph.names[value])
+    }
+
+    /// [`Self::translate_or_defer`], without building in the value of a weight that a caller may replace.
+    ///
+    /// The compiler still folds such a weight, each time that it gets a new value.
+    fn translate_keeping_overrides(&mut self, proto: NodeProto, inputs: &[Option<ValueId>]) -> Result<Fragment> {
+        let given: Vec<_> = inputs.iter().copied().flatten().collect();
+        if !given.iter().any(|&input| self.is_overridable(input)) {
+            return self.translate_or_defer(proto, inputs);
+        }
+        let fragment = self.translate_or_defer(proto.clone(), inputs)?;
+        let inlined = fragment.inlined_inputs.iter().map(|&position| given[position]);
+        let hidden: HashSet<_> = inlined.filter(|&input| self.is_overridable(input)).collect();
+        if hidden.is_empty() {
+            return Ok(fragment);
+        }
+        let values: Vec<_> = hidden.into_iter().map(|input| (input, self.graph.facts[input].value.take())).collect();
+        let general = self.translate_or_defer(proto, inputs);
+        for (input, value) in values {
+            self.graph.facts[input].value = value;
+        }
+        // A rule that cannot do without the value keeps it, and feeding that weight is then refused.
+        Ok(general.unwrap_or(fragment))
+    }
+
     /// [`Self::translate`], or one deferred operator if the node's rule needs a rank that is not known.
     fn translate_or_defer(&self, proto: NodeProto, inputs: &[Option<ValueId>]) -> Result<Fragment> {
         if inputs.iter().flatten().all(|&input| self.graph.facts[input].dims.is_some()) {
@@ -178,7 +215,9 @@ impl Importer<'_> {
         ensure!(counts[0] == counts[1], "its branches differ in their number of outputs");
 
         // What the declared shapes decide is decided now, since the other side may well fail for them.
-        if let Some(decision) = &self.graph.facts[condition].value {
+        if let Some(decision) = &self.graph.facts[condition].value
+            && !self.is_overridable(condition)
+        {
             let taken = if truth(decision, "of an If")? { then } else { otherwise };
             self.inlined.insert(condition);
             let side = self.add_side(scope, taken)?;

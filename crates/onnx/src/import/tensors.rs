@@ -1,18 +1,42 @@
 //! ONNX's tensors and declared types.
 
-use demitasse_proto::onnx::{Dimension, TensorProto, ValueInfoProto, data_location};
+use demitasse_proto::onnx::{Dimension, SparseTensorProto, TensorProto, ValueInfoProto, data_location};
 use demitasse_runtime::{Error, Fact, Result, data_type, ensure, fail};
 use demitasse_tensor::{DType, Dim, Tensor, element_count};
 
 /// Reads a tensor of a type and shape from the file of that name beside the model, starting at an offset.
 pub type ExternalData<'a> = dyn Fn(&str, u64, DType, &[usize]) -> Result<Tensor> + 'a;
 
-pub(super) fn no_type(code: impl std::fmt::Display) -> Error {
-    Error::unsupported(format!("ONNX's element type {code} is not supported"))
+/// ONNX's element types that have no [`DType`], by their numbers.
+const OTHER_TYPES: [(i64, &str); 12] = [
+    (14, "complex64"),
+    (15, "complex128"),
+    (17, "float8e4m3fn"),
+    (18, "float8e4m3fnuz"),
+    (19, "float8e5m2"),
+    (20, "float8e5m2fnuz"),
+    (21, "uint4"),
+    (22, "int4"),
+    (23, "float4e2m1"),
+    (24, "float8e8m0"),
+    (25, "uint2"),
+    (26, "int2"),
+];
+
+pub(super) fn element_type(code: i64) -> Result<DType> {
+    i32::try_from(code).ok().and_then(data_type::from_onnx).ok_or_else(|| {
+        let name = OTHER_TYPES.iter().find(|row| row.0 == code).map_or(code.to_string(), |row| row.1.into());
+        Error::unsupported(format!("ONNX's element type {name} is not supported"))
+    })
 }
 
 fn dtype(code: Option<i32>) -> Result<DType> {
-    code.and_then(data_type::from_onnx).ok_or_else(|| no_type(code.unwrap_or(0)))
+    element_type(code.unwrap_or(0).into())
+}
+
+fn shape(dims: &[i64]) -> Result<Vec<usize>> {
+    let sizes = dims.iter().map(|&size| usize::try_from(size)).collect::<Result<_, _>>();
+    sizes.map_err(|_| Error::new(format!("the shape {dims:?} is negative")))
 }
 
 pub(super) fn declared(value: &ValueInfoProto) -> Result<Fact> {
@@ -30,8 +54,7 @@ pub(super) fn declared(value: &ValueInfoProto) -> Result<Fact> {
 
 pub(super) fn read(proto: TensorProto, external: &ExternalData<'_>) -> Result<Tensor> {
     let dtype = dtype(proto.data_type)?;
-    let shape = proto.dims.iter().map(|&size| usize::try_from(size));
-    let Ok(shape) = shape.collect::<Result<Vec<_>, _>>() else { fail!("the shape {:?} is negative", proto.dims) };
+    let shape = shape(&proto.dims)?;
     let count = element_count(dtype, &shape)?;
     if proto.data_location == Some(data_location::EXTERNAL) {
         let entry = |key| proto.external_data.iter().find(|entry| entry.key.as_deref() == Some(key))?.value.as_deref();
@@ -60,4 +83,31 @@ pub(super) fn read(proto: TensorProto, external: &ExternalData<'_>) -> Result<Te
         (DType::F16 | DType::BF16, _) => from_bytes(Tensor::vector(&proto.int32_data).cast(DType::U16)?.as_bytes()?)?,
         _ => Tensor::from_slice(&shape, &proto.int32_data)?.cast(dtype)?,
     })
+}
+
+/// A sparse tensor as a dense one. Its indices are flat positions, or a row of coordinates for each value.
+pub(super) fn read_sparse(proto: SparseTensorProto, external: &ExternalData<'_>) -> Result<Tensor> {
+    let shape = shape(&proto.dims)?;
+    let values = read(proto.values.unwrap_or_default(), external)?;
+    let mut dense = Tensor::zeros(values.dtype(), &shape)?;
+    if values.is_empty() {
+        return Ok(dense);
+    }
+    let indices = read(proto.indices.unwrap_or_default(), external)?;
+    let sizes = match *indices.shape() {
+        [count] if count == values.len() => vec![dense.len()],
+        [count, rank] if count == values.len() && rank == shape.len() && rank > 0 => shape.clone(),
+        _ => fail!("its indices are {indices}, which does not fit {} values in {shape:?}", values.len()),
+    };
+    let width = values.dtype().size();
+    let bytes = dense.as_mut_bytes()?;
+    for (coordinates, value) in indices.as_slice::<i64>()?.chunks(sizes.len()).zip(values.as_bytes()?.chunks(width)) {
+        let mut position = 0;
+        for (&coordinate, &size) in coordinates.iter().zip(&sizes) {
+            ensure!((0..size as i64).contains(&coordinate), "its index {coordinates:?} lies outside {sizes:?}");
+            position = position * size + coordinate as usize;
+        }
+        bytes[position * width..][..width].copy_from_slice(value);
+    }
+    Ok(dense)
 }

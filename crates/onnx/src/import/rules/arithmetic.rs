@@ -1,7 +1,5 @@
 //! Element-wise nodes, and conversions between types.
 
-use std::f64::consts::{FRAC_2_PI, SQRT_2};
-
 use demitasse_ops::compose::{Val, op};
 use demitasse_runtime::{Error, Result, fail};
 use demitasse_tensor::{DType, Tensor};
@@ -41,7 +39,7 @@ pub(super) const RULES: Rules = &[
         pair(node).map(|(a, b)| a.cast(DType::I64).combine(&node.kind, b.cast(DType::I64)).cast(a.dtype()))
     }),
     ("BitwiseNot", |node| node.input(0).map(|x| x.like(-1) - x)),
-    ("Not IsNaN Sigmoid Softplus Softsign Mish", |node| Ok(node.input(0)?.apply(&node.kind))),
+    ("Not IsNaN", |node| Ok(node.input(0)?.apply(&node.kind))),
     ("Acos Asin Atan Ceil Cos Cosh Erf Exp Floor Log Sin Sinh Sqrt Tan Tanh", |node| {
         Ok(node.input(0)?.math(&node.kind))
     }),
@@ -57,58 +55,6 @@ pub(super) const RULES: Rules = &[
         let [above, below] = [("detect_positive", f64::INFINITY), ("detect_negative", f64::NEG_INFINITY)]
             .map(|(name, infinity)| x.equals(x.like(if node.int(name) == Some(0) { f64::NAN } else { infinity })));
         Ok(above.combine("Or", below))
-    }),
-    ("Relu", |node| node.input(0).map(|x| if x.is(DType::F32) { x.apply("Relu") } else { x.max(x.like(0)) })),
-    ("Elu LeakyRelu ThresholdedRelu", |node| Ok(node.input(0)?.through(node.passing(&node.kind, &["alpha"])))),
-    ("HardSigmoid", |node| Ok(node.input(0)?.through(node.passing("HardSigmoid", &["alpha", "beta"])))),
-    ("HardSwish", |node| node.input(0).map(|x| x * x.through(op("HardSigmoid").with("alpha", 1f32 / 6.0)))),
-    ("Selu", |node| {
-        Ok(node
-            .input(0)?
-            .through(node.passing("Selu", &["alpha"]).with("scale", node.float("gamma").unwrap_or(1.050701))))
-    }),
-    ("Celu", |node| {
-        let x = node.input(0)?;
-        let alpha = node.input(0)?.like(node.float("alpha").unwrap_or(1.0));
-        Ok(x.less(x.like(0)).select(alpha * (x / alpha).apply("onnx::Expm1"), x))
-    }),
-    ("Gelu", |node| {
-        let x = node.input(0)?;
-        let is_fast = node.text("approximate").as_deref() == Some("tanh");
-        let sign = || {
-            if is_fast {
-                ((x + x * x * x * x.like(0.044715)) * x.like(FRAC_2_PI.sqrt())).math("Tanh")
-            } else {
-                (x / x.like(SQRT_2)).math("Erf")
-            }
-        };
-        Ok(if x.is(DType::F32) {
-            x.through(op("Gelu").with("fast_gelu", is_fast))
-        } else {
-            (sign() + x.like(1)) * x / x.like(2)
-        })
-    }),
-    ("Swish", |node| match (node.input(0)?, node.float("alpha")) {
-        (x, None | Some(1.0)) => Ok(x.apply("Swish")),
-        (x, Some(alpha)) => Ok(x * (x * x.like(alpha)).apply("Sigmoid")),
-    }),
-    ("Shrink", |node| {
-        let x = node.input(0)?;
-        let [bias, bound] =
-            [("bias", 0.0), ("lambd", 0.5)].map(|(name, usual)| x.like(node.float(name).unwrap_or(usual)));
-        Ok(x.less(-bound).select(x + bias, bound.less(x).select(x - bias, x.like(0))))
-    }),
-    ("PRelu", |node| {
-        let (x, slope) = pair(node)?;
-        let rank = node.input(0)?.rank()?;
-        let by_channel = slope
-            .constant()
-            .is_some_and(|values| rank > 2 && slope.rank().ok() == Some(rank - 1) && values.len() == values.shape()[0]);
-        Ok(if by_channel || node.opset < 7 {
-            x.combine("PRelu", slope.reshape(&[-1]))
-        } else {
-            x.less(x.like(0)).select(x * slope, x)
-        })
     }),
     ("Clip", clip),
 ];
@@ -139,7 +85,7 @@ pub(super) const CONVERSIONS: Rules = &[
     }),
 ];
 
-fn power<'b>(base: Val<'b>, exponent: Val<'b>) -> Val<'b> {
+pub(super) fn power<'b>(base: Val<'b>, exponent: Val<'b>) -> Val<'b> {
     match (base.dtype(), exponent.number()) {
         (DType::F32, Some(2.0)) => base.apply("Sqr"),
         (DType::F32, Some(number)) => base.through(op("Pow").with("exponent", number as f32)),

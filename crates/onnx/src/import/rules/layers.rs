@@ -1,7 +1,7 @@
-//! Matrix products and normalisations.
+//! Matrix products, and dropout.
 
 use demitasse_ops::compose::{Val, op};
-use demitasse_runtime::{Error, Result, ensure};
+use demitasse_runtime::{Error, Result};
 use demitasse_tensor::{DType, Tensor};
 
 use super::{Node, Rules};
@@ -19,46 +19,7 @@ pub(super) const RULES: Rules = &[
         node.set(1, kept.combine("onnx::Expand", x.shape()));
         Ok(x)
     }),
-    ("BatchNormalization", batch_norm),
-    ("InstanceNormalization", |node| {
-        Ok(node.builder.emit(node.passing("InstanceNorm", &["epsilon"]), &node.inputs()?))
-    }),
-    ("GroupNormalization", |node| {
-        node.ignore(&["stash_type"]);
-        let x = node.input(0)?;
-        let groups = node.int("num_groups").unwrap_or(0);
-        // Before operator set 21, there is one scale and one bias for each group.
-        let owners = || x.size(1).count_up() / (x.size(1) / node.builder.integer(groups));
-        let [scale, bias] =
-            [node.input(1)?, node.input(2)?].map(|v| if node.opset < 21 { v.gather(0, owners()) } else { v });
-        Ok(node.builder.emit(node.passing("GroupNorm", &["epsilon"]).with("group", groups), &[x, scale, bias]))
-    }),
-    ("LayerNormalization", layer_norm),
-    ("RMSNormalization", |node| {
-        node.ignore(&["stash_type"]);
-        let norm = node.passing("onnx::RMSNormalization", &["axis", "epsilon"]);
-        Ok(node.builder.emit(norm, &[node.input(0)?, node.input(1)?]))
-    }),
-    ("MeanVarianceNormalization", |node| {
-        let x = node.input(0)?;
-        let axes = node.ints("axes").unwrap_or(vec![0, 2, 3]);
-        let (_, centered, variance) = moments(x, &axes);
-        Ok(centered / (variance.math("Sqrt") + x.like(node.float("epsilon").unwrap_or(1e-9))))
-    }),
-    ("LRN", |node| {
-        let numbers = [("alpha", 1e-4), ("beta", 0.75), ("bias", 1.0)];
-        let with =
-            |norm: demitasse_proto::OperatorDef, (name, usual)| norm.with(name, node.float(name).unwrap_or(usual));
-        Ok(node.input(0)?.through(numbers.into_iter().fold(node.passing("LRN", &["size"]), with)))
-    }),
 ];
-
-/// The mean, the distances from it, and the variance.
-fn moments<'b>(x: Val<'b>, axes: &[i64]) -> (Val<'b>, Val<'b>, Val<'b>) {
-    let mean = x.reduce("Mean", axes);
-    let centered = x - mean;
-    (mean, centered, (centered * centered).reduce("Mean", axes))
-}
 
 /// A layer with constant weights and no bias, if the right side is such weights.
 fn fully_connected<'b>(kind: &str, x: Val<'b>, weights: Val<'b>, bias: Option<Val<'b>>) -> Option<Val<'b>> {
@@ -73,24 +34,26 @@ fn fully_connected<'b>(kind: &str, x: Val<'b>, weights: Val<'b>, bias: Option<Va
     Some(x.builder.emit(op(kind).with("axis", axis), &[x, weights, bias]))
 }
 
-fn product<'b>(a: Val<'b>, b: Val<'b>) -> Result<Val<'b>> {
-    ensure!(a.dtype().is_float() || a.rank()?.min(b.rank()?) > 1, "a product of integers needs matrices, not vectors");
+pub(super) fn product<'b>(a: Val<'b>, b: Val<'b>) -> Result<Val<'b>> {
+    // Integers wrap, so the low bits of a product of int64 are those of any other.
     let general = || match a.dtype() {
-        dtype if dtype.is_float() => a.matmul(b),
-        _ => (a.unsqueeze(&[-1]) * b.unsqueeze(&[-3]))
-            .reduce("Sum", &[-2])
-            .combine("onnx::Squeeze", a.builder.integers(&[-2])),
+        dtype if dtype.is_float() || a.is_common() => a.matmul(b),
+        dtype => a.cast(DType::I64).matmul(b.cast(DType::I64)).cast(dtype),
     };
     let result = fully_connected("FCTransposed", a, b, None).unwrap_or_else(general);
     Ok(if [a, b].iter().all(|side| side.rank().is_ok_and(|rank| rank == 1)) { result.reshape(&[]) } else { result })
 }
 
-fn gemm<'b>(node: &Node<'b>) -> Result<Val<'b>> {
-    let transposed = |x: Val<'b>, transposes: bool| match x.rank().unwrap_or(2) {
-        rank @ 2.. if transposes => x.transpose(&Vec::from_iter((0..rank - 2).chain([rank - 1, rank - 2]))),
+/// Each matrix transposed. A vector stays as it is.
+pub(super) fn transposed(x: Val<'_>) -> Val<'_> {
+    match x.rank().unwrap_or(2) {
+        rank @ 2.. => x.transpose(&Vec::from_iter((0..rank - 2).chain([rank - 1, rank - 2]))),
         _ => x,
-    };
-    let a = transposed(node.input(0)?, node.flag("transA"));
+    }
+}
+
+pub(super) fn gemm<'b>(node: &Node<'b>) -> Result<Val<'b>> {
+    let a = if node.flag("transA") { transposed(node.input(0)?) } else { node.input(0)? };
     let b = node.input(1)?;
     let is_transposed = node.flag("transB");
     let [alpha, beta] = ["alpha", "beta"].map(|name| node.float(name).unwrap_or(1.0));
@@ -104,52 +67,7 @@ fn gemm<'b>(node: &Node<'b>) -> Result<Val<'b>> {
     if let Some(layer) = (alpha == 1.0).then(|| fully_connected(kind, a, b, bias)).flatten() {
         return Ok(layer);
     }
-    let result = scaled(product(a, transposed(b, is_transposed))?, alpha);
+    let result = scaled(product(a, if is_transposed { transposed(b) } else { b })?, alpha);
     let wide = |x: Val<'b>| if a.dtype().is_float() || [alpha, beta] == [1.0; 2] { x } else { x.cast(DType::F64) };
     Ok(bias.map_or(result, |bias| wide(result) + wide(bias)).cast(a.dtype()))
-}
-
-fn batch_norm<'b>(node: &Node<'b>) -> Result<Val<'b>> {
-    let inputs = node.inputs()?;
-    let epsilon = node.float("epsilon").unwrap_or(1e-5);
-    let x = inputs[0];
-    let momentum = node.float("momentum").unwrap_or(0.9);
-    ensure!(
-        inputs.len() == 5 && node.int("spatial") != Some(0),
-        "five inputs, with one value for each channel, are wanted"
-    );
-    if !node.flag("training_mode") {
-        ensure!(node.output_count == 1, "it has the outputs of training, but no training_mode");
-        return Ok(node.builder.emit(op("SpatialBN").with("is_test", true).with("epsilon", epsilon), &inputs));
-    }
-    let (mean, centered, variance) = moments(x, &Vec::from_iter((0..x.rank()?).filter(|&axis| axis != 1)));
-    for (output, new) in [(1, mean), (2, variance)] {
-        node.set(output, inputs[2 + output] * x.like(momentum) + new.reshape(&[-1]) * x.like(1.0 - momentum));
-    }
-    let [scale, bias] = [inputs[1], inputs[2]].map(|vector| vector.reshape_to(&[mean.shape()]));
-    Ok(centered / (variance + x.like(epsilon)).math("Sqrt") * scale + bias)
-}
-
-/// The axes that a layer's normalisation covers, and its epsilon.
-fn trailing_axes(node: &Node<'_>) -> Result<(Vec<i64>, f32)> {
-    node.ignore(&["stash_type"]);
-    let x = node.input(0)?;
-    Ok(((x.axis(node.int("axis").unwrap_or(-1))?..x.rank()?).collect(), node.float("epsilon").unwrap_or(1e-5)))
-}
-
-fn layer_norm<'b>(node: &Node<'b>) -> Result<Val<'b>> {
-    let x = node.input(0)?;
-    let scale = node.input(1)?;
-    let (axes, epsilon) = trailing_axes(node)?;
-    let bias = node.optional(2).unwrap_or_else(|| scale.like(0).combine("onnx::Expand", scale.shape()));
-    let is_whole_row = |vector: Val<'b>| {
-        vector.rank().ok() == Some(1) && vector.declared_size(0).is_some_and(|size| size > 1) && axes.len() == 1
-    };
-    if x.is(DType::F32) && node.output_count == 1 && is_whole_row(scale) && is_whole_row(bias) {
-        let norm = op("LayerNorm").with("axis", axes[0]).with("epsilon", epsilon).with("elementwise_affine", true);
-        return Ok(node.builder.emit_all(norm, &[x, scale, bias], 3)[0]);
-    }
-    let (mean, centered, variance) = moments(x, &axes);
-    let inverse = x.like(1) / (variance + x.like(epsilon)).math("Sqrt");
-    Ok(node.set_all(&[centered * inverse * scale + bias, mean, inverse]))
 }

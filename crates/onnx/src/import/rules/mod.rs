@@ -1,10 +1,13 @@
 //! A rule for each type of ONNX node. It composes Caffe2's operators where they do the same, and `onnx::…` elsewhere.
 
+mod activations;
 mod arithmetic;
 mod attention;
 mod caffe2;
 mod layers;
+mod microsoft;
 mod movement;
+mod norms;
 mod reductions;
 mod windows;
 
@@ -12,9 +15,9 @@ use std::collections::BTreeSet;
 
 use demitasse_ops::compose::Val;
 use demitasse_runtime::{Error, Result};
-use demitasse_tensor::DType;
 
-pub(super) use self::caffe2::{CAFFE2_DOMAIN, is_importable_from_caffe2};
+use self::caffe2::{CAFFE2_DOMAIN, is_importable_from_caffe2};
+use super::is_standard;
 use super::node::Node;
 
 /// States a node's first output. It gives any others to [`Node::set`].
@@ -24,18 +27,51 @@ type Rule = for<'b> fn(&Node<'b>) -> Result<Val<'b>>;
 type Rules = &'static [(&'static str, Rule)];
 
 /// Rules that compute. For them, 16-bit floats are widened before and narrowed after.
-const COMPUTING: [Rules; 5] = [arithmetic::RULES, attention::RULES, layers::RULES, reductions::RULES, windows::RULES];
-const MOVING: [Rules; 2] = [arithmetic::CONVERSIONS, movement::RULES];
+const COMPUTING: &[Rules] = &[
+    activations::RULES,
+    arithmetic::RULES,
+    attention::RULES,
+    layers::RULES,
+    norms::RULES,
+    reductions::RULES,
+    windows::RULES,
+];
+const MOVING: &[Rules] = &[arithmetic::CONVERSIONS, attention::CACHES, movement::RULES];
 
-/// The types of node that can be imported, sorted.
+/// Standard nodes that hold graphs, and so have no rule.
+const CONTROL: &[&str] = &["If"];
+
+fn kinds(tables: &[Rules]) -> impl Iterator<Item = &'static str> {
+    tables.iter().flat_map(|rules| rules.iter().flat_map(|rule| rule.0.split(' ')))
+}
+
+/// The types of standard node that can be imported, sorted.
 pub fn importable_operators() -> Vec<&'static str> {
-    let names = COMPUTING.iter().chain(&MOVING).flat_map(|rules| rules.iter().flat_map(|rule| rule.0.split(' ')));
-    names.chain(["If"]).collect::<BTreeSet<_>>().into_iter().collect()
+    let names = kinds(COMPUTING).chain(kinds(MOVING)).chain(CONTROL.iter().copied());
+    names.collect::<BTreeSet<_>>().into_iter().collect()
 }
 
 fn find(tables: &[Rules], kind: &str) -> Option<Rule> {
     let mut rules = tables.iter().flat_map(|rules| rules.iter());
     rules.find(|(kinds, _)| kinds.split(' ').any(|known| known == kind)).map(|rule| rule.1)
+}
+
+fn computing_rule(domain: &str, kind: &str) -> Option<Rule> {
+    if is_standard(Some(domain)) {
+        return find(if microsoft::IN_STANDARD_DOMAIN.contains(&kind) { microsoft::RULES } else { COMPUTING }, kind);
+    }
+    match domain {
+        microsoft::DOMAIN => find(microsoft::RULES, kind),
+        _ => None,
+    }
+}
+
+pub(super) fn is_importable(domain: &str, kind: &str) -> bool {
+    if domain == CAFFE2_DOMAIN {
+        return is_importable_from_caffe2(kind);
+    }
+    let only_moves = || find(MOVING, kind).is_some() || CONTROL.contains(&kind);
+    computing_rule(domain, kind).is_some() || (is_standard(Some(domain)) && only_moves())
 }
 
 /// The outputs of a node, by its rule.
@@ -44,15 +80,13 @@ pub(super) fn apply(mut node: Node<'_>) -> Result<Vec<Option<Val<'_>>>> {
         caffe2::operator(&node)?;
         return node.finish();
     }
-    let (rule, narrow) = match find(&COMPUTING, &node.kind) {
-        Some(rule) => (Some(rule), node.widen_inputs()),
-        None => (find(&MOVING, &node.kind), None),
+    let rule = match computing_rule(&node.domain, &node.kind) {
+        Some(rule) => {
+            node.widen_inputs()?;
+            rule
+        }
+        None => find(MOVING, &node.kind).ok_or_else(|| Error::unsupported("it cannot be imported"))?,
     };
-    let rule = rule.ok_or_else(|| Error::unsupported("it cannot be imported"))?;
     node.set(0, rule(&node)?);
-    let mut outputs = node.finish()?;
-    if let Some(dtype) = narrow {
-        outputs.iter_mut().flatten().filter(|value| value.is(DType::F32)).for_each(|value| *value = value.cast(dtype));
-    }
-    Ok(outputs)
+    node.finish()
 }

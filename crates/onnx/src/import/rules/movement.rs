@@ -19,12 +19,13 @@ pub(super) const RULES: Rules = &[
         let floats = || node.floats("value_floats").map(|values| Tensor::vector(&values));
         let value = node
             .tensor("value")?
+            .or(node.sparse_tensor("sparse_value")?)
             .or_else(single)
             .or_else(floats)
             .or_else(|| Some(Tensor::vector(&node.ints("value_ints")?)));
         Ok(node
             .builder
-            .constant(value.ok_or_else(|| Error::unsupported("only dense constants of numbers can be imported"))?))
+            .constant(value.ok_or_else(|| Error::unsupported("it holds strings or nothing, but numbers are wanted"))?))
     }),
     ("ConstantOfShape", |node| {
         let value = node.tensor("value")?.unwrap_or(Tensor::scalar(0f32)).reshaped(&[])?;

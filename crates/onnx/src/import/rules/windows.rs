@@ -103,7 +103,7 @@ fn spatial_sizes(x: Val<'_>) -> Val<'_> {
     x.shape().slice(0, 2, i64::MAX, 1)
 }
 
-fn conv<'b>(node: &Node<'b>) -> Result<Val<'b>> {
+pub(super) fn conv<'b>(node: &Node<'b>) -> Result<Val<'b>> {
     let mut window = Window::of(node)?;
     let mut inputs = vec![node.input(0)?, node.input(1)?];
     if window.operator("Conv").is_none() {
