@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from demitasse import _native
@@ -16,15 +16,24 @@ _Path = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Port:
-    """An input or an output of a model. What the net does not tell, and a size that is free, is `None`."""
+    """An input or an output of a model. What the net does not tell, and a size that is free, is `None`.
+
+    For an ONNX sequence, the type and the shape are those of each of its tensors.
+    """
 
     name: str
     dtype: str | None
     shape: tuple[int | None, ...] | None
+    is_sequence: bool = field(default=False, repr=False)
+    is_optional: bool = field(default=False, repr=False)
 
 
-def _ports(fields: Iterable[tuple[str, str | None, Sequence[int | None] | None]]) -> tuple[Port, ...]:
-    return tuple(Port(name, dtype, None if shape is None else tuple(shape)) for name, dtype, shape in fields)
+def _ports(
+    fields: Iterable[tuple[str, str | None, Sequence[int | None] | None]], containers: Mapping[str, tuple[bool, bool]]
+) -> tuple[Port, ...]:
+    return tuple(
+        Port(name, dtype, None if shape is None else tuple(shape), *containers[name]) for name, dtype, shape in fields
+    )
 
 
 class Model:
@@ -32,8 +41,9 @@ class Model:
 
     def __init__(self, compiled: _native.Model) -> None:
         self._compiled = compiled
-        self._inputs = _ports(compiled.inputs())
-        self._outputs = _ports(compiled.outputs())
+        containers = dict(compiled.containers())
+        self._inputs = _ports(compiled.inputs(), containers)
+        self._outputs = _ports(compiled.outputs(), containers)
 
     @property
     def inputs(self) -> tuple[Port, ...]:
@@ -45,11 +55,11 @@ class Model:
         """The blobs that a run returns."""
         return self._outputs
 
-    def run(self, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Tensor | Any]:
         """Runs the net on arrays or tensors, given by name.
 
         A weight may be fed too, and keeps that value. A blob that the net reads and then overwrites is state that
-        lasts to the next run.
+        lasts to the next run. An ONNX sequence is a list of tensors, and an optional that holds nothing is `None`.
         """
         results = self._compiled.run(_named(inputs))
         return {port.name: result for port, result in zip(self._outputs, results, strict=True)}

@@ -33,6 +33,11 @@ FALLBACKS = {
     "RoIPool": {(0, "RoIPool")},
     "RoIPoolF": {(0, "RoIPoolF")},
     "TopK": {(0, "TopK"), (1, "TopKGradient"), (2, "TopK"), (2, "TopKGradient")},
+    # Peepholes, boxes given by their centres, pooling by the maximum, and slices along an axis.
+    **{f"onnx::{kind}": {(1, f"onnx::{kind}")} for kind in ("LSTM", "NonMaxSuppression", "RoiAlign", "Unique")},
+    # PyTorch code is not written for these nodes.
+    "onnx::DFT": {(number, "onnx::DFT") for number in range(3)},
+    "onnx::Multinomial": {(0, "onnx::Multinomial")},
 }
 
 
@@ -44,7 +49,7 @@ def test_the_gpu_gives_what_the_cpu_does(name):
         if _native.has_lowering(operator.type) and not is_lowered:
             fallbacks.add((number, operator.type))
         for blob, values in wanted.items():
-            if operator.type == "Dropout" or not isinstance(values, np.ndarray):
+            if re.fullmatch("Dropout|onnx::(Random.*|Multinomial)", operator.type) or not isinstance(values, np.ndarray):
                 continue
             assert (found[blob].dtype, found[blob].shape) == (values.dtype, values.shape), operator
             if values.dtype.kind == "f":

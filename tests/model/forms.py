@@ -32,14 +32,19 @@ NOT_EXPORTED = {
     "TopK": {0: "y2", 2: "y0 y1"},
 }
 
+# Only the types and the shapes of their results can be compared.
+RANDOM = {"onnx::Multinomial", "onnx::RandomNormalLike", "onnx::RandomUniformLike"}
 
-def check_forms(name, folder, run):
-    """`run` converts a model of one output, and runs that on the inputs."""
+
+def check_forms(name, folder, run, left_out=()):
+    """`run` converts a model of one output, and runs that on the inputs. It is not asked for examples `left_out`."""
     examples = _native.operator_examples(name)[1]
-    if name.startswith("onnx::"):
+    if name.startswith("onnx::") and not left_out:
         # The original has no such operator, so nothing else checks large results.
         examples += _native.enlarged_examples(name)
     for number, (definition, arrays) in enumerate(examples):
+        if number in left_out:
+            continue
         operator, blobs = caffe2_pb2.OperatorDef.FromString(definition), workspace.C.Workspace()
         arrays = dict(zip(operator.input, arrays, strict=True))
         for blob, array in arrays.items():
@@ -56,4 +61,7 @@ def check_forms(name, folder, run):
                     run(demitasse.load(model, outputs=output), inputs)
                 continue
             found = run(demitasse.load(model, outputs=output), inputs)
+            if name in RANDOM:
+                assert (found.dtype, found.shape) == (blobs.fetch_blob(output).dtype, blobs.fetch_blob(output).shape)
+                continue
             assert_close(found, blobs.fetch_blob(output), 1e-3 if found.dtype == np.float16 else 2e-5)

@@ -21,6 +21,10 @@ TYPES |= {getattr(TensorProto, f"{sign}INT{bits}") for sign in ("", "U") for bit
 LEFT_OUT = [
     # Only inference can be imported.
     "test_training_dropout.*",
+    # They expect the draws of NumPy's generator.
+    "test_bernoulli.*",
+    # They expect 1.9e-7, a rounding error of float32, where the result is 0.
+    "test_dft_inverse(_opset19)?",
     # These spell an operator out in steps that round away the digits that they expect. The operators' own cases run.
     "test_logsoftmax_small_log_probability.*_expanded.*",
     "test_attention_4d_causal_fp16_expanded",
@@ -34,6 +38,11 @@ def nodes(graph):
             yield from nodes(attribute.g)
 
 
+def element_type(declared):
+    kind = declared.WhichOneof("value")
+    return declared.tensor_type.elem_type if kind == "tensor_type" else element_type(getattr(declared, kind).elem_type)
+
+
 def cases_by_operator():
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
@@ -41,7 +50,7 @@ def cases_by_operator():
     found, importable = defaultdict(list), set(_native.importable_operators())
     for case in cases:
         graph = case.model.graph
-        is_plain = all(port.type.tensor_type.elem_type in TYPES for port in [*graph.input, *graph.output])
+        is_plain = all(element_type(port.type) in TYPES for port in [*graph.input, *graph.output])
         is_left_out = re.fullmatch("|".join(LEFT_OUT), case.name)
         if is_plain and {node.op_type for node in nodes(graph)} <= importable and not is_left_out:
             found[graph.node[0].op_type if len(graph.node) == 1 else "compositions"].append(case)
@@ -52,12 +61,30 @@ CASES = cases_by_operator()
 
 
 def as_array(value):
+    if value is None or isinstance(value, list):
+        return value and [as_array(each) for each in value]
     return numpy_helper.to_array(value) if isinstance(value, TensorProto) else np.asarray(value)
 
 
 def as_tensor(array):
-    is_bfloat = array.dtype.name == "bfloat16"
+    is_bfloat = isinstance(array, np.ndarray) and array.dtype.name == "bfloat16"
     return demitasse.tensor(array.astype(np.float32)).to(demitasse.bfloat16) if is_bfloat else array
+
+
+def compare(found, wanted, case):
+    if wanted is None:
+        assert found is None
+    elif isinstance(wanted, list):
+        for pair in zip(found, wanted, strict=True):
+            compare(*pair, case)
+    else:
+        assert (str(found.dtype).rpartition(".")[2], found.shape) == (wanted.dtype.name, wanted.shape)
+        if wanted.dtype.kind in "iub":
+            np.testing.assert_array_equal(found.numpy(), wanted)
+        else:
+            # ONNX's runner allows bfloat16 as much.
+            rtol = max(case.rtol, 2**-6) if wanted.dtype.name == "bfloat16" else case.rtol
+            np.testing.assert_allclose(found.double().numpy(), wanted.astype(float), rtol=rtol, atol=case.atol)
 
 
 def check(case, path, threads):
@@ -65,14 +92,7 @@ def check(case, path, threads):
     model = demitasse.load(path, threads=threads)
     for inputs, outputs in case.data_sets:
         results = model.run({port.name: as_tensor(as_array(x)) for port, x in zip(model.inputs, inputs, strict=True)})
-        for found, wanted in zip(results.values(), map(as_array, outputs), strict=True):
-            assert (str(found.dtype).rpartition(".")[2], found.shape) == (wanted.dtype.name, wanted.shape)
-            if wanted.dtype.kind in "iub":
-                np.testing.assert_array_equal(found.numpy(), wanted)
-            else:
-                # ONNX's runner allows bfloat16 as much.
-                rtol = max(case.rtol, 2**-6) if wanted.dtype.name == "bfloat16" else case.rtol
-                np.testing.assert_allclose(found.double().numpy(), wanted.astype(float), rtol=rtol, atol=case.atol)
+        compare(list(results.values()), as_array(list(outputs)), case)
 
 
 @pytest.mark.parametrize("threads", [1, 3])
@@ -88,7 +108,11 @@ def test_onnx_s_own_cases_pass(operator, threads, tmp_path):
 
 
 def test_every_operator_has_cases():
-    assert set(_native.importable_operators()) <= set(CASES)
+    reached = {node.op_type for cases in CASES.values() for case in cases for node in nodes(case.model.graph)}
+    # ONNX has no case for these that can pass, so other files test them.
+    others = {"Bernoulli", "ConcatFromSequence", "MaxRoiPool", "Multinomial", "SequenceErase"}
+    others |= {f"Random{kind}{like}" for kind in ("Normal", "Uniform") for like in ("", "Like")}
+    assert set(_native.importable_operators()) - reached == others
 
 
 def test_the_manual_lists_them():

@@ -12,6 +12,14 @@ from demitasse import _native
 
 DATA = random(2, 3, 16, 16)
 
+# The examples, by number, that have an ONNX form and no PyTorch code.
+NOT_WRITTEN = {
+    "onnx::DFT": {0, 1, 2},
+    "onnx::Multinomial": {0},
+    # Peepholes, boxes given by their centres, pooling by the maximum, and slices along an axis.
+    **{f"onnx::{kind}": {1} for kind in ("LSTM", "NonMaxSuppression", "RoiAlign", "Unique")},
+}
+
 
 @pytest.mark.parametrize("name", WITH_FORMS)
 def test_each_form_agrees_with_its_kernel(name, tmp_path):
@@ -21,6 +29,7 @@ def test_each_form_agrees_with_its_kernel(name, tmp_path):
         name,
         tmp_path,
         lambda model, inputs: model.to_torch(inputs)(*map(torch.tensor, inputs.values())).detach().numpy(),
+        NOT_WRITTEN.get(name, ()),
     )
 
 

@@ -10,7 +10,7 @@ use crate::outline::StepOutline;
 /// Nodes that can be planned together, because the shape of every value that passes between them is known.
 pub(crate) struct Stage<'a> {
     pub graph: &'a Graph,
-    /// The nodes that are left to run, in order. None is a branch, and none needs a workspace.
+    /// The nodes that are left to run, in order. None is a branch or a loop, and none needs a workspace.
     pub nodes: Vec<&'a Node>,
     /// What is known of each value of the graph, for this stage's inputs.
     pub facts: &'a [Fact],

@@ -1,7 +1,7 @@
 //! Turns a graph with frozen weights into a [`Model`].
 //!
 //! Once for a set of weights, `rewrite` simplifies the graph and `partition` cuts it into regions. A region runs in a
-//! `workspace`, is a branch, or belongs to the model's back end: `cpu` or `torch`. `stages` has that back end plan
+//! `workspace`, is a branch or a loop, or belongs to the model's back end: `cpu` or `torch`. `stages` has that back end plan
 //! its regions for each shape of input, and `program` runs the regions in order.
 
 mod backend;
@@ -11,6 +11,7 @@ mod outline;
 mod partition;
 mod program;
 mod rewrite;
+mod scanned;
 mod stages;
 mod torch;
 mod workspace;

@@ -25,10 +25,10 @@ impl StepOutline {
 /// One region of a model.
 #[derive(Clone, Debug)]
 pub struct RegionOutline {
-    /// What runs it: `cpu`, `torch`, `workspace` or `branch`.
+    /// What runs it: `cpu`, `torch`, `workspace`, `branch` or `loop`.
     pub backend: &'static str,
     /// Its steps in order.
     pub steps: Vec<StepOutline>,
-    /// For a branch, the regions of the side for a true condition, and those of the other.
+    /// For a branch, the regions of the side for a true condition, and those of the other. For a loop, its body's.
     pub sides: Vec<Vec<RegionOutline>>,
 }

@@ -12,12 +12,16 @@ pub(crate) enum Runner {
     Workspace,
     /// The region is one branch, whose sides are cut into regions of their own.
     Branch,
+    /// The region is one loop, whose body is cut into regions of its own.
+    Loop,
 }
 
 impl Runner {
     fn of(node: &Node) -> Self {
         if node.is_branch() {
             Self::Branch
+        } else if node.has_blocks() {
+            Self::Loop
         } else if node.blob_names.is_some() {
             Self::Workspace
         } else {
@@ -40,7 +44,7 @@ pub(crate) struct Region {
 
 /// The regions of a block, in order.
 pub(crate) fn partition(graph: &Graph, block: &Block) -> Vec<Region> {
-    let goes_on = |&a: &NodeId, &b: &NodeId| Runner::of(&graph[a]) == Runner::of(&graph[b]) && !graph[a].is_branch();
+    let goes_on = |&a: &NodeId, &b: &NodeId| Runner::of(&graph[a]) == Runner::of(&graph[b]) && !graph[a].has_blocks();
     let groups: Vec<_> = block.nodes.chunk_by(goes_on).collect();
     let mut last_reader = HashMap::new();
     for (position, nodes) in groups.iter().enumerate() {
@@ -54,7 +58,9 @@ pub(crate) fn partition(graph: &Graph, block: &Block) -> Vec<Region> {
     let is_variable = |value: &ValueId| graph.facts[*value].value.is_none();
     let mut regions = Vec::new();
     for (position, nodes) in groups.into_iter().enumerate() {
-        let own: HashSet<_> = written_by(&graph.walk_nodes(nodes)).into_iter().collect();
+        let inner = graph.walk_nodes(nodes);
+        let parameters = inner.iter().flat_map(|&node| graph[node].parameters.clone());
+        let own: HashSet<_> = written_by(&inner).into_iter().chain(parameters).collect();
         let reads = nodes.iter().flat_map(|&node| graph.reads(node));
         let inputs: BTreeSet<_> = reads.filter(|value| is_variable(value) && !own.contains(value)).collect();
         let is_read_later = |value: &ValueId| last_reader.get(value).is_some_and(|&reader| reader > position);

@@ -3,16 +3,17 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use demitasse_ir::{Block, Graph, NodeId, Pinned, ValueId};
+use demitasse_ir::{Block, Graph, Loop, NodeId, Pinned, ValueId};
 use demitasse_ops::registry;
-use demitasse_runtime::{Fact, Result, Value, Workspace, device, interrupt, truth};
-use demitasse_tensor::Device;
+use demitasse_runtime::{Fact, Result, Value, Workspace, device, fail, interrupt, truth};
+use demitasse_tensor::{Bool, Device, Tensor};
 use parking_lot::Mutex;
 
 use crate::backend::{Backend, Run, Timing};
 use crate::outline::{RegionOutline, StepOutline};
 use crate::partition::{Region, Runner, partition};
 use crate::rewrite;
+use crate::scanned::Scanned;
 use crate::stages::Stages;
 use crate::workspace::Scratchpad;
 
@@ -29,6 +30,7 @@ enum Work {
     Backend(Stages),
     Workspace,
     Branch(Vec<Regions>),
+    Loop(Regions),
 }
 
 /// The regions of one block.
@@ -41,8 +43,9 @@ impl Regions {
                 Runner::Backend => Work::Backend(Stages::new(graph, &region)),
                 Runner::Workspace => Work::Workspace,
                 Runner::Branch => {
-                    Work::Branch(graph[region.nodes[0]].branches.iter().map(|side| Self::new(graph, side)).collect())
+                    Work::Branch(graph[region.nodes[0]].blocks.iter().map(|side| Self::new(graph, side)).collect())
                 }
+                Runner::Loop => Work::Loop(Self::new(graph, &graph[region.nodes[0]].blocks[0])),
             };
             (region, work)
         };
@@ -121,6 +124,10 @@ impl Program {
                     outline.sides =
                         sides.iter().map(|side| self.outline_regions(side, facts)).collect::<Result<_>>()?;
                 }
+                Work::Loop(body) => {
+                    outline.backend = "loop";
+                    outline.sides = vec![self.outline_regions(body, facts)?];
+                }
             }
             outlines.push(outline);
         }
@@ -157,6 +164,9 @@ impl Execution<'_> {
                 }
                 Work::Workspace => region.nodes.iter().try_for_each(|&node| self.workspace_node(node))?,
                 Work::Branch(sides) => self.branch(region.nodes[0], sides)?,
+                Work::Loop(body) => {
+                    self.run_loop(region, body).map_err(|error| graph[region.nodes[0]].operator.blame(error))?;
+                }
             }
             region.last_reads.iter().for_each(|value| drop(self.values.remove(value)));
         }
@@ -185,9 +195,59 @@ impl Execution<'_> {
         let holds = condition.tensor("the condition").and_then(|tensor| truth(tensor, "of an If"));
         let side = usize::from(!holds.map_err(|error| node.operator.blame(error))?);
         self.regions(&sides[side])?;
-        for (&output, &result) in node.outputs.iter().zip(&node.branches[side].outputs) {
+        for (&output, &result) in node.outputs.iter().zip(&node.blocks[side].outputs) {
             self.values.insert(output, self.value(result));
         }
         Ok(())
+    }
+
+    fn run_loop(&mut self, region: &Region, body: &Regions) -> Result<()> {
+        let Program { graph, target, .. } = self.program;
+        let node = &graph[region.nodes[0]];
+        let Some(parts) = node.as_loop() else { fail!("the loop is malformed") };
+        let (carried, scanned) = self.passes(&parts, body)?;
+        let (last_outputs, scanned_outputs) = node.outputs.split_at(carried.len());
+        self.values.extend(last_outputs.iter().copied().zip(carried));
+        for (&output, rows) in scanned_outputs.iter().zip(scanned) {
+            let value = rows.finish(|| Ok(self.infer(region)?.swap_remove(output)))?;
+            self.values.insert(output, device::moved(&value, target.device)?);
+        }
+        Ok(())
+    }
+
+    /// Runs a loop's body until it ends, and returns the last carried values and the scanned ones.
+    fn passes(&mut self, parts: &Loop<'_>, body: &Regions) -> Result<(Vec<Value>, Vec<Scanned>)> {
+        let limit = self.value(parts.limit).tensor("the trip count")?.to(Device::Cpu)?.to_vec::<i64>()?;
+        let mut condition = self.value(parts.first_condition);
+        let mut carried: Vec<_> = parts.first_carried.iter().map(|&value| self.value(value)).collect();
+        let mut scanned: Vec<_> = parts.scanned.iter().map(|_| Scanned::default()).collect();
+        self.values.insert(parts.condition, Tensor::scalar(Bool::from(true)).into());
+        let interrupt = interrupt::current();
+        for pass in 0..limit[0] {
+            interrupt.check()?;
+            if !truth(condition.tensor("the condition")?, "of a Loop")? {
+                break;
+            }
+            self.values.insert(parts.pass, Tensor::scalar(pass).into());
+            self.values.extend(parts.carried.iter().copied().zip(carried));
+            self.regions(body)?;
+            condition = self.value(parts.next_condition);
+            carried = parts.next_carried.iter().map(|&value| self.value(value)).collect();
+            for (rows, &value) in scanned.iter_mut().zip(parts.scanned) {
+                rows.push(&self.value(value), &self.program.graph.names[value])?;
+            }
+        }
+        Ok((carried, scanned))
+    }
+
+    /// The facts of all values, with those of a region's outputs inferred from what its inputs hold now.
+    fn infer(&self, region: &Region) -> Result<Vec<Fact>> {
+        let graph = &self.program.graph;
+        let mut facts = graph.facts.clone();
+        for &input in region.inputs.iter().filter(|&&input| graph.facts[input].container.is_none()) {
+            facts[input] = Fact::like_value(&self.value(input));
+        }
+        region.nodes.iter().try_for_each(|&node| graph.infer_node(&graph[node], &mut facts))?;
+        Ok(facts)
     }
 }

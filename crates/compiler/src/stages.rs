@@ -16,7 +16,7 @@ use crate::backend::{Backend, Executable, Run, Stage};
 use crate::outline::StepOutline;
 use crate::partition::Region;
 
-/// The most plans that a region keeps. A plan is small, since weights and buffers are shared, and quick to make again.
+/// The most plans that a stage keeps. A plan is small, since weights and buffers are shared, and quick to make again.
 const MAX_PLANS: usize = 64;
 
 /// A stage, planned for inputs of some shapes.
@@ -36,8 +36,8 @@ pub(crate) struct Stages {
     outputs: Vec<ValueId>,
     /// For each value, one past the position of the last node that reads it.
     read_until: HashMap<ValueId, usize>,
-    /// The one that was used last comes first.
-    plans: Mutex<Vec<Arc<Plan>>>,
+    /// For the position of each stage's first node, its plans. The one that was used last comes first.
+    plans: Mutex<HashMap<usize, Vec<Arc<Plan>>>>,
 }
 
 fn has_sizes(fact: &Fact) -> bool {
@@ -102,17 +102,17 @@ impl Stages {
         inputs: &[ValueId],
         input_facts: Vec<Fact>,
     ) -> Result<Arc<Plan>> {
-        let fits =
-            |plan: &Arc<Plan>| plan.nodes.start == start && plan.inputs == inputs && plan.input_facts == input_facts;
-        let mut plans = self.plans.lock();
-        if let Some(position) = plans.iter().position(fits) {
+        let fits = |plan: &Arc<Plan>| plan.inputs == inputs && plan.input_facts == input_facts;
+        if let Some(plans) = self.plans.lock().get_mut(&start)
+            && let Some(position) = plans.iter().position(fits)
+        {
             plans[..=position].rotate_right(1);
             return Ok(plans[0].clone());
         }
-        drop(plans);
 
         let plan = Arc::new(self.compile(graph, backend, start, inputs, input_facts)?);
-        let mut plans = self.plans.lock();
+        let mut all_plans = self.plans.lock();
+        let plans = all_plans.entry(start).or_default();
         plans.truncate(MAX_PLANS - 1);
         plans.insert(0, plan.clone());
         Ok(plan)

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 
 use demitasse_ir::{Graph, NodeId, Pinned, ValueId};
 use demitasse_ops::registry;
-use demitasse_runtime::{Operator, Result, Step, Value, Workspace, device};
+use demitasse_runtime::{Operator, Result, Sequence, Step, Value, Workspace, device};
 use demitasse_tensor::Device;
 use demitasse_tensor::sharing;
 
@@ -65,6 +65,10 @@ impl Scratchpad {
 
 /// The value, copied if its memory is the caller's or another blob's.
 pub(crate) fn private_copy(value: Value) -> Result<Value> {
+    if let Some(sequence) = value.as_object::<Sequence>() {
+        let tensors = sequence.tensors().iter().map(sharing::snapshot).collect::<Result<_, _>>()?;
+        return Ok(Sequence::new(sequence.dtype(), tensors)?.into());
+    }
     Ok(match value {
         Value::Tensor(tensor) => sharing::snapshot(&tensor)?.into(),
         other => other,

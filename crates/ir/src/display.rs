@@ -48,7 +48,9 @@ impl Printer<'_> {
             write!(f, "  # {}", facts.join(", "))?;
         }
         writeln!(f)?;
-        for (title, side) in ["then", "else"].into_iter().zip(&node.branches) {
+        let body = format!("body({})", self.labels(&node.parameters).join(", "));
+        let titles = if node.is_branch() { vec!["then", "else"] } else { vec![body.as_str()] };
+        for (title, side) in titles.into_iter().zip(&node.blocks) {
             writeln!(f, "{indent}{title}")?;
             self.block(f, side, &format!("{indent}    "))?;
         }

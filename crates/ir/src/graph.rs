@@ -13,7 +13,7 @@ pub type ValueId = usize;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct NodeId(usize);
 
-/// Nodes in the order that they run, and the values that they give: a graph's body, or one side of a branch.
+/// Nodes in the order that they run, and the values that they give: a graph, a side of a branch or a loop's body.
 #[derive(Clone, Default)]
 #[allow(missing_docs)]
 pub struct Block {
@@ -40,8 +40,10 @@ pub struct Node {
     pub inputs: Vec<ValueId>,
     /// For a branch, the outputs of the side that ran.
     pub outputs: Vec<ValueId>,
-    /// For a branch, the side for a true condition and the side for a false one. Otherwise it is empty.
-    pub branches: Vec<Block>,
+    /// For a branch, the side for a true condition and the side for a false one. For a loop, its body.
+    pub blocks: Vec<Block>,
+    /// For a loop, the values that it gives to each pass of its body.
+    pub parameters: Vec<ValueId>,
     /// Set if the node runs in a workspace. No rule changes such a node.
     pub blob_names: Option<BlobNames>,
     /// Whether it runs even if nothing reads its outputs.
@@ -52,17 +54,33 @@ impl Node {
     /// A node that computes its outputs from its inputs. One without outputs is there for its effects.
     pub fn new(operator: Arc<Operator>, inputs: Vec<ValueId>, outputs: Vec<ValueId>) -> Self {
         let has_effects = outputs.is_empty();
-        Self { operator, inputs, outputs, branches: Vec::new(), blob_names: None, has_effects }
+        Self { operator, inputs, outputs, blocks: Vec::new(), parameters: Vec::new(), blob_names: None, has_effects }
     }
 
     /// A branch on `condition`.
     pub fn branch(operator: Arc<Operator>, condition: ValueId, sides: [Block; 2], outputs: Vec<ValueId>) -> Self {
-        Self { branches: sides.into(), has_effects: false, ..Self::new(operator, vec![condition], outputs) }
+        Self { blocks: sides.into(), has_effects: false, ..Self::new(operator, vec![condition], outputs) }
+    }
+
+    /// A [loop](crate::Loop).
+    pub fn looping(
+        operator: Arc<Operator>,
+        inputs: Vec<ValueId>,
+        parameters: Vec<ValueId>,
+        body: Block,
+        outputs: Vec<ValueId>,
+    ) -> Self {
+        Self { blocks: vec![body], parameters, has_effects: false, ..Self::new(operator, inputs, outputs) }
     }
 
     /// Whether it is a branch.
     pub fn is_branch(&self) -> bool {
-        !self.branches.is_empty()
+        self.blocks.len() == 2
+    }
+
+    /// Whether it is a branch or a loop.
+    pub fn has_blocks(&self) -> bool {
+        !self.blocks.is_empty()
     }
 
     /// The operator's type.
@@ -82,7 +100,7 @@ impl Node {
 
     /// Whether it need not run, because the facts hold all its outputs.
     pub fn is_folded(&self, facts: &[Fact]) -> bool {
-        !self.has_effects && !self.is_branch() && self.outputs.iter().all(|&output| facts[output].value.is_some())
+        !self.has_effects && !self.has_blocks() && self.outputs.iter().all(|&output| facts[output].value.is_some())
     }
 }
 
@@ -95,7 +113,7 @@ pub struct Graph {
     pub facts: Vec<Fact>,
     /// The values that no node writes: inputs, weights and state, in the order of their first use.
     pub sources: Vec<ValueId>,
-    /// The nodes outside any branch, and the graph's outputs.
+    /// The nodes outside any branch or loop, and the graph's outputs.
     pub body: Block,
     /// Every node that was ever added. Only those that a block lists are part of the graph.
     pub(crate) nodes: Vec<Node>,
@@ -130,7 +148,7 @@ impl Graph {
     pub fn add_node(&mut self, node: Node) -> NodeId {
         let id = NodeId(self.nodes.len());
         node.inputs.iter().for_each(|&input| self.reader_counts[input] += 1);
-        node.outputs.iter().for_each(|&output| self.writers[output] = Some(id));
+        node.outputs.iter().chain(&node.parameters).for_each(|&output| self.writers[output] = Some(id));
         self.nodes.push(node);
         id
     }
@@ -186,7 +204,7 @@ impl Graph {
         self.reader_counts[value]
     }
 
-    /// Every node in order, with the sides of a branch before the branch itself.
+    /// Every node in order, with the blocks of a branch or a loop before that node itself.
     pub fn walk(&self) -> Vec<NodeId> {
         self.walk_nodes(&self.body.nodes)
     }
@@ -195,18 +213,18 @@ impl Graph {
     pub fn walk_nodes(&self, nodes: &[NodeId]) -> Vec<NodeId> {
         let mut all = Vec::new();
         for &id in nodes {
-            all.extend(self[id].branches.iter().flat_map(|side| self.walk_nodes(&side.nodes)));
+            all.extend(self[id].blocks.iter().flat_map(|side| self.walk_nodes(&side.nodes)));
             all.push(id);
         }
         all
     }
 
-    /// The values that a node reads, each as often as it does. For a branch that includes all that its sides read.
+    /// The values that a node reads, each as often as it does. That includes all that its blocks read.
     pub fn reads(&self, node: NodeId) -> Vec<ValueId> {
         let mut reads = Vec::new();
         for inner in self.walk_nodes(&[node]) {
             reads.extend(&self[inner].inputs);
-            reads.extend(self[inner].branches.iter().flat_map(|side| &side.outputs));
+            reads.extend(self[inner].blocks.iter().flat_map(|side| &side.outputs));
         }
         reads
     }

@@ -1,7 +1,6 @@
 //! Finds the facts of values from those of the sources, and folds constants on the way.
 
 use demitasse_runtime::{ErrorKind, Fact, Result, interrupt, truth};
-use demitasse_tensor::Dim;
 
 use crate::{Block, Graph, Node};
 
@@ -40,6 +39,8 @@ impl Graph {
         interrupt::current().check()?;
         let found = if node.is_branch() {
             self.infer_branch(node, facts)?
+        } else if let Some(parts) = node.as_loop() {
+            self.infer_loop(node, &parts, facts)?
         } else if node.blob_names.is_some() {
             infer_in_workspace(node, facts)
         } else {
@@ -56,15 +57,21 @@ impl Graph {
             self.infer_block(side, facts)?;
             return Ok(side.outputs.iter().map(|&output| facts[output].clone()).collect());
         }
-        for &inner in node.branches.iter().flat_map(|side| &side.nodes) {
-            // The condition may be there to keep a side from the very inputs that would make it fail.
-            match self.infer_node(&self[inner], facts) {
+        node.blocks.iter().try_for_each(|side| self.infer_block_that_may_not_run(side, facts))?;
+        let pairs = node.blocks[0].outputs.iter().zip(&node.blocks[1].outputs);
+        Ok(pairs.map(|(&a, &b)| facts[a].either(&facts[b])).collect())
+    }
+
+    /// A node that fails here only has unknown outputs: a condition may keep it from the very inputs that it fails for.
+    pub(crate) fn infer_block_that_may_not_run(&self, block: &Block, facts: &mut [Fact]) -> Result<()> {
+        for node in block.nodes.iter().map(|&id| &self[id]) {
+            match self.infer_node(node, facts) {
                 Err(error) if error.kind() == ErrorKind::Interrupted => return Err(error),
-                _ => {}
+                Err(_) => node.outputs.iter().for_each(|&output| facts[output] = facts[output].without_shape()),
+                Ok(()) => {}
             }
         }
-        let pairs = node.branches[0].outputs.iter().zip(&node.branches[1].outputs);
-        Ok(pairs.map(|(&a, &b)| either(&facts[a], &facts[b])).collect())
+        Ok(())
     }
 }
 
@@ -73,7 +80,7 @@ impl Node {
     pub fn decided_side(&self, facts: &[Fact]) -> Result<Option<&Block>> {
         let Some(condition) = &facts[self.inputs[0]].value else { return Ok(None) };
         let holds = truth(condition, "of an If").map_err(|error| self.operator.blame(error))?;
-        Ok(Some(&self.branches[usize::from(!holds)]))
+        Ok(Some(&self.blocks[usize::from(!holds)]))
     }
 }
 
@@ -95,13 +102,4 @@ fn infer_in_workspace(node: &Node, facts: &[Fact]) -> Vec<Fact> {
     let mut found: Vec<_> = found.into_iter().map(|fact| Fact { value: None, ..fact }).collect();
     found.resize(node.outputs.len(), Fact::default());
     found
-}
-
-/// What holds of a value that is one of two.
-pub fn either(a: &Fact, b: &Fact) -> Fact {
-    let shapes = a.dims.as_ref().zip(b.dims.as_ref()).filter(|(a, b)| a.len() == b.len());
-    let dims = shapes.map(|(a, b)| a.iter().zip(b).map(|(&a, &b)| if a == b { a } else { Dim::UNKNOWN }).collect());
-    let dtype = if a.dtype == b.dtype { a.dtype } else { None };
-    let quantization = if a.quantization == b.quantization { a.quantization } else { None };
-    Fact { dtype, dims, value: None, quantization }
 }

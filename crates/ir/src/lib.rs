@@ -1,11 +1,13 @@
 //! The one graph that a model is read into, rewritten in, run from and written from.
 //!
 //! A [`Graph`] has values, each written once and described by a fact, and nodes, each a parsed operator. A branch holds
-//! its two sides as sub-graphs. A [`Rule`] looks at one node, usually through a [`Pattern`], and returns a [`Patch`].
+//! its two sides as sub-graphs, and a [`Loop`] its body. A [`Rule`] looks at one node, usually through a [`Pattern`],
+//! and returns a [`Patch`].
 
 mod display;
 mod graph;
 mod infer;
+mod loops;
 mod net;
 mod patch;
 mod pattern;
@@ -15,7 +17,7 @@ mod splice;
 mod verify;
 
 pub use graph::{BlobNames, Block, Graph, Node, NodeId, ValueId};
-pub use infer::either;
+pub use loops::{Invariants, Loop};
 pub use net::{Pinned, Surroundings};
 pub use patch::Patch;
 pub use pattern::{Match, Pattern};

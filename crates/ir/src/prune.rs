@@ -43,9 +43,13 @@ impl Graph {
             let computed: Vec<_> = self[id].outputs.iter().map(|&output| is_computed(output)).collect();
             if self[id].is_branch() {
                 self.prune_branch(id, &computed, is_needed);
+            } else if self[id].has_blocks() && computed.contains(&true) {
+                let body = std::mem::take(&mut self.node_mut(id).blocks[0]);
+                self.node_mut(id).blocks[0] = self.prune_block(body, is_needed);
             }
             let node = &self[id];
-            if computed.contains(&true) || node.has_effects || node.branches.iter().any(|side| !side.nodes.is_empty()) {
+            let side_has_effects = node.is_branch() && node.blocks.iter().any(|side| !side.nodes.is_empty());
+            if computed.contains(&true) || node.has_effects || side_has_effects {
                 node.inputs.iter().for_each(|&input| is_needed[input] = true);
                 nodes.push(id);
             }
@@ -58,12 +62,12 @@ impl Graph {
     fn prune_branch(&mut self, id: NodeId, keeps: &[bool], is_needed: &mut [bool]) {
         let kept = |values: &[ValueId]| values.iter().zip(keeps).filter(|(_, keep)| **keep).map(|(v, _)| *v).collect();
         let mut sides = Vec::new();
-        for side in std::mem::take(&mut self.node_mut(id).branches) {
+        for side in std::mem::take(&mut self.node_mut(id).blocks) {
             sides.push(self.prune_block(Block { outputs: kept(&side.outputs), nodes: side.nodes }, is_needed));
         }
         let node = self.node_mut(id);
         node.outputs = kept(&node.outputs);
-        node.branches = sides;
+        node.blocks = sides;
     }
 
     /// Replaces each branch whose condition is a constant with the side that runs.
@@ -85,9 +89,9 @@ impl Graph {
                 }
                 continue;
             }
-            for side in std::mem::take(&mut self.node_mut(id).branches) {
+            for side in std::mem::take(&mut self.node_mut(id).blocks) {
                 let side = self.inline_in_block(side, substitutions)?;
-                self.node_mut(id).branches.push(side);
+                self.node_mut(id).blocks.push(side);
             }
             block.nodes.push(id);
         }

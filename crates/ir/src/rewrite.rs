@@ -29,9 +29,9 @@ impl Graph {
         while let Some(id) = pending.pop() {
             interrupt::current().check()?;
             substitutions.apply(&mut self.node_mut(id).inputs);
-            for side in std::mem::take(&mut self.node_mut(id).branches) {
+            for side in std::mem::take(&mut self.node_mut(id).blocks) {
                 let side = self.rewrite_block(side, rules, substitutions)?;
-                self.node_mut(id).branches.push(side);
+                self.node_mut(id).blocks.push(side);
             }
             match self.find_patch(id, rules) {
                 Some(patch) => pending.extend(self.apply(id, patch, substitutions)?.into_iter().rev()),
@@ -44,7 +44,7 @@ impl Graph {
 
     fn find_patch(&self, id: NodeId, rules: &[Rule]) -> Option<Patch> {
         let node = &self[id];
-        if node.is_branch() || node.blob_names.is_some() {
+        if node.has_blocks() || node.blob_names.is_some() {
             return None;
         }
         let is_complete = |patch: &Patch| {

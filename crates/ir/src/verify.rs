@@ -8,7 +8,7 @@ use crate::{Block, Graph, Node, ValueId};
 enum State {
     Unwritten,
     Visible,
-    /// It was written in a side of a branch that has ended.
+    /// It was written in a block that has ended.
     OutOfScope,
 }
 
@@ -41,11 +41,15 @@ impl Graph {
         };
         let found = (node.inputs.len(), node.outputs.len());
         ensure!(found == wanted, "it has {found:?} inputs and outputs, but {wanted:?} are wanted");
-        for side in &node.branches {
-            let count = side.outputs.len();
-            ensure!(count == found.1, "a side gives {count} values, but {} are wanted", found.1);
-            self.verify_block(side, states)?;
+        // A loop's body also gives the next condition.
+        let wanted = found.1 + usize::from(node.as_loop().is_some());
+        node.parameters.iter().for_each(|&parameter| states[parameter] = State::Visible);
+        for block in &node.blocks {
+            let count = block.outputs.len();
+            ensure!(count == wanted, "a block gives {count} values, but {wanted} are wanted");
+            self.verify_block(block, states)?;
         }
+        node.parameters.iter().for_each(|&parameter| states[parameter] = State::OutOfScope);
         for &output in &node.outputs {
             ensure!(states[output] == State::Unwritten, "{:?} is written twice", self.names[output]);
             states[output] = State::Visible;

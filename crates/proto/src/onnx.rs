@@ -9,7 +9,7 @@ enums! {
     /// Which field of an [`AttributeProto`](super::AttributeProto) holds its value.
     attribute_type = "AttributeProto.AttributeType" {
         UNDEFINED = 0, FLOAT = 1, INT = 2, STRING = 3, TENSOR = 4, GRAPH = 5, FLOATS = 6, INTS = 7, STRINGS = 8,
-        TENSORS = 9, GRAPHS = 10, SPARSE_TENSOR = 11,
+        TENSORS = 9, GRAPHS = 10, SPARSE_TENSOR = 11, TYPE_PROTO = 13,
     }
     /// Whether a tensor's data is in the model's file or beside it.
     data_location = "TensorProto.DataLocation" { DEFAULT = 0, EXTERNAL = 1 }
@@ -74,6 +74,7 @@ messages! {
         10 tensors: Vec<TensorProto>,
         11 graphs: Vec<GraphProto>,
         13 doc_string: Option<String>,
+        14 tp: Option<TypeProto>,
         20 r#type: Option<i32> [one_of(attribute_type::SCHEMA)],
         /// Inside a function, the attribute of the call that gives this one its value.
         21 ref_attr_name: Option<String>,
@@ -108,7 +109,13 @@ messages! {
     }
     TypeProto {
         1 tensor_type: Option<TypeTensor>,
+        4 sequence_type: Option<Box<TypeContainer>>,
         6 denotation: Option<String>,
+        9 optional_type: Option<Box<TypeContainer>>,
+    }
+    /// ONNX's `TypeProto.Sequence` and `TypeProto.Optional`.
+    TypeContainer {
+        1 elem_type: Option<TypeProto>,
     }
     /// ONNX's `TypeProto.Tensor`.
     TypeTensor {

@@ -24,7 +24,10 @@ fn nodes<'py>(py: Python<'py>, listed: &[Node]) -> PyResult<Bound<'py, PyAny>> {
                 Attribute::Ints(values) => values.into_bound_py_any(py),
                 Attribute::Floats(values) => values.into_bound_py_any(py),
                 Attribute::Tensor(values) => Tensor::holding(values.clone())?.into_bound_py_any(py),
+                Attribute::Texts(values) => values.into_bound_py_any(py),
                 Attribute::Branch(inner, outputs) => (nodes(py, inner)?, outputs).into_bound_py_any(py),
+                Attribute::Body(inner, outputs, inputs) => (nodes(py, inner)?, outputs, inputs).into_bound_py_any(py),
+                Attribute::Type(fact) => fact.to_string().into_bound_py_any(py),
             };
             attributes.set_item(name, value?)?;
         }

@@ -6,9 +6,12 @@ use demitasse::{Loader, Port};
 use demitasse_onnx::import_onnx;
 use demitasse_proto::onnx::ModelProto;
 use demitasse_proto::{Message, NetDef};
-use demitasse_runtime::Error;
+use demitasse_runtime::{Error, Sequence, Value};
 use demitasse_tensor::Tensor as Values;
+use pyo3::IntoPyObjectExt;
+use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
+use pyo3::types::{PyList, PyTuple};
 
 use crate::dtype::PyDevice;
 use crate::error::OrRaise;
@@ -38,15 +41,61 @@ fn fields(ports: &[Port]) -> Vec<PortFields> {
 #[derive(Default)]
 struct Inputs<'a> {
     views: Vec<(&'a str, Values)>,
+    /// ONNX's sequences, and its optionals that hold nothing.
+    containers: Vec<(&'a str, Value)>,
     loans: Vec<Loan>,
 }
 
-fn converted<'a>(feeds: &'a Feeds<'_>) -> PyResult<DroppedUnlocked<Inputs<'a>>> {
+impl<'a> Inputs<'a> {
+    fn borrow(&mut self, name: &str, value: &Bound<'_, PyAny>) -> PyResult<Values> {
+        let (values, loan) = values_of(value, name)?;
+        self.loans.extend(loan);
+        Ok(values)
+    }
+
+    fn add(&mut self, name: &'a str, value: &Bound<'_, PyAny>, port: Option<&Port>) -> PyResult<()> {
+        match port {
+            Some(port) if port.is_optional && value.is_none() => self.containers.push((name, Value::Empty)),
+            Some(&Port { is_sequence: true, dtype: Some(dtype), .. }) => {
+                if !value.is_instance_of::<PyList>() && !value.is_instance_of::<PyTuple>() {
+                    let found = value.get_type().name()?;
+                    return Err(PyTypeError::new_err(format!(
+                        "{name:?} is a {found}, but a list of tensors is wanted"
+                    )));
+                }
+                let tensors = value.try_iter()?.map(|each| self.borrow(name, &each?)).collect::<PyResult<_>>()?;
+                let sequence = Sequence::new(dtype, tensors).map_err(|error| error.within(format!("{name:?}")));
+                self.containers.push((name, sequence.or_raise()?.into()));
+            }
+            _ => {
+                let values = self.borrow(name, value)?;
+                self.views.push((name, values));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// An output as a tensor, a list of tensors, or `None` for an optional that holds nothing.
+fn result<'py>(py: Python<'py>, value: Value, port: &Port) -> PyResult<Bound<'py, PyAny>> {
+    match value.as_object::<Sequence>() {
+        Some(sequence) => {
+            let tensors = sequence.tensors().into_iter().map(Tensor::holding).collect::<PyResult<Vec<_>>>()?;
+            tensors.into_bound_py_any(py)
+        }
+        None if port.is_optional && matches!(value, Value::Empty) => Ok(py.None().into_bound(py)),
+        None => {
+            let tensor = value.tensor(&port.name).or_raise()?.clone();
+            drop(value);
+            Tensor::holding(tensor)?.into_bound_py_any(py)
+        }
+    }
+}
+
+fn converted<'a>(feeds: &'a Feeds<'_>, ports: &[Port]) -> PyResult<DroppedUnlocked<Inputs<'a>>> {
     let mut inputs = Inputs::default();
     for (name, value) in feeds {
-        let (values, loan) = values_of(value, name)?;
-        inputs.views.push((name, values));
-        inputs.loans.extend(loan);
+        inputs.add(name, value, ports.iter().find(|port| port.name == *name))?;
     }
     Ok(DroppedUnlocked::new(inputs))
 }
@@ -96,31 +145,41 @@ impl Model {
         fields(self.0.outputs())
     }
 
+    /// For each input and output by name, whether it is a sequence and whether it is an optional.
+    fn containers(&self) -> Vec<(&str, (bool, bool))> {
+        let ports = self.0.inputs().iter().chain(self.0.outputs());
+        ports.map(|port| (port.name.as_str(), (port.is_sequence, port.is_optional))).collect()
+    }
+
     /// The blobs that can be fed, weights included.
     fn feedable_blobs(&self) -> Vec<&str> {
         self.0.compiled().feedable_blobs().collect()
     }
 
-    fn run(&self, py: Python<'_>, feeds: Feeds<'_>) -> PyResult<Vec<Tensor>> {
-        let inputs = converted(&feeds)?;
+    fn run<'py>(&self, py: Python<'py>, feeds: Feeds<'_>) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        let inputs = converted(&feeds, self.0.inputs())?;
         // A model holds its locks from one operator to the next, so a fork has to wait for the whole run.
-        let run = || demitasse_runtime::fork::busy(|| self.0.run(inputs.views.iter().cloned()));
+        let run = || {
+            demitasse_runtime::fork::busy(|| {
+                self.0.compiled().run_with_containers(&inputs.views, &inputs.containers, None)
+            })
+        };
         let outputs = released(py, run).or_raise()?;
-        outputs.into_iter().map(|(_, values)| Tensor::holding(values)).collect()
+        outputs.into_iter().zip(self.0.outputs()).map(|(value, port)| result(py, value, port)).collect()
     }
 
     fn to_onnx(&self, py: Python<'_>, path: PathBuf, examples: Feeds<'_>) -> PyResult<()> {
-        let examples = converted(&examples)?;
+        let examples = converted(&examples, self.0.inputs())?;
         released(py, || self.0.to_onnx(path, examples.views.iter().cloned())).or_raise()
     }
 
     fn onnx_bytes(&self, py: Python<'_>, examples: Feeds<'_>) -> PyResult<Vec<u8>> {
-        let examples = converted(&examples)?;
+        let examples = converted(&examples, self.0.inputs())?;
         released(py, || Ok(self.0.compiled().lower(&examples.views)?.to_onnx(None)?.0.encode())).or_raise()
     }
 
     fn lower<'py>(&self, py: Python<'py>, examples: Feeds<'_>) -> PyResult<Bound<'py, PyAny>> {
-        let examples = converted(&examples)?;
+        let examples = converted(&examples, self.0.inputs())?;
         lowered::fields(py, &released(py, || self.0.compiled().lower(&examples.views)).or_raise()?)
     }
 

@@ -1,11 +1,12 @@
 //! Inferring types, shapes and costs before a net runs.
 
 use std::fmt;
+use std::sync::Arc;
 
 use demitasse_tensor::{DType, Dim, Dims, Extents, Tensor};
 
 use crate::operator::guarded;
-use crate::{Error, ErrorKind, Operator, Quantization, Result, Value};
+use crate::{Container, Error, ErrorKind, Operator, Quantization, Result, Value};
 
 /// A blob's type, shape and value, as far as they are known before the net runs.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -18,6 +19,8 @@ pub struct Fact {
     pub value: Option<Tensor>,
     /// The scale and zero point, if the blob is quantised. The other fields then describe its integers.
     pub quantization: Option<Quantization>,
+    /// Set if the blob is a sequence or an optional. The other fields are then empty.
+    pub container: Option<Arc<Container>>,
 }
 
 impl Fact {
@@ -45,6 +48,30 @@ impl Fact {
     pub fn constant(tensor: Tensor) -> Self {
         let fact = Self::like(&tensor);
         Self { value: Some(tensor), ..fact }
+    }
+
+    /// What holds of a value that is this one or the other.
+    #[must_use]
+    pub fn either(&self, other: &Self) -> Self {
+        if self.container.is_some() || other.container.is_some() {
+            return Container::either(self, other).map(Self::from).unwrap_or_default();
+        }
+        let shapes = self.dims.as_ref().zip(other.dims.as_ref()).filter(|(a, b)| a.len() == b.len());
+        let common = |(&a, &b): (&Dim, &Dim)| if a == b { a } else { Dim::UNKNOWN };
+        let dims = shapes.map(|(a, b)| a.iter().zip(b).map(common).collect());
+        let dtype = if self.dtype == other.dtype { self.dtype } else { None };
+        let quantization = if self.quantization == other.quantization { self.quantization } else { None };
+        Self { dtype, dims, quantization, ..Self::default() }
+    }
+
+    /// What holds of a value of the same type, in any shape.
+    #[must_use]
+    pub fn without_shape(&self) -> Self {
+        match self.container.as_deref() {
+            None => Self { dims: None, value: None, ..self.clone() },
+            Some(Container::Optional(content)) => Container::Optional(content.without_shape()).into(),
+            Some(_) => Container::Sequence(self.element().without_shape()).into(),
+        }
     }
 
     /// The size in bytes, if it is known.
@@ -76,6 +103,9 @@ impl From<&Value> for Fact {
 
 impl fmt::Display for Fact {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(container) = &self.container {
+            return container.fmt(f);
+        }
         match (self.dtype, &self.dims) {
             (Some(dtype), Some(dims)) => write!(f, "{dtype} {dims:?}"),
             (Some(dtype), None) => write!(f, "{dtype}"),

@@ -21,9 +21,14 @@ pub enum Attribute {
     Text(String),
     Ints(Vec<i64>),
     Floats(Vec<f32>),
+    Texts(Vec<String>),
     Tensor(Tensor),
     /// A sub-graph: its nodes, which may read any earlier value, and its outputs.
     Branch(Vec<Node>, Vec<WireId>),
+    /// The body of a `Loop`: a sub-graph as for a branch, and then its inputs.
+    Body(Vec<Node>, Vec<WireId>, Vec<WireId>),
+    /// The type of a value.
+    Type(Fact),
 }
 
 macro_rules! attribute_from {
@@ -48,6 +53,8 @@ attribute_from! {
     Vec<usize> => |values| values.as_slice().into(),
     &[usize] => |values| Self::Ints(values.iter().map(|&value| value as i64).collect()),
     Vec<f32> => Self::Floats,
+    Vec<String> => Self::Texts,
+    Fact => Self::Type,
     Tensor => Self::Tensor
 }
 

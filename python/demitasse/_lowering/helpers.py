@@ -1,6 +1,7 @@
 """What PyTorch has no single call for. Generated code holds a copy of each function that it uses."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -148,6 +149,42 @@ def lstm(
         h = torch.where(is_live, show.sigmoid() * c.tanh(), h)
         steps.append(h * is_live)
     return torch.stack(steps)[:, None], h[None], c[None]
+
+
+def rnn(
+    x: Tensor,
+    weights: Tensor,
+    recurrent: Tensor,
+    biases: Tensor | None = None,
+    lengths: Tensor | None = None,
+    hidden: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    h, steps = x.new_zeros(x.shape[1], recurrent.shape[2]) if hidden is None else hidden[0], []
+    for step, projected in enumerate(F.linear(x, weights[0], None if biases is None else sum(biases[0].chunk(2)))):
+        is_live = torch.ones_like(h, dtype=torch.bool) if lengths is None else (step < lengths)[:, None]
+        h = torch.where(is_live, (projected + F.linear(h, recurrent[0])).tanh(), h)
+        steps.append(h * is_live)
+    return torch.stack(steps)[:, None], h[None]
+
+
+def reversed_steps(x: Tensor, lengths: Tensor | None) -> Tensor:
+    """Reverses each sequence of `[steps, batch, ...]`, and leaves its padding."""
+    if lengths is None:
+        return x.flip(0)
+    steps = torch.arange(len(x), device=x.device)[:, None]
+    return x[torch.where(steps < lengths, lengths - 1 - steps, steps), torch.arange(x.shape[1], device=x.device)]
+
+
+def in_directions(
+    layer: Callable[..., tuple[Tensor, ...]], reversals: list[bool], x: Tensor, *inputs: Tensor | None
+) -> list[Tensor]:
+    """Runs a recurrent layer once for each direction. Its input 3 after `x`, the lengths, belongs to all of them."""
+    lengths, results = inputs[3] if len(inputs) > 3 else None, []
+    for direction, is_reversed in enumerate(reversals):
+        own = [each if each is None or each is lengths else each[direction, None] for each in inputs]
+        y, *states = layer(reversed_steps(x, lengths) if is_reversed else x, *own)
+        results.append([reversed_steps(y[:, 0], lengths)[:, None] if is_reversed else y, *states])
+    return [torch.cat(parts, 1 if output == 0 else 0) for output, parts in enumerate(zip(*results, strict=True))]
 
 
 def gru(

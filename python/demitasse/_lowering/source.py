@@ -9,6 +9,7 @@ from typing import Any
 
 _IMPORTS = """import json
 import math
+from collections.abc import Callable
 from collections.abc import Iterator
 from pathlib import Path
 

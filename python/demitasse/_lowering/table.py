@@ -214,11 +214,37 @@ def _layer_norm(c: Call) -> str:
 
 
 def _recurrent(c: Call) -> str:
-    is_plain = c.get("direction", "forward") == "forward" and not (c.get("activations") or c.get("clip") or c.has(7))
-    if not is_plain:
-        raise NotImplementedError("only a forward pass with the usual gates can be")
+    if c.get("activations") or c.get("clip") is not None or c.get("input_forget") or c.has(7):
+        raise NotImplementedError("only a layer with the usual gates can be")
     extra = {"linear_before_reset": bool(c.get("linear_before_reset"))} if c.kind == "GRU" else {}
+    if (direction := c.get("direction", "forward")) != "forward":
+        reversals = [True] if direction == "reverse" else [False, True]
+        layer = f"lambda *inputs: {invoke(c.kind.lower(), '*inputs', **extra)}"
+        return _first(c, invoke("in_directions", layer, literal(reversals), *c.all()))
     return _first(c, invoke(c.kind.lower(), *c.all(), **extra))
+
+
+def _suppression(c: Call) -> str:
+    if c.get("center_point_box"):
+        raise NotImplementedError("its boxes are given by their centres")
+    return invoke("suppress", c[0], c[1], *(c.number(position) for position in (2, 3, 4)))
+
+
+def _unique(c: Call) -> str:
+    if c.get("axis") is not None:
+        raise NotImplementedError("it compares slices")
+    return _first(c, invoke("unique", c[0], in_order=bool(c.get("sorted", 1))))
+
+
+def _random(c: Call) -> str:
+    if c.get("seed") is not None:
+        raise NotImplementedError("it has a seed of its own")
+    if c.get("dtype") is None:
+        return f"torch.rand_like({c[0]})"
+    empty = f"torch.empty_like({c[0]}, dtype={_dtype(c.get('dtype'))})"
+    if c.kind == "RandomNormalLike":
+        return invoke(f"{empty}.normal_", literal(c.get("mean")), literal(c.get("scale")))
+    return invoke(f"{empty}.uniform_", literal(c.get("low")), literal(c.get("high")))
 
 
 RULES: dict[str, Rule] = {
@@ -227,7 +253,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys([*_REDUCERS, "ReduceL1", "ReduceL2", "ReduceProd", "ReduceSumSquare", "ReduceLogSumExp"], _reduce),
     **dict.fromkeys(["ArgMax", "ArgMin"], _argument_of_extreme),
     **dict.fromkeys(["AveragePool", "MaxPool"], _pool),
-    **dict.fromkeys(["GRU", "LSTM"], _recurrent),
+    **dict.fromkeys(["GRU", "LSTM", "RNN"], _recurrent),
     **dict.fromkeys(["Max", "Min"], _extreme),
     **dict.fromkeys(["ScatterElements", "ScatterND"], _scatter),
     "BatchNormalization": lambda c: invoke(
@@ -242,6 +268,13 @@ RULES: dict[str, Rule] = {
     "Concat": lambda c: f"torch.cat([{', '.join(c.all())}], {c.get('axis')})",
     "ConstantOfShape": _filled,
     "Conv": _conv,
+    "GridSample": lambda c: invoke(
+        "F.grid_sample",
+        *c.all(),
+        mode=c.get("mode"),
+        padding_mode=c.get("padding_mode"),
+        align_corners=bool(c.get("align_corners")),
+    ),
     "ConvTranspose": _conv_transpose,
     "CumSum": lambda c: invoke(
         "running_sum", c[0], c.number(1), exclusive=bool(c.get("exclusive")), reverse=bool(c.get("reverse"))
@@ -287,7 +320,7 @@ RULES: dict[str, Rule] = {
     "Mean": lambda c: f"({' + '.join(c.all())}) / {len(c.all())}",
     "Mod": lambda c: f"{c[0]}.{'fmod' if c.get('fmod') else 'remainder'}({c.operand(1)})",
     "Neg": lambda c: f"-{c[0]}",
-    "NonMaxSuppression": lambda c: invoke("suppress", c[0], c[1], *(c.number(position) for position in (2, 3, 4))),
+    "NonMaxSuppression": _suppression,
     "NonZero": lambda c: f"{c[0]}.nonzero().T",
     "Not": lambda c: f"~{c[0]}",
     "PRelu": lambda c: f"torch.where({c[0]} > 0, {c[0]}, {c[0]} * {c[1]})",
@@ -297,6 +330,7 @@ RULES: dict[str, Rule] = {
     "Relu": lambda c: f"F.relu({c[0]})",
     "Reshape": _reshape,
     "Resize": _resize,
+    "ReverseSequence": lambda c: invoke("reversed_steps", *c.all()),
     "RoiAlign": _roi_align,
     "Selu": lambda c: f"{literal(c.get('gamma', 1.050701))} * F.elu({c[0]}, {literal(c.get('alpha', 1.6732632))})",
     "Shape": _shape,
@@ -315,7 +349,7 @@ RULES: dict[str, Rule] = {
         c, invoke("top", c[0], c.number(1), axis=c.get("axis", -1), largest=bool(c.get("largest", 1)))
     ),
     "Transpose": lambda c: f"{c[0]}.permute({c.get('perm') or f'list(range({c[0]}.dim()))[::-1]'})",
-    "Unique": lambda c: _first(c, invoke("unique", c[0], in_order=bool(c.get("sorted", 1)))),
+    "Unique": _unique,
     "Unsqueeze": _unsqueeze,
     "Where": lambda c: invoke("torch.where", c[0], c[1], c.operand(2)),
 }
@@ -334,7 +368,8 @@ RULES |= {
     "Occurrences": lambda c: f"occurrences({c[0]})",
     "MultiplyAdd": lambda c: f"torch.addcmul({c[2]}, {c[0]}, {c[1]})",
     "PutRows": lambda c: f"{c[0]}.index_copy_(0, {c[1]}, {c[2]})",
-    "RandomUniformLike": lambda c: f"torch.rand_like({c[0]})",
+    "RandomNormalLike": _random,
+    "RandomUniformLike": _random,
     "RepeatRows": lambda c: f"{c[0]}.repeat_interleave({c[1]}, 0, output_size={c.get('rows')})",
     "SumBags": lambda c: f"F.embedding_bag({c[1]}.long(), {c[0]}, {c[2]}.cumsum(0) - {c[2]}, mode='sum')",
     "Track": lambda c: f"{c[0]}.detach().requires_grad_()",

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use demitasse_ir::{Graph, ValueId};
-use demitasse_runtime::{Error, Fact, Result, Value, ensure};
+use demitasse_runtime::{Container, Error, Fact, Result, Sequence, Value, ensure, fail};
 use demitasse_tensor::{Device, Tensor, sharing};
 
 use super::{Compiled, Format, Model, Role};
@@ -37,6 +37,14 @@ pub(super) fn inlined_error(name: &str) -> Error {
         .help("remove its initializer from the file, which makes it an ordinary input")
 }
 
+fn description(value: &Value) -> String {
+    const MAX_LISTED: usize = 8;
+    let Some(sequence) = value.as_object::<Sequence>() else { return value.to_string() };
+    let listed: Vec<_> = sequence.tensors().iter().take(MAX_LISTED).map(Tensor::to_string).collect();
+    let more = if sequence.length() > MAX_LISTED { " and more" } else { "" };
+    format!("a sequence of {}{more}", listed.join(", "))
+}
+
 impl Model {
     pub(super) fn role(&self, name: &str) -> Result<Role> {
         self.roles.get(name).copied().ok_or_else(|| {
@@ -51,12 +59,30 @@ impl Model {
         })
     }
 
+    fn check_against_port(&self, name: &str, value: &Value) -> Result<()> {
+        if let Some(port) = self.inputs.iter().find(|port| self.format == Format::Onnx && port.name == name) {
+            ensure!(port.admits(value), "{name:?} is {}, but the model declares {port}", description(value));
+        }
+        Ok(())
+    }
+
+    /// Adds the sequences and the empty optionals of one call to its variables.
+    pub(super) fn add_containers(&self, containers: &[(&str, Value)], feeds: &mut Feeds<'_>) -> Result<()> {
+        for (name, value) in containers {
+            self.check_against_port(name, value)?;
+            match self.role(name)? {
+                Role::Variable(source) => _ = feeds.variables.insert(source, value.clone()),
+                Role::Unused => {}
+                _ => fail!("{name:?} is {value}, but a tensor is wanted"),
+            }
+        }
+        Ok(())
+    }
+
     pub(super) fn sort_feeds<'a>(&self, feeds: &'a [(&str, Tensor)]) -> Result<Feeds<'a>> {
         let mut sorted = Feeds::default();
         for (name, tensor) in feeds {
-            if let Some(port) = self.inputs.iter().find(|port| self.format == Format::Onnx && port.name == *name) {
-                ensure!(port.admits(tensor), "{name:?} is {tensor}, but the model declares {port}");
-            }
+            self.check_against_port(name, &tensor.clone().into())?;
             match self.role(name)? {
                 Role::Variable(source) => _ = sorted.variables.insert(source, tensor.contiguous()?.into()),
                 Role::Weight(source) => _ = sorted.weights.insert(source, tensor.to(Device::Cpu)?),
@@ -99,7 +125,9 @@ impl Model {
         let unfed: Vec<_> = self.variables.iter().copied().filter(|variable| !values.contains_key(variable)).collect();
         for variable in &unfed {
             let missing = || Error::new(format!("the input {:?} was not fed", self.graph.names[*variable]));
-            values.insert(*variable, remembered.get(variable).cloned().ok_or_else(missing)?);
+            let is_optional = matches!(self.graph.facts[*variable].container.as_deref(), Some(Container::Optional(_)));
+            let value = remembered.get(variable).cloned().or(is_optional.then_some(Value::Empty));
+            values.insert(*variable, value.ok_or_else(missing)?);
         }
         Ok(unfed)
     }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use demitasse_runtime::Fact;
+use demitasse_runtime::{Container, Fact, Sequence, Value};
 use demitasse_tensor::{DType, Dim, Tensor};
 
 /// An input or an output of a model.
@@ -15,15 +15,32 @@ pub struct Port {
     pub dtype: Option<DType>,
     /// Its shape, if the net tells at least the rank. A size that is free or not known is `None`.
     pub shape: Option<Vec<Option<usize>>>,
+    /// Whether it is an ONNX sequence. The type and the shape are then those of each of its tensors.
+    pub is_sequence: bool,
+    /// Whether it is an ONNX optional, which may hold nothing.
+    pub is_optional: bool,
 }
 
 impl Port {
     pub(crate) fn new(name: &str, fact: &Fact) -> Self {
-        let shape = fact.dims.as_ref().map(|dims| dims.iter().map(|size| size.known()).collect());
-        Self { name: name.into(), dtype: fact.dtype, shape }
+        let is_optional = matches!(fact.container.as_deref(), Some(Container::Optional(_)));
+        let content = fact.content();
+        let is_sequence = content.container.is_some();
+        let tensor = if is_sequence { content.element() } else { content.clone() };
+        let shape = tensor.dims.map(|dims| dims.iter().map(|size| size.known()).collect());
+        Self { name: name.into(), dtype: tensor.dtype, shape, is_sequence, is_optional }
     }
 
-    pub(crate) fn admits(&self, tensor: &Tensor) -> bool {
+    pub(crate) fn admits(&self, value: &Value) -> bool {
+        match (value, value.as_object::<Sequence>()) {
+            (Value::Empty, _) => self.is_optional,
+            (Value::Tensor(tensor), _) => !self.is_sequence && self.admits_tensor(tensor),
+            (_, Some(sequence)) => self.is_sequence && sequence.tensors().iter().all(|each| self.admits_tensor(each)),
+            _ => false,
+        }
+    }
+
+    fn admits_tensor(&self, tensor: &Tensor) -> bool {
         let fits = |shape: &Vec<Option<usize>>| {
             let mut sizes = shape.iter().zip(tensor.shape());
             shape.len() == tensor.rank() && sizes.all(|(wanted, found)| wanted.is_none_or(|wanted| wanted == *found))
@@ -36,6 +53,8 @@ impl fmt::Display for Port {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let dims =
             self.shape.as_ref().map(|shape| shape.iter().map(|size| size.map_or(Dim::UNKNOWN, Dim::from)).collect());
-        write!(f, "{:?} {}", self.name, Fact { dtype: self.dtype, dims, ..Fact::default() })
+        let optional = if self.is_optional { "optional " } else { "" };
+        let sequence = if self.is_sequence { "sequence of " } else { "" };
+        write!(f, "{:?} {optional}{sequence}{}", self.name, Fact { dtype: self.dtype, dims, ..Fact::default() })
     }
 }

@@ -19,17 +19,34 @@ impl Model {
     /// A weight that is fed keeps that value. So does a blob that the net reads and then overwrites, and runs that
     /// read such state take turns.
     pub fn run(&self, feeds: &[(&str, Tensor)], timings: Option<&mut Vec<Timing>>) -> Result<Vec<Tensor>> {
+        let results = self.run_with_containers(feeds, &[], timings)?;
+        results.iter().zip(&self.outputs).map(|(value, output)| value.tensor(&output.name).cloned()).collect()
+    }
+
+    /// [`Self::run`] for an ONNX model that may take or give sequences and optionals.
+    pub fn run_with_containers(
+        &self,
+        feeds: &[(&str, Tensor)],
+        containers: &[(&str, Value)],
+        timings: Option<&mut Vec<Timing>>,
+    ) -> Result<Vec<Value>> {
         let on_gpu = feeds.iter().find(|(_, tensor)| tensor.device().is_gpu());
         if let (Some((name, tensor)), Device::Cpu) = (on_gpu, self.target.device) {
             let found = tensor.device().to_string();
             return Err(Error::new(format!("{name:?} lies on {found}, but the model runs on the CPU"))
                 .help(format!("load it with device={found:?}")));
         }
-        guarded(|| with_threads(self.threads, || self.run_once(feeds, timings)))
+        guarded(|| with_threads(self.threads, || self.run_once(feeds, containers, timings)))
     }
 
-    fn run_once(&self, feeds: &[(&str, Tensor)], timings: Option<&mut Vec<Timing>>) -> Result<Vec<Tensor>> {
-        let feeds = self.sort_feeds(feeds)?;
+    fn run_once(
+        &self,
+        feeds: &[(&str, Tensor)],
+        containers: &[(&str, Value)],
+        timings: Option<&mut Vec<Timing>>,
+    ) -> Result<Vec<Value>> {
+        let mut feeds = self.sort_feeds(feeds)?;
+        self.add_containers(containers, &mut feeds)?;
         let compiled = {
             let mut current = self.compiled.lock();
             *current = self.with_weights(&current, &feeds.weights)?;
@@ -72,7 +89,7 @@ impl Model {
             let mut remembered = turn.unwrap_or_else(|| self.remembered.lock());
             remembered.extend(self.state.iter().copied().zip(next_state));
         }
-        results.iter().zip(&self.outputs).map(|(value, output)| value.tensor(&output.name).cloned()).collect()
+        Ok(results)
     }
 
     /// Adds to an error that an input was left at its placeholder, which is the likely cause.

@@ -11,12 +11,18 @@ pub(super) fn text(regions: &[RegionOutline]) -> String {
     for (index, region) in regions.iter().enumerate() {
         let row = |step: &StepOutline| vec![step.action.into(), step.operators.clone(), step.output.clone()];
         let mut body = table("<<<", &Vec::from_iter(region.steps.iter().map(row)));
-        for (title, side) in ["then", "else"].into_iter().zip(&region.sides) {
+        for (title, side) in sides(region) {
             body += &format!("  {title}\n{}", indented(&self::text(side)));
         }
         text += &format!("  region {}: {}\n{}", index + 1, region.backend, indented(&body));
     }
     text
+}
+
+/// The sides of a branch or the body of a loop, each with its title.
+fn sides(region: &RegionOutline) -> impl Iterator<Item = (&str, &Vec<RegionOutline>)> {
+    let titles: &[&str] = if region.sides.len() == 1 { &["body"] } else { &["then", "else"] };
+    titles.iter().copied().zip(&region.sides)
 }
 
 fn indented(text: &str) -> String {
@@ -28,7 +34,7 @@ pub(super) fn json(regions: &[RegionOutline]) -> Value {
         |step: &StepOutline| json!({ "action": step.action, "operators": step.operators, "output": step.output });
     let region = |region: &RegionOutline| {
         let mut fields = json!({ "backend": region.backend, "steps": Value::from_iter(region.steps.iter().map(step)) });
-        for (title, side) in ["then", "else"].into_iter().zip(&region.sides) {
+        for (title, side) in sides(region) {
             fields[title] = json(side);
         }
         fields

@@ -31,7 +31,13 @@ impl Graph {
         }
         definition.input = self.names_of(&node.inputs);
         definition.output = self.names_of(&node.outputs);
-        for (argument, side) in SIDES.into_iter().zip(&node.branches) {
+        if let Some(parts) = node.as_loop() {
+            let external_input = self.names_of(&node.parameters);
+            let external_output = self.names_of(&parts.body.outputs);
+            let op = self.block_operators(parts.body, &external_output);
+            return definition.with("body", NetDef { op, external_input, external_output, ..NetDef::default() });
+        }
+        for (argument, side) in SIDES.into_iter().zip(&node.blocks) {
             let net = NetDef { op: self.block_operators(side, &definition.output), ..NetDef::default() };
             definition.arg.retain(|other| other.name() != argument);
             definition = definition.with(argument, net);

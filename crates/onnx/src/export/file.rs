@@ -4,10 +4,10 @@ use std::collections::HashSet;
 
 use demitasse_proto::onnx::{
     AttributeProto, Dimension, GraphProto, ModelProto, NodeProto, OperatorSetIdProto, StringStringEntryProto,
-    TensorProto, TensorShapeProto, TypeProto, TypeTensor, ValueInfoProto, attribute_type, data_location,
+    TensorProto, TensorShapeProto, TypeContainer, TypeProto, TypeTensor, ValueInfoProto, attribute_type, data_location,
 };
 use demitasse_runtime::onnx::{Attribute, Node, OPSET, WireId};
-use demitasse_runtime::{Fact, Result, data_type};
+use demitasse_runtime::{Container, Fact, Result, data_type};
 use demitasse_tensor::{DType, Tensor};
 
 use super::Lowered;
@@ -91,18 +91,36 @@ impl Lowered {
 
 fn describe(name: &str, fact: &Fact) -> Result<ValueInfoProto> {
     let unknown = |error: demitasse_runtime::Error| error.within(format!("{name:?} cannot be declared"));
-    let dim = fact.known_dims().map_err(unknown)?.iter().map(|size| Dimension {
-        dim_value: size.known().map(|size| size as i64),
-        dim_param: size.is_symbolic().then(|| size.to_string()),
-        ..Dimension::default()
-    });
-    let tensor_type = Some(TypeTensor {
-        elem_type: Some(data_type::to_onnx(fact.known_dtype().map_err(unknown)?)),
-        shape: Some(TensorShapeProto { dim: dim.collect(), ..TensorShapeProto::default() }),
-        ..TypeTensor::default()
-    });
-    let r#type = Some(TypeProto { tensor_type, ..TypeProto::default() });
+    if fact.container.is_none() {
+        fact.known_dims().map_err(unknown)?;
+    }
+    let r#type = Some(type_of(fact).map_err(unknown)?);
     Ok(ValueInfoProto { name: Some(name.into()), r#type, ..ValueInfoProto::default() })
+}
+
+fn type_of(fact: &Fact) -> Result<TypeProto> {
+    let holding = |inner: &Fact| -> Result<_> {
+        Ok(Some(Box::new(TypeContainer { elem_type: Some(type_of(inner)?), ..TypeContainer::default() })))
+    };
+    let mut result = TypeProto::default();
+    match fact.container.as_deref() {
+        Some(Container::Optional(content)) => result.optional_type = holding(content)?,
+        Some(_) => result.sequence_type = holding(&fact.element())?,
+        None => {
+            let dimension = |size: &demitasse_tensor::Dim| Dimension {
+                dim_value: size.known().map(|size| size as i64),
+                dim_param: size.is_symbolic().then(|| size.to_string()),
+                ..Dimension::default()
+            };
+            let dim = fact.dims.as_ref().map(|dims| dims.iter().map(dimension).collect());
+            result.tensor_type = Some(TypeTensor {
+                elem_type: Some(data_type::to_onnx(fact.known_dtype()?)),
+                shape: dim.map(|dim| TensorShapeProto { dim, ..TensorShapeProto::default() }),
+                ..TypeTensor::default()
+            });
+        }
+    }
+    Ok(result)
 }
 
 fn without_data(value: &Tensor) -> TensorProto {
@@ -165,18 +183,33 @@ impl Writer<'_> {
             Attribute::Ints(values) => AttributeProto { ints: values.clone(), ..typed(attribute_type::INTS) },
             Attribute::Floats(values) => AttributeProto { floats: values.clone(), ..typed(attribute_type::FLOATS) },
             Attribute::Tensor(value) => AttributeProto { t: Some(tensor(value)?), ..typed(attribute_type::TENSOR) },
+            Attribute::Texts(values) => {
+                let strings = values.iter().map(|value| value.clone().into()).collect();
+                AttributeProto { strings, ..typed(attribute_type::STRINGS) }
+            }
+            Attribute::Type(fact) => AttributeProto { tp: Some(type_of(fact)?), ..typed(attribute_type::TYPE_PROTO) },
             Attribute::Branch(nodes, outputs) => {
-                let output = outputs
-                    .iter()
-                    .map(|&wire| ValueInfoProto { name: Some((self.name)(wire)), ..ValueInfoProto::default() });
-                let graph = GraphProto {
-                    name: Some(name.into()),
-                    node: self.nodes(nodes)?,
-                    output: output.collect(),
-                    ..GraphProto::default()
-                };
-                AttributeProto { g: Some(graph), ..typed(attribute_type::GRAPH) }
+                AttributeProto { g: Some(self.sub_graph(name, nodes, outputs)?), ..typed(attribute_type::GRAPH) }
+            }
+            Attribute::Body(nodes, outputs, inputs) => {
+                let mut body = self.sub_graph(name, nodes, outputs)?;
+                body.input = self.untyped(inputs);
+                // ONNX Runtime reads the ranks of the pass's number and of the condition. It infers the other types.
+                for (input, dtype) in body.input.iter_mut().zip([DType::I64, DType::Bool]) {
+                    input.r#type = Some(type_of(&Fact::new(dtype, [0usize; 0]))?);
+                }
+                AttributeProto { g: Some(body), ..typed(attribute_type::GRAPH) }
             }
         })
+    }
+
+    fn sub_graph(&self, name: &str, nodes: &[Node], outputs: &[WireId]) -> Result<GraphProto> {
+        let output = self.untyped(outputs);
+        Ok(GraphProto { name: Some(name.into()), node: self.nodes(nodes)?, output, ..GraphProto::default() })
+    }
+
+    fn untyped(&self, wires: &[WireId]) -> Vec<ValueInfoProto> {
+        let named = |&wire: &WireId| ValueInfoProto { name: Some((self.name)(wire)), ..ValueInfoProto::default() };
+        wires.iter().map(named).collect()
     }
 }

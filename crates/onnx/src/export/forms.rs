@@ -40,10 +40,9 @@ pub(super) fn join(graph: &Graph, inputs: &[ValueId], outputs: &[String]) -> Res
 /// ONNX wants a rank for each output, even where the sides of a branch disagree. It gets the larger.
 fn facts_with_ranks(graph: &Graph) -> Vec<Fact> {
     let mut facts = graph.facts.clone();
-    for node in graph.walk().into_iter().map(|id| &graph[id]) {
+    for node in graph.walk().into_iter().map(|id| &graph[id]).filter(|node| node.is_branch()) {
         for (position, &output) in node.outputs.iter().enumerate() {
-            let ranks =
-                node.branches.iter().filter_map(|side| Some(facts[side.outputs[position]].dims.as_ref()?.len()));
+            let ranks = node.blocks.iter().filter_map(|side| Some(facts[side.outputs[position]].dims.as_ref()?.len()));
             if let (None, Some(rank)) = (&facts[output].dims, ranks.max()) {
                 facts[output].dims = Some(Dims::from_elem(Dim::UNKNOWN, rank));
             }
@@ -88,8 +87,8 @@ impl Joiner<'_> {
 
     fn block(&mut self, block: &Block) -> Result<()> {
         for node in block.nodes.iter().map(|&id| &self.graph[id]) {
-            if node.is_branch() {
-                self.branch(node).map_err(|error| node.operator.blame(error))?;
+            if node.has_blocks() {
+                self.node_with_blocks(node).map_err(|error| node.operator.blame(error))?;
             } else if let Err(error) = self.operator(node) {
                 self.note_failure(node, error)?;
             }
@@ -113,23 +112,38 @@ impl Joiner<'_> {
         Ok(())
     }
 
-    fn branch(&mut self, node: &Node) -> Result<()> {
-        let mut attributes = Vec::new();
-        for (name, side) in ["then_branch", "else_branch"].into_iter().zip(&node.branches) {
-            let first = self.target.nodes.len();
-            self.block(side)?;
-            let mut outputs = Vec::new();
-            for &output in &side.outputs {
-                outputs.extend(self.target.add("Identity", vec![Some(self.wire(output)?)], 1));
-            }
-            attributes.push((name, Attribute::Branch(self.target.nodes.split_off(first), outputs)));
+    /// The nodes and the outputs of a sub-graph.
+    fn sub_graph(&mut self, block: &Block) -> Result<(Vec<onnx::Node>, Vec<WireId>)> {
+        let first = self.target.nodes.len();
+        self.block(block)?;
+        let mut outputs = Vec::new();
+        for &output in &block.outputs {
+            outputs.extend(self.target.add("Identity", vec![Some(self.wire(output)?)], 1));
         }
-        let results = self.target.add("If", vec![Some(self.wire(node.inputs[0])?)], node.outputs.len());
+        Ok((self.target.nodes.split_off(first), outputs))
+    }
+
+    /// Adds an `If` or a `Loop`.
+    fn node_with_blocks(&mut self, node: &Node) -> Result<()> {
+        let mut attributes = Vec::new();
+        if node.is_branch() {
+            for (name, side) in ["then_branch", "else_branch"].into_iter().zip(&node.blocks) {
+                let (nodes, outputs) = self.sub_graph(side)?;
+                attributes.push((name, Attribute::Branch(nodes, outputs)));
+            }
+        } else {
+            let inputs: Vec<_> = node.parameters.iter().map(|_| self.target.wire(Origin::Input)).collect();
+            node.parameters.iter().zip(&inputs).for_each(|(&parameter, &wire)| self.wires[parameter] = Some(wire));
+            let (nodes, outputs) = self.sub_graph(&node.blocks[0])?;
+            attributes.push(("body", Attribute::Body(nodes, outputs, inputs)));
+        }
+        let inputs = node.inputs.iter().map(|&input| self.wire(input).map(Some)).collect::<Result<_>>()?;
+        let results = self.target.add(if node.is_branch() { "If" } else { "Loop" }, inputs, node.outputs.len());
         for (&output, result) in node.outputs.iter().zip(results) {
             self.wires[output] = Some(result);
         }
-        if let Some(branch) = self.target.nodes.last_mut() {
-            branch.attributes = attributes;
+        if let Some(added) = self.target.nodes.last_mut() {
+            added.attributes = attributes;
         }
         Ok(())
     }

@@ -49,7 +49,7 @@ fn prune(nodes: &mut Vec<Node>, used: &mut HashSet<WireId>) {
         }
         used.extend(node.inputs.iter().flatten());
         for (_, attribute) in &mut node.attributes {
-            if let Attribute::Branch(inner, outputs) = attribute {
+            if let Attribute::Branch(inner, outputs) | Attribute::Body(inner, outputs, _) = attribute {
                 used.extend(outputs.iter());
                 prune(inner, used);
             }

@@ -1,4 +1,4 @@
-//! A node whose rule needs the rank of an input that only the run will tell, as after a `Squeeze` without axes.
+//! A node whose rule needs a rank or a size that only the run will tell, as after a `Squeeze` without axes.
 //!
 //! It stays in the graph as one operator that holds the node, and applies the rule once the inputs are known.
 
@@ -46,7 +46,7 @@ impl Deferred {
 
 fn declare() {
     demitasse_ops::registry()
-        .declare_as::<Deferred>(KIND, "An ONNX node that is translated when the ranks of its inputs are known.")
+        .declare_as::<Deferred>(KIND, "An ONNX node that is translated when the shapes of its inputs are known.")
         .inputs("X...")
         .outputs("Y...")
         .run(|op, call| compose::run(Deferred::decompose, op, call))

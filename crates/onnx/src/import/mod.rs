@@ -2,6 +2,7 @@
 
 mod deferred;
 mod functions;
+mod loops;
 mod node;
 mod rules;
 mod scope;

@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use demitasse_ops::compose::{Builder, Val, op};
 use demitasse_proto::onnx::{AttributeProto, NodeProto};
 use demitasse_proto::{Argument, OperatorDef};
-use demitasse_runtime::{Error, Result};
+use demitasse_runtime::{Error, Fact, Result};
 use demitasse_tensor::{DType, Tensor};
 
 use super::tensors::{self, ExternalData};
@@ -106,6 +106,12 @@ impl<'b> Node<'b> {
         (0..self.inputs.len().max(1)).map(|position| self.input(position)).collect()
     }
 
+    /// All inputs, with an empty vector for each that is left out before a later one.
+    pub fn inputs_with_gaps(&self) -> Vec<Val<'b>> {
+        let count = self.inputs.iter().rposition(Option::is_some).map_or(0, |last| last + 1);
+        self.inputs[..count].iter().map(|input| input.unwrap_or_else(|| self.builder.nothing())).collect()
+    }
+
     pub fn set(&self, output: usize, value: Val<'b>) {
         if let Some(slot) = self.outputs.borrow_mut().get_mut(output) {
             *slot = Some(value);
@@ -190,6 +196,10 @@ impl<'b> Node<'b> {
         self.take(name, "a sparse tensor", |attribute| attribute.sparse_tensor)
             .map(|proto| tensors::read_sparse(proto, self.external))
             .transpose()
+    }
+
+    pub fn value_type(&self, name: &str) -> Result<Option<Fact>> {
+        self.take(name, "a type", |attribute| attribute.tp).as_ref().map(tensors::declared_type).transpose()
     }
 
     pub fn dtype(&self, name: &str) -> Result<Option<DType>> {

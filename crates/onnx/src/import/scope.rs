@@ -2,15 +2,15 @@
 
 use std::collections::{HashMap, HashSet};
 
-use demitasse_ir::{Block, Graph, Node as GraphNode, NodeId, ValueId, either};
+use demitasse_ir::{Block, Graph, Node as GraphNode, NodeId, ValueId};
 use demitasse_ops::compose::{Builder, Fragment, op};
 use demitasse_proto::NetDef;
 use demitasse_proto::onnx::{GraphProto, NodeProto};
 use demitasse_runtime::{Error, ErrorKind, Fact, Result, ensure, interrupt, truth};
-use demitasse_tensor::{Dim, Dims, Tensor};
+use demitasse_tensor::{DType, Dim, Dims, Tensor};
 
 use super::node::Node;
-use super::{ExternalData, deferred, rules, tensors};
+use super::{ExternalData, deferred, loops, rules, tensors};
 
 /// The highest rank that is tried for an input whose rank only the run will tell.
 const MAX_ASSUMED_RANK: usize = 5;
@@ -31,11 +31,18 @@ pub(super) struct Importer<'a> {
 pub(super) struct Scope {
     pub values: HashMap<String, ValueId>,
     pub nodes: Vec<NodeId>,
-    /// The side of a branch may use names that the main graph has too, so its values get others.
+    /// A sub-graph may use names that the main graph has too, so its values get others.
     is_side: bool,
+    /// The number of loops around it.
+    pub loop_depth: usize,
 }
 
 impl Scope {
+    /// The scope of a sub-graph.
+    pub fn inner(&self) -> Self {
+        Self { values: self.values.clone(), nodes: Vec::new(), is_side: true, loop_depth: self.loop_depth }
+    }
+
     fn get(&self, name: &str) -> Result<ValueId> {
         let missing = || Error::new(format!("{name:?} is read, but nothing writes it before"));
         self.values.get(name).copied().ok_or_else(missing)
@@ -87,6 +94,8 @@ impl Importer<'_> {
         }
         let outputs = if proto.op_type.as_deref() == Some("If") {
             self.add_branch(scope, proto, &inputs, &targets)?.into_iter().map(Some).collect()
+        } else if loops::KINDS.contains(&proto.op_type.as_deref().unwrap_or_default()) {
+            self.add_looping_node(scope, proto, &inputs)?.into_iter().map(Some).collect()
         } else {
             let fragment = self.translate_keeping_overrides(proto, &inputs)?;
             let inputs: Vec<_> = inputs.into_iter().flatten().collect();
@@ -171,32 +180,45 @@ impl Importer<'_> {
         Ok(general.unwrap_or(fragment))
     }
 
-    /// [`Self::translate`], or one deferred operator if the node's rule needs a rank that is not known.
+    /// [`Self::translate`], or one deferred operator if the node's rule needs a rank or a size that is not known.
     fn translate_or_defer(&self, proto: NodeProto, inputs: &[Option<ValueId>]) -> Result<Fragment> {
-        if inputs.iter().flatten().all(|&input| self.graph.facts[input].dims.is_some()) {
+        let is_undetermined = |error: &Error| error.kind() == ErrorKind::Undetermined;
+        if inputs.iter().flatten().all(|&input| self.graph.facts[input].bytes().is_some()) {
             return self.translate(proto, inputs, None);
         }
-        let error = match self.translate(proto.clone(), inputs, None) {
-            Err(error) if error.kind() == ErrorKind::Undetermined => error,
+        match self.translate(proto.clone(), inputs, None) {
+            Err(error) if is_undetermined(&error) => {}
             result => return result,
-        };
-        // Some rank must fit, or the node is wrong. The types of the outputs are the same for every rank that does.
-        let mut trials = (0..=MAX_ASSUMED_RANK).map(|rank| self.translate(proto.clone(), inputs, Some(rank)));
-        let Some(trial) = trials.find_map(Result::ok) else {
-            return Err(self.translate(proto, inputs, Some(MAX_ASSUMED_RANK)).err().unwrap_or(error));
+        }
+        let types = match self.types_by_trial(&proto, inputs) {
+            // The rules that need a size all give one result, of their first input's type.
+            Err(error) if is_undetermined(&error) => {
+                vec![Some(inputs.iter().flatten().next().and_then(|&input| self.graph.facts[input].dtype))]
+            }
+            types => types?,
         };
         let builder = Builder::new("deferred");
         let input = |&value: &ValueId| builder.input(&self.graph.names[value], self.graph.facts[value].clone());
         let operands: Vec<_> = inputs.iter().flatten().map(input).collect();
-        let outputs = builder.emit_all(deferred::operator(&proto, self.opset), &operands, trial.outputs.len());
+        let outputs = builder.emit_all(deferred::operator(&proto, self.opset), &operands, types.len());
         let mut fragment = builder.finish(outputs.into_iter().map(Some))?;
-        for (output, tried) in fragment.outputs.iter_mut().zip(&trial.outputs) {
-            match (*output, tried) {
-                (Some(value), Some(tried)) => fragment.values[value].1.dtype = trial.values[*tried].1.dtype,
+        for (output, dtype) in fragment.outputs.iter_mut().zip(types) {
+            match (*output, dtype) {
+                (Some(value), Some(dtype)) => fragment.values[value].1.dtype = dtype,
                 _ => *output = None,
             }
         }
         Ok(fragment)
+    }
+
+    /// For each output that a node's rule computes, its type if that is known.
+    ///
+    /// Some rank must fit the inputs that have none, or the node is wrong. The types are the same for all that do.
+    fn types_by_trial(&self, proto: &NodeProto, inputs: &[Option<ValueId>]) -> Result<Vec<Option<Option<DType>>>> {
+        let trial = |rank: usize| self.translate(proto.clone(), inputs, Some(rank));
+        let fragment = (0..MAX_ASSUMED_RANK).find_map(|rank| trial(rank).ok());
+        let fragment = fragment.map_or_else(|| trial(MAX_ASSUMED_RANK), Ok)?;
+        Ok(fragment.outputs.iter().map(|output| output.map(|value| fragment.values[value].1.dtype)).collect())
     }
 
     fn add_branch(
@@ -229,7 +251,7 @@ impl Importer<'_> {
         sides.iter_mut().for_each(|side| side.outputs.truncate(outputs.len()));
         for (position, &output) in outputs.iter().enumerate() {
             let [a, b] = sides.each_ref().map(|side| &self.graph.facts[side.outputs[position]]);
-            self.graph.facts[output] = either(a, b);
+            self.graph.facts[output] = a.either(b);
         }
         let definition = op("If").with("then_net", NetDef::default());
         let operator = self.graph.operator_between(definition, &[condition], &outputs)?;
@@ -238,7 +260,7 @@ impl Importer<'_> {
     }
 
     fn add_side(&mut self, outer: &Scope, graph: GraphProto) -> Result<Block> {
-        let mut scope = Scope { values: outer.values.clone(), nodes: Vec::new(), is_side: true };
+        let mut scope = outer.inner();
         let outputs = self.add_graph(&mut scope, graph)?;
         Ok(Block { nodes: scope.nodes, outputs })
     }

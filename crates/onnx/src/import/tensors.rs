@@ -1,7 +1,7 @@
 //! ONNX's tensors and declared types.
 
-use demitasse_proto::onnx::{Dimension, SparseTensorProto, TensorProto, ValueInfoProto, data_location};
-use demitasse_runtime::{Error, Fact, Result, data_type, ensure, fail};
+use demitasse_proto::onnx::{Dimension, SparseTensorProto, TensorProto, TypeProto, ValueInfoProto, data_location};
+use demitasse_runtime::{Container, Error, Fact, Result, data_type, ensure, fail};
 use demitasse_tensor::{DType, Dim, Tensor, element_count};
 
 /// Reads a tensor of a type and shape from the file of that name beside the model, starting at an offset.
@@ -40,8 +40,20 @@ fn shape(dims: &[i64]) -> Result<Vec<usize>> {
 }
 
 pub(super) fn declared(value: &ValueInfoProto) -> Result<Fact> {
-    let Some(tensor) = value.r#type.as_ref().and_then(|kind| kind.tensor_type.as_ref()) else {
-        return Err(Error::unsupported("it is not a tensor"));
+    declared_type(value.r#type.as_ref().ok_or_else(|| Error::new("it has no type"))?)
+}
+
+pub(super) fn declared_type(kind: &TypeProto) -> Result<Fact> {
+    if let Some(element) = kind.sequence_type.as_ref().and_then(|sequence| sequence.elem_type.as_ref())
+        && element.tensor_type.is_some()
+    {
+        return Ok(Container::Sequence(declared_type(element)?).into());
+    }
+    if let Some(content) = kind.optional_type.as_ref().and_then(|optional| optional.elem_type.as_ref()) {
+        return Ok(Container::Optional(declared_type(content)?).into());
+    }
+    let Some(tensor) = &kind.tensor_type else {
+        return Err(Error::unsupported("it is not a tensor, a sequence of tensors or an optional"));
     };
     let size = |dim: &Dimension| match (dim.dim_value.and_then(|size| u32::try_from(size).ok()), &dim.dim_param) {
         (Some(size), _) => Dim::from(size as usize),

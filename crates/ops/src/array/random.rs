@@ -2,12 +2,15 @@
 
 use std::collections::HashSet;
 
-use demitasse_runtime::{Arguments, Call, Error, Registry, Result, ensure, fail};
+use demitasse_runtime::onnx::{Form, Wire};
+use demitasse_runtime::{Arguments, Call, Error, Fact, Registry, Result, ensure, fail};
 use demitasse_tensor::{DType, Dim, Dims, Extents, Number, f16};
 use rand::Rng;
 use rand_distr::StandardNormal;
 
 use crate::array::fill::{FillShape, fill};
+use crate::support::imported::declare_onnx;
+use crate::support::inputs::matrix;
 
 #[derive(Arguments)]
 struct Uniform {
@@ -97,7 +100,79 @@ fn distinct<T: Number>(op: &UniformInt, call: &Call<'_>) -> Result<()> {
     Ok(())
 }
 
+/// The arguments of ONNX's random operators. Each reads its own.
+#[derive(Arguments)]
+struct OnnxRandom {
+    #[default(0.0)]
+    low: f32,
+    #[default(1.0)]
+    high: f32,
+    #[default(0.0)]
+    mean: f32,
+    #[default(1.0)]
+    scale: f32,
+    #[default(1)]
+    sample_size: usize,
+    /// The seed as the file has it, for an export. The kernel's is in the device option.
+    seed: Option<f32>,
+}
+
+impl OnnxRandom {
+    fn node<'f, 'a>(&self, form: &'f Form<'a>, kind: &str, dtype: DType) -> Wire<'f, 'a> {
+        let node = form.input(0).apply(kind).with("dtype", dtype);
+        self.seed.map_or(node, |seed| node.with("seed", seed))
+    }
+
+    fn multinomial(&self, call: &Call<'_>) -> Result<()> {
+        let [rows, classes] = matrix(call, 0)?;
+        ensure!(classes > 0, "there is no class to draw");
+        let logits = call.input::<f32>(0)?;
+        let draws = call.output::<i64>(0, [rows, self.sample_size])?;
+        let mut random = call.random();
+        for (logits, draws) in logits.chunks(classes).zip(draws.chunks_mut(self.sample_size.max(1))) {
+            let largest = demitasse_kernels::math::max(logits);
+            let weights = logits.iter().map(|logit| f64::from(logit - largest).exp());
+            let Ok(distribution) = rand::distr::weighted::WeightedIndex::new(weights) else {
+                fail!("a row's largest logit is {largest}, but must be finite")
+            };
+            draws.fill_with(|| random.sample(&distribution) as i64);
+        }
+        Ok(())
+    }
+}
+
+fn register_onnx(ops: &Registry) {
+    let like = |name: &str| {
+        declare_onnx::<OnnxRandom>(ops, name, "like")
+            .impure()
+            .shape(|_, facts| {
+                facts.set_fact(
+                    0,
+                    Fact { dtype: Some(DType::F32), dims: facts.input(0)?.dims.clone(), ..Fact::default() },
+                )
+            })
+            .example(|example| example.floats(&[2, 3]))
+    };
+    like("RandomUniformLike").run(|op, call| uniform::<f32>(call, call.dims(0)?, op.low, op.high)).onnx(|op, form| {
+        form.set(0, op.node(form, "RandomUniformLike", DType::F32).with("low", op.low).with("high", op.high))
+    });
+    like("RandomNormalLike").run(|op, call| gaussian(call, call.dims(0)?, op.mean, op.scale)).onnx(|op, form| {
+        form.set(0, op.node(form, "RandomNormalLike", DType::F32).with("mean", op.mean).with("scale", op.scale))
+    });
+
+    declare_onnx::<OnnxRandom>(ops, "Multinomial", "logits")
+        .impure()
+        .shape(|op, facts| {
+            let rows = facts.input(0)?.dims.as_ref().and_then(|dims| dims.first().copied());
+            facts.set(0, DType::I64, [rows.unwrap_or(Dim::UNKNOWN), op.sample_size.into()])
+        })
+        .run(OnnxRandom::multinomial)
+        .onnx(|op, form| form.set(0, op.node(form, "Multinomial", DType::I64).with("sample_size", op.sample_size)))
+        .example(|example| example.floats(&[2, 3]).with("sample_size", 4));
+}
+
 pub(super) fn register(ops: &Registry) {
+    register_onnx(ops);
     let sized = |example: demitasse_runtime::Example| example.with("shape", [2, 3]);
     // With bounds as inputs, the number of rows depends on their values.
     let loose = |shape: &FillShape, dtype, facts: &mut demitasse_runtime::Inference<'_>| {

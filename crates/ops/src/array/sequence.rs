@@ -288,12 +288,19 @@ pub(super) fn register(ops: &Registry) {
         ),
     ];
     for (name, doc, source) in movers {
-        ops.declare_as::<()>(name, doc)
+        let declared = ops
+            .declare_as::<()>(name, doc)
             .inputs("data, lengths")
             .run(move |(), call| move_steps(call, source))
             .shape_like(&[0])
             .gradient(move |gradient| gradient.add(name, &[OutGrad(0), In(1)], &[InGrad(0)]).map(drop))
             .example(|e| e.floats(&[3, 2, 2]).values(&[2], &[2, 3]));
+        if name == "ReversePackedSegs" {
+            declared.onnx(|(), form| {
+                let lengths = form.input(1).cast(DType::I64).reshape([-1]);
+                form.set(0, form.input(0).combine("ReverseSequence", lengths))
+            });
+        }
     }
 
     ops.declare_as::<()>("PadEmptySamples", "Gives each empty sequence one row of zeros.")

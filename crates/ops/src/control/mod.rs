@@ -1,5 +1,6 @@
 //! Operators that run other nets.
 
+mod containers;
 mod diagnostics;
 mod scope;
 pub(crate) mod subnet;
@@ -149,6 +150,12 @@ pub(crate) fn register(ops: &Registry) {
     .whole_workspace_if(|op| op.disable_scopes)
     .run_in_workspace(ONNXWhile::run);
 
+    ops.declare_as::<()>("onnx::Loop", "A loop of an ONNX model. The model's graph holds its body, and runs it.")
+        .inputs("limit, condition, carried?...")
+        .outputs("carried_and_scanned?...")
+        .impure();
+
+    containers::register(ops);
     diagnostics::register(ops);
     scope::register(ops);
 }

@@ -4,6 +4,7 @@ mod boxes;
 mod keypoint;
 mod limit;
 mod losses;
+mod non_max;
 mod proposals;
 mod pyramid;
 mod roi_align;
@@ -18,6 +19,7 @@ pub(crate) fn register(ops: &Registry) {
     keypoint::register(ops);
     limit::register(ops);
     losses::register(ops);
+    non_max::register(ops);
     proposals::register(ops);
     pyramid::register(ops);
     roi_align::register(ops);

@@ -9,11 +9,21 @@ pub(super) fn suppress<T>(
     threshold: f32,
     most: usize,
 ) -> Vec<(Region, T)> {
+    let is_apart = |better: &Region, region: &Region| geometry.overlap(better, region) <= threshold;
+    suppress_if(|better, region| !is_apart(better, region), candidates, most)
+}
+
+/// [`suppress`], where `hides` tells whether a kept box rules out a later one.
+pub(super) fn suppress_if<T>(
+    hides: impl Fn(&Region, &Region) -> bool,
+    candidates: impl Iterator<Item = (Region, T)>,
+    most: usize,
+) -> Vec<(Region, T)> {
     let mut kept = Vec::<(Region, T)>::new();
     for (region, tag) in candidates {
         if kept.len() == most {
             break;
-        } else if kept.iter().all(|(better, _)| geometry.overlap(better, &region) <= threshold) {
+        } else if !kept.iter().any(|(better, _)| hides(better, &region)) {
             kept.push((region, tag));
         }
     }

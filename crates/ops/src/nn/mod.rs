@@ -3,6 +3,7 @@
 mod attention;
 pub(crate) mod conv;
 pub(crate) mod dropout;
+mod grid_sample;
 pub(crate) mod normalization;
 mod patches;
 pub(crate) mod pool;
@@ -19,6 +20,7 @@ pub(crate) fn register(ops: &Registry) {
     attention::register(ops);
     conv::register(ops);
     dropout::register(ops);
+    grid_sample::register(ops);
     normalization::register(ops);
     patches::register(ops);
     pool::register(ops);

@@ -1,8 +1,10 @@
 //! `InferenceLSTM`: a whole `torch.nn.LSTM`, as PyTorch exported it to Caffe2.
 
-use demitasse_kernels::{Epilogue, Matrix, PackedMatrix, Residual, math, matmul, matmul_packed};
+use demitasse_kernels::{Epilogue, Matrix, PackedMatrix, matmul};
 use demitasse_runtime::{Arguments, Call, Registry, Result, ensure, fail};
 use demitasse_tensor::{Dim, Dims};
+
+use super::layer::{Activation, Batch, Cell, GateOrder, Layer};
 
 #[derive(Arguments)]
 struct InferenceLSTM {
@@ -46,7 +48,7 @@ impl InferenceLSTM {
         let mut input = x.to_vec();
         let mut depth = x.shape[2];
         let mut projected = vec![0.0; rows * gates];
-        let mut sums = vec![0.0; batch * gates];
+        let sequences = Batch { steps, sequences: batch, is_batch_first: self.batch_first, lengths: None };
         for index in 0..cells {
             let first = 3 + index * each;
             let direction = index % directions;
@@ -63,33 +65,20 @@ impl InferenceLSTM {
             let weights = PackedMatrix::new(Matrix::new(call.input(first + 1)?.data, gates, size).transposed());
             let [hidden, cell] =
                 [&mut *hidden, &mut *cell].map(|state| &mut state[index * batch * size..][..batch * size]);
-            let steps_to_run = if batch * size == 0 { 0 } else { steps };
-            for count in 0..steps_to_run {
-                let step = if direction == 0 { count } else { steps - 1 - count };
-                let (start, apart) = if self.batch_first { (step, steps) } else { (step * batch, 1) };
-                let residual = Residual::Values { data: &projected[start * gates..], stride: apart * gates };
-                let epilogue = Epilogue { residual, ..Epilogue::with_bias(part(3)?) };
-                matmul_packed(Matrix::new(hidden, batch, size), &weights, &mut sums, gates, &epilogue);
-                let states = hidden.chunks_mut(size).zip(cell.chunks_mut(size));
-                for (row, (sums, (hidden, cell))) in sums.chunks_mut(gates).zip(states).enumerate() {
-                    advance(sums, hidden, cell);
-                    y[(start + row * apart) * stride + direction * size..][..size].copy_from_slice(hidden);
-                }
-            }
+            let layer = Layer {
+                cell: Cell::Lstm { order: GateOrder::Torch, peepholes: None, couples_gates: false },
+                size,
+                weights: &weights,
+                bias: part(3)?,
+                activations: &[Activation::Sigmoid, Activation::Tanh, Activation::Tanh],
+                clip: None,
+                is_reversed: direction == 1,
+            };
+            let emit = |row: usize, state: &[f32]| y[row * stride + direction * size..][..size].copy_from_slice(state);
+            layer.run(sequences, &projected, hidden, Some(cell), emit);
         }
         Ok(())
     }
-}
-
-/// One step of one row. PyTorch's order is input gate, forget gate, candidate, output gate.
-fn advance(sums: &mut [f32], hidden: &mut [f32], cell: &mut [f32]) {
-    let size = cell.len();
-    math::sigmoid_in_place(&mut sums[..2 * size]);
-    math::tanh_in_place(&mut sums[2 * size..3 * size]);
-    math::sigmoid_in_place(&mut sums[3 * size..]);
-    (0..size).for_each(|at| cell[at] = sums[size + at] * cell[at] + sums[at] * sums[2 * size + at]);
-    math::tanh(cell, hidden);
-    hidden.iter_mut().zip(&sums[3 * size..]).for_each(|(hidden, gate)| *hidden *= gate);
 }
 
 pub(super) fn register(ops: &Registry) {

@@ -4,7 +4,9 @@ mod backward;
 mod decoders;
 mod export;
 mod inference_lstm;
+mod layer;
 mod network;
+mod onnx;
 mod units;
 
 use demitasse_runtime::Registry;
@@ -14,5 +16,6 @@ pub(crate) fn register(ops: &Registry) {
     decoders::register(ops);
     inference_lstm::register(ops);
     network::register(ops);
+    onnx::register(ops);
     units::register(ops);
 }

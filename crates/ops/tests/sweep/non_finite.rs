@@ -22,7 +22,7 @@ const DROP_NAN: &Exceptions = &[
     (
         "A coordinate is limited to the image.",
         "BBoxTransform DeformConv DistributeFpnProposals PSRoIPool PoolPointsInterp RoIAlign RoIAlignRotated
-         RoIPool RoIPoolF SelectSmoothL1Loss",
+         RoIPool RoIPoolF SelectSmoothL1Loss onnx::RoiAlign",
     ),
     ("A count or a statistic has a lower limit.", "SigmoidFocalLoss SoftmaxFocalLoss YellowFin"),
     ("An integer code cannot hold a NaN.", "FloatToRowwiseQuantized8Bits"),
@@ -38,7 +38,8 @@ const SPREAD_NAN: &Exceptions = &[
          SparseAdagradFusedWithSparseLengthsSumGradientApprox
          SparseAdagradFusedWithSparseLengthsWeightedSumGradient
          SparseAdagradFusedWithSparseLengthsWeightedSumGradientApprox SparseLengthsMean8BitsRowwise
-         SparseLengthsSum8BitsRowwise SparseLengthsWeightedSumFused2BitRowwise SparseMomentumSGDUpdate",
+         SparseLengthsSum8BitsRowwise SparseLengthsWeightedSumFused2BitRowwise SparseMomentumSGDUpdate
+         onnx::RoiAlign",
     ),
     ("A query that sees one key gives it the weight 1, unless the score is NaN.", "onnx::Attention"),
 ];

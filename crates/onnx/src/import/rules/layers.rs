@@ -41,7 +41,8 @@ pub(super) fn product<'b>(a: Val<'b>, b: Val<'b>) -> Result<Val<'b>> {
         dtype => a.cast(DType::I64).matmul(b.cast(DType::I64)).cast(dtype),
     };
     let result = fully_connected("FCTransposed", a, b, None).unwrap_or_else(general);
-    Ok(if [a, b].iter().all(|side| side.rank().is_ok_and(|rank| rank == 1)) { result.reshape(&[]) } else { result })
+    let may_be_vectors = [a, b].iter().all(|side| !side.rank().is_ok_and(|rank| rank > 1));
+    Ok(if may_be_vectors && a.rank()? == b.rank()? { result.reshape(&[]) } else { result })
 }
 
 /// Each matrix transposed. A vector stays as it is.

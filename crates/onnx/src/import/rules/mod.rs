@@ -4,17 +4,26 @@ mod activations;
 mod arithmetic;
 mod attention;
 mod caffe2;
+mod containers;
+mod detection;
+mod einsum;
 mod layers;
+mod losses;
 mod microsoft;
 mod movement;
 mod norms;
+mod random;
+mod recurrent;
 mod reductions;
+mod sampling;
+mod signal;
 mod windows;
 
 use std::collections::BTreeSet;
 
 use demitasse_ops::compose::Val;
 use demitasse_runtime::{Error, Result};
+use demitasse_tensor::DType;
 
 use self::caffe2::{CAFFE2_DOMAIN, is_importable_from_caffe2};
 use super::is_standard;
@@ -31,15 +40,29 @@ const COMPUTING: &[Rules] = &[
     activations::RULES,
     arithmetic::RULES,
     attention::RULES,
+    detection::RULES,
+    einsum::RULES,
     layers::RULES,
+    losses::RULES,
     norms::RULES,
+    recurrent::RULES,
     reductions::RULES,
+    sampling::RULES,
+    signal::RULES,
     windows::RULES,
 ];
-const MOVING: &[Rules] = &[arithmetic::CONVERSIONS, attention::CACHES, movement::RULES];
+const MOVING: &[Rules] = &[
+    arithmetic::CONVERSIONS,
+    attention::CACHES,
+    containers::RULES,
+    movement::RULES,
+    random::RULES,
+    recurrent::MOVES,
+    signal::TABLES,
+];
 
 /// Standard nodes that hold graphs, and so have no rule.
-const CONTROL: &[&str] = &["If"];
+const CONTROL: &[&str] = &["If", "Loop", "Scan", "SequenceMap"];
 
 fn kinds(tables: &[Rules]) -> impl Iterator<Item = &'static str> {
     tables.iter().flat_map(|rules| rules.iter().flat_map(|rule| rule.0.split(' ')))
@@ -72,6 +95,14 @@ pub(super) fn is_importable(domain: &str, kind: &str) -> bool {
     }
     let only_moves = || find(MOVING, kind).is_some() || CONTROL.contains(&kind);
     computing_rule(domain, kind).is_some() || (is_standard(Some(domain)) && only_moves())
+}
+
+/// Refuses float64, for an operator whose kernel is float32.
+fn require_float32(input: Val<'_>) -> Result<()> {
+    match input.dtype() {
+        DType::F32 => Ok(()),
+        other => Err(Error::unsupported(format!("its input is {other}, but float32 or a 16-bit float is wanted"))),
+    }
 }
 
 /// The outputs of a node, by its rule.

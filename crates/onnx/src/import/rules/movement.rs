@@ -96,6 +96,9 @@ pub(super) const RULES: Rules = &[
         let chosen = node.input(1)?.apply("onnx::NonZero").gather(0, node.builder.integer(0));
         Ok(node.int("axis").map_or_else(|| x.reshape(&[-1]).gather(0, chosen), |axis| x.gather(axis, chosen)))
     }),
+    ("Unique", |node| {
+        Ok(node.set_all(&node.builder.emit_all(node.passing("onnx::Unique", &["axis", "sorted"]), &node.inputs()?, 4)))
+    }),
     ("Where NonZero", |node| same(node, &[])),
     ("GatherElements GatherND ScatterElements ScatterND", |node| same(node, &["axis", "batch_dims", "reduction"])),
     ("Scatter", |node| Ok(node.builder.emit(node.passing("onnx::ScatterElements", &["axis"]), &node.inputs()?))),

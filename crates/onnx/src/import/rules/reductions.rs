@@ -105,18 +105,19 @@ fn softmax<'b>(node: &Node<'b>) -> Result<Val<'b>> {
             let powers = lowered().math("Exp");
             powers / powers.reduce("Sum", &axes)
         }
-        "LogSoftmax" => {
-            let lowered = lowered();
-            // Without the 1 of the largest, the sum keeps the digits of a probability near 1.
-            let is_largest = lowered.equals(x.like(0));
-            let ties = is_largest.cast(x.dtype()).reduce("Sum", &axes) - x.like(1);
-            lowered
-                - (is_largest.select(x.like(0), lowered.math("Exp")).reduce("Sum", &axes) + ties).apply("onnx::Log1p")
-        }
+        "LogSoftmax" => log_softmax(x, &axes),
         _ => {
             let (rows, axis) = if is_old { (x.through(op("Flatten").with("axis", axis)), 1) } else { (x, axis) };
             let places = rows.size(axis).count_up().unsqueeze(&Vec::from_iter(1..rows.rank()? - axis));
             rows.through(op("ArgMax").with("axis", axis)).equals(places).cast(x.dtype()).reshape_to(&[x.shape()])
         }
     })
+}
+
+pub(super) fn log_softmax<'b>(x: Val<'b>, axes: &[i64]) -> Val<'b> {
+    let lowered = x - x.reduce("Max", axes);
+    // Without the 1 of the largest, the sum keeps the digits of a probability near 1.
+    let is_largest = lowered.equals(x.like(0));
+    let ties = is_largest.cast(x.dtype()).reduce("Sum", axes) - x.like(1);
+    lowered - (is_largest.select(x.like(0), lowered.math("Exp")).reduce("Sum", axes) + ties).apply("onnx::Log1p")
 }

@@ -2,7 +2,7 @@
 
 use demitasse_ops::compose::{Val, op};
 use demitasse_proto::OperatorDef;
-use demitasse_runtime::{Result, ensure, fail};
+use demitasse_runtime::{Error, ErrorKind, Result, ensure};
 use demitasse_tensor::{DType, Tensor};
 
 use super::{Node, Rules};
@@ -44,7 +44,7 @@ impl Window {
         let of_weights =
             || node.optional(1)?.fact().dims?.iter().skip(2).map(|size| Some(size.known()? as i64)).collect();
         let Some(kernels) = node.ints("kernel_shape").or_else(of_weights) else {
-            fail!("the kernel's shape is not known")
+            return Err(Error::of_kind(ErrorKind::Undetermined, "the kernel's shape is not known"));
         };
         let rank = kernels.len();
         let [strides, dilations] = ["strides", "dilations"].map(|name| node.ints(name).unwrap_or(vec![1; rank]));

@@ -113,7 +113,7 @@ impl Builder {
             self.fail(error);
             vec![Fact::default(); count]
         });
-        let is_folded = inputs.iter().all(|input| input.constant().is_some());
+        let is_folded = is_pure(&definition) && inputs.iter().all(|input| input.constant().is_some());
         let origin = if is_folded { Origin::Constant } else { Origin::Part };
         let outputs: Vec<_> = facts.into_iter().map(|fact| self.add_value(origin, fact)).collect();
         if !is_folded {
@@ -126,7 +126,9 @@ impl Builder {
     fn output_facts(&self, definition: &OperatorDef, inputs: &[Val<'_>]) -> Result<Vec<Fact>> {
         let operator = Operator::new(crate::registry(), definition.clone(), None)?;
         let facts: Vec<_> = inputs.iter().map(|input| input.fact()).collect();
-        if let Some(values) = facts.iter().map(Fact::to_value).collect::<Option<Vec<_>>>() {
+        if let Some(values) = facts.iter().map(Fact::to_value).collect::<Option<Vec<_>>>()
+            && operator.declaration().is_pure
+        {
             inputs.iter().for_each(|input| input.mark_inlined());
             return Ok(operator.evaluate(values)?.iter().map(Fact::from).collect());
         }
@@ -161,6 +163,10 @@ impl Builder {
         let values = entries.into_iter().map(|entry| (entry.origin, entry.fact)).collect();
         Ok(Fragment { values, parts, outputs, inlined_inputs })
     }
+}
+
+fn is_pure(definition: &OperatorDef) -> bool {
+    crate::registry().find(definition.kind()).is_some_and(|declaration| declaration.is_pure)
 }
 
 /// The type of an operator's first output, for when an unknown rank has ended its shape function early.

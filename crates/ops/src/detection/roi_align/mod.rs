@@ -1,5 +1,7 @@
 //! Resampling regions of a feature map to a fixed size, by averaging bilinear samples.
 
+mod onnx;
+
 use demitasse_kernels::{Scratch, parallel_chunks_mut, transpose, vectorized};
 use demitasse_runtime::Port::{In, InGrad, OutGrad};
 use demitasse_runtime::onnx::Form;
@@ -8,6 +10,7 @@ use demitasse_tensor::{DType, Dim, Dims, Extents};
 
 use super::boxes::{Region, columns, has_image_index, indexed_regions};
 use crate::support::axes::Order;
+use crate::support::ordering::maximum;
 use crate::support::resample::expect_image;
 
 /// The largest number of samples in one region. A box on a 4096 x 4096 map stays below it, and a huge box would hang.
@@ -47,6 +50,14 @@ struct RoIAlign {
     /// cannot do that.
     #[name("_weight_steps")]
     weight_steps: Option<f32>,
+}
+
+/// What a bin makes of its samples.
+#[derive(Clone, Copy)]
+enum Pooling {
+    Average,
+    /// As ONNX defines it: the largest of all pixels times their bilinear weights, and zero for a sample off the map.
+    Maximum,
 }
 
 /// The positions of one region's samples on its image. Pairs are vertical and then horizontal.
@@ -116,6 +127,34 @@ impl Sampler {
             }
         }
     }
+
+    /// Adds the bin at this row and column to `sums`, from an image with the channels last.
+    #[inline(always)]
+    fn add_average(&self, map: Map, image: &[f32], cell: [usize; 2], sums: &mut [f32]) {
+        self.taps(
+            map,
+            cell,
+            #[inline(always)]
+            |pixel, weight| {
+                sums.iter_mut().zip(&image[pixel * map.channels..]).for_each(|(sum, value)| *sum += weight * value);
+            },
+        );
+    }
+
+    /// [`Self::add_average`] for [`Pooling::Maximum`]. `largest` starts as zeros.
+    fn find_maximum(&self, map: Map, image: &[f32], cell: [usize; 2], largest: &mut [f32]) {
+        let samples = self.samples[0] * self.samples[1];
+        let mut taps = Vec::new();
+        self.taps(map, cell, |pixel, share| taps.push((pixel, share * samples as f32)));
+        if samples > 0 && taps.len() == 4 * samples {
+            largest.fill(f32::NEG_INFINITY);
+        }
+        for (pixel, weight) in taps {
+            for (largest, value) in largest.iter_mut().zip(&image[pixel * map.channels..]) {
+                *largest = maximum(*largest, weight * value);
+            }
+        }
+    }
 }
 
 impl RoIAlign {
@@ -123,7 +162,6 @@ impl RoIAlign {
         let [a, b, c, d, _] = region.map(|number| number * self.bins.spatial_scale);
         let size = if rotated { [d, c] } else { [d - b, c - a] };
         let shift = if self.aligned { 0.5 } else { 0.0 };
-        ensure!(!self.aligned || size.iter().all(|&side| side >= 0.0), "the box {region:?} has a negative size");
         let size = size.map(|side| if self.aligned { side } else { side.max(1.0) });
         let cells = [self.bins.pooled_h, self.bins.pooled_w];
         let bin = [0, 1].map(|axis| size[axis] / cells[axis] as f32);
@@ -156,9 +194,11 @@ impl RoIAlign {
         let numbers = 4 + usize::from(rotated);
         let dims = self.bins.output_dims(call.dims(0)?, call.dims(1)?, numbers)?;
         let (images, channels, size) = self.bins.order.split(call.shape(0)?)?;
-        let samplers = indexed_regions(call, 1, numbers, images)?
-            .into_iter()
-            .map(|(image, region)| self.sampler(rotated, image, region));
+        let samplers = indexed_regions(call, 1, numbers, images)?.into_iter().map(|(image, region)| {
+            let sampler = self.sampler(rotated, image, region)?;
+            ensure!(sampler.bin.iter().all(|&side| side >= 0.0), "the box {region:?} has a negative size");
+            Ok(sampler)
+        });
         Ok((Map { channels, size: [size[0], size[1]] }, samplers.collect::<Result<_>>()?, dims))
     }
 
@@ -174,11 +214,18 @@ impl RoIAlign {
     fn forward(&self, call: &Call<'_>, rotated: bool) -> Result<()> {
         let x = call.input::<f32>(0)?;
         let (map, samplers, dims) = self.plan(call, rotated)?;
-        let y = call.output::<f32>(0, dims)?;
+        self.pool(Pooling::Average, &x, map, &samplers, call.output(0, dims)?);
+        Ok(())
+    }
+
+    fn pool(&self, pooling: Pooling, x: &[f32], map: Map, samplers: &[Sampler], y: &mut [f32]) {
+        if y.is_empty() {
+            return;
+        }
         let channels = map.channels;
-        let copy = self.interleaved(&x, channels, map.pixels());
+        let copy = self.interleaved(x, channels, map.pixels());
         let cells = self.bins.pooled_h * self.bins.pooled_w;
-        let features = copy.as_deref().unwrap_or(&x);
+        let features = copy.as_deref().unwrap_or(x);
         parallel_chunks_mut(y, cells * channels, 8 * cells * channels, |range, y| {
             let mut sums = Scratch::<f32>::new(cells * channels);
             for (sampler, y) in samplers[range].iter().zip(y.chunks_mut(cells * channels)) {
@@ -188,16 +235,11 @@ impl RoIAlign {
                     #[inline(always)]
                     || {
                         for (cell, sums) in sums.chunks_mut(channels).enumerate() {
-                            sampler.taps(
-                                map,
-                                [cell / self.bins.pooled_w, cell % self.bins.pooled_w],
-                                #[inline(always)]
-                                |pixel, weight| {
-                                    sums.iter_mut()
-                                        .zip(&image[pixel * channels..])
-                                        .for_each(|(sum, value)| *sum += weight * value);
-                                },
-                            );
+                            let cell = [cell / self.bins.pooled_w, cell % self.bins.pooled_w];
+                            match pooling {
+                                Pooling::Average => sampler.add_average(map, image, cell, sums),
+                                Pooling::Maximum => sampler.find_maximum(map, image, cell, sums),
+                            }
                         }
                     },
                 );
@@ -208,7 +250,6 @@ impl RoIAlign {
                 }
             }
         });
-        Ok(())
     }
 
     fn backward(&self, call: &Call<'_>, rotated: bool) -> Result<()> {
@@ -256,6 +297,7 @@ impl RoIAlign {
 }
 
 pub(crate) fn register(ops: &Registry) {
+    onnx::register(ops);
     for (name, doc, rotated) in [
         (
             "RoIAlign",
