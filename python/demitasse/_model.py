@@ -73,12 +73,13 @@ class Model:
         results = self._compiled.run(list(zip(names, inputs, strict=True)))
         return results[0] if len(results) == 1 else tuple(results)
 
-    def to_onnx(self, path: _Path, inputs: Mapping[str, Any]) -> None:
-        """Writes an ONNX file that takes inputs like these. Batch and image sizes stay free where the net allows.
+    def to_onnx(self, path: _Path, inputs: Mapping[str, Any], *, opset: int = 17) -> None:
+        """Writes an ONNX file that takes inputs like these. Each size that the model leaves free stays free.
 
+        `opset` is from 13 to 29. From 23 on, attention and every norm stay single nodes.
         Weights of more than 2 GB go to a second file, with `.data` after its name.
         """
-        self._compiled.to_onnx(path, _named(inputs))
+        self._compiled.to_onnx(path, _named(inputs), opset)
 
     def to_torch(self, inputs: Mapping[str, Any]) -> "torch.nn.Module":
         """A module in evaluation mode, with a copy of the weights, whose `forward` takes inputs like these in order."""

@@ -49,7 +49,9 @@ def test_the_gpu_gives_what_the_cpu_does(name):
         if _native.has_lowering(operator.type) and not is_lowered:
             fallbacks.add((number, operator.type))
         for blob, values in wanted.items():
-            if re.fullmatch("Dropout|onnx::(Random.*|Multinomial)", operator.type) or not isinstance(values, np.ndarray):
+            if re.fullmatch("Dropout|onnx::(Random.*|Multinomial)", operator.type) or not isinstance(
+                values, np.ndarray
+            ):
                 continue
             assert (found[blob].dtype, found[blob].shape) == (values.dtype, values.shape), operator
             if values.dtype.kind == "f":

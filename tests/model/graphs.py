@@ -3,11 +3,16 @@
 import numpy as np
 import onnx
 import onnxruntime
-from onnx import helper, numpy_helper
+from onnx import helper, numpy_helper, parser
 
 import demitasse
 
 onnxruntime.set_default_logger_severity(4)
+
+
+def parse(text, opset=17, ir_version=10):
+    """A model from ONNX's text format. Its functions may be in the domain `my`."""
+    return parser.parse_model(f'<ir_version: {ir_version}, opset_import: ["" : {opset}, "my" : 1]> {text}')
 
 
 def one_node(kind, inputs, output_count=1, *, weights=(), opset=21, domain="com.microsoft", **attributes):

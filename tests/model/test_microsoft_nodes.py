@@ -79,8 +79,14 @@ def test_a_fused_layer(tmp_path):
 @pytest.mark.parametrize("has_sum", [False, True])
 @pytest.mark.parametrize(
     ("activation", "parameters"),
-    [("Relu", None), ("Tanh", None), ("Sigmoid", None), ("LeakyRelu", [0.2]), ("Clip", [-1.0, 2.0])]
-    + [("HardSigmoid", [0.3, 0.4])],
+    [
+        ("Relu", None),
+        ("Tanh", None),
+        ("Sigmoid", None),
+        ("LeakyRelu", [0.2]),
+        ("Clip", [-1.0, 2.0]),
+        ("HardSigmoid", [0.3, 0.4]),
+    ],
 )
 def test_a_fused_convolution(activation, parameters, has_sum, tmp_path):
     inputs = [normal(2, 4, 6, 5), normal(6, 2, 3, 3), normal(6), normal(2, 6, 6, 5)][: 3 + has_sum]

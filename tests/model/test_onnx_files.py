@@ -2,13 +2,9 @@
 
 import numpy as np
 import pytest
-from graphs import assert_same, load, run, run_in_onnx_runtime
+from graphs import assert_same, load, parse, run, run_in_onnx_runtime
 from nets import random
-from onnx import helper, numpy_helper, parser
-
-
-def parse(text, opset=17, ir_version=10):
-    return parser.parse_model(f'<ir_version: {ir_version}, opset_import: ["" : {opset}, "my" : 1]> {text}')
+from onnx import helper, numpy_helper
 
 
 def function(text):

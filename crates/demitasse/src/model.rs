@@ -2,7 +2,9 @@ use std::fmt;
 use std::ops::Index;
 use std::path::Path;
 
+use demitasse_onnx::Dialect;
 use demitasse_runtime::Result;
+use demitasse_runtime::onnx::OPSET;
 use demitasse_tensor::Tensor;
 
 use crate::Port;
@@ -30,16 +32,27 @@ impl Model {
         Ok(Outputs(self.outputs().iter().map(|port| port.name.clone()).zip(tensors).collect()))
     }
 
-    /// Writes the model as an ONNX file whose inputs are those of `examples`.
+    /// Writes the model as an ONNX file of operator set 17, whose inputs are those of `examples`.
     ///
-    /// Only their types and shapes matter. The batch size and the sizes of images stay free where the net allows.
+    /// Only their types and shapes matter. Each size that the model leaves free stays free.
     /// Weights of more than 2 GB go to a second file, with `.data` after its name.
     pub fn to_onnx<'a>(
         &self,
         path: impl AsRef<Path>,
         examples: impl IntoIterator<Item = (&'a str, Tensor)>,
     ) -> Result<()> {
-        crate::writing::onnx(&self.0.lower(&Vec::from_iter(examples))?, path.as_ref()).map(drop)
+        self.to_onnx_with_opset(path, examples, OPSET)
+    }
+
+    /// [`Self::to_onnx`] for an operator set from 13 to 29. From 23 on, attention and every norm stay single nodes.
+    pub fn to_onnx_with_opset<'a>(
+        &self,
+        path: impl AsRef<Path>,
+        examples: impl IntoIterator<Item = (&'a str, Tensor)>,
+        opset: i64,
+    ) -> Result<()> {
+        let lowered = self.0.lower(&Vec::from_iter(examples), Dialect::Onnx(opset))?;
+        crate::writing::onnx(&lowered, path.as_ref()).map(drop)
     }
 
     #[doc(hidden)]

@@ -3,5 +3,5 @@
 mod export;
 mod import;
 
-pub use export::{Lowered, Terminal, lower_graph};
+pub use export::{Dialect, Lowered, Terminal, lower_graph};
 pub use import::{ExternalData, Imported, import_onnx, importable_operators};

@@ -3,9 +3,10 @@
 use std::path::PathBuf;
 
 use demitasse::{Loader, Port};
-use demitasse_onnx::import_onnx;
+use demitasse_onnx::{Dialect, import_onnx};
 use demitasse_proto::onnx::ModelProto;
 use demitasse_proto::{Message, NetDef};
+use demitasse_runtime::onnx::OPSET;
 use demitasse_runtime::{Error, Sequence, Value};
 use demitasse_tensor::Tensor as Values;
 use pyo3::IntoPyObjectExt;
@@ -168,19 +169,20 @@ impl Model {
         outputs.into_iter().zip(self.0.outputs()).map(|(value, port)| result(py, value, port)).collect()
     }
 
-    fn to_onnx(&self, py: Python<'_>, path: PathBuf, examples: Feeds<'_>) -> PyResult<()> {
+    fn to_onnx(&self, py: Python<'_>, path: PathBuf, examples: Feeds<'_>, opset: i64) -> PyResult<()> {
         let examples = converted(&examples, self.0.inputs())?;
-        released(py, || self.0.to_onnx(path, examples.views.iter().cloned())).or_raise()
+        released(py, || self.0.to_onnx_with_opset(path, examples.views.iter().cloned(), opset)).or_raise()
     }
 
     fn onnx_bytes(&self, py: Python<'_>, examples: Feeds<'_>) -> PyResult<Vec<u8>> {
         let examples = converted(&examples, self.0.inputs())?;
-        released(py, || Ok(self.0.compiled().lower(&examples.views)?.to_onnx(None)?.0.encode())).or_raise()
+        released(py, || Ok(self.0.compiled().lower(&examples.views, Dialect::Onnx(OPSET))?.to_onnx(None)?.0.encode()))
+            .or_raise()
     }
 
     fn lower<'py>(&self, py: Python<'py>, examples: Feeds<'_>) -> PyResult<Bound<'py, PyAny>> {
         let examples = converted(&examples, self.0.inputs())?;
-        lowered::fields(py, &released(py, || self.0.compiled().lower(&examples.views)).or_raise()?)
+        lowered::fields(py, &released(py, || self.0.compiled().lower(&examples.views, Dialect::Torch)).or_raise()?)
     }
 
     /// The init net and the predict net, serialized.

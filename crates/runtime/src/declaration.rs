@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use demitasse_proto::OperatorDef;
-use demitasse_tensor::{Dim, Dims};
+use demitasse_tensor::{DType, Dim, Dims};
 
 use crate::onnx::Form;
 use crate::{
@@ -99,6 +99,9 @@ pub struct Declaration {
     pub(crate) gradient: Option<Arc<GradientRule>>,
     pub(crate) gradient_ports: Option<Arc<PortsRule>>,
     pub(crate) onnx: Option<Arc<OnnxRule>>,
+    /// A form for later operator sets, and the first of those.
+    pub(crate) later_onnx: Option<(i64, Arc<OnnxRule>)>,
+    pub(crate) onnx_stand_in: Option<fn(DType, i64) -> Option<DType>>,
     pub(crate) device: Option<Arc<OnnxRule>>,
     examples: Vec<Arc<ExampleMaker>>,
     roles: Vec<Arc<dyn Any + Send + Sync>>,
@@ -210,6 +213,8 @@ impl<'r, A: Arguments> Declare<'r, A> {
             gradient: None,
             gradient_ports: None,
             onnx: None,
+            later_onnx: None,
+            onnx_stand_in: None,
             device: None,
             takes_any_device: false,
             is_fill: false,
@@ -411,6 +416,22 @@ impl<'r, A: Arguments> Declare<'r, A> {
     /// Sets the ONNX form.
     pub fn onnx(mut self, rule: impl Fn(&A, &Form<'_>) -> Result<()> + Send + Sync + 'static) -> Self {
         self.declaration.onnx = Some(Arc::new(move |arguments, form| rule(typed(arguments), form)));
+        self
+    }
+
+    /// Sets the ONNX form for files of this operator set and later ones, which have a node of their own for it.
+    pub fn onnx_since(
+        mut self,
+        opset: i64,
+        rule: impl Fn(&A, &Form<'_>) -> Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        self.declaration.later_onnx = Some((opset, Arc::new(move |arguments, form| rule(typed(arguments), form))));
+        self
+    }
+
+    /// Gives, for a type and an operator set whose node lacks that type, the one that the form is written in instead.
+    pub fn onnx_stand_in(mut self, rule: fn(DType, i64) -> Option<DType>) -> Self {
+        self.declaration.onnx_stand_in = Some(rule);
         self
     }
 

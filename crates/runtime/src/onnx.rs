@@ -7,9 +7,9 @@ use demitasse_tensor::{DType, Dim, Tensor};
 use crate::declaration::{OnnxRule, lacks};
 use crate::inference::undetermined;
 use crate::operator::guarded;
-use crate::{Fact, Operator, Result, data_type};
+use crate::{Error, Fact, Operator, Result, data_type};
 
-/// The version of ONNX's operator set.
+/// The version of ONNX's operator set that forms are written for. The export respells their nodes for any other.
 pub const OPSET: i64 = 17;
 
 /// The value of a node's attribute.
@@ -87,9 +87,16 @@ pub enum Origin {
 pub struct Graph {
     pub nodes: Vec<Node>,
     pub wires: Vec<Origin>,
+    /// The operator set of the file that it is for, if one was chosen.
+    pub opset: Option<i64>,
 }
 
 impl Graph {
+    /// The operator set whose nodes forms may use.
+    pub fn opset(&self) -> i64 {
+        self.opset.unwrap_or(OPSET)
+    }
+
     /// Adds a value.
     pub fn wire(&mut self, origin: Origin) -> WireId {
         self.wires.push(origin);
@@ -102,6 +109,13 @@ impl Graph {
         let outputs: Vec<_> = (0..outputs).map(|_| self.wire(Origin::Node(position))).collect();
         self.nodes.push(Node { kind: kind.into(), inputs, outputs: outputs.clone(), attributes: Vec::new() });
         outputs
+    }
+
+    fn cast(&mut self, wire: WireId, dtype: DType) -> WireId {
+        let position = self.nodes.len();
+        let output = self.add("Cast", vec![Some(wire)], 1)[0];
+        self.nodes[position].attributes.push(("to", dtype.into()));
+        output
     }
 }
 
@@ -129,6 +143,16 @@ impl<'a> Form<'a> {
         Wire { form: self, id: Some(id) }
     }
 
+    /// The operator set whose nodes it may use. Those that [`OPSET`] has too are spelled as there.
+    pub fn opset(&self) -> i64 {
+        self.graph.borrow().opset()
+    }
+
+    /// Fails unless the operator set is at least this one, which `subject` needs.
+    pub fn require_opset(&self, opset: i64, subject: &str) -> Result<()> {
+        if self.opset() < opset { Err(needs_opset(opset, subject)) } else { Ok(()) }
+    }
+
     /// The number of inputs.
     pub fn input_count(&self) -> usize {
         self.inputs.len()
@@ -142,6 +166,11 @@ impl<'a> Form<'a> {
     /// An input, or [`Self::absent`] if the operator has fewer.
     pub fn input(&self, input: usize) -> Wire<'_, 'a> {
         Wire { form: self, id: self.inputs.get(input).copied() }
+    }
+
+    /// An input, converted unless it is known to have this type.
+    pub fn input_as(&self, input: usize, dtype: DType) -> Wire<'_, 'a> {
+        if self.fact(input).dtype == Some(dtype) { self.input(input) } else { self.input(input).cast(dtype) }
     }
 
     /// All the inputs.
@@ -373,6 +402,10 @@ macro_rules! arithmetic {
 
 arithmetic!(Add add, Sub sub, Mul mul, Div div);
 
+fn needs_opset(opset: i64, subject: &str) -> Error {
+    Error::unsupported(format!("{subject} can only be written as ONNX of the operator set {opset} or later"))
+}
+
 impl Operator {
     /// Adds its ONNX form to `graph`, and returns the value of each output that the form states.
     pub fn lower(
@@ -382,8 +415,25 @@ impl Operator {
         input_facts: &[&Fact],
         output_facts: &[&Fact],
     ) -> Result<Vec<Option<WireId>>> {
-        let rule = self.declaration.onnx.as_ref().ok_or_else(|| self.blame(lacks(&self.declaration, "ONNX form")))?;
-        self.lower_by(rule.as_ref(), graph, inputs, input_facts, output_facts)
+        let rule = match (&self.declaration.later_onnx, &self.declaration.onnx) {
+            (Some((first, rule)), _) if graph.opset() >= *first => rule,
+            (_, Some(rule)) => rule,
+            (Some((first, _)), None) => return Err(self.blame(needs_opset(*first, "it"))),
+            (None, None) => return Err(self.blame(lacks(&self.declaration, "ONNX form"))),
+        };
+        let opset = graph.opset();
+        let stand_in = |fact: &Fact| self.declaration.onnx_stand_in?(fact.dtype?, opset);
+        let widened = |&fact: &&Fact| Fact { dtype: stand_in(fact).or(fact.dtype), ..fact.clone() };
+        let mut inputs = inputs.to_vec();
+        for (wire, fact) in inputs.iter_mut().zip(input_facts) {
+            *wire = stand_in(fact).map_or(*wire, |dtype| graph.cast(*wire, dtype));
+        }
+        let wide_facts: Vec<_> = input_facts.iter().map(widened).collect();
+        let mut outputs = self.lower_by(rule.as_ref(), graph, &inputs, &Vec::from_iter(&wide_facts), output_facts)?;
+        for (output, fact) in outputs.iter_mut().zip(output_facts).filter(|(_, fact)| stand_in(fact).is_some()) {
+            *output = output.zip(fact.dtype).map(|(wire, dtype)| graph.cast(wire, dtype));
+        }
+        Ok(outputs)
     }
 
     pub(crate) fn lower_by(

@@ -283,6 +283,7 @@ RULES: dict[str, Rule] = {
         "F.pixel_shuffle" if c.get("mode") == "CRD" else "depth_to_space", c[0], str(c.get("blocksize"))
     ),
     "DequantizeLinear": lambda c: f"({c[0]}.float() - {c.operand(2) if c.has(2) else 0}) * {c.operand(1)}",
+    "Det": lambda c: f"torch.linalg.det({c[0]})",
     "Div": lambda c: f"{c[0]} / {c.operand(1)}" if isinstance(c.value(1), float) else f"divide({c[0]}, {c.operand(1)})",
     "Elu": lambda c: invoke("F.elu", c[0], literal(c.get("alpha", 1.0))),
     "Expand": lambda c: f"{c[0]}.expand(torch.broadcast_shapes({c[0]}.shape, {c.plain(1)}))",

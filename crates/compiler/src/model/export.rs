@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use demitasse_graph::fill_operators;
 use demitasse_ir::{Graph, NodeId, ValueId};
-use demitasse_onnx::{Lowered, lower_graph};
+use demitasse_onnx::{Dialect, Lowered, lower_graph};
 use demitasse_proto::{NetDef, OperatorDef};
 use demitasse_runtime::{Error, Fact, Result, Value, guarded};
 use demitasse_tensor::Tensor;
@@ -75,7 +75,7 @@ impl Model {
         Ok((graph, inputs))
     }
 
-    fn lower_graph(&self, graph: Graph, inputs: &[ValueId], outputs: &[String]) -> Result<Lowered> {
+    fn lower_graph(&self, graph: Graph, inputs: &[ValueId], outputs: &[String], dialect: Dialect) -> Result<Lowered> {
         let is_pinned = |&value: &ValueId| self.target.pinned.is_aliased(&graph.names[value]);
         if let Some(value) = graph.walk().into_iter().flat_map(|node| graph[node].inputs.clone()).find(is_pinned) {
             let name = &graph.names[value];
@@ -84,13 +84,18 @@ impl Model {
             )));
         }
         let declared = inputs.iter().map(|&input| (input, self.graph.facts[input].clone())).collect();
-        guarded(|| lower_graph(graph, inputs, &declared, outputs))
+        guarded(|| lower_graph(graph, inputs, &declared, outputs, dialect))
     }
 
     /// The model as ONNX nodes. Its inputs are the blobs that `examples` names, weights included, in that order.
-    pub fn lower(&self, examples: &[(&str, Tensor)]) -> Result<Lowered> {
+    pub fn lower(&self, examples: &[(&str, Tensor)], dialect: Dialect) -> Result<Lowered> {
         let (graph, inputs) = self.graph_for(examples, LargeOperators::Keep)?;
-        self.lower_graph(graph, &inputs, &self.output_names())
+        self.lower_graph(graph, &inputs, &self.output_names(), dialect)
+    }
+
+    /// Whether its file declares which sizes of its inputs are free, as an ONNX file does.
+    pub fn declares_sizes(&self) -> bool {
+        self.format == Format::Onnx
     }
 
     fn output_names(&self) -> Vec<String> {
@@ -106,12 +111,12 @@ impl Model {
     }
 
     /// [`Self::lower`], with an output for each of the [`Self::layers`].
-    pub fn lower_layers(&self, examples: &[(&str, Tensor)]) -> Result<Lowered> {
+    pub fn lower_layers(&self, examples: &[(&str, Tensor)], dialect: Dialect) -> Result<Lowered> {
         let (mut graph, inputs) = self.graph_for(examples, LargeOperators::Decompose)?;
         let layers = trace(&graph, &inputs, examples)?;
         graph.body.outputs = layers.into_iter().map(|(node, _)| graph[node].outputs[0]).collect();
         let names = graph.names_of(&graph.body.outputs);
-        self.lower_graph(graph, &inputs, &names)
+        self.lower_graph(graph, &inputs, &names, dialect)
     }
 
     /// The weights and the state that a graph reads, as they are now.

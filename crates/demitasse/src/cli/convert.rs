@@ -5,12 +5,14 @@ use std::path::{Path, PathBuf};
 use clap::{Args, ValueEnum};
 use demitasse_compiler::{Layer, Options};
 use demitasse_formats::{ModelFile, read_weights};
-use demitasse_onnx::Lowered;
+use demitasse_onnx::{Dialect, Lowered};
+use demitasse_runtime::onnx::OPSET;
 use demitasse_runtime::{Error, Result, ensure};
 use demitasse_tensor::Tensor;
 use serde_json::json;
 
 use super::report::{Report, table};
+use super::second_shape::{self, FreeSize};
 use super::{Python, Subject};
 use crate::loader::file_error;
 use crate::{Loader, Model, writing};
@@ -38,7 +40,10 @@ pub(super) struct Convert {
     /// The format [default: told by the output's name]
     #[arg(long, value_name = "FORMAT")]
     to: Option<Format>,
-    /// Run both sides on the inputs, or on made-up ones, and name the first layer that differs
+    /// The version of ONNX's operator set, from 13 to 29; from 23 on, attention and every norm stay whole [default: 17]
+    #[arg(long, value_name = "VERSION")]
+    opset: Option<i64>,
+    /// Run both sides on the inputs, or on made-up ones, and at a second shape, and name the first layer that differs
     #[arg(long)]
     check: bool,
     /// The difference that --check allows, as a share of the largest value
@@ -64,8 +69,10 @@ fn distance(found: &Tensor, wanted: &Tensor) -> f64 {
 }
 
 /// One conversion of a model.
+#[derive(Clone, Copy)]
 struct Job<'a> {
     format: Format,
+    opset: i64,
     model: &'a Model,
     examples: &'a Examples<'a>,
     python: Option<&'a dyn Python>,
@@ -78,6 +85,10 @@ impl Job<'_> {
         })
     }
 
+    fn dialect(&self) -> Dialect {
+        if self.format == Format::Onnx { Dialect::Onnx(self.opset) } else { Dialect::Torch }
+    }
+
     fn write_lowered(&self, lowered: &Lowered, path: &Path) -> Result<Vec<PathBuf>> {
         if self.format == Format::Onnx {
             return writing::onnx(lowered, path);
@@ -86,17 +97,33 @@ impl Job<'_> {
         writing::torch(&source, &weights, path)
     }
 
-    fn write(&self, path: &Path) -> Result<Vec<PathBuf>> {
+    /// Returns the files that it wrote, and the sizes that are free in them.
+    fn write(&self, path: &Path) -> Result<(Vec<PathBuf>, Vec<FreeSize>)> {
         let model = &self.model.0;
         match self.format {
-            Format::Onnx | Format::Torch => self.write_lowered(&model.lower(self.examples)?, path),
-            Format::Safetensors => writing::safetensors(model.weights()?, path).map(|()| vec![path.into()]),
+            Format::Onnx | Format::Torch => {
+                let lowered = model.lower(self.examples, self.dialect())?;
+                return Ok((self.write_lowered(&lowered, path)?, second_shape::sizes_of_conversion(&lowered)));
+            }
+            Format::Safetensors => writing::safetensors(model.weights()?, path)?,
             Format::Caffe2 | Format::Caffe2Text => {
                 model.require_caffe2()?;
                 writing::nets(&model.init_net()?, &model.predict_net()?, path, self.format == Format::Caffe2Text)?;
-                Ok(self.format.files(path))
             }
         }
+        Ok((self.format.files(path), second_shape::sizes_of_model(self.model, self.examples)))
+    }
+
+    /// Says which sizes the source declares free, and the conversion had to fix.
+    fn lost_sizes(&self, free: &[FreeSize]) -> Option<String> {
+        let mut lost = second_shape::sizes_of_model(self.model, self.examples).concat();
+        lost.retain(|axis| !free.iter().any(|size| size.contains(axis)));
+        if lost.is_empty() || !self.model.0.declares_sizes() {
+            return None;
+        }
+        let describe = |(position, axis): (usize, usize)| format!("axis {axis} of {:?}", self.examples[position].0);
+        let axes = lost.into_iter().map(describe).collect::<Vec<_>>().join(", ");
+        Some(format!("an operator needs these sizes as numbers, so they are no longer free: {axes}"))
     }
 
     /// Opens what was written.
@@ -126,7 +153,7 @@ impl Job<'_> {
                 let folder =
                     tempfile::tempdir().map_err(|error| Error::new(format!("no temporary folder: {error}")))?;
                 let path = folder.path().join(path.file_name().unwrap_or_default());
-                self.write_lowered(&self.model.0.lower_layers(self.examples)?, &path)?;
+                self.write_lowered(&self.model.0.lower_layers(self.examples, self.dialect())?, &path)?;
                 self.run(&path)?.0
             }
             _ => self.reopen(path)?.0.layers(self.examples)?.into_iter().map(|layer| layer.value).collect(),
@@ -167,6 +194,7 @@ impl Convert {
 
     pub fn execute(&self, python: Option<&dyn Python>) -> Result<Report> {
         let format = self.format()?;
+        ensure!(self.opset.is_none() || format == Format::Onnx, "--opset applies only to an ONNX file");
         let (source, data) = self.subject.find()?;
         let read: Vec<_> = source
             .paths()
@@ -186,33 +214,53 @@ impl Convert {
         let mut examples = feeds.borrowed();
         examples
             .sort_by_key(|(name, _)| model.inputs().iter().position(|input| input.name == *name).unwrap_or(usize::MAX));
-        let job = Job { format, model: &model, examples: &examples, python };
-        let written: Vec<_> = job.write(&self.output)?.iter().map(|path| path.display().to_string()).collect();
+        let job = Job { format, opset: self.opset.unwrap_or(OPSET), model: &model, examples: &examples, python };
+        let (paths, free) = job.write(&self.output)?;
+        let written: Vec<_> = paths.iter().map(|path| path.display().to_string()).collect();
         let text = written.iter().map(|path| format!("wrote {path}\n")).collect();
         let mut report = Report { text, json: json!({ "written": written }) };
+        if let Some(loss) = job.lost_sizes(&free) {
+            ensure!(!self.check, "{loss}");
+            report.text += &format!("{loss}\n");
+            report.json["warning"] = loss.into();
+        }
         if self.check {
-            self.check(&job, &mut report)?;
+            self.check(&job, &free, &mut report)?;
         }
         Ok(report)
     }
 
-    fn check(&self, job: &Job<'_>, report: &mut Report) -> Result<()> {
+    /// How far each output of the conversion is from the one that is wanted, and what ran it. Too far is an error.
+    fn compare(&self, job: &Job<'_>, wanted: &[Tensor]) -> Result<(Vec<f64>, &'static str)> {
         let (found, engine) = job.run(&self.output)?;
-        let wanted = job.model.0.run(job.examples, None)?;
         ensure!(found.len() == wanted.len(), "it has {} outputs, but the model has {}", found.len(), wanted.len());
-        let names = job.model.outputs().iter().map(|output| &output.name);
-        let gaps: Vec<_> =
-            names.zip(found.iter().zip(&wanted).map(|(found, wanted)| distance(found, wanted))).collect();
-        if let Some((name, gap)) = gaps.iter().find(|(_, gap)| *gap > self.tolerance) {
+        let gaps: Vec<_> = found.iter().zip(wanted).map(|(found, wanted)| distance(found, wanted)).collect();
+        if let Some((output, gap)) = job.model.outputs().iter().zip(&gaps).find(|(_, gap)| **gap > self.tolerance) {
+            let name = &output.name;
             let error = Error::new(format!("run by {engine}, {name:?} differs by {gap:.1e} of its largest value"));
             let layer = job
                 .first_difference(&self.output, self.tolerance)
                 .unwrap_or_else(|cause| Some(format!("the layers cannot be compared: {cause}")));
             return Err(layer.into_iter().fold(error, Error::note));
         }
+        Ok((gaps, engine))
+    }
+
+    fn check(&self, job: &Job<'_>, free: &[FreeSize], report: &mut Report) -> Result<()> {
+        let (mut gaps, engine) = self.compare(job, &job.model.0.run(job.examples, None)?)?;
+        let mut reach = "the model took no second shape".to_owned();
+        if let Some((inputs, wanted)) = second_shape::find(job.model, job.examples, free)? {
+            let shapes: Vec<_> = inputs.iter().map(|(name, tensor)| format!("{name:?} {:?}", tensor.shape())).collect();
+            reach = format!("the second shape was {}", shapes.join(", "));
+            let again = self.compare(&Job { examples: &inputs, ..*job }, &wanted);
+            let (second_gaps, _) = again.map_err(|error| error.note(format!("it agrees on the first, but {reach}")))?;
+            gaps.iter_mut().zip(second_gaps).for_each(|(gap, second)| *gap = gap.max(second));
+            report.json["second_shape"] = inputs.iter().map(|(name, tensor)| (*name, tensor.shape())).collect();
+        }
+        let gaps: Vec<_> = job.model.outputs().iter().map(|output| &output.name).zip(gaps).collect();
         let rows: Vec<_> = gaps.iter().map(|(name, gap)| vec![format!("{name:?}"), format!("{gap:.1e}")]).collect();
         report.text += &format!(
-            "run by {engine}, it agrees; as a share of the largest value, the differences are\n{}",
+            "{reach}\nrun by {engine}, it agrees; as a share of the largest value, the differences are\n{}",
             table("<>", &rows)
         );
         report.json["checked_by"] = engine.into();

@@ -9,6 +9,7 @@ mod pictures;
 mod plan;
 mod report;
 mod run;
+mod second_shape;
 
 use std::ffi::OsString;
 use std::io::Write;

@@ -1,9 +1,10 @@
 //! The import, on the ONNX forms of the operators' examples with other nodes, attributes and constants.
 
 use demitasse::Loader;
-use demitasse_onnx::importable_operators;
+use demitasse_onnx::{Dialect, importable_operators};
 use demitasse_proto::onnx::{AttributeProto, GraphProto, ModelProto, attribute_type};
 use demitasse_proto::{Message, NetDef};
+use demitasse_runtime::onnx::OPSET;
 use demitasse_runtime::{Example, Result};
 use demitasse_tensor::Tensor;
 use rand::Rng;
@@ -19,7 +20,12 @@ fn feeds(example: &Example) -> Vec<(&str, Tensor)> {
 
 fn exported(example: &Example) -> Result<ModelProto> {
     let net = NetDef { op: vec![example.definition.clone()], ..NetDef::default() };
-    Ok(Loader::new().load_bytes(b"", &net.encode())?.compiled().lower(&feeds(example))?.to_onnx(None)?.0)
+    Ok(Loader::new()
+        .load_bytes(b"", &net.encode())?
+        .compiled()
+        .lower(&feeds(example), Dialect::Onnx(OPSET))?
+        .to_onnx(None)?
+        .0)
 }
 
 fn change(random: &mut Random, graph: &mut GraphProto, kinds: &[impl ToString + Clone]) -> Option<()> {

@@ -6,24 +6,25 @@ use demitasse_proto::onnx::{
     AttributeProto, Dimension, GraphProto, ModelProto, NodeProto, OperatorSetIdProto, StringStringEntryProto,
     TensorProto, TensorShapeProto, TypeContainer, TypeProto, TypeTensor, ValueInfoProto, attribute_type, data_location,
 };
-use demitasse_runtime::onnx::{Attribute, Node, OPSET, WireId};
+use demitasse_runtime::onnx::{Attribute, Node, WireId};
 use demitasse_runtime::{Container, Fact, Result, data_type};
 use demitasse_tensor::{DType, Tensor};
 
-use super::Lowered;
-
-/// The version of the file format that goes with [`OPSET`].
-const IR_VERSION: i64 = 8;
+use super::{Lowered, versions};
 
 /// Smaller constants stay in the model, where shape inference needs them.
 const MIN_EXTERNAL_BYTES: usize = 1024;
 
 /// Hands out each name once, since an ONNX value is written once and a blob many times.
 #[derive(Default)]
-struct Names(HashSet<String>);
+pub(super) struct Names(HashSet<String>);
 
 impl Names {
-    fn claim(&mut self, wanted: &str, number: usize) -> String {
+    pub fn count(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn claim(&mut self, wanted: &str, number: usize) -> String {
         let mut name = wanted.to_owned();
         while name.is_empty() || !self.0.insert(name.clone()) {
             name = format!("{name}_{number}");
@@ -77,11 +78,12 @@ impl Lowered {
             output: vec![output],
             ..NodeProto::default()
         }));
+        versions::convert(&mut result, self.opset, &mut taken)?;
         let model = ModelProto {
-            ir_version: Some(IR_VERSION),
+            ir_version: Some(versions::ir_version(self.opset)?),
             producer_name: Some("demitasse".into()),
             producer_version: Some(env!("CARGO_PKG_VERSION").into()),
-            opset_import: vec![OperatorSetIdProto { version: Some(OPSET), ..OperatorSetIdProto::default() }],
+            opset_import: vec![OperatorSetIdProto { version: Some(self.opset), ..OperatorSetIdProto::default() }],
             graph: Some(result),
             ..ModelProto::default()
         };
@@ -143,7 +145,7 @@ fn stored_outside(value: &Tensor, location: &str, offset: usize, length: usize) 
     TensorProto { external_data, data_location, ..without_data(value) }
 }
 
-fn tensor(value: &Tensor) -> Result<TensorProto> {
+pub(super) fn tensor(value: &Tensor) -> Result<TensorProto> {
     let mut proto = without_data(value);
     match value.dtype() {
         DType::String => proto.string_data = value.to_vec()?,

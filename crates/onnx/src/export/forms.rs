@@ -8,8 +8,8 @@ use demitasse_tensor::{Dim, Dims};
 use super::{Lowered, Terminal};
 
 /// The ONNX nodes of a graph whose facts are complete. Its outputs get the names `outputs`.
-pub(super) fn join(graph: &Graph, inputs: &[ValueId], outputs: &[String]) -> Result<Lowered> {
-    let mut target = onnx::Graph::default();
+pub(super) fn join(graph: &Graph, inputs: &[ValueId], outputs: &[String], opset: i64) -> Result<Lowered> {
+    let mut target = onnx::Graph { opset: Some(opset), ..onnx::Graph::default() };
     let constant = |fact: &Fact| Some(target.wire(Origin::Constant(fact.value.clone()?)));
     let mut wires: Vec<_> = graph.facts.iter().map(constant).collect();
     inputs.iter().for_each(|&input| wires[input] = Some(target.wire(Origin::Input)));

@@ -24,11 +24,13 @@ pub struct Lowered {
     pub blobs: Vec<Option<String>>,
     pub inputs: Vec<Terminal>,
     pub outputs: Vec<Terminal>,
+    pub opset: i64,
 }
 
 impl Lowered {
     /// Keeps what `outputs` need.
     pub fn new(mut graph: Graph, blobs: Vec<Option<String>>, inputs: Vec<Terminal>, outputs: Vec<Terminal>) -> Self {
+        let opset = graph.opset();
         let mut used = outputs.iter().map(|output| output.wire).collect();
         prune(&mut graph.nodes, &mut used);
         let constant = |(wire, origin)| match origin {
@@ -36,7 +38,7 @@ impl Lowered {
             _ => None,
         };
         let constants = graph.wires.into_iter().enumerate().filter_map(constant).collect();
-        Self { nodes: graph.nodes, constants, blobs, inputs, outputs }
+        Self { nodes: graph.nodes, constants, blobs, inputs, outputs, opset }
     }
 }
 

@@ -3,133 +3,65 @@
 mod file;
 mod forms;
 mod lowered;
+mod sizes;
+mod versions;
 
 use std::collections::HashMap;
 
 use demitasse_ir::{Graph, ValueId};
+use demitasse_runtime::onnx::OPSET;
 use demitasse_runtime::{ErrorKind, Fact, Result};
-use demitasse_tensor::{Dim, Dims};
 
 pub use self::lowered::{Lowered, Terminal};
+use self::sizes::{FreeSize, Sizes};
 
-/// Axes of the inputs that share one symbol, each as an input and its axis.
-type FreeAxes = Vec<(ValueId, usize)>;
+/// What the nodes are written as.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Dialect {
+    /// A file with this version of the operator set. A size that its source fixed stays fixed, since the source's
+    /// constants may hold only for that size.
+    Onnx(i64),
+    /// A module, which declares no sizes, and so is written to take as many as it can.
+    Torch,
+}
 
 /// The ONNX nodes that compute a graph's outputs, which get the names `outputs`.
 ///
-/// The graph's facts hold the weights, and the shape of an example for each input. The batch size and the sizes of
-/// images stay free, unless the net fails at other sizes or an operator's form needs them as numbers. A free size keeps
-/// the symbol that it has in `declared`.
+/// The graph's facts hold the weights, and the shape of an example for each input. A size stays free if it is free in
+/// `declared`, or else if the net takes another. Only one that an operator's form needs as a number is fixed.
 pub fn lower_graph(
     mut graph: Graph,
     inputs: &[ValueId],
     declared: &HashMap<ValueId, Fact>,
     outputs: &[String],
+    dialect: Dialect,
 ) -> Result<Lowered> {
+    let opset = match dialect {
+        Dialect::Onnx(opset) => opset,
+        Dialect::Torch => OPSET,
+    };
+    versions::ir_version(opset)?;
     graph.forget_effects();
     graph.prune();
-    let export = Export { graph, inputs, declared };
-    let example = export.facts_with(&[], |_, _, size| size)?;
-    let mut free = export.candidates();
-    for axes in &mut free {
-        if export.facts_with(std::slice::from_ref(axes), |_, _, size| size * Dim::from(2)).is_err() {
-            axes.clear();
+    let sizes = Sizes::new(&graph, inputs, declared)?;
+    let lower = |free: &[FreeSize]| forms::join(&sizes.graph_with(free)?, inputs, outputs, opset);
+    let attempt = |free: &[FreeSize]| match lower(free) {
+        Err(error) if error.kind() == ErrorKind::Interrupted => Err(error),
+        result => Ok(result.ok()),
+    };
+    // A form can only refuse a size that it knows, so what fails for the examples themselves shows here.
+    let mut lowered = lower(&[])?;
+    let candidates = sizes.free(dialect == Dialect::Torch);
+    if let Some(freest) = attempt(&candidates)? {
+        return Ok(freest);
+    }
+    let mut free = Vec::new();
+    for size in candidates {
+        free.push(size);
+        match attempt(&free)? {
+            Some(freer) => lowered = freer,
+            None => _ = free.pop(),
         }
     }
-    // The batch stays the first group even if it is fixed, so that the other symbols keep their numbers.
-    let without_batch = [&[Vec::new()], &free[1..]].concat();
-    for free in [&free[..], &without_batch, &free[..1]] {
-        match export.with_symbols(free, &example).and_then(|graph| forms::join(&graph, inputs, outputs)) {
-            Err(error) if error.kind() != ErrorKind::Interrupted => {}
-            result => return result,
-        }
-    }
-    forms::join(&export.with_symbols(&[], &example)?, inputs, outputs)
-}
-
-struct Export<'a> {
-    graph: Graph,
-    inputs: &'a [ValueId],
-    declared: &'a HashMap<ValueId, Fact>,
-}
-
-impl Export<'_> {
-    /// The batch, which is the first axis wherever it has the first input's size, and then each other axis that belongs
-    /// to an image or has a name.
-    fn candidates(&self) -> Vec<FreeAxes> {
-        let dims = |input: ValueId| self.graph.facts[input].dims.as_deref().unwrap_or_default();
-        let batch = self.inputs.iter().find_map(|&input| dims(input).first());
-        let batched = self.inputs.iter().filter(|&&input| batch.is_some() && dims(input).first() == batch);
-        let mut groups: Vec<FreeAxes> = vec![batched.map(|&input| (input, 0)).collect()];
-        for &input in self.inputs {
-            for axis in 1..dims(input).len() {
-                let symbol = self.declared_symbol((input, axis));
-                let has_symbol = |axes: &&mut FreeAxes| symbol.is_some() && self.declared_symbol(axes[0]) == symbol;
-                if let Some(axes) = groups[1..].iter_mut().find(has_symbol) {
-                    axes.push((input, axis));
-                } else if symbol.is_some() || dims(input).len() >= 3 {
-                    groups.push(vec![(input, axis)]);
-                }
-            }
-        }
-        groups
-    }
-
-    fn declared_symbol(&self, (input, axis): (ValueId, usize)) -> Option<Dim> {
-        let size = *self.declared.get(&input)?.dims.as_ref()?.get(axis)?;
-        size.is_symbolic().then_some(size)
-    }
-
-    /// The symbol of a free axis: its own, or else `N` for the batch and `D1`, `D2`, ... for the other groups.
-    fn symbol(&self, group: usize, axis: (ValueId, usize)) -> Dim {
-        self.declared_symbol(axis).unwrap_or_else(|| {
-            let is_taken =
-                |symbol: Dim| self.declared.values().flat_map(|fact| &fact.dims).any(|d| d.contains(&symbol));
-            let mut name = if group == 0 { "N".to_owned() } else { format!("D{group}") };
-            while is_taken(Dim::symbol(&name)) {
-                name.push('_');
-            }
-            Dim::symbol(&name)
-        })
-    }
-
-    /// The facts of the sources, after `change` has given each axis of each group another size.
-    fn source_facts(&self, groups: &[FreeAxes], change: impl Fn(usize, (ValueId, usize), Dim) -> Dim) -> Vec<Fact> {
-        let mut facts = self.graph.facts.clone();
-        for (group, axes) in groups.iter().enumerate() {
-            for &(input, axis) in axes {
-                if let Some(dims) = &mut facts[input].dims {
-                    dims[axis] = change(group, (input, axis), dims[axis]);
-                }
-            }
-        }
-        facts
-    }
-
-    /// The facts of all values, after such a change.
-    fn facts_with(
-        &self,
-        groups: &[FreeAxes],
-        change: impl Fn(usize, (ValueId, usize), Dim) -> Dim,
-    ) -> Result<Vec<Fact>> {
-        let mut facts = self.source_facts(groups, change);
-        self.graph.infer(&mut facts)?;
-        Ok(facts)
-    }
-
-    /// The simplified graph for inputs whose free axes are symbols.
-    fn with_symbols(&self, free: &[FreeAxes], example: &[Fact]) -> Result<Graph> {
-        let mut graph = self.graph.clone();
-        graph.facts = self.source_facts(free, |group, axis, _| self.symbol(group, axis));
-        graph.simplify()?;
-        // Types and ranks do not change with sizes, so the example supplies those that the symbols hid.
-        for (fact, example) in graph.facts.iter_mut().zip(example) {
-            fact.dtype = fact.dtype.or(example.dtype);
-            fact.quantization = fact.quantization.or(example.quantization);
-            if let (None, Some(dims)) = (&fact.dims, &example.dims) {
-                fact.dims = Some(Dims::from_elem(Dim::UNKNOWN, dims.len()));
-            }
-        }
-        Ok(graph)
-    }
+    Ok(lowered)
 }

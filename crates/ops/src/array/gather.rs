@@ -151,7 +151,12 @@ pub(super) fn register(ops: &Registry) {
             None => Ok(()),
         })
         .run(|op, call| Selection::of_slices(call, op.batch_dims)?.gather(call))
-        .onnx(|op, form| form.set(0, form.node("GatherND", form.inputs()).with("batch_dims", op.batch_dims)))
+        .onnx(|op, form| {
+            form.set(
+                0,
+                form.input(0).combine("GatherND", form.input_as(1, DType::I64)).with("batch_dims", op.batch_dims),
+            )
+        })
         .example(|example| example.floats(&[2, 3, 2]).values(&[2, 2], &[1i64, 2, 0, -1]))
         .example(|example| example.floats(&[2, 3, 2]).values(&[2, 1], &[1i64, 2]).with("batch_dims", 1));
 }

@@ -2,6 +2,7 @@
 
 use demitasse_proto::Argument;
 use demitasse_runtime::Port::{InGrad, OutGrad};
+use demitasse_runtime::onnx::Form;
 use demitasse_runtime::{Arguments, Call, FromArgument, Registry, Result, ensure, fail};
 use demitasse_tensor::{Dim, Dims, Extents, by_size};
 
@@ -49,8 +50,10 @@ impl Mode {
     }
 
     /// The mode's name, if the operator set that is written has it.
-    fn written_name(self) -> Result<&'static str> {
-        ensure!(self != Self::Wrap, "the ONNX that is written has no padding that wraps");
+    fn written_name(self, form: &Form<'_>) -> Result<&'static str> {
+        if self == Self::Wrap {
+            form.require_opset(19, "padding that wraps")?;
+        }
         Ok(MODES[self as usize].0)
     }
 }
@@ -290,7 +293,7 @@ pub(super) fn register(ops: &Registry) {
             pads[first..][..2].copy_from_slice(&widths[..2]);
             pads[first + 4..][..2].copy_from_slice(&widths[2..]);
             let padded = form.node("Pad", [form.input(0), form.integers(pads), form.scalar(op.value)?]);
-            form.set(0, padded.with("mode", op.mode.written_name()?))
+            form.set(0, padded.with("mode", op.mode.written_name(form)?))
         })
         .example(|example| example.floats(&[1, 2, 2, 3]).with("pads", [1, 0, 2, -1]).with("value", 0.5))
         .example(|example| example.floats(&[2, 3, 3, 2]).with("pad", 2).with("mode", "reflect").with("order", "NHWC"))
@@ -306,7 +309,7 @@ pub(super) fn register(ops: &Registry) {
     declare_onnx::<OnnxPad>(ops, "Pad", "X, pads, value")
         .shape(|_, facts| shape_or_rank(facts, |facts| padded_dims(facts.dims(0)?, &facts.integers(1)?)))
         .run(OnnxPad::run)
-        .onnx(|op, form| form.set(0, form.node("Pad", form.inputs()).with("mode", op.mode.written_name()?)))
+        .onnx(|op, form| form.set(0, form.node("Pad", form.inputs()).with("mode", op.mode.written_name(form)?)))
         .example(|example| example.floats(&[2, 3]).values(&[4], &[1i64, -1, 0, 2]).floats(&[]))
         .example(|e| e.floats(&[1, 2, 4]).values(&[6], &[0i64, 0, 2, 0, 0, 1]).floats(&[]).with("mode", "reflect"));
 

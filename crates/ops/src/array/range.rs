@@ -84,6 +84,7 @@ pub(super) fn register(ops: &Registry) {
             }
             form.set(0, form.node("Range", bounds.into_iter().chain([form.scalar(1)?]).take(3)))
         })
+        .onnx_stand_in(|dtype, opset| (opset < 27 && dtype.is_float() && dtype.size() < 4).then_some(DType::F32))
         .example(|example| example.values(&[], &[4]))
         .example(|example| example.values(&[], &[5f32]).values(&[], &[1f32]).values(&[], &[-1.5f32]));
 

@@ -3,6 +3,7 @@
 use demitasse_proto::Argument;
 use demitasse_runtime::Port::{In, InGrad, Named, OutGrad};
 use demitasse_runtime::device::PUT_ROWS;
+use demitasse_runtime::onnx::Form;
 use demitasse_runtime::{Arguments, Call, FromArgument, Registry, Result, ensure};
 use demitasse_tensor::{DType, Number, by_size, filled_vec};
 
@@ -156,10 +157,15 @@ impl OnnxScatter {
     }
 
     /// The reduction's name, if the operator set that is written has it.
-    fn written_reduction(&self) -> Result<&str> {
+    fn written_reduction(&self, form: &Form<'_>) -> Result<&str> {
         let name = REDUCTIONS[self.reduction as usize].0;
-        let is_known = matches!(self.reduction, Reduction::None | Reduction::Add | Reduction::Mul);
-        ensure!(is_known, "the ONNX that is written has no reduction {name:?}");
+        let first_opset = match self.reduction {
+            Reduction::None => 0,
+            Reduction::Add | Reduction::Mul => 16,
+            Reduction::Max | Reduction::Min => 18,
+            Reduction::Mean => 29,
+        };
+        form.require_opset(first_opset, &format!("the reduction {name:?}"))?;
         Ok(name)
     }
 }
@@ -193,14 +199,17 @@ pub(super) fn register(ops: &Registry) {
         .run(|op, call| op.run(call, &Selection::of_elements(call, op.axis)?))
         .onnx(|op, form| {
             let node = form.node("ScatterElements", form.inputs()).with("axis", op.axis);
-            form.set(0, node.with("reduction", op.written_reduction()?))
+            form.set(0, node.with("reduction", op.written_reduction(form)?))
         })
         .example(|e| e.floats(&[3, 2]).values(&[2, 1], &[2i64, 2]).floats(&[2, 1]).with("reduction", "add"));
 
     declare_onnx::<OnnxScatter>(ops, "ScatterND", "data, indices, updates")
         .shape_like(&[0])
         .run(|op, call| op.run(call, &Selection::of_slices(call, 0)?))
-        .onnx(|op, form| form.set(0, form.node("ScatterND", form.inputs()).with("reduction", op.written_reduction()?)))
+        .onnx(|op, form| {
+            let node = form.node("ScatterND", [form.input(0), form.input_as(1, DType::I64), form.input(2)]);
+            form.set(0, node.with("reduction", op.written_reduction(form)?))
+        })
         .example(|example| example.floats(&[3, 2]).values(&[2, 1], &[2i64, 0]).floats(&[2, 2]));
 
     ops.declare_as::<()>("CopyRowsToTensor", "Writes one row over each of the rows that `indices` names.")

@@ -185,7 +185,10 @@ pub(super) fn register(ops: &Registry) {
     declare_onnx::<()>(ops, "Slice", "X, starts, ends, axes, steps")
         .shape(|_, facts| shape_or_rank(facts, onnx_slice_dims))
         .run(|_, call| onnx_slice(call))
-        .onnx_as("Slice")
+        .onnx(|(), form| {
+            let lists = (1..form.input_count()).map(|input| form.input_as(input, DType::I64));
+            form.set(0, form.node("Slice", [form.input(0)].into_iter().chain(lists)))
+        })
         .example(|example| {
             let lists: [[i64; 2]; 4] = [[1, -1], [99, -99], [0, -1], [1, -2]];
             lists.iter().fold(example.floats(&[3, 5]), |example, list| example.values(&[2], list))

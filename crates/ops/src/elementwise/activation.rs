@@ -322,6 +322,9 @@ fn register_gated(ops: &Registry) {
             };
             form.set(0, odd.combine("Add", form.scalar(1)?).combine("Mul", x).combine("Mul", form.scalar(0.5)?))
         })
+        .onnx_since(20, |op, form| {
+            form.set(0, form.input(0).apply("Gelu").with("approximate", if op.fast_gelu { "tanh" } else { "none" }))
+        })
         .epilogue(|op, _| (!op.fast_gelu).then_some(Epilogue::activation(Activation::Curve(Curve::Gelu))))
         .signed_example()
         .example(|example| example.floats(&[4, 5]).with("fast_gelu", true));

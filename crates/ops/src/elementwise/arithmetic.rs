@@ -46,6 +46,7 @@ fn arithmetic<'r>(ops: &'r Registry, name: &'static str, doc: &'static str) -> D
         .alias(onnx_name(name))
         .gradient_operator(&[OutGrad(0), In(0), In(1)], &[InGrad(0), InGrad(1)])
         .onnx(move |rule, form| form.set(0, form.input(0).combine(name, rule.second_input(form)?)))
+        .onnx_stand_in(|dtype, opset| (opset < 14 && dtype.is_integer() && dtype.size() < 4).then_some(DType::I32))
         .example(|example| operands(example, &[2, 3], &[2, 3]))
         .example(|example| operands(example, &[2, 1, 4], &[3, 1]))
         .example(|example| operands(example, &[2, 3, 4], &[3]).with("broadcast", 1).with("axis", 1))

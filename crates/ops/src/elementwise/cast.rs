@@ -2,7 +2,7 @@
 
 use demitasse_proto::Argument;
 use demitasse_runtime::Port::{InGrad, OutGrad};
-use demitasse_runtime::{Arguments, Call, Declare, Fact, FromArgument, Registry, Result, data_type, fail};
+use demitasse_runtime::{Arguments, Call, Declare, Fact, FromArgument, Registry, Result, data_type, ensure, fail};
 use demitasse_tensor::{ByteString, DType, Extents, Number, f16};
 
 #[derive(Arguments)]
@@ -64,6 +64,12 @@ fn cast(call: &Call<'_>, dtype: DType) -> Result<()> {
     Ok(())
 }
 
+fn expect_same_size(from: DType, to: DType) -> Result<()> {
+    let fits = from.size() == to.size() && ![from, to].contains(&DType::String);
+    ensure!(fits, "the bits of {from} cannot be read as {to}");
+    Ok(())
+}
+
 pub(super) fn register(ops: &Registry) {
     conversion(ops, "Cast", "Converts the elements to the type `to`, as C would.", |op: &Cast| op.to)
         .gradient(|gradient| {
@@ -80,6 +86,20 @@ pub(super) fn register(ops: &Registry) {
 
     conversion(ops, "onnx::Cast", "`Cast`, with ONNX's number for the type.", |op: &OnnxCast| op.to.0)
         .example(|example| example.between(&[3], 0.0, 9.0).with("to", data_type::to_onnx(DType::U32)));
+
+    ops.declare_as::<OnnxCast>("onnx::BitCast", "Reads the bits of each element as another type of the same size.")
+        .shape(|op, facts| {
+            facts.set_fact(0, Fact { dtype: Some(op.to.0), dims: facts.input(0)?.dims.clone(), ..Fact::default() })?;
+            expect_same_size(facts.dtype(0)?, op.to.0)
+        })
+        .run(|op, call| {
+            let input = call.tensor(0)?;
+            expect_same_size(input.dtype(), op.to.0)?;
+            call.output_tensor(0, op.to.0, input.shape())?.as_mut_bytes()?.copy_from_slice(input.as_bytes()?);
+            Ok(())
+        })
+        .onnx_since(26, |op, form| form.set(0, form.input(0).apply("BitCast").with("to", op.to.0)))
+        .example(|example| example.floats(&[3]).with("to", data_type::to_onnx(DType::I32)));
 
     conversion(ops, "HalfToFloat", "Converts float16 to float32.", |_: &()| DType::F32)
         .gradient(|gradient| gradient.add("FloatToHalf", &[OutGrad(0)], &[InGrad(0)]).map(drop))

@@ -84,6 +84,10 @@ pub(super) fn register(ops: &Registry) {
             });
         binary(ops, &format!("Bitwise{name}"), doc, None)
             .run(move |rule, call| by_dtype!(call, 0, [i32, i64, Bool], T => apply::<T>(rule, call, bits)))
+            .onnx_since(18, move |rule, form| {
+                let kind = if form.dtype(0)? == DType::Bool { name.into() } else { format!("Bitwise{name}") };
+                form.set(0, form.input(0).combine(&kind, rule.second_input(form)?))
+            })
             .device(move |rule, form| form.set(0, form.input(0).combine(name, rule.second_input(form)?)))
             .example(|example| example.values(&[2], &[12, -1]).values(&[1], &[10]));
     }
@@ -91,7 +95,12 @@ pub(super) fn register(ops: &Registry) {
     for (name, direction) in [("onnx::ShiftLeft", "LEFT"), ("onnx::ShiftRight", "RIGHT")] {
         binary(ops, name, "Shifts the bits of `A` by `B` places.", None)
             .run(move |rule, call| shift(rule, call, direction == "LEFT"))
-            .onnx(move |_, form| form.set(0, form.node("BitShift", form.inputs()).with("direction", direction)))
+            .onnx(move |_, form| {
+                if matches!(form.dtype(0)?, DType::I8 | DType::I16 | DType::I32 | DType::I64) {
+                    form.require_opset(28, "a shift of signed integers")?;
+                }
+                form.set(0, form.node("BitShift", form.inputs()).with("direction", direction))
+            })
             .example(|example| example.values(&[2, 1], &[7u32, 3]).values(&[2], &[3u32, 2]));
     }
 

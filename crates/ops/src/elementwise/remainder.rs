@@ -72,9 +72,12 @@ pub(super) fn register(ops: &Registry) {
         .run(|rule, call| by_wide_type!(call, 0, T => remainders(rule, call, floored::<T>)))
         .onnx(|_, form| {
             let (a, b) = (form.input(0), form.input(1));
-            // The operator set that is written has this remainder only for integers.
-            if form.dtype(0)?.is_float() {
-                return form.set(0, a.combine("Sub", a.combine("Div", b).apply("Floor").combine("Mul", b)));
+            // Before operator set 28, floats have only the remainder with the sign of `A`.
+            if form.dtype(0)?.is_float() && form.opset() < 28 {
+                let zero = form.scalar(0)?;
+                let rest = a.combine("Mod", b).with("fmod", 1);
+                let has_other_sign = (rest.apply("Sign") * b.apply("Sign")).combine("Less", zero);
+                return form.set(0, has_other_sign.select(rest + b, rest));
             }
             form.set(0, a.combine("Mod", b))
         })

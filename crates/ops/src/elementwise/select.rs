@@ -93,5 +93,6 @@ pub(super) fn register(ops: &Registry) {
         })
         .run(|_, call| select_with_broadcast(call))
         .onnx_as("Where")
+        .onnx_stand_in(|dtype, opset| (opset < 16 && dtype == DType::BF16).then_some(DType::F32))
         .example(|example| example.values(&[2, 1], &[0, 1]).cast(DType::Bool).floats(&[3]).floats(&[]));
 }

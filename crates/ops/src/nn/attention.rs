@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use demitasse_kernels::{Epilogue, Matrix, Scratch, math, matmul, parallel_chunks_mut};
+use demitasse_runtime::onnx::Form;
 use demitasse_runtime::{Arguments, Call, Inference, Registry, Result, ensure, fail};
 use demitasse_tensor::{DType, Dim, Dims, Extents};
 
@@ -21,7 +22,7 @@ const SCORES_PER_BLOCK: usize = 64 * 1024;
 /// With fewer queries in a block, packing the keys for each takes too large a share of the time.
 const MIN_QUERIES_PER_BLOCK: usize = 48;
 
-#[derive(Arguments)]
+#[derive(Arguments, Clone)]
 struct Attention {
     /// These two are needed for inputs whose heads lie side by side on the last of three axes.
     q_num_heads: Option<usize>,
@@ -134,7 +135,12 @@ impl Attention {
         let capped = if self.softcap > 0.0 { (scores / cap).math("Tanh") * cap } else { scores };
         let bias = self.bias(inputs, queries, keys);
         let biased = bias.map_or(capped, |bias| capped + bias);
-        let mut weights = biased.cast(DType::F32).through(op("Softmax").with("axis", 3)).cast(scores.dtype());
+        let mut weights = if biased.is(DType::F64) {
+            let powers = (biased - biased.reduce("Max", &[3])).math("Exp");
+            powers / powers.reduce("Sum", &[3])
+        } else {
+            biased.cast(DType::F32).through(op("Softmax").with("axis", 3)).cast(scores.dtype())
+        };
         if let Some(bias) = bias {
             let largest = bias.combine("onnx::ReduceMax", bias.builder.integers(&[-1]));
             weights = bias.like(f64::NEG_INFINITY).equals(largest).select(weights.like(0), weights);
@@ -144,6 +150,56 @@ impl Attention {
             fail!("qk_matmul_output_mode is {stage}, but 0 to 3 is wanted")
         };
         Ok(vec![weights.matmul(values).join_heads_like(inputs[0])?, shown])
+    }
+
+    /// Whether ONNX's `is_causal` says all that the windows and the lengths do.
+    fn is_simply_causal(&self, input_count: usize) -> bool {
+        self.right_window_size == Some(0) && self.left_window_size.is_none() && input_count <= PAST_LENGTH
+    }
+
+    /// The inputs of ONNX's node: three in one layout, and a mask if any keys are hidden in a way that it lacks.
+    fn node_inputs<'b>(&self, inputs: &[Val<'b>]) -> Result<Vec<Val<'b>>> {
+        let queries = inputs[0].split_heads(self.q_num_heads)?;
+        let keys = inputs[1].split_heads(self.kv_num_heads)?;
+        let mut operands = inputs[..MASK].to_vec();
+        if operands.iter().any(|x| x.rank().ok() != Some(3)) {
+            operands = vec![queries, keys, inputs[2].split_heads(self.kv_num_heads)?];
+        }
+        // Here one sequence of keys may serve a whole batch of queries, which ONNX's node does not allow.
+        let batches = [queries.fact().known_dims()?[0], keys.fact().known_dims()?[0]];
+        if batches[0] != batches[1] && !batches.contains(&Dim::UNKNOWN) {
+            let ones = queries.builder.integers(&vec![1; operands[0].rank()? as usize - 1]);
+            let batch = Val::list(&[inputs[0].size(0), ones]);
+            operands[1..].iter_mut().for_each(|x| *x = x.combine("onnx::Expand", batch));
+        }
+        let right_window_size = if self.is_simply_causal(inputs.len()) { None } else { self.right_window_size };
+        let bias = Self { right_window_size, ..self.clone() }.bias(inputs, queries, keys);
+        // ONNX's mask has a row for each query, and a short row is padded where ours would be broadcast.
+        let scores = Val::list(&[operands[0].size(-2), operands[1].size(-2)]);
+        operands.extend(bias.map(|bias| bias.combine("onnx::Expand", scores)));
+        Ok(operands)
+    }
+
+    fn onnx_node(&self, form: &Form<'_>) -> Result<()> {
+        let is_joined = |input: usize| form.dims(input).is_ok_and(|dims| dims.len() == 3);
+        let mut node = form
+            .node("Attention", compose::lower_values(Self::node_inputs, self, form, MASK + 1)?)
+            .with("is_causal", self.is_simply_causal(form.input_count()))
+            .with("softcap", self.softcap)
+            .with("qk_matmul_output_mode", self.qk_matmul_output_mode);
+        if let Some(scale) = self.scale {
+            node = node.with("scale", scale);
+        }
+        let mut result = node;
+        if let (true, Some(heads), Some(shared)) = ((0..MASK).all(is_joined), self.q_num_heads, self.kv_num_heads) {
+            node = node.with("q_num_heads", heads).with("kv_num_heads", shared);
+        } else if is_joined(0) {
+            result = node.transpose(&[0, 2, 1, 3]).reshape([0, 0, -1]);
+        }
+        if form.output_count() > 1 {
+            form.set(1, node.outputs(4)[3])?;
+        }
+        form.set(0, result)
     }
 }
 
@@ -301,6 +357,7 @@ pub(super) fn register(ops: &Registry) {
         Ok(Dim::from(2) * scores[3] * (facts.dims(0)?.volume() + result.volume()))
     })
     .decomposition(Attention::decompose)
+    .onnx_since(23, Attention::onnx_node)
     .example(|e| e.floats(&[2, 2, 3, 4]).floats(&[2, 2, 5, 4]).floats(&[2, 2, 5, 3]).floats(&[3, 5]))
     .example(|e| {
         let e = e.floats(&[2, 5, 8]).floats(&[2, 5, 4]).floats(&[2, 5, 6]).with("right_window_size", 0);

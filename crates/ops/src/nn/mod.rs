@@ -4,6 +4,7 @@ mod attention;
 pub(crate) mod conv;
 pub(crate) mod dropout;
 mod grid_sample;
+mod linear_attention;
 pub(crate) mod normalization;
 mod patches;
 pub(crate) mod pool;
@@ -21,6 +22,7 @@ pub(crate) fn register(ops: &Registry) {
     conv::register(ops);
     dropout::register(ops);
     grid_sample::register(ops);
+    linear_attention::register(ops);
     normalization::register(ops);
     patches::register(ops);
     pool::register(ops);

@@ -1,6 +1,7 @@
 //! Rotary position embedding, as ONNX defines it.
 
 use demitasse_kernels::parallel_chunks_mut;
+use demitasse_runtime::onnx::Form;
 use demitasse_runtime::{Arguments, Call, Registry, Result, ensure};
 use demitasse_tensor::{DType, Dim, Extents};
 
@@ -100,6 +101,41 @@ impl RotaryEmbedding {
         let whole = Val::concat(&[rotated, x.between(3, width, x.size(3))], 3);
         Ok(vec![whole.join_heads_like(inputs[0])?])
     }
+
+    /// The inputs of ONNX's node, which broadcasts nothing and takes no more angles than it uses.
+    fn node_inputs<'b>(&self, inputs: &[Val<'b>]) -> Result<Vec<Val<'b>>> {
+        let x = inputs[0];
+        let tokens = Val::list(&[x.size(0), x.size(-2)]);
+        let by_heads = x.split_heads(self.num_heads)?;
+        let declared_width = head_dims(x.fact().known_dims()?, self.num_heads)?[3].known();
+        let (width, declared_width) = match self.rotary_embedding_dim {
+            0 => (by_heads.size(3), declared_width),
+            width => (x.builder.integer(width as i64), Some(width)),
+        };
+        let mut operands = vec![x];
+        for mut table in [inputs[1], inputs[2]] {
+            if declared_width.is_none_or(|width| table.declared_size(-1) != Some(width / 2)) {
+                table = table.between(-1, width.like(0), width / width.like(2));
+            }
+            if inputs.len() == 3 {
+                table = table.combine("onnx::Expand", Val::list(&[tokens, x.builder.integer(1)]));
+            }
+            operands.push(table);
+        }
+        operands.extend(inputs.get(3).map(|positions| positions.cast(DType::I64).combine("onnx::Expand", tokens)));
+        Ok(operands)
+    }
+
+    fn onnx_node(&self, form: &Form<'_>) -> Result<()> {
+        if form.dtype(0)? == DType::F64 {
+            return compose::lower(Self::decompose, self, form);
+        }
+        let node = form
+            .node("RotaryEmbedding", compose::lower_values(Self::node_inputs, self, form, form.input_count())?)
+            .with("rotary_embedding_dim", self.rotary_embedding_dim)
+            .with("interleaved", self.interleaved);
+        form.set(0, if form.dims(0)?.len() == 3 { node.with("num_heads", self.num_heads.unwrap_or(0)) } else { node })
+    }
 }
 
 pub(super) fn register(ops: &Registry) {
@@ -116,6 +152,7 @@ pub(super) fn register(ops: &Registry) {
     })
     .flops(|_, facts| Ok(Dim::from(3) * facts.dims(0)?.volume()))
     .decomposition(RotaryEmbedding::decompose)
+    .onnx_since(23, RotaryEmbedding::onnx_node)
     .example(|e| e.floats(&[2, 2, 3, 4]).floats(&[5, 2]).floats(&[5, 2]).values(&[2, 3], &[0i64, 1, 2, 4, 3, 1]))
     .example(|e| {
         let e = e.floats(&[2, 3, 12]).floats(&[2, 3, 2]).floats(&[2, 3, 2]);

@@ -269,16 +269,28 @@ fn register_onnx(ops: &Registry) {
         declare_onnx::<OnnxReduce>(ops, &format!("Reduce{reducer:?}"), "X, axes")
             .shape(|op, facts| {
                 let (dtype, dims) = (facts.dtype(0)?, facts.dims(0)?);
-                if op.keepdims {
-                    facts.set(0, dtype, Dims::from_elem(Dim::UNKNOWN, dims.len()))?;
+                let dropped = match facts.input(1)?.dims.as_ref().and_then(|axes| axes.volume().known()) {
+                    _ if op.keepdims => Some(0),
+                    Some(0) if !op.noop_with_empty_axes => Some(dims.len()),
+                    count => count,
+                };
+                if let Some(rank) = dropped.and_then(|count| dims.len().checked_sub(count)) {
+                    facts.set(0, dtype, Dims::from_elem(Dim::UNKNOWN, rank))?;
                 }
                 facts.set(0, dtype, reduced(dims, &op.axes(&facts.integers(1)?, dims.len())?, op.keepdims))
             })
             .run(move |op, call| op.run(call, reducer))
             .onnx(move |op, form| {
+                if form.fact(1).value.is_none() {
+                    let kind = format!("Reduce{reducer:?}");
+                    form.require_opset(if kind == "ReduceSum" { 13 } else { 18 }, "a reduction over computed axes")?;
+                    let node = form.node(&kind, form.inputs()).with("keepdims", op.keepdims);
+                    return form.set(0, node.with("noop_with_empty_axes", op.noop_with_empty_axes));
+                }
                 let axes = op.axes(&form.integer_values(1)?, form.dims(0)?.len())?;
                 form.set(0, reducer.onnx(form, &axes, op.keepdims))
             })
+            .onnx_stand_in(|dtype, _| (dtype == DType::Bool).then_some(DType::U8))
             .example(|example| example.between(&[2, 3, 2], 0.9, 1.1).values(&[2], &[-1i64, 0]).with("keepdims", false));
     }
 }

@@ -1,5 +1,6 @@
 //! Running sums and products along an axis.
 
+use demitasse_runtime::onnx::Form;
 use demitasse_runtime::{Arguments, Call, Registry, Result};
 use demitasse_tensor::Number;
 
@@ -26,10 +27,10 @@ impl Cumulative {
         floats: fn(f64, f64) -> f64,
         integers: fn(i64, i64) -> i64,
     ) -> Result<()> {
-        if call.dtype(0)?.is_float() { self.scan(call, start, floats) } else { self.scan(call, start, integers) }
+        if call.dtype(0)?.is_float() { self.scan(call, start as f64, floats) } else { self.scan(call, start, integers) }
     }
 
-    fn scan<T: Number>(&self, call: &Call<'_>, start: i64, combine: fn(T, T) -> T) -> Result<()> {
+    fn scan<T: Number>(&self, call: &Call<'_>, start: T, combine: fn(T, T) -> T) -> Result<()> {
         let x = widened::<T>(call, 0)?;
         let axis = resolve_axis(single_integer(&call.integers(1)?, "the axis")?, x.rank())?;
         let (_, size, inner) = around(x.shape(), axis);
@@ -37,7 +38,7 @@ impl Cumulative {
         write_narrowed(call, 0, call.dtype(0)?, x.shape(), |y| {
             for (x, y) in x.as_slice::<T>()?.chunks(block_length).zip(y.chunks_mut(block_length)) {
                 for offset in 0..inner {
-                    let mut total = T::from_i64(start);
+                    let mut total = start;
                     for step in 0..size {
                         let at = offset + inner * if self.reverse { size - 1 - step } else { step };
                         let next = combine(total, x[at]);
@@ -49,19 +50,40 @@ impl Cumulative {
             Ok(())
         })
     }
+
+    fn onnx(&self, form: &Form<'_>, kind: &str) -> Result<()> {
+        form.set(0, form.node(kind, form.inputs()).with("exclusive", self.exclusive).with("reverse", self.reverse))
+    }
+}
+
+/// `log(exp(a) + exp(b))`, without overflow.
+fn log_add_exp(a: f64, b: f64) -> f64 {
+    // Two infinities of one sign have no difference.
+    let gap = if a == b { 0.0 } else { (a - b).abs() };
+    a.max(b) + (-gap).exp().ln_1p()
 }
 
 pub(super) fn register(ops: &Registry) {
     declare_onnx::<Cumulative>(ops, "CumProd", "X, axis")
         .shape_like(&[0])
         .run(|op, call| op.run(call, 1, f64::times, i64::times))
+        .onnx_since(26, |op, form| op.onnx(form, "CumProd"))
+        .example(|example| example.floats(&[2, 3]).values(&[], &[1i64]));
+
+    declare_onnx::<()>(ops, "LogCumSumExp", "X, axis")
+        .shape_like(&[0])
+        .run(|(), call| Cumulative { exclusive: false, reverse: false }.scan(call, f64::NEG_INFINITY, log_add_exp))
+        .onnx_since(29, |(), form| {
+            form.set(
+                0,
+                form.input(0).apply("LogCumSumExp").with("axis", single_integer(&form.integer_values(1)?, "the axis")?),
+            )
+        })
         .example(|example| example.floats(&[2, 3]).values(&[], &[1i64]));
 
     declare_onnx::<Cumulative>(ops, "CumSum", "X, axis")
         .shape_like(&[0])
         .run(|op, call| op.run(call, 0, f64::plus, i64::plus))
-        .onnx(|op, form| {
-            form.set(0, form.node("CumSum", form.inputs()).with("exclusive", op.exclusive).with("reverse", op.reverse))
-        })
+        .onnx(|op, form| op.onnx(form, "CumSum"))
         .example(|example| example.floats(&[2, 3]).values(&[], &[1i64]).with("exclusive", true).with("reverse", true));
 }

@@ -1,9 +1,10 @@
 //! Element-wise nodes, and conversions between types.
 
 use demitasse_ops::compose::{Val, op};
-use demitasse_runtime::{Error, Result, fail};
+use demitasse_runtime::{Error, Result, data_type, fail};
 use demitasse_tensor::{DType, Tensor};
 
+use super::reductions::in_floats;
 use super::{Node, Rules};
 
 fn pair<'b>(node: &Node<'b>) -> Result<(Val<'b>, Val<'b>)> {
@@ -40,10 +41,9 @@ pub(super) const RULES: Rules = &[
     }),
     ("BitwiseNot", |node| node.input(0).map(|x| x.like(-1) - x)),
     ("Not IsNaN", |node| Ok(node.input(0)?.apply(&node.kind))),
-    ("Acos Asin Atan Ceil Cos Cosh Erf Exp Floor Log Sin Sinh Sqrt Tan Tanh", |node| {
-        Ok(node.input(0)?.math(&node.kind))
-    }),
+    ("Acos Asin Atan Ceil Cos Cosh Exp Floor Log Sin Sinh Sqrt Tan Tanh", |node| Ok(node.input(0)?.math(&node.kind))),
     ("Acosh Asinh Atanh Expm1 Log1p Round", |node| Ok(node.input(0)?.apply(&format!("onnx::{}", node.kind)))),
+    ("Erf", |node| Ok(in_floats(node.input(0)?, |x| x.math("Erf")))),
     ("Abs", |node| Ok(node.input(0)?.abs())),
     ("Neg", |node| Ok(-node.input(0)?)),
     ("Reciprocal", |node| node.input(0).map(|x| x.like(1) / x)),
@@ -69,12 +69,27 @@ pub(super) const CONVERSIONS: Rules = &[
         }
         Ok(node.input(0)?.cast(dtype))
     }),
+    ("BitCast", |node| {
+        let Some(dtype) = node.dtype("to")? else { fail!("it has no attribute \"to\"") };
+        Ok(node.input(0)?.through(op("onnx::BitCast").with("to", data_type::to_onnx(dtype))))
+    }),
+    ("DynamicQuantizeLinear", |node| {
+        let x = node.input(0)?;
+        let zero = x.like(0);
+        let [lowest, highest] = ["Min", "Max"].map(|kind| x.reshape(&[-1]).reduce(kind, &[0]).reshape(&[]));
+        let range = highest.max(zero) - lowest.min(zero);
+        let scale = range.equals(zero).select(x.like(1), range / x.like(u8::MAX));
+        let zero_point = saturated((zero - lowest.min(zero) / scale).apply("onnx::Round"), DType::U8)?;
+        let y = saturated((x / scale).apply("onnx::Round") + zero_point.cast(DType::F32), DType::U8)?;
+        Ok(node.set_all(&[y, scale, zero_point]))
+    }),
     ("QuantizeLinear", |node| {
         node.ignore(&["saturate"]);
         let dtype = node.dtype("output_dtype")?.or(node.optional(2).map(Val::dtype)).unwrap_or(DType::U8);
         let x = node.input(0)?;
         let [scale, zero] = quantization(node)?;
         let precision = node.dtype("precision")?.unwrap_or(node.input(1)?.dtype());
+        let precision = if precision.is_float() { precision } else { DType::F32 };
         let steps = (x.cast(precision).cast(DType::F32) / scale).cast(precision).cast(DType::F32);
         saturated(steps.apply("onnx::Round") + zero, dtype)
     }),

@@ -9,6 +9,7 @@ use super::{Node, Rules};
 
 pub(super) const RULES: Rules = &[
     ("Attention", attention),
+    ("LinearAttention", linear_attention),
     ("RotaryEmbedding", |node| {
         let rotation = node.passing("onnx::RotaryEmbedding", &["num_heads", "rotary_embedding_dim", "interleaved"]);
         let tables = [node.input(0)?, node.input(1)?, node.input(2)?];
@@ -138,7 +139,7 @@ fn padded_mask<'b>(node: &Node<'b>, mask: Val<'b>, keys: Val<'b>) -> Result<Val<
 }
 
 fn attention<'b>(node: &Node<'b>) -> Result<Val<'b>> {
-    // The softmax is always in float32.
+    // The softmax is in float32, or in float64 if the inputs are.
     node.ignore(&["softmax_precision"]);
     let heads = ["q_num_heads", "kv_num_heads"].map(|name| usize::try_from(node.int(name)?).ok());
     let keys = with_past(node, 1, heads[1])?;
@@ -161,4 +162,26 @@ fn attention<'b>(node: &Node<'b>) -> Result<Val<'b>> {
         node.set(3, scores);
     }
     Ok(outputs[0])
+}
+
+fn linear_attention<'b>(node: &Node<'b>) -> Result<Val<'b>> {
+    node.ignore(&["chunk_size"]);
+    let rule = node.text("update_rule").unwrap_or("gated_delta".into());
+    let wanted = match rule.as_str() {
+        "linear" => [false, false],
+        "gated" => [true, false],
+        "delta" => [false, true],
+        "gated_delta" => [true, true],
+        other => fail!("update_rule is {other:?}, which ONNX does not have"),
+    };
+    let given = [4, 5].map(|input| node.optional(input).is_some());
+    ensure!(given == wanted, "decay and beta are given as {given:?}, but the rule {rule:?} wants {wanted:?}");
+    let state_type = node.declared_type(if node.optional(3).is_some() { 3 } else { 0 })?;
+    node.set_type(1, state_type);
+    node.set_type(2, state_type);
+
+    let mut inputs = vec![node.input(0)?, node.input(1)?, node.input(2)?];
+    inputs.extend((3..6).map(|input| node.optional(input).unwrap_or_else(|| node.builder.nothing())));
+    let attention = node.passing("onnx::LinearAttention", &["q_num_heads", "kv_num_heads", "v_num_heads", "scale"]);
+    Ok(node.set_all(&node.builder.emit_all(attention, &inputs, node.output_count.max(2))))
 }

@@ -9,6 +9,13 @@ use super::{Node, Rules};
 pub(super) const RULES: Rules = &[
     ("MatMul", |node| product(node.input(0)?, node.input(1)?)),
     ("Gemm", gemm),
+    ("GroupedMatMul", |node| {
+        let groups = node.input(2)?;
+        let grouped = op("onnx::GroupedMatMul").with("trans_b", node.flag("transB"));
+        let products = node.builder.emit(grouped, &[node.input(0)?, node.input(1)?, groups]);
+        Ok(node.optional(3).map_or(products, |biases| products + biases.gather(0, groups)))
+    }),
+    ("Det", |node| Ok(node.input(0)?.apply("onnx::Det"))),
     ("Dropout", |node| {
         node.ignore(&["ratio", "seed"]);
         let x = node.input(0)?;

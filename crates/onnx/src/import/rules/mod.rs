@@ -12,11 +12,14 @@ mod losses;
 mod microsoft;
 mod movement;
 mod norms;
+mod packing;
 mod random;
 mod recurrent;
 mod reductions;
 mod sampling;
 mod signal;
+mod types;
+mod wide_convolution;
 mod windows;
 
 use std::collections::BTreeSet;
@@ -56,6 +59,7 @@ const MOVING: &[Rules] = &[
     attention::CACHES,
     containers::RULES,
     movement::RULES,
+    packing::RULES,
     random::RULES,
     recurrent::MOVES,
     signal::TABLES,
@@ -118,6 +122,9 @@ pub(super) fn apply(mut node: Node<'_>) -> Result<Vec<Option<Val<'_>>>> {
         }
         None => find(MOVING, &node.kind).ok_or_else(|| Error::unsupported("it cannot be imported"))?,
     };
+    if is_standard(Some(&node.domain)) {
+        types::check(&node)?;
+    }
     node.set(0, rule(&node)?);
     node.finish()
 }

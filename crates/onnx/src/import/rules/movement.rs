@@ -89,6 +89,7 @@ pub(super) const RULES: Rules = &[
     ("Split", split),
     ("Slice", slice),
     ("Pad", pad),
+    ("CenterCropPad", center_crop_pad),
     ("DepthToSpace SpaceToDepth", blocks),
     ("Gather", |node| Ok(node.input(0)?.gather(node.int("axis").unwrap_or(0), node.input(1)?))),
     ("Compress", |node| {
@@ -164,6 +165,25 @@ fn slice<'b>(node: &Node<'b>) -> Result<Val<'b>> {
     Ok(node.builder.emit(op("onnx::Slice"), &[node.input(0)?, starts, ends?, axes, steps]))
 }
 
+/// The pads for every axis of `x`, given those before and then after some axes.
+fn pads_of_all_axes<'b>(x: Val<'b>, axes: Val<'b>, pads: Val<'b>) -> Result<Val<'b>> {
+    let builder = x.builder;
+    let rank = builder.integer(x.rank()?);
+    let axes = axes.cast(DType::I64).combine("onnx::Mod", rank);
+    let inputs = [builder.integers(&vec![0; 2 * x.rank()? as usize]), Val::list(&[axes, axes + rank]), pads];
+    Ok(builder.emit(op("onnx::ScatterElements"), &inputs))
+}
+
+fn center_crop_pad<'b>(node: &Node<'b>) -> Result<Val<'b>> {
+    let x = node.input(0)?;
+    let listed = node.ints("axes").unwrap_or((0..x.rank()?).collect());
+    let axes = node.builder.integers(&listed.into_iter().map(|axis| x.axis(axis)).collect::<Result<Vec<_>>>()?);
+    // A negative pad crops. The division rounds towards zero, so either way the end gets the odd one.
+    let growth = node.input(1)?.cast(DType::I64) - x.shape().gather(0, axes);
+    let before = growth / growth.like(2);
+    Ok(x.pad(pads_of_all_axes(x, axes, Val::list(&[before, growth - before]))?, 0.0))
+}
+
 fn pad<'b>(node: &Node<'b>) -> Result<Val<'b>> {
     let x = node.input(0)?;
     let builder = node.builder;
@@ -171,10 +191,7 @@ fn pad<'b>(node: &Node<'b>) -> Result<Val<'b>> {
     let mut pads = node.list(1, "pads").map_or_else(|| node.input(1), Ok)?;
     let value = node.optional(2).unwrap_or_else(|| x.like(node.float("value").unwrap_or(0.0)));
     if let Some(axes) = node.optional(3) {
-        let rank = builder.integer(x.rank()?);
-        let axes = axes.cast(DType::I64).combine("onnx::Mod", rank);
-        let inputs = [builder.integers(&vec![0; 2 * x.rank()? as usize]), Val::list(&[axes, axes + rank]), pads];
-        pads = builder.emit(op("onnx::ScatterElements"), &inputs);
+        pads = pads_of_all_axes(x, axes, pads)?;
     }
     let is_nothing = pads.integers().is_some_and(|pads| pads.iter().all(|&pad| pad == 0));
     Ok(if is_nothing { x } else { builder.emit(padding, &[x, pads, value]) })

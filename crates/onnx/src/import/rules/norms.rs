@@ -2,7 +2,7 @@
 
 use demitasse_ops::compose::{Val, op};
 use demitasse_runtime::{Result, ensure, fail};
-use demitasse_tensor::DType;
+use demitasse_tensor::{DType, Dim};
 
 use super::arithmetic::power;
 use super::{Node, Rules};
@@ -97,8 +97,11 @@ pub(super) fn layer_norm<'b>(
 ) -> Result<Val<'b>> {
     let axes = axes_from(x, axis)?;
     let bias = bias.unwrap_or_else(|| scale.like(0).combine("onnx::Expand", scale.shape()));
-    let is_whole_row = |vector: Val<'b>| {
-        vector.rank().ok() == Some(1) && vector.declared_size(0).is_some_and(|size| size > 1) && axes.len() == 1
+    let row = x.fact().dims.map(|dims| dims[axes[0] as usize..].to_vec()).unwrap_or_default();
+    // A size of one would be broadcast, unless the row has that size too.
+    let is_whole_row = |values: Val<'b>| {
+        let fits = |(size, own): (&Dim, &Dim)| size.known().is_some_and(|number| number > 1 || size == own);
+        values.fact().dims.is_some_and(|dims| dims.len() == row.len() && dims.iter().zip(&row).all(fits))
     };
     if x.is(DType::F32) && is_whole_row(scale) && is_whole_row(bias) {
         let norm = op("LayerNorm").with("axis", axes[0]).with("epsilon", epsilon).with("elementwise_affine", true);

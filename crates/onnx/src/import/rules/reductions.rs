@@ -36,7 +36,7 @@ impl<'b> Along<'b> {
 }
 
 /// Applies a function of floats, which integers go through as float64.
-fn in_floats<'b>(x: Val<'b>, function: impl FnOnce(Val<'b>) -> Val<'b>) -> Val<'b> {
+pub(super) fn in_floats<'b>(x: Val<'b>, function: impl FnOnce(Val<'b>) -> Val<'b>) -> Val<'b> {
     function(if x.dtype().is_float() { x } else { x.cast(DType::F64) }).cast(x.dtype())
 }
 
@@ -80,6 +80,9 @@ pub(super) const RULES: Rules = &[
     }),
     ("CumSum CumProd", |node| {
         Ok(node.builder.emit(node.passing(&format!("onnx::{}", node.kind), &["exclusive", "reverse"]), &node.inputs()?))
+    }),
+    ("LogCumSumExp", |node| {
+        Ok(node.input(0)?.combine("onnx::LogCumSumExp", node.builder.integer(node.int("axis").unwrap_or(0))))
     }),
     ("TopK", |node| {
         node.ignore(&["sorted"]);

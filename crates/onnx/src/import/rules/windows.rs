@@ -2,9 +2,12 @@
 
 use demitasse_ops::compose::{Val, op};
 use demitasse_proto::OperatorDef;
-use demitasse_runtime::{Error, ErrorKind, Result, ensure};
+use demitasse_runtime::{Error, ErrorKind, Result, ensure, fail};
 use demitasse_tensor::{DType, Tensor};
 
+use super::activations::swish;
+use super::arithmetic::power;
+use super::wide_convolution::{Geometry, with_gaps};
 use super::{Node, Rules};
 
 /// Caffe2's `legacy_pad` for padding that makes the output the input over the stride.
@@ -13,6 +16,7 @@ const SAME: i64 = 2;
 pub(super) const RULES: Rules = &[
     ("Conv", conv),
     ("ConvTranspose", conv_transpose),
+    ("CausalConvWithState", causal_conv),
     ("MaxPool AveragePool LpPool", pool),
     ("GlobalAveragePool GlobalMaxPool", |node| {
         let x = node.input(0)?;
@@ -24,9 +28,12 @@ pub(super) const RULES: Rules = &[
         })
     }),
     ("GlobalLpPool", |node| {
-        Ok(node
-            .input(0)?
-            .through(op("LpPool").with("global_pooling", true).with("p", node.int("p").unwrap_or(2) as f32)))
+        let x = node.input(0)?;
+        let p = node.int("p").unwrap_or(2) as f64;
+        if x.is(DType::F32) {
+            return Ok(x.through(op("LpPool").with("global_pooling", true).with("p", p as f32)));
+        }
+        Ok(power(power(x.abs(), x.like(p)).reduce("Sum", &Vec::from_iter(2..x.rank()?)), x.like(p.recip())))
     }),
     ("Resize Upsample", resize),
 ];
@@ -89,6 +96,16 @@ impl Window {
         }
     }
 
+    fn geometry(&self, groups: i64) -> Geometry<'_> {
+        Geometry {
+            kernels: &self.kernels,
+            strides: &self.strides,
+            dilations: &self.dilations,
+            pads: &self.pads,
+            groups,
+        }
+    }
+
     /// The pads of a whole image, given how much there is on each spatial axis and whether the larger half is last.
     fn halved<'b>(total: Val<'b>, is_upper: bool) -> Val<'b> {
         let two = total.like(2);
@@ -106,7 +123,8 @@ fn spatial_sizes(x: Val<'_>) -> Val<'_> {
 pub(super) fn conv<'b>(node: &Node<'b>) -> Result<Val<'b>> {
     let mut window = Window::of(node)?;
     let mut inputs = vec![node.input(0)?, node.input(1)?];
-    if window.operator("Conv").is_none() {
+    let is_wide = inputs[0].is(DType::F64);
+    if window.operator("Conv").is_none() || (is_wide && window.is_same()) {
         let [strides, reaches] = [&window.strides, &window.reaches()].map(|list| node.builder.integers(list));
         let sizes = spatial_sizes(inputs[0]);
         let one = node.builder.integer(1);
@@ -114,9 +132,42 @@ pub(super) fn conv<'b>(node: &Node<'b>) -> Result<Val<'b>> {
         inputs[0] = inputs[0].pad(Window::halved(total, window.auto_pad == "SAME_UPPER"), 0.0);
         window.auto_pad = "VALID".into();
     }
+    let groups = node.int("group").unwrap_or(1);
+    if is_wide {
+        return Ok(with_bias(window.geometry(groups).convolve(inputs[0], inputs[1]), node.optional(2), &window));
+    }
     inputs.extend(node.optional(2));
-    let conv = window.operator("Conv").unwrap_or_default().with("group", node.int("group").unwrap_or(1));
-    Ok(node.builder.emit(conv, &inputs))
+    Ok(node.builder.emit(window.operator("Conv").unwrap_or_default().with("group", groups), &inputs))
+}
+
+fn with_bias<'b>(images: Val<'b>, bias: Option<Val<'b>>, window: &Window) -> Val<'b> {
+    bias.map_or(images, |bias| images + bias.unsqueeze(&Vec::from_iter(1..=window.kernels.len() as i64)))
+}
+
+fn causal_conv<'b>(node: &Node<'b>) -> Result<Val<'b>> {
+    let x = node.input(0)?;
+    let weights = node.input(1)?;
+    let builder = node.builder;
+    let dilation = node.int("dilation").unwrap_or(1);
+    let (Some(channels), Some(kernel @ 1..)) = (weights.declared_size(0), weights.declared_size(2)) else {
+        fail!("its weights are {}, but their channels and their length must be declared", weights.fact())
+    };
+    let Some(history @ 0..0x4000_0000) = dilation.checked_mul(kernel as i64 - 1) else {
+        fail!("the dilation is {dilation}, which does not fit a kernel of {kernel}")
+    };
+    let zeros = |length| x.like(0).combine("onnx::Expand", Val::list(&[x.size(0), x.size(1), builder.integer(length)]));
+    let past = node.optional(3).unwrap_or_else(|| zeros(history));
+    // One more position gives the convolution a window even if there is no input.
+    let whole = Val::concat(&[past, x, zeros(1)], 2);
+    node.set(1, whole.slice(2, -1 - history, -1, 1));
+    let conv = op("Conv").with("kernels", [kernel as i64]).with("dilations", [dilation]).with("group", channels as i64);
+    let y = builder.emit(conv, &Vec::from_iter([whole, weights].into_iter().chain(node.optional(2))));
+    let y = y.slice(2, 0, -1, 1);
+    match node.text("activation").as_deref() {
+        None | Some("none") => Ok(y),
+        Some("silu" | "swish") => Ok(swish(y, 1.0)),
+        Some(other) => fail!("the activation is {other:?}, but none, silu or swish is wanted"),
+    }
 }
 
 fn conv_transpose<'b>(node: &Node<'b>) -> Result<Val<'b>> {
@@ -127,33 +178,33 @@ fn conv_transpose<'b>(node: &Node<'b>) -> Result<Val<'b>> {
     let rank = window.kernels.len();
     let reaches = window.reaches();
     // Caffe2 has no dilation here, so the weights get zeros between them.
-    for (axis, (&dilation, &reach)) in
-        (2..).zip(window.dilations.iter().zip(&reaches)).filter(|(_, (step, _))| **step > 1)
-    {
-        let places = builder.integer(reach).count_up();
-        let step = builder.integer(dilation);
-        let is_tap = places
-            .combine("onnx::Mod", step)
-            .equals(step.like(0))
-            .unsqueeze(&Vec::from_iter(1..rank as i64 + 2 - axis));
-        weights = is_tap.select(weights.gather(axis, places / step), weights.like(0));
+    for (axis, &dilation) in (2..).zip(&window.dilations) {
+        weights = with_gaps(weights, axis, dilation, rank as i64 + 2);
     }
     let extra = node.ints("output_padding").unwrap_or(vec![0; rank]);
-    let wanted = node.ints("output_shape");
-    let conv = op("ConvTranspose").with("kernels", &reaches).with("strides", &window.strides).with("adjs", &extra);
-    let conv = conv.with("group", node.int("group").unwrap_or(1));
-    let inputs: Vec<_> = [x, weights].into_iter().chain(node.optional(2)).collect();
-    let wanted = match wanted {
+    let is_sound = extra.len() == rank && extra.iter().all(|size| (0..1 << 30).contains(size));
+    ensure!(is_sound, "output_padding is {extra:?}, but {rank} sizes are wanted");
+    let groups = node.int("group").unwrap_or(1);
+    let convolve = |pads: &[i64], bias: Option<Val<'b>>| {
+        if x.is(DType::F64) {
+            let geometry = Geometry { kernels: &reaches, pads, ..window.geometry(groups) };
+            return with_bias(geometry.convolve_transposed(x, weights, &extra), bias, &window);
+        }
+        let conv = op("ConvTranspose").with("kernels", &reaches).with("strides", &window.strides).with("adjs", &extra);
+        let conv = conv.with("group", groups).with("pads", pads);
+        builder.emit(conv, &Vec::from_iter([x, weights].into_iter().chain(bias)))
+    };
+    let wanted = match node.ints("output_shape") {
         Some(sizes) => builder.integers(&sizes[sizes.len().saturating_sub(rank)..]),
         None if window.is_same() => spatial_sizes(x) * builder.integers(&window.strides),
-        None => return Ok(builder.emit(conv.with("pads", &window.pads), &inputs)),
+        None => return Ok(convolve(&window.pads, node.optional(2))),
     };
-    let whole = builder.emit(conv, &inputs[..2]);
+    let whole = convolve(&vec![0; 2 * rank], None);
     let excess = spatial_sizes(whole) - wanted;
     let zeros = builder.integers(&vec![0; rank + 4]);
     let cropped = whole.pad(-Window::halved(excess.max(excess.like(0)), window.auto_pad == "SAME_UPPER"), 0.0);
     let result = cropped.pad(Val::list(&[zeros, -excess.min(excess.like(0))]), 0.0);
-    Ok(node.optional(2).map_or(result, |bias| result + bias.unsqueeze(&Vec::from_iter(1..=rank as i64))))
+    Ok(with_bias(result, node.optional(2), &window))
 }
 
 fn pool<'b>(node: &Node<'b>) -> Result<Val<'b>> {
@@ -198,7 +249,18 @@ fn resize<'b>(node: &Node<'b>) -> Result<Val<'b>> {
             .floats("scales")
             .map_or_else(|| node.input(1), |scales| Ok(builder.constant(Tensor::vector(&scales))))?;
         let resize = node.passing("onnx::Resize", &["mode"]).with("coordinate_transformation_mode", "asymmetric");
-        return Ok(builder.emit(resize.with("nearest_mode", "floor"), &[x, scales, builder.nothing()]));
+        let apply = |x: Val<'b>, scales: Val<'b>, rounding: &str| {
+            builder.emit(resize.clone().with("nearest_mode", rounding), &[x, scales, builder.nothing()])
+        };
+        let is_nearest = resize.argument("mode").is_none_or(|mode| mode.s.as_deref() == Some(b"nearest"));
+        // The whole part of a scale is zero where an axis shrinks.
+        let may_shrink = || scales.integers().is_none_or(|whole| whole.contains(&0));
+        if node.kind == "Upsample" || !is_nearest || !may_shrink() {
+            return Ok(apply(x, scales, "floor"));
+        }
+        // Operator set 10 does not say which neighbour is nearest. As in ONNX Runtime, it is the later one when shrinking.
+        let one = scales.like(1);
+        return Ok(apply(apply(x, scales.min(one), "ceil"), scales.max(one), "floor"));
     }
     let names = [
         "antialias",

@@ -176,9 +176,13 @@ fn onnx(op: &InstanceNorm, groups: Option<usize>, form: &Form<'_>) -> Result<()>
         None if rank == 2 => x.reshape([0, 0, 1]),
         None => x.reshape([0, 0, -1]),
     };
-    let is_native = groups.is_none() && rank > 2;
-    if is_native {
-        let y = form.node("InstanceNormalization", [x, form.input(1), form.input(2)]).with("epsilon", op.epsilon);
+    let layer = |kind: &str| form.node(kind, [x, form.input(1), form.input(2)]).with("epsilon", op.epsilon);
+    let native = match groups {
+        None if rank > 2 => Some(layer("InstanceNormalization")),
+        Some(groups) if form.opset() >= 21 => Some(layer("GroupNormalization").with("num_groups", groups)),
+        _ => None,
+    };
+    if let Some(y) = native {
         form.set(0, op.order.restore(y, rank))?;
         if form.output_count() == 1 {
             return Ok(());
@@ -189,7 +193,7 @@ fn onnx(op: &InstanceNorm, groups: Option<usize>, form: &Form<'_>) -> Result<()>
     let centered = grouped.combine("Sub", mean);
     let variance = centered.combine("Mul", centered).apply("ReduceMean").with("axes", vec![2_i64]);
     let inverse = variance.combine("Add", form.scalar(op.epsilon)?).apply("Sqrt").apply("Reciprocal");
-    if !is_native {
+    if native.is_none() {
         let [scale, bias] = [1, 2].map(|input| Order::Nchw.per_channel(form.input(input), rank));
         let y =
             centered.combine("Mul", inverse).reshape_to(x.apply("Shape")).combine("Mul", scale).combine("Add", bias);

@@ -145,8 +145,22 @@ impl LayerNorm {
             true => (form.input(1).reshape_to(row_shape()), form.input(2).reshape_to(row_shape())),
             false => (form.scalar(1.0)?.combine("Expand", row_shape()), form.absent()),
         };
-        let node = form.node("LayerNormalization", [x, scale, bias]).with("axis", axis).with("epsilon", self.epsilon);
-        let outputs = node.outputs(3);
+        let outputs = if form.opset() >= 17 {
+            let node = form.node("LayerNormalization", [x, scale, bias]).with("axis", axis);
+            node.with("epsilon", self.epsilon).outputs(3)
+        } else {
+            let axes = Vec::from_iter(axis..rank);
+            let mean = x.apply("ReduceMean").with("axes", &axes[..]);
+            let centered = x - mean;
+            let variance = centered.combine("Pow", form.scalar(2)?).apply("ReduceMean").with("axes", axes);
+            let deviation = (variance + form.scalar(self.epsilon)?).apply("Sqrt");
+            let normal = centered / deviation;
+            vec![
+                if self.elementwise_affine { normal * scale + bias } else { normal },
+                mean,
+                deviation.apply("Reciprocal"),
+            ]
+        };
         let dtype = form.dtype(0)?;
         form.set(0, outputs[0])?;
         for (output, values) in [(1, outputs[1]), (2, outputs[2].apply("Reciprocal"))] {

@@ -159,7 +159,13 @@ pub(super) fn register(ops: &Registry) {
             let factor = mean_square.combine("Add", form.scalar(op.eps)?).apply("Sqrt").apply("Reciprocal");
             let [scale, bias] = [1, 2].map(|input| form.input(input).reshape_to(x.sizes(axis..rank)));
             form.set(1, factor.reshape_to(x.sizes(0..axis)))?;
-            form.set(0, x.combine("Mul", factor).combine("Mul", scale).combine("Add", bias))
+            let scaled = if form.opset() >= 23 {
+                let node = x.combine("RMSNormalization", scale).with("axis", axis).with("epsilon", op.eps);
+                node.with("stash_type", form.dtype(0)?)
+            } else {
+                x * factor * scale
+            };
+            form.set(0, scaled + bias)
         })
         .example(|e| e.floats(&[2, 3, 2]).floats(&[3, 2]).floats(&[3, 2]).with("eps", 0.1));
     ops.declare_as::<RMSNorm>("RMSNormGradient", "The gradient of `RMSNorm`.")

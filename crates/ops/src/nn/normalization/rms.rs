@@ -61,6 +61,10 @@ pub(super) fn register(ops: &Registry) {
     })
     .flops(|_, facts| Ok(Dim::from(4) * facts.dims(0)?.volume()))
     .decomposition(RmsNormalization::decompose)
+    .onnx_since(23, |op, form| {
+        let node = form.node("RMSNormalization", form.inputs()).with("axis", op.axis).with("epsilon", op.epsilon);
+        form.set(0, node.with("stash_type", form.dtype(0)?))
+    })
     .example(|e| e.floats(&[2, 3, 4]).floats(&[4]))
     .example(|e| e.floats(&[2, 3, 4]).floats(&[4]).with("axis", 1).with("epsilon", 0.1f32));
 }

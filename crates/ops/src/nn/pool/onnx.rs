@@ -1,7 +1,8 @@
 //! ONNX's poolings, which can be dilated, give the positions of maxima, and pad in more ways than Caffe2's.
 
 use demitasse_kernels::{Axis, Pooling, Window, pool};
-use demitasse_runtime::{Arguments, Call, Error, Registry, Result, ensure, fail};
+use demitasse_runtime::onnx::Form;
+use demitasse_runtime::{Arguments, Call, Registry, Result, ensure, fail};
 use demitasse_tensor::{DType, Dim, Dims, Extents};
 
 use super::{SCALED_SUM, lp_pool};
@@ -191,6 +192,41 @@ impl Pool {
         }
     }
 
+    fn onnx(&self, form: &Form<'_>, name: &str, kind: Kind) -> Result<()> {
+        let is_dilated = self.dilations.iter().any(|&dilation| dilation > 1);
+        if is_dilated && kind == Kind::Average {
+            form.require_opset(19, "a dilated average")?;
+        }
+        if kind == Kind::Lp && (is_dilated || self.ceil_mode) {
+            form.require_opset(18, "a norm that is dilated or rounds up")?;
+        }
+        let node = form.input(0).apply(name).with("kernel_shape", &self.kernel_shape[..]);
+        let mut node = match self.auto_pad.as_str() {
+            "NOTSET" => node.with("pads", &self.pads[..]),
+            other => node.with("auto_pad", other),
+        };
+        node = match kind {
+            Kind::Max => node.with("storage_order", self.storage_order),
+            Kind::Average => node.with("count_include_pad", self.count_include_pad),
+            Kind::Lp => node.with("p", self.p),
+        };
+        if is_dilated {
+            node = node.with("dilations", &self.dilations[..]);
+        }
+        if self.ceil_mode {
+            node = node.with("ceil_mode", true);
+        }
+        let mut outputs = node.with("strides", &self.strides[..]).outputs(form.output_count());
+        // Before operator set 22, ONNX's shape inference also counts a last window that starts in the padding.
+        if self.ceil_mode && form.opset() < 22 {
+            let sizes = form.output_dims(0)?.iter().map(|size| size.known().map_or(i64::MAX, |size| size as i64));
+            let ends = form.integers(sizes);
+            let starts = form.integers(vec![0; self.strides.len() + 2]);
+            outputs.iter_mut().for_each(|output| *output = form.node("Slice", [*output, starts, ends]));
+        }
+        outputs.into_iter().enumerate().try_for_each(|(output, wire)| form.set(output, wire))
+    }
+
     /// A pixel's number in the order that `storage_order` asks for: by rows, or else by columns.
     fn stored_position(&self, shape: &[usize], pixel: usize) -> usize {
         if !self.storage_order || shape.contains(&0) {
@@ -209,23 +245,7 @@ pub(super) fn register(ops: &Registry) {
                 facts.set(0, facts.dtype(0)?, op.dims(facts.dims(0)?)?)
             })
             .run(move |op, call| op.run(call, kind))
-            .onnx(move |op, form| {
-                let is_dilated = op.dilations.iter().any(|&dilation| dilation > 1);
-                if (is_dilated && kind != Kind::Max) || (op.ceil_mode && kind == Kind::Lp) {
-                    return Err(Error::unsupported("the ONNX that is written has no such pooling"));
-                }
-                let node = form.input(0).apply(name).with("kernel_shape", &op.kernel_shape[..]);
-                let node = match op.auto_pad.as_str() {
-                    "NOTSET" => node.with("pads", &op.pads[..]),
-                    other => node.with("auto_pad", other),
-                };
-                let node = match (kind, node.with("strides", &op.strides[..])) {
-                    (Kind::Lp, node) => node.with("p", op.p),
-                    (Kind::Max, node) => node.with("dilations", &op.dilations[..]).with("ceil_mode", op.ceil_mode),
-                    (_, node) => node.with("count_include_pad", op.count_include_pad).with("ceil_mode", op.ceil_mode),
-                };
-                form.set(0, node)
-            })
+            .onnx(move |op, form| op.onnx(form, name, kind))
             .example(|example| {
                 let example = example.floats(&[1, 2, 5, 4]).with("kernel_shape", [3, 2]).with("strides", [2, 1]);
                 example.with("dilations", [1, 1]).with("pads", [1, 0, 0, 1])

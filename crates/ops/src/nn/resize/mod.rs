@@ -35,7 +35,7 @@ fn aligned_taps(old: usize, new: usize, index: usize) -> Taps {
     let low = position as usize;
     let taps = [(low.min(last), 1.0 - position.fract()), ((low + 1).min(last), position.fract())];
     // A weight of zero would spread a NaN.
-    taps.into_iter().filter(|&(_, weight)| weight != 0.0).collect()
+    taps.into_iter().filter(|&(_, weight)| weight != 0.0).map(|(position, weight)| (position, weight.into())).collect()
 }
 
 impl Resize {
@@ -77,7 +77,7 @@ impl Resize {
         let mut images = call.tensor(0)?.clone();
         for axis in [3, 2] {
             let count = new[axis].known().unwrap_or(usize::MAX);
-            images = interpolate(&images, axis, count, 0.0, |index| Ok(aligned_taps(old[axis], count, index)))?;
+            images = interpolate(&images, axis, count, 0f32, |index| Ok(aligned_taps(old[axis], count, index)))?;
         }
         Ok(call.output_value(0)?.make_tensor().copy_from(&images)?)
     }
@@ -94,7 +94,7 @@ impl Resize {
                 let start = (line / new[2] * old[2] + row) * old[3];
                 for index in 0..new[3] {
                     for (column, horizontal) in neighbours(3, index) {
-                        visit(line * new[3] + index, start + column, vertical * horizontal);
+                        visit(line * new[3] + index, start + column, vertical as f32 * horizontal as f32);
                     }
                 }
             }

@@ -2,11 +2,12 @@
 
 use demitasse_runtime::onnx::Form;
 use demitasse_runtime::{Arguments, Call, Error, Registry, Result, ensure, fail};
-use demitasse_tensor::{Dim, Dims, Shape, Tensor};
+use demitasse_tensor::{DType, Dim, Dims, Number, Shape, Tensor};
 
 use super::interpolate::{Taps, interpolate};
 use crate::support::axes::resolve_axis;
 use crate::support::imported::{declare_onnx, shape_or_rank};
+use crate::support::wide::{extremes, wide_type, widened};
 
 #[derive(Arguments)]
 struct Resize {
@@ -120,14 +121,32 @@ impl Resize {
         let weights: Vec<_> = places.map(|place| (place, weight((place - origin).abs() * narrowing))).collect();
         let total = weights.iter().map(|tap| tap.1).sum::<f64>();
         let used = weights.iter().filter(|tap| tap.1 != 0.0);
-        Ok(used.map(|(place, weight)| (place.clamp(0.0, last) as usize, (weight / total) as f32)).collect())
+        Ok(used.map(|(place, weight)| (place.clamp(0.0, last) as usize, weight / total)).collect())
     }
 
     fn run(&self, call: &Call<'_>) -> Result<()> {
-        call.input::<f32>(0)?;
+        let dtype = call.dtype(0)?;
+        let y = match wide_type(call, 0)? {
+            DType::F32 => self.resize::<f32>(call)?,
+            // Each result is one of the inputs, so no digit of a large integer may be lost.
+            DType::I64 | DType::U64 if self.mode == "nearest" => self.resize::<i64>(call)?,
+            _ => {
+                let mut y = self.resize::<f64>(call)?;
+                if !dtype.is_float() {
+                    let (low, high) = extremes::<f64>(dtype);
+                    let high = if dtype == DType::U64 { u64::MAX as f64 } else { high };
+                    y.as_mut_slice::<f64>()?.iter_mut().for_each(|y| *y = y.round_ties_even().clamp(low, high));
+                }
+                y
+            }
+        };
+        Ok(call.output_tensor(0, dtype, y.shape())?.convert_from(&y)?)
+    }
+
+    fn resize<T: Number>(&self, call: &Call<'_>) -> Result<Tensor> {
         let crop = call.tensor(2)?.to_f64s()?;
         let stretches = self.stretches(call.dims(0)?, call.tensor(1)?)?;
-        let mut x = call.tensor(0)?.clone();
+        let mut x = widened::<T>(call, 0)?.into_owned();
         // The last axis is the slowest to interpolate, so it goes first, while an enlarged tensor is still small.
         for (index, &Stretch { axis, scale, output }) in stretches.iter().enumerate().rev() {
             let bounds = [*crop.get(index).unwrap_or(&0.0), *crop.get(stretches.len() + index).unwrap_or(&1.0)];
@@ -136,30 +155,43 @@ impl Resize {
             }
             let size = x.shape()[axis];
             let count = output.known().unwrap_or(usize::MAX);
-            x = interpolate(&x, axis, count, self.extrapolation_value, |place| {
+            x = interpolate(&x, axis, count, T::from_f64(self.extrapolation_value.into()), |place| {
                 let origin = self.origin(place as f64, [size as f64, count as f64, scale], bounds)?;
                 self.taps(origin, size, scale)
             })?;
         }
-        Ok(call.output_value(0)?.make_tensor().copy_from(&x)?)
+        Ok(x)
     }
 
     fn onnx(&self, form: &Form<'_>) -> Result<()> {
         let transformation = self.coordinate_transformation_mode.as_str();
         let is_newer = self.antialias || self.keep_aspect_ratio_policy != "stretch" || !self.axes.is_empty();
-        if is_newer || ["half_pixel_symmetric", "tf_half_pixel_for_nn"].contains(&transformation) {
-            return Err(Error::unsupported("the ONNX that is written has no such resizing"));
+        if is_newer {
+            form.require_opset(18, "resizing with antialias, axes or a kept aspect ratio")?;
+        }
+        if transformation == "half_pixel_symmetric" {
+            form.require_opset(19, transformation)?;
+        }
+        if transformation == "tf_half_pixel_for_nn" {
+            return Err(Error::unsupported("ONNX has dropped tf_half_pixel_for_nn"));
         }
         let crop = if transformation == "tf_crop_and_resize" { form.input(2) } else { form.absent() };
         let [scales, sizes] =
             if form.dtype(1)?.is_float() { [form.input(1), form.absent()] } else { [form.absent(), form.input(1)] };
-        let node = form
+        let mut node = form
             .node("Resize", [form.input(0), crop, scales, sizes])
             .with("mode", self.mode.as_str())
             .with("coordinate_transformation_mode", transformation)
             .with("nearest_mode", self.nearest_mode.as_str())
             .with("cubic_coeff_a", self.cubic_coeff_a)
             .with("exclude_outside", self.exclude_outside);
+        if is_newer {
+            node = node.with("antialias", self.antialias);
+            node = node.with("keep_aspect_ratio_policy", self.keep_aspect_ratio_policy.as_str());
+        }
+        if !self.axes.is_empty() {
+            node = node.with("axes", self.axes.clone());
+        }
         form.set(0, node.with("extrapolation_value", self.extrapolation_value))
     }
 }

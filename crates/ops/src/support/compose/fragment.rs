@@ -1,7 +1,7 @@
 //! A few operators that are not yet part of any graph.
 
 use demitasse_proto::OperatorDef;
-use demitasse_runtime::onnx::Form;
+use demitasse_runtime::onnx::{Form, Wire};
 use demitasse_runtime::{Fact, Operator, Result, Value};
 
 /// Where a value of a [`Fragment`] comes from.
@@ -58,8 +58,8 @@ impl Fragment {
         Ok(self.outputs.iter().map(|output| output.map(|value| values[value].clone()).unwrap_or_default()).collect())
     }
 
-    /// Adds the ONNX forms of the parts to `form`, whose inputs and outputs are the fragment's.
-    pub(crate) fn lower(&self, form: &Form<'_>) -> Result<()> {
+    /// Adds the ONNX forms of the parts to `form`, whose inputs are the fragment's, and returns the outputs.
+    pub(crate) fn lower<'f, 'a>(&self, form: &'f Form<'a>) -> Result<Vec<Wire<'f, 'a>>> {
         let initial = |(origin, fact): &(Origin, Fact)| match (origin, &fact.value) {
             (Origin::Input(input), _) => form.input(*input),
             (_, Some(value)) => form.constant(value.clone()),
@@ -80,9 +80,6 @@ impl Fragment {
                 }
             }
         }
-        for (output, value) in self.outputs.iter().enumerate() {
-            form.set(output, value.map_or(form.absent(), |value| wires[value]))?;
-        }
-        Ok(())
+        Ok(self.outputs.iter().map(|value| value.map_or(form.absent(), |value| wires[value])).collect())
     }
 }

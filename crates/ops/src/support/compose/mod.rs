@@ -5,7 +5,7 @@ mod fragment;
 mod value;
 
 use demitasse_proto::OperatorDef;
-use demitasse_runtime::onnx::Form;
+use demitasse_runtime::onnx::{Form, Wire};
 use demitasse_runtime::{Call, Fact, Result};
 
 pub use self::builder::Builder;
@@ -49,6 +49,17 @@ pub fn run<A>(rule: Decomposition<A>, arguments: &A, call: &Call<'_>) -> Result<
 
 /// The ONNX form that joins the forms of a decomposition's parts.
 pub(crate) fn lower<A>(rule: Decomposition<A>, arguments: &A, form: &Form<'_>) -> Result<()> {
+    let wires = lower_values(rule, arguments, form, form.output_count())?;
+    wires.into_iter().enumerate().try_for_each(|(output, wire)| form.set(output, wire))
+}
+
+/// Adds the nodes that compute the first `count` results of a rule from a form's inputs, and returns those results.
+pub(crate) fn lower_values<'f, 'a, A>(
+    rule: Decomposition<A>,
+    arguments: &A,
+    form: &'f Form<'a>,
+    count: usize,
+) -> Result<Vec<Wire<'f, 'a>>> {
     let inputs: Vec<_> = (0..form.input_count()).map(|input| form.fact(input)).collect();
-    decompose(rule, arguments, &inputs, form.output_count())?.lower(form)
+    decompose(rule, arguments, &inputs, count)?.lower(form)
 }
