@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use demitasse_ir::{Graph, NodeId, ValueId};
 use demitasse_runtime::{Fact, Result, Value};
-use demitasse_tensor::Extents;
+use demitasse_tensor::{Extents, Tensor};
 use parking_lot::Mutex;
 
 use crate::backend::{Backend, Executable, Run, Stage};
@@ -26,7 +26,25 @@ struct Plan {
     input_facts: Vec<Fact>,
     inputs: Vec<ValueId>,
     outputs: Vec<ValueId>,
+    /// For each output, its value if that lists sizes and follows from the plan. The next stage can then rely on it.
+    output_sizes: Vec<Option<Tensor>>,
     executable: Box<dyn Executable>,
+}
+
+impl Plan {
+    /// What the next stage is planned from, given this one's results.
+    fn output_facts(&self, results: &[Value]) -> Vec<Fact> {
+        let fact =
+            |(result, sizes): (&Value, &Option<Tensor>)| Fact { value: sizes.clone(), ..Fact::like_value(result) };
+        results.iter().zip(&self.output_sizes).map(fact).collect()
+    }
+}
+
+/// The plans that one run makes. They share a list of facts, which is too long to copy for each stage.
+struct Planning<'a> {
+    graph: &'a Graph,
+    backend: &'a dyn Backend,
+    facts: Option<Vec<Fact>>,
 }
 
 /// The plans of one region.
@@ -65,25 +83,26 @@ impl Stages {
         mut values: Vec<Value>,
         run: &mut Run<'_>,
     ) -> Result<Vec<Value>> {
-        let facts = |values: &[Value]| values.iter().map(Fact::like_value).collect();
-        let mut plan = self.plan(graph, backend, 0, &self.inputs, facts(&values))?;
+        let mut planning = Planning { graph, backend, facts: None };
+        let mut plan = self.plan(&mut planning, 0, &self.inputs, values.iter().map(Fact::like_value).collect())?;
         loop {
             values = plan.executable.run(&values, run)?;
             if plan.nodes.end == self.nodes.len() {
                 return Ok(values);
             }
-            plan = self.plan(graph, backend, plan.nodes.end, &plan.outputs, facts(&values))?;
+            plan = self.plan(&mut planning, plan.nodes.end, &plan.outputs, plan.output_facts(&values))?;
         }
     }
 
     /// The steps, as far as `facts` holds the shapes that planning needs, and then the operators that are left.
     pub fn outline(&self, graph: &Graph, backend: &dyn Backend, facts: &[Fact]) -> Result<Vec<StepOutline>> {
+        let mut planning = Planning { graph, backend, facts: None };
         let mut steps = Vec::new();
         let mut start = 0;
         let mut inputs = self.inputs.clone();
         while start < self.nodes.len() && inputs.iter().all(|&input| has_sizes(&facts[input])) {
             let input_facts = inputs.iter().map(|&input| Fact { value: None, ..facts[input].clone() }).collect();
-            let plan = self.plan(graph, backend, start, &inputs, input_facts)?;
+            let plan = self.plan(&mut planning, start, &inputs, input_facts)?;
             steps.extend(plan.executable.outline());
             start = plan.nodes.end;
             inputs.clone_from(&plan.outputs);
@@ -96,8 +115,7 @@ impl Stages {
     /// The plan of the stage that begins at the node `start`, from those that are kept if possible.
     fn plan(
         &self,
-        graph: &Graph,
-        backend: &dyn Backend,
+        planning: &mut Planning<'_>,
         start: usize,
         inputs: &[ValueId],
         input_facts: Vec<Fact>,
@@ -110,7 +128,7 @@ impl Stages {
             return Ok(plans[0].clone());
         }
 
-        let plan = Arc::new(self.compile(graph, backend, start, inputs, input_facts)?);
+        let plan = Arc::new(self.compile(planning, start, inputs, input_facts)?);
         let mut all_plans = self.plans.lock();
         let plans = all_plans.entry(start).or_default();
         plans.truncate(MAX_PLANS - 1);
@@ -120,36 +138,38 @@ impl Stages {
 
     fn compile(
         &self,
-        graph: &Graph,
-        backend: &dyn Backend,
+        planning: &mut Planning<'_>,
         start: usize,
         inputs: &[ValueId],
         input_facts: Vec<Fact>,
     ) -> Result<Plan> {
         let is_read_from =
             |value: ValueId, position: usize| self.read_until.get(&value).is_some_and(|&end| end > position);
-        let mut facts = graph.facts.clone();
+        let Planning { graph, backend, .. } = *planning;
+        let facts = planning.facts.get_or_insert_with(|| graph.facts.clone());
         for (&input, fact) in inputs.iter().zip(&input_facts) {
             facts[input] = fact.clone();
         }
         let mut end = start;
         for node in self.nodes[start..].iter().map(|&node| &graph[node]) {
             end += 1;
-            graph.infer_node(node, &mut facts)?;
+            graph.infer_node(node, facts)?;
             if node.outputs.iter().any(|&output| is_read_from(output, end) && !has_sizes(&facts[output])) {
                 break;
             }
         }
 
         let nodes = self.nodes[start..end].iter().map(|&node| &graph[node]);
-        let outputs = if end == self.nodes.len() {
+        let outputs: Vec<_> = if end == self.nodes.len() {
             self.outputs.clone()
         } else {
             let available = inputs.iter().chain(nodes.clone().flat_map(|node| &node.outputs)).copied();
             available.filter(|&value| is_read_from(value, end) && graph.facts[value].value.is_none()).collect()
         };
-        let nodes = nodes.filter(|node| !node.is_folded(&facts)).collect();
-        let executable = backend.compile(&Stage { graph, nodes, facts: &facts, inputs, outputs: &outputs })?;
-        Ok(Plan { nodes: start..end, input_facts, inputs: inputs.into(), outputs, executable })
+        let nodes = nodes.filter(|node| !node.is_folded(facts)).collect();
+        let executable = backend.compile(&Stage { graph, nodes, facts, inputs, outputs: &outputs })?;
+        let sizes = |&output: &ValueId| facts[output].value.clone().filter(Tensor::is_short_list);
+        let output_sizes = outputs.iter().map(sizes).collect();
+        Ok(Plan { nodes: start..end, input_facts, inputs: inputs.into(), outputs, output_sizes, executable })
     }
 }
