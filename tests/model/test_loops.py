@@ -124,9 +124,9 @@ def test_a_scanned_value_must_keep_its_shape(tmp_path):
 
 
 SCAN = """
-g (float[2, 4] start, float[2, t, 4] a, float[4, t] b) => (float[2, 4] last, float[2, 4, ?] y, float[?, 2, 4] z) {
+g (float[2, 4] start, float[2, t, 4] a, float[u, 4] b) => (float[2, 4] last, float[2, 4, ?] y, float[?, 2, 4] z) {
     last, y, z = Scan(start, a, b) <
-        num_scan_inputs = 2, scan_input_axes = [1, -1], scan_input_directions = [1, 0],
+        num_scan_inputs = 2, scan_input_axes = [1, -2], scan_input_directions = [1, 0],
         scan_output_axes = [-1, 0], scan_output_directions = [0, 1],
         body = body (float[2, 4] state, float[2, 4] p, float[4] q) => (float[2, 4] next, float[2, 4] r, float[2, 4] s) {
             scaled = Mul(state, q)
@@ -139,14 +139,14 @@ g (float[2, 4] start, float[2, t, 4] a, float[4, t] b) => (float[2, 4] last, flo
 
 
 def test_a_scan_follows_its_axes_and_directions(tmp_path):
-    check(SCAN, [{"start": random(2, 4), "a": random(2, t, 4), "b": random(4, t)} for t in (3, 1, 7)], tmp_path)
+    check(SCAN, [{"start": random(2, 4), "a": random(2, t, 4), "b": random(t, 4)} for t in (3, 1, 7)], tmp_path)
 
 
 def test_a_scan_refuses_unequal_lengths(tmp_path):
     model = load(parse(SCAN), tmp_path)
     for t, u in [(3, 4), (4, 3)]:
         with pytest.raises(RuntimeError, match="index"):
-            model(random(2, 4), random(2, t, 4), random(4, u))
+            model(random(2, 4), random(2, t, 4), random(u, 4))
 
 
 def test_sequences_are_split_changed_and_joined(tmp_path):
@@ -204,6 +204,9 @@ def test_a_sequence_is_a_list_and_an_empty_optional_is_none(tmp_path):
     ys, same = model(xs, extra)
     assert_same([y.numpy() for y in [*ys, same]], [*xs, extra, extra])
     assert not np.shares_memory(ys[0].numpy(), xs[0])
+    model.to_onnx(tmp_path / "again.onnx", {})
+    onnx.checker.check_model(tmp_path / "again.onnx", full_check=True)
+    assert_same(run_in_onnx_runtime(tmp_path / "again.onnx", {"xs": xs, "extra": extra})[0], [*xs, extra])
     assert model([], None) == ([], None)
     assert model.run({"xs": []}) == {"ys": [], "same": None}
     with pytest.raises(TypeError, match="a list of tensors is wanted"):

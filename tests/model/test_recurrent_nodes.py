@@ -87,6 +87,18 @@ def test_the_batch_may_come_first(kind, tmp_path):
     assert_same(run(load(source, tmp_path), feeds), wanted)
 
 
+@pytest.mark.parametrize("kind", GATES)
+def test_float64(kind, tmp_path):
+    inputs = inputs_of(kind, "bidirectional")
+    wide = [array.astype("d") if array.dtype == "f" else array for array in inputs]
+    source, feeds = layer(kind, wide, direction="bidirectional")
+    model = load(source, tmp_path)
+    found = run(model, feeds)
+    assert_same(found, [y.astype("d") for y in run_in_onnx_runtime(*layer(kind, inputs, direction="bidirectional"))])
+    # A change that float32 would round away shows in the result.
+    assert 0 < np.abs(run(model, feeds | {"x0": wide[0] + 1e-11})[0] - found[0]).max() < 1e-9
+
+
 def test_what_does_not_fit_is_named(tmp_path):
     inputs = inputs_of("GRU")
     with pytest.raises(RuntimeError, match=r"W has the shape \[1, 57, 7\], but \[2, 57, 7\] is wanted"):

@@ -52,6 +52,11 @@ impl Container {
 }
 
 impl Fact {
+    /// Whether the value is an optional.
+    pub fn is_optional(&self) -> bool {
+        matches!(self.container.as_deref(), Some(Container::Optional(_)))
+    }
+
     /// What holds for the value in an optional. Any other value is its own content.
     pub fn content(&self) -> &Self {
         match self.container.as_deref() {

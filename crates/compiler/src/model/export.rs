@@ -38,7 +38,8 @@ impl Model {
         Ok(graph)
     }
 
-    /// The sources that `examples` names. Every variable must be among them.
+    /// The sources that `examples` names, and then the sequences and optionals that it does not. Every variable must be
+    /// among them.
     fn example_sources(&self, examples: &[(&str, Tensor)]) -> Result<Vec<ValueId>> {
         let mut sources = Vec::new();
         for (name, _) in examples {
@@ -50,6 +51,10 @@ impl Model {
                 source.ok_or_else(|| Error::new(format!("the net never reads {name:?}, so it can be no input")))?,
             );
         }
+        let is_left_out =
+            |source: &&ValueId| self.graph.facts[**source].container.is_some() && !sources.contains(source);
+        let containers: Vec<_> = self.variables.iter().filter(is_left_out).collect();
+        sources.extend(containers);
         let Some(missing) = self.variables.iter().find(|variable| !sources.contains(variable)) else {
             return Ok(sources);
         };
@@ -70,7 +75,9 @@ impl Model {
         graph.forget_effects();
         graph.prune();
         for (&input, (_, example)) in inputs.iter().zip(examples) {
-            graph.facts[input] = Fact::like(example);
+            if graph.facts[input].container.is_none() {
+                graph.facts[input] = Fact::like(example);
+            }
         }
         Ok((graph, inputs))
     }

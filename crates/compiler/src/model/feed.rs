@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use demitasse_ir::{Graph, ValueId};
-use demitasse_runtime::{Container, Error, Fact, Result, Sequence, Value, ensure, fail};
+use demitasse_runtime::{Error, Fact, Result, Sequence, Value, ensure, fail};
 use demitasse_tensor::{Device, Tensor, sharing};
 
 use super::{Compiled, Format, Model, Role};
@@ -125,7 +125,7 @@ impl Model {
         let unfed: Vec<_> = self.variables.iter().copied().filter(|variable| !values.contains_key(variable)).collect();
         for variable in &unfed {
             let missing = || Error::new(format!("the input {:?} was not fed", self.graph.names[*variable]));
-            let is_optional = matches!(self.graph.facts[*variable].container.as_deref(), Some(Container::Optional(_)));
+            let is_optional = self.graph.facts[*variable].is_optional();
             let value = remembered.get(variable).cloned().or(is_optional.then_some(Value::Empty));
             values.insert(*variable, value.ok_or_else(missing)?);
         }

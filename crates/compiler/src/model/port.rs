@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use demitasse_runtime::{Container, Fact, Sequence, Value};
+use demitasse_runtime::{Fact, Sequence, Value};
 use demitasse_tensor::{DType, Dim, Tensor};
 
 /// An input or an output of a model.
@@ -23,7 +23,7 @@ pub struct Port {
 
 impl Port {
     pub(crate) fn new(name: &str, fact: &Fact) -> Self {
-        let is_optional = matches!(fact.container.as_deref(), Some(Container::Optional(_)));
+        let is_optional = fact.is_optional();
         let content = fact.content();
         let is_sequence = content.container.is_some();
         let tensor = if is_sequence { content.element() } else { content.clone() };

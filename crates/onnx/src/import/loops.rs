@@ -1,8 +1,11 @@
 //! `Loop`, `Scan` and `SequenceMap`, which all become the graph's one kind of loop.
 
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+
 use demitasse_ir::{Block, Invariants, Node as GraphNode, ValueId};
 use demitasse_ops::compose::{Builder, Val, op, resolve};
-use demitasse_proto::onnx::{GraphProto, NodeProto};
+use demitasse_proto::onnx::{AttributeProto, GraphProto, NodeProto};
 use demitasse_runtime::{Error, ErrorKind, Fact, Result, data_type, ensure, fail};
 use demitasse_tensor::{Bool, Tensor};
 
@@ -39,7 +42,7 @@ struct Scan {
 struct Attributes(NodeProto);
 
 impl Attributes {
-    fn take(&mut self, name: &str) -> Option<demitasse_proto::onnx::AttributeProto> {
+    fn take(&mut self, name: &str) -> Option<AttributeProto> {
         let position = self.0.attribute.iter().position(|attribute| attribute.name.as_deref() == Some(name))?;
         Some(self.0.attribute.remove(position))
     }
@@ -61,6 +64,15 @@ impl Attributes {
         }
         Err(Error::unsupported(format!("its attributes {unread:?} cannot be imported")))
     }
+}
+
+fn body_scope(outer: &Scope) -> Result<Scope> {
+    if outer.loop_depth >= MAX_NESTING {
+        return Err(Error::unsupported(format!("more than {MAX_NESTING} loops lie inside one another")));
+    }
+    let mut scope = outer.inner();
+    scope.loop_depth += 1;
+    Ok(scope)
 }
 
 fn all_given(inputs: &[Option<ValueId>]) -> Result<Vec<ValueId>> {
@@ -114,6 +126,11 @@ impl<'a> Importer<'a> {
         Ok(spliced.outputs[0].unwrap_or(target))
     }
 
+    /// Adds one operator on sequences or optionals, and returns its result.
+    fn apply(&mut self, scope: &mut Scope, kind: &str, inputs: &[ValueId]) -> Result<ValueId> {
+        self.compute(scope, inputs, |builder, given| Ok(builder.emit_inferred(op(kind), given, 1)[0]))
+    }
+
     fn add_unnamed(&mut self, fact: Fact) -> ValueId {
         self.graph.add_value(&self.graph.fresh_name("loop"), fact)
     }
@@ -136,15 +153,11 @@ impl<'a> Importer<'a> {
     ///
     /// Rules rely on ranks and sizes. So the body is translated again until it assumes only what holds in every pass.
     fn add_loop(&mut self, scope: &mut Scope, inputs: Vec<ValueId>, body: &Body<'_, 'a>) -> Result<Vec<ValueId>> {
-        if scope.loop_depth >= MAX_NESTING {
-            return Err(Error::unsupported(format!("more than {MAX_NESTING} loops lie inside one another")));
-        }
         let carried = inputs.len() - 2;
         let mut invariants = Invariants::new(&inputs[2..], &self.graph.facts);
         let (parameters, block) = loop {
             let parameters: Vec<_> = invariants.parameters().map(|fact| self.add_unnamed(fact)).collect();
-            let mut inner = scope.inner();
-            inner.loop_depth += 1;
+            let mut inner = body_scope(scope)?;
             let outputs = match body(self, &mut inner, &parameters) {
                 // A branch in the body may keep a node from the sizes of the first pass.
                 Err(error) if error.kind() == ErrorKind::Invalid && invariants.forget_sizes() => continue,
@@ -192,7 +205,9 @@ impl<'a> Importer<'a> {
             });
         }
         operands.extend(all_given(inputs.get(2..).unwrap_or_default())?);
-        self.add_loop(scope, operands, &|importer, scope, parameters| {
+        // A carried value may enter as an optional, and leave the body as what it held. The loop then keeps it wrapped.
+        let unwrapped = RefCell::new(BTreeSet::new());
+        let mut results = self.add_loop(scope, operands, &|importer, scope, parameters| {
             let mut arguments = parameters.to_vec();
             // As in ONNX Runtime, the number of the pass and the condition are vectors if the body declares them so.
             for (argument, input) in arguments[..2].iter_mut().zip(&body.input) {
@@ -201,11 +216,20 @@ impl<'a> Importer<'a> {
                 }
             }
             let mut outputs = importer.call(scope, body, &arguments)?;
-            if let Some(condition) = outputs.first_mut() {
-                *condition = importer.compute(scope, &[*condition], |_, given| Ok(scalar(given[0])))?;
+            let Some((condition, carried)) = outputs.split_first_mut() else { fail!("its body has no output") };
+            *condition = importer.compute(scope, &[*condition], |_, given| Ok(scalar(given[0])))?;
+            for (position, (next, &parameter)) in carried.iter_mut().zip(&parameters[2..]).enumerate() {
+                if importer.graph.facts[parameter].is_optional() && !importer.graph.facts[*next].is_optional() {
+                    *next = importer.apply(scope, "onnx::Optional", &[*next])?;
+                    unwrapped.borrow_mut().insert(position);
+                }
             }
             Ok(outputs)
-        })
+        })?;
+        for position in unwrapped.into_inner() {
+            results[position] = self.apply(scope, "onnx::OptionalGetElement", &[results[position]])?;
+        }
+        Ok(results)
     }
 
     fn add_any_scan(
@@ -272,17 +296,13 @@ impl<'a> Importer<'a> {
         let apply_body = |importer: &mut Self, scope: &mut Scope, position: ValueId| {
             let mut arguments = inputs.to_vec();
             for argument in arguments.iter_mut().filter(|argument| sequences.contains(argument)) {
-                let element = [*argument, position];
-                *argument =
-                    importer.compute(scope, &element, |_, given| Ok(given[0].combine("onnx::SequenceAt", given[1])))?;
+                *argument = importer.apply(scope, "onnx::SequenceAt", &[*argument, position])?;
             }
             importer.call(scope, body, &arguments)
         };
 
         // A trial, whose nodes no block lists, tells the types of the results.
-        let mut trial = scope.inner();
-        trial.loop_depth += 1;
-        ensure!(trial.loop_depth <= MAX_NESTING, "more than {MAX_NESTING} loops lie inside one another");
+        let mut trial = body_scope(scope)?;
         let mut empty = Vec::new();
         for result in apply_body(self, &mut trial, count)? {
             let dtype = data_type::to_onnx(self.graph.facts[result].known_dtype()?);
@@ -292,9 +312,7 @@ impl<'a> Importer<'a> {
         self.add_counted_loop(scope, count, &empty, &|importer, scope, position, collected| {
             let mut results = apply_body(importer, scope, position)?;
             for (result, &sequence) in results.iter_mut().zip(collected) {
-                let pair = [sequence, *result];
-                *result = importer
-                    .compute(scope, &pair, |_, given| Ok(given[0].combine("onnx::SequenceInsert", given[1])))?;
+                *result = importer.apply(scope, "onnx::SequenceInsert", &[sequence, *result])?;
             }
             Ok(results)
         })

@@ -191,9 +191,12 @@ impl Importer<'_> {
             result => return result,
         }
         let types = match self.types_by_trial(&proto, inputs) {
-            // The rules that need a size all give one result, of their first input's type.
+            // The rules that need a size all give results of their first input's type.
             Err(error) if is_undetermined(&error) => {
-                vec![Some(inputs.iter().flatten().next().and_then(|&input| self.graph.facts[input].dtype))]
+                vec![
+                    Some(inputs.iter().flatten().next().and_then(|&input| self.graph.facts[input].dtype));
+                    proto.output.len().max(1)
+                ]
             }
             types => types?,
         };

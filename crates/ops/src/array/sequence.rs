@@ -296,7 +296,7 @@ pub(super) fn register(ops: &Registry) {
             .gradient(move |gradient| gradient.add(name, &[OutGrad(0), In(1)], &[InGrad(0)]).map(drop))
             .example(|e| e.floats(&[3, 2, 2]).values(&[2], &[2, 3]));
         if name == "ReversePackedSegs" {
-            declared.onnx(|(), form| {
+            declared.onnx_stand_in(|dtype, _| (dtype == DType::BF16).then_some(DType::F32)).onnx(|(), form| {
                 let lengths = form.input(1).cast(DType::I64).reshape([-1]);
                 form.set(0, form.input(0).combine("ReverseSequence", lengths))
             });

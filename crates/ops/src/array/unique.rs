@@ -99,6 +99,7 @@ pub(super) fn register(ops: &Registry) {
         .outputs("distinct, first_indices, places, counts")
         .shape(OnnxUnique::infer)
         .run(|op, call| by_wide_type!(call, 0, T => op.run::<T>(call)))
+        .onnx_stand_in(|dtype, _| (dtype == DType::BF16).then_some(DType::F32))
         .onnx(|op, form| {
             let node = form.input(0).apply("Unique").with("sorted", op.sorted);
             let node = op.axis.map_or(node, |axis| node.with("axis", axis));

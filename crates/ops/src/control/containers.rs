@@ -2,8 +2,10 @@
 //!
 //! All are declared impure, since a fact cannot hold their values and so they cannot be folded.
 
-use demitasse_runtime::{Arguments, Call, Container, Fact, Inference, Registry, Result, Sequence, Value, ensure, fail};
-use demitasse_tensor::{DType, Dim, Dims};
+use demitasse_runtime::{
+    Arguments, Call, Container, Fact, Inference, Operator, Registry, Result, Sequence, Value, data_type, ensure, fail,
+};
+use demitasse_tensor::{Bool, DType, Dim, Dims, Tensor, collect_vec, filled_vec};
 
 use crate::support::axes::{SCALAR, resolve_axis};
 use crate::support::compose::op;
@@ -18,7 +20,7 @@ struct ElementType {
 
 impl ElementType {
     fn dtype(&self) -> Result<DType> {
-        match demitasse_runtime::data_type::from_onnx(self.dtype) {
+        match data_type::from_onnx(self.dtype) {
             Some(dtype) => Ok(dtype),
             None => fail!("ONNX has no element type {}", self.dtype),
         }
@@ -55,7 +57,7 @@ impl SplitToSequence {
     /// The length of each part of an axis of this size.
     fn lengths(call: &Call<'_>, size: usize) -> Result<Vec<usize>> {
         if call.input_count() == 1 {
-            return Ok(demitasse_tensor::filled_vec(size, 1)?);
+            return Ok(filled_vec(size, 1)?);
         }
         let split = call.integers(1)?;
         let Ok(lengths) = split.iter().map(|&length| usize::try_from(length)).collect::<Result<Vec<_>, _>>() else {
@@ -64,7 +66,7 @@ impl SplitToSequence {
         if call.shape(1)?.is_empty() {
             let length = lengths[0];
             ensure!(length > 0, "the length of the parts is 0, but must be positive");
-            return Ok(demitasse_tensor::collect_vec((0..size).step_by(length).map(|start| length.min(size - start)))?);
+            return Ok(collect_vec((0..size).step_by(length).map(|start| length.min(size - start)))?);
         }
         let total = lengths.iter().copied().fold(0, usize::saturating_add);
         ensure!(total == size, "the lengths add up to {total}, but the axis has the size {size}");
@@ -74,14 +76,15 @@ impl SplitToSequence {
     fn run(&self, call: &Call<'_>) -> Result<()> {
         let x = call.tensor(0)?;
         let axis = resolve_axis(self.axis, x.rank())?;
-        let mut parts = Vec::new();
+        let lengths = Self::lengths(call, x.shape()[axis])?;
+        let mut parts = filled_vec(lengths.len(), Tensor::default())?;
         let mut start = 0;
-        for length in Self::lengths(call, x.shape()[axis])? {
+        for (slot, length) in parts.iter_mut().zip(lengths) {
             let mut part = x.narrow(axis, start, length)?.deep_copy()?;
             if call.input_count() == 1 && !self.keepdims {
                 part.reshape(&[&x.shape()[..axis], &x.shape()[axis + 1..]].concat())?;
             }
-            parts.push(part);
+            *slot = part;
             start += length;
         }
         call.output_object(0, Sequence::new(x.dtype(), parts)?)
@@ -123,7 +126,7 @@ impl ConcatFromSequence {
         let mut concat = op("Concat").with("axis", axis as i64);
         concat.input = (0..parts.len()).map(|position| format!("tensor {position}")).collect();
         concat.output = vec![call.definition().output[0].clone(), "lengths".into()];
-        let concat = demitasse_runtime::Operator::new(crate::registry(), concat, None)?;
+        let concat = Operator::new(crate::registry(), concat, None)?;
         *call.output_value(0)? = concat.evaluate(parts)?.swap_remove(0);
         Ok(())
     }
@@ -262,7 +265,7 @@ fn register_optionals(ops: &Registry) {
     declare_onnx::<()>(ops, "OptionalHasElement", "optional")
         .impure()
         .shape(|(), facts| facts.set(0, DType::Bool, SCALAR))
-        .run(|(), call| call.output_scalar(0, demitasse_tensor::Bool::from(!matches!(call.value(0)?, Value::Empty))))
+        .run(|(), call| call.output_scalar(0, Bool::from(!matches!(call.value(0)?, Value::Empty))))
         .onnx_as("OptionalHasElement");
 
     declare_onnx::<()>(ops, "OptionalGetElement", "optional")

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use demitasse_kernels::parallel_chunks_mut;
 use demitasse_runtime::onnx::Form;
-use demitasse_runtime::{Arguments, Call, Error, Registry, Result, ensure, fail};
+use demitasse_runtime::{Arguments, Call, Registry, Result, ensure, fail};
 use demitasse_tensor::{Dim, Dims, Number};
 use smallvec::{SmallVec, smallvec};
 
@@ -212,8 +212,9 @@ impl GridSample {
     }
 
     fn onnx(&self, form: &Form<'_>) -> Result<()> {
-        if form.dims(0)?.len() != 4 {
-            return Err(Error::unsupported("the ONNX that is written samples only images with two spatial axes"));
+        let rank = form.dims(0)?.len() as i64;
+        if rank != 4 {
+            form.require_opset(20, "sampling other than in two dimensions")?;
         }
         let mode = match self.sampler(&[])?.mode {
             Mode::Nearest => "nearest",
@@ -222,7 +223,8 @@ impl GridSample {
         };
         let mut grid = form.input(1);
         if self.in_pixels {
-            let sizes = form.input(0).apply("Shape").combine("Gather", form.integers([3, 2])).cast(form.dtype(1)?);
+            let sizes =
+                form.input(0).apply("Shape").combine("Gather", form.integers((2..rank).rev())).cast(form.dtype(1)?);
             let one = form.scalar(1.0)?;
             grid = if self.align_corners { (grid + grid) / (sizes - one) } else { (grid + grid + one) / sizes } - one;
         }

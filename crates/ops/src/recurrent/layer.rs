@@ -3,7 +3,10 @@
 //! The caller multiplies the inputs of all steps by their weights at once. Each step is then one product of the hidden
 //! state with packed weights, and one pass over the gates.
 
-use demitasse_kernels::{Epilogue, Matrix, PackedMatrix, Residual, Scratch, math, matmul_packed, parallel_zip_mut};
+use demitasse_kernels::{Scratch, parallel_zip_mut};
+
+use super::real::{Real, Rows};
+use crate::support::rows::accumulate;
 
 /// The work for one element of a state, in simple operations.
 const COST: usize = 40;
@@ -25,22 +28,25 @@ pub(super) enum Activation {
 }
 
 impl Activation {
-    fn apply(self, values: &mut [f32]) {
-        fn each(values: &mut [f32], function: impl Fn(f32) -> f32) {
+    fn apply<T: Real>(self, values: &mut [T]) {
+        fn each<T: Copy>(values: &mut [T], function: impl Fn(T) -> T) {
             values.iter_mut().for_each(|value| *value = function(*value));
         }
+        let number = |value: f32| T::from_f64(value.into());
+        let zero = T::zero();
+        let one = T::one();
         match self {
-            Self::Sigmoid => math::sigmoid_in_place(values),
-            Self::Tanh => math::tanh_in_place(values),
-            Self::Relu => each(values, |x| if x < 0.0 { 0.0 } else { x }),
-            Self::Softsign => each(values, |x| x / (1.0 + x.abs())),
-            Self::Softplus => each(values, |x| x.max(0.0) + (-x.abs()).exp().ln_1p()),
-            Self::LeakyRelu(alpha) => each(values, |x| if x < 0.0 { alpha * x } else { x }),
-            Self::ThresholdedRelu(alpha) => each(values, |x| if x <= alpha { 0.0 } else { x }),
-            Self::Elu(alpha) => each(values, |x| if x < 0.0 { alpha * x.exp_m1() } else { x }),
-            Self::Affine(alpha, beta) => each(values, |x| alpha * x + beta),
-            Self::ScaledTanh(alpha, beta) => each(values, |x| alpha * (beta * x).tanh()),
-            Self::HardSigmoid(alpha, beta) => each(values, |x| (alpha * x + beta).clamp(0.0, 1.0)),
+            Self::Sigmoid => T::sigmoid_in_place(values),
+            Self::Tanh => T::tanh_in_place(values),
+            Self::Relu => each(values, |x| if x < zero { zero } else { x }),
+            Self::Softsign => each(values, |x| x / (one + x.abs())),
+            Self::Softplus => each(values, |x| x.max(zero) + (-x.abs()).exp().ln_1p()),
+            Self::LeakyRelu(alpha) => each(values, |x| if x < zero { number(alpha) * x } else { x }),
+            Self::ThresholdedRelu(alpha) => each(values, |x| if x <= number(alpha) { zero } else { x }),
+            Self::Elu(alpha) => each(values, |x| if x < zero { number(alpha) * x.exp_m1() } else { x }),
+            Self::Affine(alpha, beta) => each(values, |x| number(alpha) * x + number(beta)),
+            Self::ScaledTanh(alpha, beta) => each(values, |x| number(alpha) * (number(beta) * x).tanh()),
+            Self::HardSigmoid(alpha, beta) => each(values, |x| (number(alpha) * x + number(beta)).clamp(zero, one)),
         }
     }
 }
@@ -54,20 +60,20 @@ pub(super) enum GateOrder {
     Torch,
 }
 
-pub(super) enum Cell<'a> {
+pub(super) enum Cell<'a, T: Real> {
     Plain,
     /// Its sums are the update gate, the reset gate and the candidate. The candidate's recurrent part is a product of
     /// its own, and the reset gate scales either what goes into that product or what comes out.
     Gru {
-        candidate_weights: &'a PackedMatrix,
-        candidate_bias: Option<&'a [f32]>,
+        candidate_weights: &'a T::Weights,
+        candidate_bias: Option<&'a [T]>,
         resets_after_product: bool,
     },
     /// The peepholes belong to the input, output and forget gates. If the gates are coupled, the forget gate is one less
     /// the input gate.
     Lstm {
         order: GateOrder,
-        peepholes: Option<&'a [f32]>,
+        peepholes: Option<&'a [T]>,
         couples_gates: bool,
     },
 }
@@ -93,13 +99,13 @@ impl Batch<'_> {
 }
 
 /// One direction of one layer.
-pub(super) struct Layer<'a> {
-    pub cell: Cell<'a>,
+pub(super) struct Layer<'a, T: Real> {
+    pub cell: Cell<'a, T>,
     /// The length of a state.
     pub size: usize,
-    /// The recurrent weights as `[size, sums]`, and their bias. A GRU's are those of its two gates.
-    pub weights: &'a PackedMatrix,
-    pub bias: Option<&'a [f32]>,
+    /// The recurrent weights, and their bias. A GRU's are those of its two gates.
+    pub weights: &'a T::Weights,
+    pub bias: Option<&'a [T]>,
     /// For the gates, for the candidate, and for an LSTM's cell state. A plain cell has only the first.
     pub activations: &'a [Activation],
     /// The largest magnitude of a sum.
@@ -107,7 +113,7 @@ pub(super) struct Layer<'a> {
     pub is_reversed: bool,
 }
 
-impl Layer<'_> {
+impl<T: Real> Layer<'_, T> {
     /// The number of sums in a row.
     fn width(&self) -> usize {
         match self.cell {
@@ -124,10 +130,10 @@ impl Layer<'_> {
     pub fn run(
         &self,
         batch: Batch<'_>,
-        projected: &[f32],
-        hidden: &mut [f32],
-        mut cell: Option<&mut [f32]>,
-        mut emit: impl FnMut(usize, &[f32]),
+        projected: &[T],
+        hidden: &mut [T],
+        mut cell: Option<&mut [T]>,
+        mut emit: impl FnMut(usize, &[T]),
     ) {
         if hidden.is_empty() {
             return;
@@ -139,9 +145,9 @@ impl Layer<'_> {
             let step = if self.is_reversed { batch.steps - 1 - count } else { count };
             let inputs = &projected[batch.row(step, 0) * width..];
             let stride = batch.row(0, 1) * width;
-            let residual = Residual::Values { data: inputs, stride };
-            let epilogue = Epilogue { residual, ..Epilogue::with_bias(self.bias) };
-            matmul_packed(Matrix::new(hidden, batch.sequences, size), self.weights, &mut sums, width, &epilogue);
+            let addend = Some(Rows { values: inputs, stride });
+            let output = Rows { values: &mut sums[..], stride: width };
+            T::project(hidden, batch.sequences, self.weights, self.bias, addend, output);
             self.add_gru_candidates(inputs, stride, hidden, &mut sums);
 
             let rows = (&mut sums[..], &mut *hidden, cell.as_deref_mut());
@@ -159,15 +165,15 @@ impl Layer<'_> {
         }
     }
 
-    fn activate(&self, function: usize, sums: &mut [f32]) {
-        if let Some(limit) = self.clip {
-            sums.iter_mut().for_each(|sum| *sum = sum.clamp(-limit, limit));
+    fn activate(&self, function: usize, sums: &mut [T]) {
+        if let Some(limit) = self.clip.map(|limit| T::from_f64(limit.into())) {
+            sums.iter_mut().for_each(|sum| *sum = (*sum).clamp(-limit, limit));
         }
         self.activations[function].apply(sums);
     }
 
     /// For a GRU, turns the first two sums of each row into its gates, and computes the third.
-    fn add_gru_candidates(&self, inputs: &[f32], stride: usize, hidden: &[f32], sums: &mut [f32]) {
+    fn add_gru_candidates(&self, inputs: &[T], stride: usize, hidden: &[T], sums: &mut [T]) {
         let Cell::Gru { candidate_weights, candidate_bias, resets_after_product } = self.cell else { return };
         let size = self.size;
         let width = self.width();
@@ -179,19 +185,19 @@ impl Layer<'_> {
                 multiply(state, &sums[size..]);
             }
         }
-        let state = Matrix::new(&state, hidden.len() / size, size);
-        matmul_packed(state, candidate_weights, &mut sums[2 * size..], width, &Epilogue::with_bias(candidate_bias));
+        let candidates = Rows { values: &mut sums[2 * size..], stride: width };
+        T::project(&state, hidden.len() / size, candidate_weights, candidate_bias, None, candidates);
         for (row, sums) in sums.chunks_mut(width).enumerate() {
             let (gates, candidate) = sums.split_at_mut(2 * size);
             if resets_after_product {
                 multiply(candidate, &gates[size..]);
             }
-            math::axpy(1.0, &inputs[row * stride + 2 * size..][..size], candidate);
+            accumulate(candidate, &inputs[row * stride + 2 * size..]);
         }
     }
 
     /// One step of one sequence.
-    fn advance(&self, sums: &mut [f32], hidden: &mut [f32], cell: &mut [f32]) {
+    fn advance(&self, sums: &mut [T], hidden: &mut [T], cell: &mut [T]) {
         match self.cell {
             Cell::Plain => {
                 self.activate(0, sums);
@@ -201,7 +207,7 @@ impl Layer<'_> {
                 let (gates, candidate) = sums.split_at_mut(2 * self.size);
                 self.activate(1, candidate);
                 for ((state, &update), &new) in hidden.iter_mut().zip(&*gates).zip(&*candidate) {
-                    *state = update * *state + (1.0 - update) * new;
+                    *state = update * *state + (T::one() - update) * new;
                 }
             }
             Cell::Lstm { order, peepholes, couples_gates } => {
@@ -212,19 +218,22 @@ impl Layer<'_> {
                     GateOrder::Onnx => [first, second, third, fourth],
                     GateOrder::Torch => [first, fourth, second, third],
                 };
-                let open = |gate: &mut [f32], peephole: usize, cell: &[f32]| {
+                let open = |gate: &mut [T], peephole: usize, cell: &[T]| {
                     let weights = peepholes.map_or(&[][..], |all| &all[peephole * self.size..]);
-                    gate.iter_mut().zip(weights).zip(cell).for_each(|((sum, weight), state)| *sum += weight * state);
+                    gate.iter_mut()
+                        .zip(weights)
+                        .zip(cell)
+                        .for_each(|((sum, &weight), &state)| *sum = *sum + weight * state);
                     self.activate(0, gate);
                 };
                 open(input, 0, cell);
                 if couples_gates {
-                    forget.iter_mut().zip(&*input).for_each(|(forget, input)| *forget = 1.0 - input);
+                    forget.iter_mut().zip(&*input).for_each(|(forget, &input)| *forget = T::one() - input);
                 } else {
                     open(forget, 2, cell);
                 }
                 self.activate(1, candidate);
-                for (((state, forget), input), new) in cell.iter_mut().zip(&*forget).zip(&*input).zip(&*candidate) {
+                for (((state, &forget), &input), &new) in cell.iter_mut().zip(&*forget).zip(&*input).zip(&*candidate) {
                     *state = forget * *state + input * new;
                 }
                 open(output, 1, cell);
@@ -236,6 +245,6 @@ impl Layer<'_> {
     }
 }
 
-fn multiply(values: &mut [f32], factors: &[f32]) {
-    values.iter_mut().zip(factors).for_each(|(value, factor)| *value *= factor);
+fn multiply<T: Real>(values: &mut [T], factors: &[T]) {
+    values.iter_mut().zip(factors).for_each(|(value, &factor)| *value = *value * factor);
 }

@@ -7,6 +7,7 @@ mod inference_lstm;
 mod layer;
 mod network;
 mod onnx;
+mod real;
 mod units;
 
 use demitasse_runtime::Registry;

@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use demitasse_kernels::{Epilogue, Matrix, PackedMatrix, Scratch, matmul_packed, parallel_zip_mut};
+use demitasse_kernels::{Scratch, parallel_zip_mut};
 use demitasse_runtime::onnx::Form;
 use demitasse_runtime::{Arguments, Call, Example, Inference, Registry, Result, ensure, fail};
-use demitasse_tensor::{DType, Dim, Extents, Tensor};
+use demitasse_tensor::{DType, Dim, Extents, Shape, Tensor};
 
 use super::layer::{Activation, Batch, Cell, GateOrder, Layer};
+use super::real::{Real, Rows};
 use crate::support::imported::{declare_onnx, given_inputs, has_input, is_given};
 use crate::support::indices::Indices;
 use crate::support::packed::Packed;
@@ -65,10 +66,16 @@ struct Recurrent {
     #[default(false)]
     linear_before_reset: bool,
     #[state]
-    input_weights: Packed<Vec<PackedMatrix>>,
+    singles: Caches<f32>,
     #[state]
-    recurrent_weights: Packed<Vec<PackedMatrix>>,
+    doubles: Caches<f64>,
 }
+
+/// Packed matrices, and the shape of the tensor that they were cut from.
+type Matrices<T> = (Shape, Vec<<T as Real>::Weights>);
+
+/// The input weights and the recurrent ones.
+type Caches<T> = [Packed<Matrices<T>>; 2];
 
 #[derive(Clone, Copy)]
 struct Sizes {
@@ -89,24 +96,23 @@ impl Sizes {
 }
 
 /// For each direction, a matrix for each of the `parts` that its rows are cut into, transposed and packed.
-fn pack(cache: &Packed<Vec<PackedMatrix>>, weights: &Tensor, parts: &[usize]) -> Result<Arc<Vec<PackedMatrix>>> {
-    let values = weights.as_slice::<f32>()?;
-    let depth = weights.shape()[2];
+fn pack<T: Real>(cache: &Packed<Matrices<T>>, weights: &Tensor, parts: &[usize]) -> Result<Arc<Matrices<T>>> {
+    let values = weights.as_slice::<T>()?;
+    let shape = weights.shape();
     let make = || {
         let mut matrices = Vec::new();
         let mut start = 0;
-        for &rows in std::iter::repeat_n(parts, weights.shape()[0]).flatten() {
-            matrices.push(PackedMatrix::new(Matrix::new(&values[start..], rows, depth).transposed()));
-            start += rows * depth;
+        for &rows in std::iter::repeat_n(parts, shape[0]).flatten() {
+            matrices.push(T::pack(&values[start..], rows, shape[2]));
+            start += rows * shape[2];
         }
-        matrices
+        (shape.into(), matrices)
     };
-    let fits = |matrices: &Vec<PackedMatrix>| matrices[0].shape() == [depth, parts[0]];
-    Ok(cache.get(weights, fits, |matrices| *matrices = make(), make))
+    Ok(cache.get(weights, |(packed, _)| **packed == *shape, |matrices| *matrices = make(), make))
 }
 
-/// A float32 input that may be left out, and otherwise must have this shape.
-fn optional<'a>(call: &Call<'a>, input: usize, shape: impl Extents) -> Result<Option<&'a [f32]>> {
+/// An input that may be left out, and otherwise must have this shape.
+fn optional<'a, T: Real>(call: &Call<'a>, input: usize, shape: impl Extents) -> Result<Option<&'a [T]>> {
     if !is_given(call, input) {
         return Ok(None);
     }
@@ -115,11 +121,11 @@ fn optional<'a>(call: &Call<'a>, input: usize, shape: impl Extents) -> Result<Op
 }
 
 /// An output for a state, which starts as an input or as zeros.
-fn state<'a>(call: &Call<'a>, input: usize, output: usize, sizes: Sizes) -> Result<&'a mut [f32]> {
+fn state<'a, T: Real>(call: &Call<'a>, input: usize, output: usize, sizes: Sizes) -> Result<&'a mut [T]> {
     let state = call.output(output, sizes.of_state())?;
     match optional(call, input, sizes.of_state())? {
         Some(initial) => state.copy_from_slice(initial),
-        None => state.fill(0.0),
+        None => state.fill(T::zero()),
     }
     Ok(state)
 }
@@ -187,14 +193,15 @@ impl Recurrent {
         let dims =
             |input: usize| -> Result<&[Dim]> { Ok(facts.input(input)?.dims.as_deref().unwrap_or(&[Dim::UNKNOWN; 3])) };
         let sizes = self.sizes(kind, dims(X)?, dims(INPUT_WEIGHTS)?, dims(RECURRENT_WEIGHTS)?)?;
-        facts.set(0, DType::F32, sizes.of_output())?;
-        (1..3).try_for_each(|output| facts.set(output, DType::F32, sizes.of_state()))
+        let dtype = facts.dtype(X)?;
+        facts.set(0, dtype, sizes.of_output())?;
+        (1..3).try_for_each(|output| facts.set(output, dtype, sizes.of_state()))
     }
 
-    fn run(&self, kind: Kind, call: &Call<'_>) -> Result<()> {
+    fn run<T: Real>(&self, kind: Kind, caches: &Caches<T>, call: &Call<'_>) -> Result<()> {
         let sizes = self.sizes(kind, call.dims(X)?, call.dims(INPUT_WEIGHTS)?, call.dims(RECURRENT_WEIGHTS)?)?;
-        let x = call.input::<f32>(X)?;
-        let [steps, sequences, depth] = [0, 1, 2].map(|axis| x.shape[axis]);
+        let x = call.input::<T>(X)?;
+        let [steps, sequences] = [0, 1].map(|axis| x.shape[axis]);
         let size = call.shape(RECURRENT_WEIGHTS)?[2];
         let width = kind.sums() * size;
         let reversals = self.reversals()?;
@@ -209,17 +216,17 @@ impl Recurrent {
         }
         let batch = Batch { steps, sequences, is_batch_first: false, lengths: lengths.as_deref() };
 
-        let y = call.output::<f32>(0, sizes.of_output())?;
+        let y = call.output::<T>(0, sizes.of_output())?;
         let hidden = state(call, HIDDEN, 1, sizes)?;
         let mut cell = if kind == Kind::Lstm { Some(state(call, CELL, 2, sizes)?) } else { None };
         if hidden.is_empty() {
             return Ok(());
         }
         let parts = if kind == Kind::Gru { vec![2 * size, size] } else { vec![width] };
-        let recurrent_weights = pack(&self.recurrent_weights, call.tensor(RECURRENT_WEIGHTS)?, &parts)?;
-        let input_weights = pack(&self.input_weights, call.tensor(INPUT_WEIGHTS)?, &[width])?;
+        let recurrent_weights = pack::<T>(&caches[1], call.tensor(RECURRENT_WEIGHTS)?, &parts)?;
+        let input_weights = pack::<T>(&caches[0], call.tensor(INPUT_WEIGHTS)?, &[width])?;
         let layer = |direction: usize| {
-            let weights = &recurrent_weights[direction * parts.len()..];
+            let weights = &recurrent_weights.1[direction * parts.len()..];
             let bias = bias.map(|all| all[(2 * direction + 1) * width..][..width].split_at(parts[0]));
             let cell = match kind {
                 Kind::Rnn => Cell::Plain,
@@ -246,16 +253,16 @@ impl Recurrent {
         };
 
         let rows = steps * sequences;
-        let mut projected = Tensor::zeros(DType::F32, &[directions, rows, width])?;
+        let mut projected = Tensor::zeros(T::DTYPE, &[directions, rows, width])?;
         for (direction, sums) in projected.as_mut_slice()?.chunks_mut((rows * width).max(1)).enumerate() {
-            let epilogue = Epilogue::with_bias(bias.map(|all| &all[2 * direction * width..][..width]));
-            matmul_packed(Matrix::new(&x, rows, depth), &input_weights[direction], sums, width, &epilogue);
+            let bias = bias.map(|all| &all[2 * direction * width..][..width]);
+            T::project(&x, rows, &input_weights.1[direction], bias, None, Rows { values: sums, stride: width });
         }
-        let projected = projected.as_slice::<f32>()?;
+        let projected = projected.as_slice::<T>()?;
 
         // Each direction writes `[steps, sequences, size]`, and those are interleaved afterwards.
         let plane = sequences * size;
-        let mut results = Scratch::filled(y.len(), 0.0);
+        let mut results = Scratch::filled(y.len(), T::zero());
         let step_cost = sequences * size * width;
         let direction_cost = if step_cost > MAX_SERIAL_STEP { 0 } else { steps * step_cost };
         let all = (&mut results[..], &mut *hidden, cell.as_deref_mut());
@@ -264,7 +271,7 @@ impl Recurrent {
                 let states = position * plane..(position + 1) * plane;
                 let cell = cell.as_deref_mut().map(|cell| &mut cell[states.clone()]);
                 let results = &mut results[position * steps * plane..];
-                let emit = |row: usize, state: &[f32]| results[row * size..][..size].copy_from_slice(state);
+                let emit = |row: usize, state: &[T]| results[row * size..][..size].copy_from_slice(state);
                 layer(direction).run(batch, &projected[direction * rows * width..], &mut hidden[states], cell, emit);
             }
         });
@@ -275,7 +282,7 @@ impl Recurrent {
         // As in ONNX Runtime, a sequence without steps has no last state, not even the initial one.
         for states in [Some(hidden), cell].into_iter().flatten() {
             let each = states.chunks_mut(size).zip(lengths.iter().flatten().cycle());
-            each.filter(|(_, length)| **length == 0).for_each(|(state, _)| state.fill(0.0));
+            each.filter(|(_, length)| **length == 0).for_each(|(state, _)| state.fill(T::zero()));
         }
         Ok(())
     }
@@ -310,7 +317,8 @@ impl Recurrent {
         for (output, &(mut state)) in outputs.iter().enumerate().skip(1) {
             // ONNX does not say what the last state of a sequence without steps is.
             if has_input(form, LENGTHS) {
-                state = state.kept_if(form.input(LENGTHS).cast(DType::F32).reshape([-1, 1]).compared("Greater", 0.0));
+                let has_steps = form.input(LENGTHS).cast(DType::F32).reshape([-1, 1]).compared("Greater", 0.0);
+                state = has_steps.select(state, form.scalar(0.0)?);
             }
             form.set(output, state)?;
         }
@@ -336,7 +344,10 @@ pub(super) fn register(ops: &Registry) {
                 let output = facts.output_dims(0)?;
                 Ok(Dim::from(2) * output[0] * output[2] * weights)
             })
-            .run(move |op, call| op.run(kind, call))
+            .run(move |op, call| match call.dtype(X)? {
+                DType::F64 => op.run::<f64>(kind, &op.doubles, call),
+                _ => op.run::<f32>(kind, &op.singles, call),
+            })
             .onnx(move |op, form| op.onnx(kind, form))
             .example(move |example| weights(example, 1))
             .example(move |example| {

@@ -2,7 +2,7 @@
 
 use demitasse_ops::compose::{Val, op};
 use demitasse_proto::OperatorDef;
-use demitasse_runtime::{Container, Error, Result, data_type};
+use demitasse_runtime::{Error, Result, data_type};
 use demitasse_tensor::{Bool, DType, Tensor};
 
 use super::{Node, Rules};
@@ -18,13 +18,13 @@ pub(super) const RULES: Rules = &[
     ("Optional", optional),
     ("OptionalHasElement", |node| {
         Ok(match node.optional(0) {
-            Some(value) if is_optional(value) => same(node, &[]),
+            Some(value) if value.fact().is_optional() => same(node, &[]),
             given => node.builder.constant(Tensor::scalar(Bool::from(given.is_some()))),
         })
     }),
     ("OptionalGetElement", |node| {
         let value = node.input(0)?;
-        Ok(if is_optional(value) { same(node, &[]) } else { value })
+        Ok(if value.fact().is_optional() { same(node, &[]) } else { value })
     }),
 ];
 
@@ -36,10 +36,6 @@ fn emit<'b>(node: &Node<'b>, operator: OperatorDef, inputs: &[Val<'b>]) -> Val<'
 fn same<'b>(node: &Node<'b>, attributes: &[&str]) -> Val<'b> {
     let inputs: Vec<_> = (0..).map_while(|position| node.optional(position)).collect();
     emit(node, node.passing(&format!("onnx::{}", node.kind), attributes), &inputs)
-}
-
-fn is_optional(value: Val<'_>) -> bool {
-    matches!(value.fact().container.as_deref(), Some(Container::Optional(_)))
 }
 
 fn optional<'b>(node: &Node<'b>) -> Result<Val<'b>> {

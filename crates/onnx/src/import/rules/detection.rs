@@ -1,8 +1,10 @@
 //! The nodes of detectors.
 
-use demitasse_runtime::ensure;
+use demitasse_ops::compose::Val;
+use demitasse_runtime::{Error, Result, ensure};
+use demitasse_tensor::DType;
 
-use super::{Rules, require_float32};
+use super::Rules;
 
 pub(super) const RULES: Rules = &[
     ("NonMaxSuppression", |node| {
@@ -26,3 +28,11 @@ pub(super) const RULES: Rules = &[
         Ok(node.builder.emit(pooling.with("is_test", true), &node.inputs()?))
     }),
 ];
+
+/// Refuses float64, for an operator whose kernel is float32.
+fn require_float32(input: Val<'_>) -> Result<()> {
+    match input.dtype() {
+        DType::F32 => Ok(()),
+        other => Err(Error::unsupported(format!("its input is {other}, but float32 or a 16-bit float is wanted"))),
+    }
+}

@@ -26,7 +26,6 @@ use std::collections::BTreeSet;
 
 use demitasse_ops::compose::Val;
 use demitasse_runtime::{Error, Result};
-use demitasse_tensor::DType;
 
 use self::caffe2::{CAFFE2_DOMAIN, is_importable_from_caffe2};
 use super::is_standard;
@@ -99,14 +98,6 @@ pub(super) fn is_importable(domain: &str, kind: &str) -> bool {
     }
     let only_moves = || find(MOVING, kind).is_some() || CONTROL.contains(&kind);
     computing_rule(domain, kind).is_some() || (is_standard(Some(domain)) && only_moves())
-}
-
-/// Refuses float64, for an operator whose kernel is float32.
-fn require_float32(input: Val<'_>) -> Result<()> {
-    match input.dtype() {
-        DType::F32 => Ok(()),
-        other => Err(Error::unsupported(format!("its input is {other}, but float32 or a 16-bit float is wanted"))),
-    }
 }
 
 /// The outputs of a node, by its rule.

@@ -3,7 +3,7 @@
 use demitasse_ops::compose::Val;
 use demitasse_runtime::{Result, fail};
 
-use super::{Node, Rules, require_float32};
+use super::{Node, Rules};
 
 pub(super) const RULES: Rules = &[("LSTM GRU RNN", layer)];
 
@@ -21,7 +21,6 @@ pub(super) const MOVES: Rules = &[("ReverseSequence", |node| {
 })];
 
 fn layer<'b>(node: &Node<'b>) -> Result<Val<'b>> {
-    require_float32(node.input(0)?)?;
     let mut names = vec!["direction", "hidden_size", "clip", "activations", "activation_alpha", "activation_beta"];
     match node.kind.as_str() {
         "LSTM" => names.push("input_forget"),

@@ -150,7 +150,11 @@ fn causal_conv<'b>(node: &Node<'b>) -> Result<Val<'b>> {
     let builder = node.builder;
     let dilation = node.int("dilation").unwrap_or(1);
     let (Some(channels), Some(kernel @ 1..)) = (weights.declared_size(0), weights.declared_size(2)) else {
-        fail!("its weights are {}, but their channels and their length must be declared", weights.fact())
+        let kind = if weights.fact().bytes().is_some() { ErrorKind::Invalid } else { ErrorKind::Undetermined };
+        return Err(Error::of_kind(
+            kind,
+            format!("its weights are {}, but [channels, 1, length] is wanted", weights.fact()),
+        ));
     };
     let Some(history @ 0..0x4000_0000) = dilation.checked_mul(kernel as i64 - 1) else {
         fail!("the dilation is {dilation}, which does not fit a kernel of {kernel}")
