@@ -111,6 +111,46 @@ def test_loops_and_branches_nest(tmp_path):
     check(text, [{"n": count(n), "x": random(2)} for n in (5, 1, 2)], tmp_path)
 
 
+def test_a_body_that_computes_sizes_is_exported(tmp_path):
+    text = """
+    g (int64[k] sides, float[1, 1, 4, 4] x) => (float[?] y) {
+        y = Scan(sides) <num_scan_inputs = 1, body = body (int64 side) => (float largest)
+            <int64[1] zero = {0}, int64[1] two = {2}> {
+            shape = Shape(x)
+            scaled = Mul(shape, side)
+            planes = Slice(shape, zero, two)
+            pixels = Slice(scaled, zero, two)
+            sizes = Concat<axis = 0>(planes, pixels)
+            resized = Resize<mode = "linear">(x, , , sizes)
+            largest = ReduceMax<keepdims = 0>(resized)
+        }>
+    }"""
+    check(text, [{"sides": count(sides), "x": random(1, 1, 4, 4)} for sides in ([3, 9], [5, 2, 7])], tmp_path)
+
+
+def test_a_rank_that_a_branch_decides_is_exported(tmp_path):
+    text = """
+    g (float[n, 2, k] x) => (float[n, ?, ?] y)
+    <int64 one = {1}, int64[1] last = {2}, float[3, 2, 1] w = {1, 2, 3, 4, 5, 6}> {
+        shape = Shape(x)
+        length = Gather(shape, last)
+        is_single = Equal(length, one)
+        either = If(is_single) <
+            then_branch = drop () => (float[n, 2] a) { a = Squeeze(x, last) },
+            else_branch = keep () => (float[n, 2, k] b) { b = Identity(x) }
+        >
+        image = If(is_single) <
+            then_branch = restore () => (float[n, 2, 1] c) { c = Unsqueeze(either, last) },
+            else_branch = same () => (float[n, 2, k] d) { d = Identity(either) }
+        >
+        features = Conv(image, w)
+        turned = Transpose<perm = [0, 2, 1]>(features)
+        twice = Concat<axis = 1>(turned, turned)
+        y = ReduceMean<axes = [2]>(twice)
+    }"""
+    check(text, [{"x": random(n, 2, k)} for n, k in [(1, 1), (2, 5), (3, 1)]], tmp_path)
+
+
 def test_a_scanned_value_must_keep_its_shape(tmp_path):
     text = """
     g (int64 n) => (int64[?, ?] y) <int64 zero = {0}, int64 one = {1}> {

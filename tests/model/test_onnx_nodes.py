@@ -1,5 +1,6 @@
 """ONNX's own node tests, for each operator that can be imported."""
 
+import copy
 import re
 import warnings
 from collections import defaultdict
@@ -105,6 +106,15 @@ def test_onnx_s_own_cases_pass(operator, threads, tmp_path):
         except (AssertionError, RuntimeError) as error:
             failures.append(f"{case.name}: {' '.join(str(error).split())[:400]}")
     assert not failures, "\n".join(failures)
+
+
+@pytest.mark.parametrize("operator", sorted(CASES))
+def test_ranks_need_not_be_declared(operator, tmp_path):
+    for case in map(copy.deepcopy, [CASES[operator][0], CASES[operator][-1]]):
+        for port in case.model.graph.input:
+            if port.type.HasField("tensor_type"):
+                port.type.tensor_type.ClearField("shape")
+        check(case, tmp_path / "model.onnx", 1)
 
 
 def test_every_operator_has_cases():

@@ -10,7 +10,7 @@ use demitasse_runtime::onnx::{Attribute, Node, WireId};
 use demitasse_runtime::{Container, Fact, Result, data_type};
 use demitasse_tensor::{DType, Tensor};
 
-use super::{Lowered, versions};
+use super::{Lowered, local_constants, versions};
 
 /// Smaller constants stay in the model, where shape inference needs them.
 const MIN_EXTERNAL_BYTES: usize = 1024;
@@ -78,6 +78,7 @@ impl Lowered {
             output: vec![output],
             ..NodeProto::default()
         }));
+        local_constants::distribute(&mut result, &mut taken);
         versions::convert(&mut result, self.opset, &mut taken)?;
         let model = ModelProto {
             ir_version: Some(versions::ir_version(self.opset)?),

@@ -1,6 +1,7 @@
 //! Joins the ONNX forms of a graph's nodes.
 
 use demitasse_ir::{Block, Graph, Node, ValueId};
+use demitasse_ops::roles::Roles;
 use demitasse_runtime::onnx::{self, Attribute, Origin, WireId};
 use demitasse_runtime::{Error, ErrorKind, Fact, Result};
 use demitasse_tensor::{Dim, Dims};
@@ -37,11 +38,19 @@ pub(super) fn join(graph: &Graph, inputs: &[ValueId], outputs: &[String], opset:
     Ok(Lowered::new(joiner.target, blobs, inputs, outputs))
 }
 
-/// ONNX wants a rank for each output, even where the sides of a branch disagree. It gets the larger.
+/// ONNX wants a type and a rank for each output, even where the sides of a branch disagree. It gets the larger rank.
 fn facts_with_ranks(graph: &Graph) -> Vec<Fact> {
     let mut facts = graph.facts.clone();
-    for node in graph.walk().into_iter().map(|id| &graph[id]).filter(|node| node.is_branch()) {
+    for node in graph.walk().into_iter().map(|id| &graph[id]) {
+        if node.operator.is_identity() && facts[node.outputs[0]].dims.is_none() {
+            facts[node.outputs[0]] = facts[node.inputs[0]].clone();
+        }
+        if !node.is_branch() {
+            continue;
+        }
         for (position, &output) in node.outputs.iter().enumerate() {
+            let dtype = node.blocks.iter().find_map(|side| facts[side.outputs[position]].dtype);
+            facts[output].dtype = facts[output].dtype.or(dtype);
             let ranks = node.blocks.iter().filter_map(|side| Some(facts[side.outputs[position]].dims.as_ref()?.len()));
             if let (None, Some(rank)) = (&facts[output].dims, ranks.max()) {
                 facts[output].dims = Some(Dims::from_elem(Dim::UNKNOWN, rank));

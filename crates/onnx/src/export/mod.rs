@@ -2,6 +2,7 @@
 
 mod file;
 mod forms;
+mod local_constants;
 mod lowered;
 mod sizes;
 mod versions;

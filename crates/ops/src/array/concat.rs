@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use crate::array::fill::{listed_dims, sizes};
 use crate::array::reshape::{listing, unused_dims};
-use crate::support::axes::{Order, resolve_axis, signed};
+use crate::support::axes::{Order, rank_for, resolve_axis, signed};
 use crate::support::roles::{DeclareRoles, Primitive};
 
 /// The arguments of `Concat`. The axis is `axis`, or else that of the channels in `order`.
@@ -189,7 +189,7 @@ pub(super) fn register(ops: &Registry) {
             gradient.add("Split", &[OutGrad(0), Out(1)], &parts).map(drop)
         })
         .onnx(|op, form| {
-            let axis = op.axis(form.output_dims(0)?.len())?;
+            let axis = op.axis(rank_for(&[op.axis.unwrap_or(-1)], form.output_dims(0))?)?;
             let mut parts = form.inputs();
             if op.add_axis {
                 for part in &mut parts {

@@ -6,7 +6,7 @@ use demitasse_runtime::onnx::Form;
 use demitasse_runtime::{Arguments, Call, Grad, Gradient, GradientPorts, Registry, Result, ensure};
 use demitasse_tensor::{DType, Dim, Dims, Number, by_size};
 
-use crate::support::axes::{around, resolve_axis};
+use crate::support::axes::{around, rank_for, resolve_axis};
 use crate::support::imported::declare_onnx;
 use crate::support::indices::checked_index;
 use crate::support::rows::accumulate;
@@ -83,7 +83,8 @@ impl Gather {
     }
 
     fn onnx(&self, form: &Form<'_>, default_axis: i64) -> Result<()> {
-        let (axis, _) = self.layout(default_axis, form.dims(0)?, form.dims(1)?)?;
+        let axis = self.axis.unwrap_or(default_axis);
+        let axis = resolve_axis(axis, rank_for(&[axis], form.dims(0))?)?;
         let indices = form.input(1).cast(DType::I64);
         form.set(
             0,

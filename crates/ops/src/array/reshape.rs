@@ -5,7 +5,7 @@ use demitasse_runtime::{Arguments, Call, Declare, Fact, Gradient, Registry, Resu
 use demitasse_tensor::{Bool, DType, Dim, Dims, Extents, MAX_RANK, Tensor};
 
 use crate::array::fill::listed_dims;
-use crate::support::axes::{SCALAR, distinct_axes, resolve_axes, resolve_axis, signed};
+use crate::support::axes::{SCALAR, distinct_axes, rank_for, resolve_axes, resolve_axis, signed};
 use crate::support::imported::declare_onnx;
 use crate::support::roles::DeclareRoles;
 
@@ -233,7 +233,7 @@ fn register_rules(ops: &Registry) {
     })
     .gradient(undone_by("ExpandDims"))
     .onnx(|op, form| {
-        let axes = resolve_axes(&op.dims, form.dims(0)?.len())?;
+        let axes = resolve_axes(&op.dims, rank_for(&op.dims, form.dims(0))?)?;
         form.set(0, form.input(0).combine("Squeeze", form.integers(signed(&axes))))
     })
     .example(|example| example.floats(&[1, 3, 1]).with("dims", [2, 0]));
@@ -243,7 +243,8 @@ fn register_rules(ops: &Registry) {
     })
     .gradient(undone_by("Squeeze"))
     .onnx(|op, form| {
-        form.set(0, form.input(0).combine("Unsqueeze", form.integers(signed(&op.inserted(form.dims(0)?.len())?))))
+        let axes = op.inserted(rank_for(&op.dims, form.dims(0))?)?;
+        form.set(0, form.input(0).combine("Unsqueeze", form.integers(signed(&axes))))
     })
     .example(|example| example.floats(&[3]).with("dims", [2, 0]));
 

@@ -103,7 +103,10 @@ pub(super) fn register(ops: &Registry) {
             backward.arg.extend((!axes.is_empty()).then(|| Argument::new("axes", inverse)));
             Ok(())
         })
-        .onnx(|op, form| form.set(0, form.input(0).transpose(&op.permutation(form.dims(0)?.len())?)))
+        .onnx(|op, form| {
+            let rank = if op.axes.is_empty() { form.dims(0)?.len() } else { op.axes.len() };
+            form.set(0, form.input(0).transpose(&op.permutation(rank)?))
+        })
         .example(|example| example.floats(&[2, 3, 4]))
         .example(|example| example.floats(&[2, 3, 2, 4]).with("axes", [0, 3, 1, 2]));
 

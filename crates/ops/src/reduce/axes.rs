@@ -6,7 +6,7 @@ use demitasse_runtime::onnx::{Form, Wire};
 use demitasse_runtime::{Arguments, Call, GradientPorts, Registry, Result, ensure};
 use demitasse_tensor::{DType, Dim, Dims, Extents, Number, Shape};
 
-use crate::support::axes::{SCALAR, around, resolve_axes, resolve_axis, signed};
+use crate::support::axes::{SCALAR, around, rank_for, resolve_axes, resolve_axis, signed};
 use crate::support::broadcast::{Walk, pairwise_sum, sum_to};
 use crate::support::imported::declare_onnx;
 use crate::support::ordering::{is_new_maximum, is_new_minimum, maximum, minimum};
@@ -230,7 +230,10 @@ pub(super) fn register(ops: &Registry) {
                 _ => None,
             })
             .gradient_operator(&[OutGrad(0), In(0), Out(0)], &[InGrad(0)])
-            .onnx(move |op, form| form.set(0, reducer.onnx(form, &op.axes(form.dims(0)?.len())?, op.keepdims)))
+            .onnx(move |op, form| {
+                let rank = if op.axes.is_empty() { form.dims(0)?.len() } else { rank_for(&op.axes, form.dims(0))? };
+                form.set(0, reducer.onnx(form, &op.axes(rank)?, op.keepdims))
+            })
             .example(|example| example.floats(&[2, 3]))
             .example(|example| example.floats(&[2, 3, 2, 2]).with("axes", [-2, 0]).with("keepdims", false));
         ops.declare_as::<Reduce>(format!("Reduce{reducer:?}Gradient"), "The gradient of the reduction of that name.")

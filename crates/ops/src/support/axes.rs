@@ -2,7 +2,7 @@
 
 use demitasse_proto::Argument;
 use demitasse_runtime::{FromArgument, Result, ensure, fail};
-use demitasse_tensor::Shape;
+use demitasse_tensor::{Dim, MAX_RANK, Shape};
 
 /// The shape of a scalar.
 pub(crate) const SCALAR: [usize; 0] = [];
@@ -76,6 +76,14 @@ pub(crate) fn distinct_axes(axes: &[i64], rank: usize) -> Result<Shape> {
     let resolved = resolve_axes(axes, rank)?;
     ensure!(resolved.len() == axes.len(), "the axes {axes:?} name one twice");
     Ok(resolved)
+}
+
+/// The rank to resolve these axes in. Where the shape is not known, any will do unless an axis counts from the end.
+pub(crate) fn rank_for(axes: &[i64], dims: Result<&[Dim]>) -> Result<usize> {
+    match dims {
+        Err(_) if axes.iter().all(|&axis| axis >= 0) => Ok(MAX_RANK),
+        dims => Ok(dims?.len()),
+    }
 }
 
 /// A shape seen as three dimensions: all before `axis`, the axis, and all after it.

@@ -110,7 +110,8 @@ impl Conv {
 
     fn onnx<'f, 'a>(&self, form: &'f Form<'a>) -> Result<Wire<'f, 'a>> {
         let order = self.window.order;
-        let input = form.dims(0)?;
+        let any_image = Dims::from_elem(Dim::UNKNOWN, form.dims(1)?.len());
+        let input = form.dims(0).unwrap_or(&any_image);
         let slides = self.slides(input, form.dims(1)?)?;
         let [x, weights] = [0, 1].map(|index| order.to_onnx(form.input(index), input.len()));
         let node = slides.onnx(form, "Conv", vec![x, weights, form.input(2)], order.split(input)?.2)?;
