@@ -19,6 +19,9 @@ from demitasse import _native
 TYPES = {TensorProto.BOOL, TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16}
 TYPES |= {getattr(TensorProto, f"{sign}INT{bits}") for sign in ("", "U") for bits in (8, 16, 32, 64)}
 
+# The operators of the preview domains that can be imported.
+PREVIEWS = {"Adagrad", "Adam", "FlexAttention", "Momentum"}
+
 LEFT_OUT = [
     # Only inference can be imported.
     "test_training_dropout.*",
@@ -26,8 +29,7 @@ LEFT_OUT = [
     "test_bernoulli.*",
     # They expect 1.9e-7, a rounding error of float32, where the result is 0.
     "test_dft_inverse(_opset19)?",
-    # These spell an operator out in steps that round away the digits that they expect. The operators' own cases run.
-    "test_logsoftmax_small_log_probability.*_expanded.*",
+    # It expects the roundings of float16 in every step. Two results are one unit in the last place away.
     "test_attention_4d_causal_fp16_expanded",
 ]
 
@@ -48,7 +50,7 @@ def cases_by_operator():
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
         cases = load_model_tests(kind="node")
-    found, importable = defaultdict(list), set(_native.importable_operators())
+    found, importable = defaultdict(list), {*_native.importable_operators(), *PREVIEWS}
     for case in cases:
         graph = case.model.graph
         is_plain = all(element_type(port.type) in TYPES for port in [*graph.input, *graph.output])

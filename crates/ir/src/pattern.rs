@@ -1,5 +1,6 @@
 //! Patterns, which are written like the formulas that they find.
 
+use std::borrow::Cow;
 use std::ops::{Add, Div, Index, Mul, Sub};
 use std::rc::Rc;
 
@@ -20,7 +21,7 @@ enum Term {
     Number(f64),
     Named(&'static str, Pattern),
     Either(Pattern, Pattern),
-    Operator { kind: &'static str, inputs: Vec<Pattern> },
+    Operator { kind: Cow<'static, str>, inputs: Vec<Pattern> },
 }
 
 type Bindings = Vec<(&'static str, ValueId)>;
@@ -42,14 +43,20 @@ impl Pattern {
         Self::operator(A::NAME, inputs.into_iter().collect())
     }
 
-    fn operator(kind: &'static str, inputs: Vec<Self>) -> Self {
-        Self(Term::Operator { kind, inputs }.into())
+    fn operator(kind: impl Into<Cow<'static, str>>, inputs: Vec<Self>) -> Self {
+        Self(Term::Operator { kind: kind.into(), inputs }.into())
     }
 
     /// The first output of the operator `A` on this alone.
     #[must_use]
     pub fn op<A: Arguments>(&self) -> Self {
         Self::call::<A>([self.clone()])
+    }
+
+    /// [`Self::op`], which also finds the `onnx::` name that a function has in imported models of float64.
+    #[must_use]
+    pub fn op_on_floats<A: Arguments>(&self) -> Self {
+        self.op::<A>().or(Self::operator(format!("onnx::{}", A::NAME), vec![self.clone()]))
     }
 
     /// The same pattern, whose value has a name in the [`Match`].
@@ -99,7 +106,7 @@ impl Pattern {
                     return Vec::new();
                 };
                 let mut found = Self::extend_all(inputs, graph, operands, bindings.clone());
-                if let (&[a, b], "Add" | "Mul") = (operands, *kind) {
+                if let (&[a, b], "Add" | "Mul") = (operands, kind.as_ref()) {
                     found.extend(Self::extend_all(inputs, graph, &[b, a], bindings));
                 }
                 found

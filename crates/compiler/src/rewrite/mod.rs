@@ -2,11 +2,13 @@
 
 mod batch_norm;
 mod bias;
+mod constant_product;
 mod decompose;
 mod gelu;
 mod hard_swish;
 mod identity;
 mod layer_norm;
+mod log_softmax;
 mod swish;
 #[cfg(test)]
 mod testing;
@@ -19,7 +21,8 @@ use demitasse_runtime::Result;
 const LAYERS: &[Rule] = &[bias::rule, gelu::rule, layer_norm::rule, swish::rule];
 
 /// Rules that only prepare a graph for running.
-const FOR_RUNNING: &[Rule] = &[identity::rule, unfuse::rule, batch_norm::rule, hard_swish::rule];
+const FOR_RUNNING: &[Rule] =
+    &[identity::rule, unfuse::rule, batch_norm::rule, hard_swish::rule, constant_product::rule, log_softmax::rule];
 
 /// Folds the constants, applies every rule, and frees the folded values that nothing reads any more.
 pub(crate) fn optimize(graph: &mut Graph) -> Result<()> {

@@ -39,10 +39,10 @@ struct Scan {
 }
 
 /// The attributes of a node with a body, which are removed as they are read.
-struct Attributes(NodeProto);
+pub(super) struct Attributes(pub NodeProto);
 
 impl Attributes {
-    fn take(&mut self, name: &str) -> Option<AttributeProto> {
+    pub fn take(&mut self, name: &str) -> Option<AttributeProto> {
         let position = self.0.attribute.iter().position(|attribute| attribute.name.as_deref() == Some(name))?;
         Some(self.0.attribute.remove(position))
     }
@@ -57,7 +57,7 @@ impl Attributes {
         Ok(pairs.map(|(axis, direction)| ScanAxis { axis, is_reversed: direction != 0 }).collect())
     }
 
-    fn finish(self) -> Result<()> {
+    pub fn finish(self) -> Result<()> {
         let unread: Vec<_> = self.0.attribute.into_iter().filter_map(|attribute| attribute.name).collect();
         if unread.is_empty() {
             return Ok(());
@@ -110,7 +110,7 @@ impl<'a> Importer<'a> {
     }
 
     /// Adds the operators that `formula` composes of some values, and returns its result.
-    fn compute(
+    pub(super) fn compute(
         &mut self,
         scope: &mut Scope,
         inputs: &[ValueId],
@@ -140,7 +140,12 @@ impl<'a> Importer<'a> {
     }
 
     /// Adds the nodes of an ONNX graph whose inputs are these values, and returns its outputs.
-    fn call(&mut self, scope: &mut Scope, graph: &GraphProto, arguments: &[ValueId]) -> Result<Vec<ValueId>> {
+    pub(super) fn call(
+        &mut self,
+        scope: &mut Scope,
+        graph: &GraphProto,
+        arguments: &[ValueId],
+    ) -> Result<Vec<ValueId>> {
         let wanted = arguments.len();
         ensure!(graph.input.len() == wanted, "its body has {} inputs, but {wanted} are wanted", graph.input.len());
         for (input, &argument) in graph.input.iter().zip(arguments) {

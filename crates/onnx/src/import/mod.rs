@@ -1,12 +1,14 @@
 //! ONNX import: each node becomes a few operators of the graph, by the rule for its type.
 
 mod deferred;
+mod flex_attention;
 mod functions;
 mod loops;
 mod node;
 mod rules;
 mod scope;
 mod tensors;
+mod unrounded;
 
 use std::collections::{BTreeSet, HashSet};
 
@@ -19,6 +21,7 @@ use demitasse_tensor::Tensor;
 pub use self::rules::importable_operators;
 use self::scope::{Importer, Scope};
 pub use self::tensors::ExternalData;
+use self::unrounded::Unrounded;
 
 /// The operator sets whose differences the rules know. What only the earliest had is refused as an attribute.
 const OPSETS: std::ops::RangeInclusive<i64> = 1..=29;
@@ -108,7 +111,14 @@ pub fn import_onnx(model: ModelProto, external: &ExternalData<'_>) -> Result<Imp
     if model.ir_version >= Some(FIRST_IR_WITH_OVERRIDES) {
         overridable.extend(graph.input.iter().filter_map(|input| input.name.clone()));
     }
-    let mut importer = Importer { graph: Graph::default(), inlined: HashSet::new(), overridable, opset, external };
+    let mut importer = Importer {
+        graph: Graph::default(),
+        inlined: HashSet::new(),
+        overridable,
+        unrounded: Unrounded::default(),
+        opset,
+        external,
+    };
     for name in graph.node.iter().flat_map(|node| &node.output).chain(&weights) {
         importer.graph.reserve_name(name);
     }

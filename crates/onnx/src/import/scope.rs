@@ -9,7 +9,9 @@ use demitasse_proto::onnx::{GraphProto, NodeProto};
 use demitasse_runtime::{Error, ErrorKind, Fact, Result, ensure, interrupt, truth};
 use demitasse_tensor::{DType, Dim, Dims, Tensor};
 
+use super::flex_attention::is_flex_attention;
 use super::node::Node;
+use super::unrounded::Unrounded;
 use super::{ExternalData, deferred, loops, rules, tensors};
 
 /// The highest rank that is tried for an input whose rank only the run will tell.
@@ -22,6 +24,7 @@ pub(super) struct Importer<'a> {
     pub inlined: HashSet<ValueId>,
     /// The names of the weights that the file lists as inputs too, so that a caller may give them other values.
     pub overridable: HashSet<String>,
+    pub unrounded: Unrounded,
     pub opset: i64,
     pub external: &'a ExternalData<'a>,
 }
@@ -92,17 +95,15 @@ impl Importer<'_> {
         for name in &names {
             targets.push(self.graph.add_value(&self.blob_name(scope, name), Fact::default()));
         }
-        let outputs = if proto.op_type.as_deref() == Some("If") {
+        let kind = proto.op_type.as_deref().unwrap_or_default();
+        let outputs = if kind == "If" {
             self.add_branch(scope, proto, &inputs, &targets)?.into_iter().map(Some).collect()
-        } else if loops::KINDS.contains(&proto.op_type.as_deref().unwrap_or_default()) {
+        } else if loops::KINDS.contains(&kind) {
             self.add_looping_node(scope, proto, &inputs)?.into_iter().map(Some).collect()
+        } else if is_flex_attention(proto.domain.as_deref().unwrap_or_default(), kind) {
+            vec![Some(self.add_flex_attention(scope, proto, &inputs)?)]
         } else {
-            let fragment = self.translate_keeping_overrides(proto, &inputs)?;
-            let inputs: Vec<_> = inputs.into_iter().flatten().collect();
-            self.inlined.extend(fragment.inlined_inputs.iter().map(|&input| inputs[input]));
-            let spliced = self.graph.splice(fragment, &inputs, &targets, None)?;
-            scope.nodes.extend(spliced.nodes);
-            spliced.outputs
+            self.add_by_rule(scope, proto, &inputs, &targets)?
         };
         for (position, name) in names.into_iter().enumerate().filter(|(_, name)| !name.is_empty()) {
             let lacking = || Error::unsupported(format!("its output {name:?} cannot be imported"));
@@ -111,6 +112,29 @@ impl Importer<'_> {
             scope.values.insert(name, value);
         }
         Ok(())
+    }
+
+    fn add_by_rule(
+        &mut self,
+        scope: &mut Scope,
+        proto: NodeProto,
+        inputs: &[Option<ValueId>],
+        targets: &[ValueId],
+    ) -> Result<Vec<Option<ValueId>>> {
+        let [domain, kind] = [&proto.domain, &proto.op_type].map(|name| name.as_deref().unwrap_or_default());
+        let computes = rules::computes(domain, kind);
+        let mut fragment = self.translate_keeping_overrides(proto, inputs)?;
+        let mut inputs: Vec<_> = inputs.iter().copied().flatten().collect();
+        self.inlined.extend(fragment.inlined_inputs.iter().map(|&input| inputs[input]));
+        if computes {
+            self.unrounded.substitute(&mut fragment, &mut inputs);
+        }
+        let spliced = self.graph.splice(fragment, &inputs, targets, None)?;
+        if computes {
+            self.unrounded.note(&self.graph, spliced.outputs.iter().copied().flatten(), &inputs);
+        }
+        scope.nodes.extend(spliced.nodes);
+        Ok(spliced.outputs)
     }
 
     fn is_weight(&self, value: ValueId) -> bool {

@@ -37,6 +37,14 @@ struct ReplaceNaN {
 #[derive(Arguments)]
 pub struct Erf {}
 
+/// The operator `Exp`.
+#[derive(Arguments)]
+pub struct Exp {}
+
+/// The operator `Log`.
+#[derive(Arguments)]
+pub struct Log {}
+
 /// The operator `Sqr`.
 #[derive(Arguments)]
 pub struct Sqr {}
@@ -157,12 +165,12 @@ fn register_powers(ops: &Registry) {
 }
 
 fn register_exponentials(ops: &Registry) {
-    ops.unary_as::<()>("Exp", "The exponential.")
+    ops.unary::<Exp>("The exponential.")
         .forward_float_slices(math::exp, math::exp_in_place, f64::exp)
         .gradient(|gradient| gradient.add("Mul", &[Out(0), OutGrad(0)], &[InGrad(0)]).map(drop))
         .onnx_same_name();
 
-    ops.unary_as::<()>("Log", "The natural logarithm.")
+    ops.unary::<Log>("The natural logarithm.")
         .forward_floats(f32::ln, f64::ln)
         .gradient(|gradient| gradient.add("Div", &[OutGrad(0), In(0)], &[InGrad(0)]).map(drop))
         .onnx_same_name();

@@ -108,14 +108,16 @@ impl MatMul {
     }
 }
 
+/// The arguments of `BatchMatMul`.
 #[derive(Arguments)]
-struct BatchMatMul {
+#[allow(missing_docs)]
+pub struct BatchMatMul {
     #[default(false)]
-    trans_a: bool,
+    pub trans_a: bool,
     #[default(false)]
-    trans_b: bool,
+    pub trans_b: bool,
     #[default(false)]
-    broadcast: bool,
+    pub broadcast: bool,
 }
 
 /// A matrix, and whether it is to be transposed.

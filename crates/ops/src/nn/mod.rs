@@ -5,6 +5,7 @@ pub(crate) mod conv;
 pub(crate) mod dropout;
 mod grid_sample;
 mod linear_attention;
+mod log_softmax;
 pub(crate) mod normalization;
 mod patches;
 pub(crate) mod pool;
@@ -23,6 +24,7 @@ pub(crate) fn register(ops: &Registry) {
     dropout::register(ops);
     grid_sample::register(ops);
     linear_attention::register(ops);
+    log_softmax::register(ops);
     normalization::register(ops);
     patches::register(ops);
     pool::register(ops);

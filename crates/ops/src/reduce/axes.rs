@@ -212,6 +212,10 @@ struct ArgReduce {
 #[derive(Arguments)]
 pub struct ReduceMean {}
 
+/// The operator `ReduceSum`, whose arguments are a [`Reduce`].
+#[derive(Arguments)]
+pub struct ReduceSum {}
+
 pub(super) fn register(ops: &Registry) {
     for (reducer, doc) in [
         (Reducer::Sum, "The sum over `axes`, or over all."),

@@ -9,6 +9,7 @@ mod feature_maps;
 mod forms;
 mod ids;
 mod lists;
+mod ngrams;
 mod partition;
 mod ranges;
 mod rowwise;
@@ -103,6 +104,7 @@ pub(crate) fn register(ops: &Registry) {
     feature_maps::register(ops);
     ids::register(ops);
     lists::register(ops);
+    ngrams::register(ops);
     partition::register(ops);
     ranges::register(ops);
     rowwise::register(ops);

@@ -10,7 +10,7 @@ use super::{Node, Rules};
 pub(super) const RULES: Rules = &[
     ("NegativeLogLikelihoodLoss", |node| likelihood_loss(node, node.input(0)?)),
     ("SoftmaxCrossEntropyLoss", |node| {
-        let logarithms = log_softmax(node.input(0)?, &[1]);
+        let logarithms = log_softmax(node.input(0)?, 1);
         node.set(1, logarithms);
         likelihood_loss(node, logarithms)
     }),

@@ -12,6 +12,7 @@ mod losses;
 mod microsoft;
 mod movement;
 mod norms;
+mod optimizers;
 mod packing;
 mod random;
 mod recurrent;
@@ -28,6 +29,8 @@ use demitasse_ops::compose::Val;
 use demitasse_runtime::{Error, Result};
 
 use self::caffe2::{CAFFE2_DOMAIN, is_importable_from_caffe2};
+pub(super) use self::reductions::softmax_along;
+use super::flex_attention::is_flex_attention;
 use super::is_standard;
 use super::node::Node;
 
@@ -88,8 +91,14 @@ fn computing_rule(domain: &str, kind: &str) -> Option<Rule> {
     }
     match domain {
         microsoft::DOMAIN => find(microsoft::RULES, kind),
+        optimizers::DOMAIN => find(&[optimizers::RULES], kind),
         _ => None,
     }
+}
+
+/// Whether a node computes, so that 16-bit floats are widened for it.
+pub(super) fn computes(domain: &str, kind: &str) -> bool {
+    computing_rule(domain, kind).is_some()
 }
 
 pub(super) fn is_importable(domain: &str, kind: &str) -> bool {
@@ -97,7 +106,7 @@ pub(super) fn is_importable(domain: &str, kind: &str) -> bool {
         return is_importable_from_caffe2(kind);
     }
     let only_moves = || find(MOVING, kind).is_some() || CONTROL.contains(&kind);
-    computing_rule(domain, kind).is_some() || (is_standard(Some(domain)) && only_moves())
+    computes(domain, kind) || is_flex_attention(domain, kind) || (is_standard(Some(domain)) && only_moves())
 }
 
 /// The outputs of a node, by its rule.

@@ -84,6 +84,11 @@ pub(super) const RULES: Rules = &[
     ("LogCumSumExp", |node| {
         Ok(node.input(0)?.combine("onnx::LogCumSumExp", node.builder.integer(node.int("axis").unwrap_or(0))))
     }),
+    ("TfIdfVectorizer", |node| {
+        let vocabulary = ["pool_int64s", "ngram_counts", "ngram_indexes", "weights"];
+        let names = [["mode", "min_gram_length", "max_gram_length", "max_skip_count"], vocabulary].concat();
+        Ok(node.builder.emit_inferred(node.passing("onnx::TfIdfVectorizer", &names), &[node.input(0)?], 1)[0])
+    }),
     ("TopK", |node| {
         node.ignore(&["sorted"]);
         let count = node.int("k").map_or_else(|| node.input(1), |count| Ok(node.builder.integers(&[count])))?;
@@ -99,16 +104,10 @@ fn softmax<'b>(node: &Node<'b>) -> Result<Val<'b>> {
     let axis = x.axis(node.int("axis").unwrap_or(if is_old { 1 } else { -1 }))?;
     let rank = x.rank()?;
     let axes = Vec::from_iter(axis..if is_old { rank } else { axis + 1 });
-    let lowered = || x - x.reduce("Max", &axes);
     Ok(match node.kind.as_str() {
-        "Softmax" if x.is(DType::F32) && axes.last() == Some(&(rank - 1)) => {
-            x.through(op("Softmax").with("axis", axis))
-        }
-        "Softmax" => {
-            let powers = lowered().math("Exp");
-            powers / powers.reduce("Sum", &axes)
-        }
-        "LogSoftmax" => log_softmax(x, &axes),
+        "Softmax" => softmax_along(x, &axes)?,
+        "LogSoftmax" if axes.len() == 1 => log_softmax(x, axis),
+        "LogSoftmax" => log_softmax(x.through(op("Flatten").with("axis", axis)), 1).reshape_to(&[x.shape()]),
         _ => {
             let (rows, axis) = if is_old { (x.through(op("Flatten").with("axis", axis)), 1) } else { (x, axis) };
             let places = rows.size(axis).count_up().unsqueeze(&Vec::from_iter(1..rows.rank()? - axis));
@@ -117,10 +116,15 @@ fn softmax<'b>(node: &Node<'b>) -> Result<Val<'b>> {
     })
 }
 
-pub(super) fn log_softmax<'b>(x: Val<'b>, axes: &[i64]) -> Val<'b> {
-    let lowered = x - x.reduce("Max", axes);
-    // Without the 1 of the largest, the sum keeps the digits of a probability near 1.
-    let is_largest = lowered.equals(x.like(0));
-    let ties = is_largest.cast(x.dtype()).reduce("Sum", axes) - x.like(1);
-    lowered - (is_largest.select(x.like(0), lowered.math("Exp")).reduce("Sum", axes) + ties).apply("onnx::Log1p")
+/// The softmax over some neighbouring axes.
+pub fn softmax_along<'b>(x: Val<'b>, axes: &[i64]) -> Result<Val<'b>> {
+    if x.is(DType::F32) && axes.last() == Some(&(x.rank()? - 1)) {
+        return Ok(x.through(op("Softmax").with("axis", axes[0])));
+    }
+    let powers = (x - x.reduce("Max", axes)).math("Exp");
+    Ok(powers / powers.reduce("Sum", axes))
+}
+
+pub(super) fn log_softmax(x: Val<'_>, axis: i64) -> Val<'_> {
+    x.through(op("onnx::LogSoftmax").with("axis", axis))
 }

@@ -27,7 +27,7 @@ const CLASSES: &[(&str, &[usize], Class)] = &[
     ("BitShift", &[0, 1], INTEGERS),
     ("And Not Or Xor", &[0, 1], TRUTHS),
     ("Where", &[0], TRUTHS),
-    ("ConstantOfShape", &[0], INDICES),
+    ("ConstantOfShape TfIdfVectorizer", &[0], INDICES),
     ("CumProd CumSum Expand Gather GatherElements GatherND Reshape Tile", &[1], INDICES),
     ("Scatter ScatterElements ScatterND", &[1], INDICES),
     ("GroupedMatMul", &[2], INDICES),

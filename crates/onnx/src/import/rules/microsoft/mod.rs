@@ -13,5 +13,5 @@ pub(super) const DOMAIN: &str = "com.microsoft";
 
 pub(super) const RULES: &[Rules] = &[attention::RULES, fused::RULES, grouped_attention::RULES, norms::RULES];
 
-/// The nodes that ONNX Runtime puts in the standard domain, although ONNX does not have them.
-pub(super) const IN_STANDARD_DOMAIN: &[&str] = &["SimplifiedLayerNormalization"];
+/// The nodes that ONNX Runtime has in the standard domain, although ONNX does not have them or has dropped them.
+pub(super) const IN_STANDARD_DOMAIN: &[&str] = &["Affine", "ImageScaler", "SimplifiedLayerNormalization"];

@@ -1,8 +1,8 @@
-//! Layer norms, with the residual sum or the embeddings before them.
+//! Layer norms, with the residual sum or the embeddings before them, and the fixed scalings of early image models.
 
 use demitasse_ops::compose::{Val, op};
 use demitasse_runtime::Result;
-use demitasse_tensor::DType;
+use demitasse_tensor::{DType, Tensor};
 
 use super::fused::with_bias;
 use crate::import::node::Node;
@@ -50,6 +50,16 @@ pub(super) const RULES: Rules = &[
         Ok(rms_norm(sum, node.input(2)?, -1, epsilon))
     }),
     ("EmbedLayerNormalization", embed),
+    ("Affine", |node| {
+        let x = node.input(0)?;
+        Ok(x * x.like(node.float("alpha").unwrap_or(1.0)) + x.like(node.float("beta").unwrap_or(0.0)))
+    }),
+    ("ImageScaler", |node| {
+        let x = node.input(0)?;
+        let by_channel = |values: Vec<f32>| node.builder.constant(Tensor::vector(&values)).unsqueeze(&[1, 2]);
+        let bias = node.floats("bias").map(|values| by_channel(values).cast(x.dtype()));
+        Ok(with_bias(x * x.like(node.float("scale").unwrap_or(1.0)), bias))
+    }),
 ];
 
 fn rms_norm<'b>(x: Val<'b>, scale: Val<'b>, axis: i64, epsilon: f32) -> Val<'b> {
