@@ -41,5 +41,9 @@ def run_onnx(path: Path, inputs: _Inputs) -> list[Tensor] | None:
     options.log_severity_level = 3
     # The file is to be checked, and not the rewriting of it, which changes the rounding of quantised layers.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    try:
+        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    except onnxruntime.capi.onnxruntime_pybind11_state.NotImplemented:
+        # It lacks kernels for many types and versions that ONNX allows.
+        return None
     return [tensor(result) for result in session.run(None, {name: np.asarray(values) for name, values in inputs})]

@@ -142,6 +142,12 @@ def test_the_command_takes_an_operator_set(folder, tmp_path):
     assert "only to an ONNX file" in command("convert", folder, "-o", tmp_path / "m.py", "--opset", 21, code=1)
 
 
+def test_a_file_that_onnx_runtime_has_no_kernel_for_is_checked_here(tmp_path):
+    onnx.save(parse("g (double[n,2,2] x) => (double[n] y) { y = Det(x) }"), tmp_path / "m.onnx")
+    report = command("convert", tmp_path / "m.onnx", "-o", tmp_path / "out.onnx", "--check", "--json")
+    assert report["checked_by"] == "Demitasse"
+
+
 def test_a_node_that_needs_a_later_set_names_it(tmp_path):
     source, feeds = one_node("BitwiseAnd", [np.int32([6]), np.int32([3])], domain="")
     model = load(source, tmp_path)

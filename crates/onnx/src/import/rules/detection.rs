@@ -1,10 +1,11 @@
 //! The nodes of detectors.
 
 use demitasse_ops::compose::Val;
-use demitasse_runtime::{Error, Result, ensure};
+use demitasse_proto::OperatorDef;
+use demitasse_runtime::{Result, ensure};
 use demitasse_tensor::DType;
 
-use super::Rules;
+use super::{Node, Rules};
 
 pub(super) const RULES: Rules = &[
     ("NonMaxSuppression", |node| {
@@ -12,27 +13,24 @@ pub(super) const RULES: Rules = &[
         Ok(node.builder.emit(suppression, &node.inputs_with_gaps()))
     }),
     ("RoiAlign", |node| {
-        require_float32(node.input(0)?)?;
         let names = ["mode", "output_height", "output_width", "sampling_ratio", "spatial_scale"];
         let usual = if node.opset < 16 { "output_half_pixel" } else { "half_pixel" };
         let transformation = node.text("coordinate_transformation_mode").unwrap_or(usual.into());
         let pooling =
             node.passing("onnx::RoiAlign", &names).with("coordinate_transformation_mode", transformation.as_str());
-        Ok(node.builder.emit(pooling, &node.inputs()?))
+        pool_in_float32(node, pooling)
     }),
     ("MaxRoiPool", |node| {
-        require_float32(node.input(0)?)?;
         let shape = node.ints("pooled_shape").unwrap_or_default();
         ensure!(shape.len() == 2, "pooled_shape is {shape:?}, but a height and a width are wanted");
         let pooling = node.passing("RoIPool", &["spatial_scale"]).with("pooled_h", shape[0]).with("pooled_w", shape[1]);
-        Ok(node.builder.emit(pooling.with("is_test", true), &node.inputs()?))
+        pool_in_float32(node, pooling.with("is_test", true))
     }),
 ];
 
-/// Refuses float64, for an operator whose kernel is float32.
-fn require_float32(input: Val<'_>) -> Result<()> {
-    match input.dtype() {
-        DType::F32 => Ok(()),
-        other => Err(Error::unsupported(format!("its input is {other}, but float32 or a 16-bit float is wanted"))),
-    }
+/// The kernels that pool regions are for float32, so the image and the boxes are converted if they are float64.
+fn pool_in_float32<'b>(node: &Node<'b>, pooling: OperatorDef) -> Result<Val<'b>> {
+    let mut inputs = node.inputs()?;
+    inputs.iter_mut().take(2).for_each(|input| *input = input.cast(DType::F32));
+    Ok(node.builder.emit(pooling, &inputs).cast(node.input(0)?.dtype()))
 }

@@ -22,7 +22,7 @@ const CLASSES: &[(&str, &[usize], Class)] = &[
     ("Softplus Softsign SwiGLU Swish ThresholdedRelu Hardmax LogSoftmax Softmax", &[0], FLOATS),
     ("BatchNormalization GroupNormalization InstanceNormalization LayerNormalization LRN", &[0], FLOATS),
     ("LpNormalization MeanVarianceNormalization RMSNormalization", &[0], FLOATS),
-    ("Attention Conv ConvTranspose GroupedMatMul MaxRoiPool RotaryEmbedding", &[0, 1], FLOATS),
+    ("Attention Conv ConvTranspose GroupedMatMul MaxRoiPool RoiAlign RotaryEmbedding", &[0, 1], FLOATS),
     ("CausalConvWithState DynamicQuantizeLinear LinearAttention", &[0, 1, 2, 3, 4, 5], NARROW_FLOATS),
     ("BitShift", &[0, 1], INTEGERS),
     ("And Not Or Xor", &[0, 1], TRUTHS),
