@@ -56,13 +56,15 @@ def from_dlpack(source: Any) -> Tensor:
         return source.detach()
     if not hasattr(source, "__dlpack__"):
         return _native.from_capsule(source)
+    is_read_only = type(source).__module__.partition(".")[0] in _IMMUTABLE_PRODUCERS
     if hasattr(source, "__dlpack_device__") and source.__dlpack_device__()[0] in _ON_CUDA:
-        return from_dlpack(_torch().from_gpu(source))
+        on_gpu: Tensor = _torch().from_gpu(source, is_read_only)
+        return on_gpu
     try:
         capsule = source.__dlpack__(max_version=(1, 0))
     except TypeError:
         capsule = source.__dlpack__()
-    return _native.from_capsule(capsule, type(source).__module__.partition(".")[0] in _IMMUTABLE_PRODUCERS)
+    return _native.from_capsule(capsule, is_read_only)
 
 
 def _from_data(data: Any, dtype: _native.dtype | None) -> Tensor:

@@ -1,9 +1,10 @@
-"""How many GPUs there are. PyTorch is imported for that only where there is a driver."""
+"""The GPUs that there are. PyTorch is imported for that only where there is a driver."""
 
 import ctypes
 import os
 from functools import cache
 from importlib.util import find_spec
+from typing import Any
 
 
 @cache
@@ -46,3 +47,38 @@ def require(gpu: int) -> None:
             f"cuda:{gpu} is asked for, but {reason}\n"
             'help: demitasse.load(..., device="cpu") runs a model on the CPU, whichever devices it names'
         )
+
+
+def memory_usage(gpu: int) -> tuple[int, int]:
+    """The bytes that PyTorch's allocator has in use, and their peak. It does not count a pretend GPU's."""
+    if pretended():
+        return 0, 0
+    import torch
+
+    return torch.cuda.memory_allocated(gpu), torch.cuda.max_memory_allocated(gpu)
+
+
+def free_and_total_memory(gpu: int | None = None) -> tuple[int, int] | None:
+    """In bytes, or `None` without a GPU. A pretend one has none of its own."""
+    if not count():
+        return None
+    require(gpu or 0)
+    if pretended():
+        return 0, 0
+    import torch
+
+    free, total = torch.cuda.mem_get_info(gpu)
+    return free, total
+
+
+def properties(gpu: int) -> dict[str, Any] | None:
+    """Its name, the version of its architecture and the bytes of its memory, or `None` without a GPU."""
+    if not count():
+        return None
+    require(gpu)
+    if pretended():
+        return {"name": "pretend", "major": 0, "minor": 0, "totalGlobalMem": 0}
+    import torch
+
+    found = torch.cuda.get_device_properties(gpu)
+    return {"name": found.name, "major": found.major, "minor": found.minor, "totalGlobalMem": found.total_memory}

@@ -25,7 +25,7 @@ _NAMES = {
 _TORCH_TYPES = {ours: getattr(torch, name) for ours, name in _NAMES.items() if hasattr(torch, name)}
 
 
-def _gpu_of(tensor: torch.Tensor) -> int | None:
+def gpu_of(tensor: torch.Tensor) -> int | None:
     return _cuda().gpu_of(tensor) if _gpus.pretended() or tensor.is_cuda else None
 
 
@@ -77,7 +77,7 @@ def _note_write(tensor: torch.Tensor) -> None:
 
 
 def _import(tensor: torch.Tensor) -> Tensor:
-    gpu = _gpu_of(tensor)
+    gpu = gpu_of(tensor)
     imported: Tensor = _native.from_capsule(to_dlpack(tensor)) if gpu is None else _cuda().share(tensor, gpu)
     return imported
 
@@ -87,7 +87,7 @@ def share(tensor: torch.Tensor) -> Tensor:
     if tensor.requires_grad:
         raise RuntimeError("the torch tensor requires grad, which sharing would lose\nhelp: use detach()")
     check(tensor)
-    if _gpu_of(tensor) is not None:
+    if gpu_of(tensor) is not None:
         return _import(tensor)
     _pin(tensor)
     detached = tensor.detach()
@@ -99,7 +99,7 @@ def copy(tensor: torch.Tensor) -> Tensor:
     if tensor.layout is torch.strided and not _fits(tensor):
         check_memory(tensor)
     plain = tensor.detach().resolve_neg()
-    return share(plain.to("cpu", copy=True) if _gpu_of(plain) is None else plain)
+    return share(plain.to("cpu", copy=True) if gpu_of(plain) is None else plain)
 
 
 def view_of(tensor: Tensor) -> torch.Tensor:
@@ -134,9 +134,12 @@ def from_cupy(array: Any) -> torch.Tensor:
         return from_dlpack(array)
 
 
-def from_gpu(source: Any) -> torch.Tensor:
+def from_gpu(source: Any, is_read_only: bool) -> Tensor:
     """PyTorch gives the producer its current stream to order the work with."""
-    return from_cupy(source) if type(source).__module__.partition(".")[0] == "cupy" else from_dlpack(source)
+    tensor = from_cupy(source) if type(source).__module__.partition(".")[0] == "cupy" else from_dlpack(source)
+    check(tensor)
+    shared: Tensor = _cuda().share(tensor, gpu_of(tensor), is_read_only)
+    return shared
 
 
 def stack(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -173,7 +176,7 @@ def replace(tensor: torch.Tensor, values: Tensor, stays_shared: bool) -> bool:
         result = view_of(values)
     except TypeError:
         return False
-    if _gpu_of(result) != _gpu_of(tensor) or (tensor.requires_grad and not result.is_floating_point()):
+    if gpu_of(result) != gpu_of(tensor) or (tensor.requires_grad and not result.is_floating_point()):
         return False
     fits = (result.shape, result.dtype) == (tensor.shape, tensor.dtype) and 0 not in tensor.stride()
     if fits and not stays_shared:

@@ -58,14 +58,15 @@ def test_commits_from_several_threads_are_all_there_for_them(theirs):
 
 @pytest.mark.parametrize("place", [0.0, 0.5, 0.995, 1.0, None])
 def test_a_damaged_table_is_an_error_and_no_gap(theirs, place):
-    table = max(theirs.glob("*.ldb"), key=lambda file: file.stat().st_size)
-    data = bytearray(table.read_bytes())
-    if place is None:
-        del data[len(data) // 2 :]
-    else:
-        data[int(place * (len(data) - 1))] ^= 1
-    table.write_bytes(data)
-    with pytest.raises(RuntimeError, match=f"{table.name}.*cannot be read"):
+    # Every table is damaged, since a compaction that closing cut short can leave one that is never read.
+    for table in theirs.glob("*.ldb"):
+        data = bytearray(table.read_bytes())
+        if place is None:
+            del data[len(data) // 2 :]
+        elif data:
+            data[int(place * (len(data) - 1))] ^= 1
+        table.write_bytes(data)
+    with pytest.raises(RuntimeError, match=r'table "\d+\.ldb" cannot be read'):
         list(read(theirs))
 
 

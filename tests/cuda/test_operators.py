@@ -1,24 +1,17 @@
 import re
 
-import numpy as np
 import pytest
-from sweep import cases, run
+from sweep import GPU, NAMES, assert_same, cases, only_pretended, run
 
-from caffe2.python import core, workspace
 from demitasse import _native
-
-# Quantised blobs cannot be fed, and stay on the CPU.
-NAMES = [name for name in _native.operator_names(with_private=True) if _native.operator_examples(name)[1]]
-NAMES = [name for name in NAMES if "Int8" not in name]
-GPU = core.DeviceOption(workspace.GpuDeviceType, workspace.NumCudaDevices() - 1)
 
 # The examples, by number, in which an operator that has a lowering runs on the CPU all the same. docs/operators.md
 # lists the operators that have no lowering, and another test keeps that page current.
 FALLBACKS = {
-    # The gradient operator is not given every input of the forward one, so PyTorch cannot differentiate that.
-    "AffineChannel": {(0, "AffineChannelGradient")},
-    "C10LayerNorm_DontUseThisOpYet": {(1, "LayerNormGradient")},
-    "LayerNorm": {(1, "LayerNormGradient")},
+    # Types that CUDA has no kernel for.
+    "BatchMatMul": {(1, "BatchMatMul")},
+    "onnx::ShiftLeft": {(0, "onnx::ShiftLeft")},
+    "onnx::ShiftRight": {(0, "onnx::ShiftRight")},
     # Soft suppression of a batch, and rotated boxes.
     "BoxWithNMSLimit": {(2, "BoxWithNMSLimit")},
     "GenerateProposals": {(1, "GenerateProposals")},
@@ -40,23 +33,40 @@ FALLBACKS = {
     "onnx::Multinomial": {(0, "onnx::Multinomial")},
 }
 
+# The operators that make the host wait in some example, each with its gradient.
+WAITING = [
+    # Downloads.
+    "CopyGPUToCPU|EnsureCPUOutput",
+    # Boxes are selected, or their sizes decide how they are sampled.
+    "BoxWithNMSLimit|.*FpnRpnProposals|DistributeFpnProposals|GenerateProposals(CPP)?|onnx::NonMaxSuppression",
+    "RoIAlign|onnx::RoiAlign|RoIPoolF?|SampleAs",
+    # The data decides a size.
+    "BooleanMask|(onnx::)?Unique|onnx::NonZero|SparseToDense|.*[Ss]ortedSegment.*|SegmentIdsTo.*",
+    "Lengths(Tile|ToSegmentIds|ToWeights)|(Sparse)?Lengths(IndicesInGradient)?(Sum|Mean)Gradient",
+    # An input gives sizes, an axis or a number.
+    "ConstantFill|(onnx::)?Expand|NumpyTile|ResizeNearest(3D)?|Slice|(onnx::)?Range|onnx::(CumSum|Pad|ReduceSum|Resize|Slice|TopK)",
+    # A row that is named twice takes turns.
+    "SparseAdadelta",
+]
+
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_gpu_gives_what_the_cpu_does(name):
     fallbacks = set()
     for number, operator, arrays, wanted in cases(name):
-        found, is_lowered = run(operator, arrays, GPU)
+        found, is_lowered, _ = run(operator, arrays, GPU)
         if _native.has_lowering(operator.type) and not is_lowered:
             fallbacks.add((number, operator.type))
-        for blob, values in wanted.items():
-            if re.fullmatch("Dropout|onnx::(Random.*|Multinomial)", operator.type) or not isinstance(
-                values, np.ndarray
-            ):
-                continue
-            assert (found[blob].dtype, found[blob].shape) == (values.dtype, values.shape), operator
-            if values.dtype.kind == "f":
-                tolerance = 2e-3 if values.dtype == np.float16 else 1e-4
-                np.testing.assert_allclose(found[blob], values, rtol=tolerance, atol=tolerance, err_msg=str(operator))
-            else:
-                np.testing.assert_array_equal(found[blob], values, err_msg=str(operator))
+        assert_same(operator, found, wanted)
     assert fallbacks == FALLBACKS.get(name, set())
+
+
+@only_pretended
+def test_only_the_listed_operators_wait():
+    waiting = set()
+    for name in NAMES:
+        for _, operator, arrays, _ in cases(name):
+            _, is_lowered, waits = run(operator, arrays, GPU)
+            if is_lowered and waits:
+                waiting.add(operator.type)
+    assert {kind for kind in waiting if not re.fullmatch(f"({'|'.join(WAITING)})(Gradient)?", kind)} == set()

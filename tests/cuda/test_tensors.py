@@ -7,7 +7,7 @@ import torch
 from numpy.testing import assert_allclose
 
 import demitasse
-from demitasse import _native
+from demitasse import _cuda, _native
 from demitasse.nn.utils import rnn
 
 A, B = np.random.default_rng(0).standard_normal((2, 4, 4)).astype("f")
@@ -116,3 +116,14 @@ def test_the_chainer_bridges_follow_to_the_gpu():
     module = LinkAsTorchModel(sys.modules["chainer"].links.Linear(4, 1)).cuda()
     module(torch.tensor(A[:1]).cuda()).sum().backward()
     assert_allclose(module.W.grad.cpu(), A[:1])
+
+
+def test_read_only_memory_is_never_written_on_a_gpu():
+    original = demitasse.astensor(demitasse.ones(3).cuda())
+    shared = _cuda.share(original, 0, is_read_only=True)
+    with pytest.raises(RuntimeError, match="read-only"):
+        shared += 1
+    with pytest.raises(BufferError, match="read-only"):
+        demitasse.astensor(shared)
+    torch.from_dlpack(shared.__dlpack__()).zero_()
+    assert (shared + 1).cpu().tolist() == [2, 2, 2] and original.tolist() == [1, 1, 1]

@@ -12,7 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import demitasse
 from caffe2.python import brew, core, model_helper, optimizer, utils, workspace
-from demitasse import _cuda, _native
+from caffe2.python.modeling.initializers import PseudoFP16Initializer
+from demitasse import _native
+from demitasse._cuda import function, pretend
 
 CPU = core.DeviceOption(0)
 GPUS = [core.DeviceOption(workspace.GpuDeviceType, index) for index in range(workspace.NumCudaDevices())]
@@ -103,18 +105,54 @@ def test_a_step_copies_no_table(optimize):
     assert table.data_ptr() == address and not table.equal(old)
 
 
-def test_a_steady_step_lowers_nothing_and_reads_nothing_back(monkeypatch):
-    model = trainer(residual_net, OPTIMIZERS["nesterov"], GPUS[0])
+@pytest.mark.parametrize("optimize", OPTIMIZERS)
+@pytest.mark.parametrize("build", [residual_net, recommender])
+def test_a_steady_step_is_one_call_that_never_waits(build, optimize, calls):
+    model = trainer(build, OPTIMIZERS[optimize], GPUS[0])
     workspace.RunNet(model.net)
-    copy, downloads = _cuda.copy, []
-    monkeypatch.setattr(_cuda, "compiled", None)
-    monkeypatch.setattr(
-        _cuda, "copy", lambda to, source: (downloads.append(not isinstance(to, tuple)), copy(to, source))
-    )
-    with Watch() as watch:
+    first = calls[-1]
+    calls.clear()
+    with pretend.watch() as waits:
         workspace.RunNet(model.net)
-    assert not any(downloads)
-    assert not [name for name, _ in watch.calls if name.startswith(("_local_scalar", "nonzero"))]
+    assert (calls, waits) == ([first], [])
+
+
+@pytest.mark.parametrize("optimize", OPTIMIZERS)
+def test_all_parameters_are_updated_by_the_same_calls(optimize):
+    def count_calls(depth):
+        def layers(model):
+            x = "x"
+            for index in range(depth):
+                x = brew.fc(model, x, f"fc{index}", 8, 8)
+            return x, {"x": X[:, 0, 0]}
+
+        model = trainer(
+            layers, lambda model: (optimizer.add_weight_decay(model, 0.1), OPTIMIZERS[optimize](model)), GPUS[0]
+        )
+        with Watch() as watch:
+            workspace.RunNet(model.net)
+        return sum(name.startswith("_foreach") for name, _ in watch.calls)
+
+    assert count_calls(2) == count_calls(5) > 0
+
+
+def test_mixed_precision_training_stays_close_to_float32():
+    def narrow_net(model):
+        initializers = {"WeightInitializer": PseudoFP16Initializer, "BiasInitializer": PseudoFP16Initializer}
+        with brew.arg_scope([brew.conv, brew.fc], **initializers):
+            model.net.FloatToHalf("wide", "x")
+            logits, _ = residual_net(model)
+        return model.net.HalfToFloat(logits, "wide_logits"), {"wide": X}
+
+    def optimize(model):
+        optimizer.build_multi_precision_sgd(model, 0.05, momentum=0.9)
+
+    wanted, before = trained(trainer(residual_net, optimize, CPU)), _native.fallback_count()
+    found = trained(trainer(narrow_net, optimize, GPUS[0]))
+    for name, values in wanted.items():
+        assert_allclose(found[name], values, atol=0.02, err_msg=name)
+    assert workspace.FetchBlob("sum_grad").dtype == found["stem_w"].dtype == np.float16
+    assert _native.fallback_count() == before
 
 
 @needs_two
@@ -167,10 +205,13 @@ def test_coalesced_blobs_stay_aliases():
 
 def test_resetting_frees_all_memory(monkeypatch):
     gc.collect()
-    storages, block = [], _cuda._block
-    monkeypatch.setattr(
-        _cuda, "_block", lambda storage, gpu: (storages.append(weakref.ref(storage)), block(storage, gpu))[1]
-    )
+    storages, outcomes = [], function._outcomes
+
+    def noting(results, *rest):
+        storages.extend(weakref.ref(result.untyped_storage()) for result in results)
+        return outcomes(results, *rest)
+
+    monkeypatch.setattr(function, "_outcomes", noting)
     before = torch.cuda.memory_allocated()
     trained(trainer(recommender, OPTIMIZERS["adam"], GPUS[0]))
     workspace.FetchTorch("table")
@@ -242,6 +283,23 @@ def test_convolutions_are_not_rounded_to_tf32():
     assert seen == [False, True]
 
 
+@pytest.mark.skipif(not hasattr(torch.backends.cudnn, "conv"), reason="this PyTorch has one switch")
+def test_pytorch_s_precision_settings_still_follow_each_other():
+    code = """
+import torch, demitasse
+def reach(owner):
+    owner.fp32_precision = "ieee"
+    found = torch.backends.cudnn.conv.fp32_precision
+    owner.fp32_precision = "none"
+    return found, torch.backends.cudnn.conv.fp32_precision
+before = reach(torch.backends), reach(torch.backends.cudnn)
+x = demitasse.ones(1, 1, 1, 1).cuda()
+demitasse.ops.Conv(x, x, kernel=1)
+assert (reach(torch.backends), reach(torch.backends.cudnn)) == before
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def test_a_loaded_model_runs_on_the_gpu(tmp_path):
     pytest.importorskip("onnx")
 
@@ -269,6 +327,8 @@ def test_memory_usage_has_a_figure_for_each_gpu():
     usage = utils.GetGPUMemoryUsageStats()
     assert usage["total_by_gpu"].shape == usage["max_by_gpu"].shape == (len(GPUS),)
     assert usage["total"] == usage["total_by_gpu"].sum() <= usage["max_total"]
+    free, total = workspace.GetGPUMemoryInfo(0)
+    assert free <= total == workspace.GetDeviceProperties(0)["totalGlobalMem"]
     assert usage["total"] >= X.nbytes or "DEMITASSE_PRETEND_GPUS" in os.environ
 
 
@@ -292,6 +352,52 @@ def test_detectron_s_operators_refuse_shapes_that_do_not_fit(kind, other, messag
     workspace.FeedBlob("other", other, GPUS[0])
     with pytest.raises(RuntimeError, match=message):
         run(kind, ["x", "other"], "y")
+
+
+def test_a_shape_is_read_from_any_device():
+    for source, target in [(GPUS[0], CPU), (CPU, GPUS[0]), (GPUS[0], GPUS[-1])]:
+        workspace.FeedBlob("x", X, source)
+        workspace.FeedBlob("flat", X.ravel(), target)
+        with pretend.watch() as waits:
+            run("Shape", "x", "shape", target)
+            run("Size", "x", "size", target)
+            run("HasElements", "x", "any", target)
+            run("ResizeLike", ["flat", "x"], "y", target)
+        assert not waits
+        assert [each.tolist() for each in workspace.FetchBlobs(["shape", "size", "any"])] == [[*X.shape], X.size, True]
+        assert_array_equal(workspace.FetchBlob("y"), X)
+
+
+def test_a_torch_tensor_goes_where_it_is_fed():
+    workspace.FeedBlob("x", torch.tensor(X), GPUS[-1])
+    run("Negative", "x", "y", GPUS[-1])
+    workspace.FeedBlob("z", workspace.FetchTorch("y"), CPU)
+    run("Negative", "z", "z", CPU)
+    assert_array_equal(workspace.FetchBlob("z"), X)
+    assert_array_equal(workspace.FetchBlob("y"), -X)
+
+
+def test_records_of_a_queue_are_joined_on_a_gpu():
+    workspace.FeedBlob("x", X, GPUS[0])
+    run("CreateBlobsQueue", [], "queue", num_blobs=1, capacity=2)
+    for _ in range(2):
+        run("EnqueueBlobs", ["queue", "x"], "x")
+    run("SafeDequeueBlobs", "queue", ["y", "has_ended"], num_records=2)
+    run("Negative", "y", "y")
+    assert_array_equal(workspace.FetchBlob("y"), -np.concatenate([X, X]))
+
+
+def test_a_python_operator_gets_capsules_on_the_gpu():
+    def double(inputs, outputs):
+        outputs[0].feed((2 * torch.from_dlpack(inputs[0].data)).__dlpack__())
+
+    net = core.Net("net")
+    with core.DeviceScope(GPUS[0]):
+        workspace.FeedBlob("x", X)
+        net.Negative(net.Python(double)("x", "y"), "z")
+    net.Proto().op[0].type = "PythonDLPack"
+    workspace.RunNetOnce(net)
+    assert_array_equal(workspace.FetchBlob("z"), -2 * X)
 
 
 def test_a_fill_takes_its_shape_from_any_device():

@@ -17,6 +17,7 @@ NOT_RECORDED = {
         SigmoidFocalLoss SmoothL1Loss SoftmaxFocalLoss SpatialNarrowAs UpsampleNearest
     """,
     "It came with Detectron, not with the original.": "ZeroEven",
+    "The original has them only with cuDNN.": "Recurrent RecurrentParamGet RecurrentParamSet",
     "They differ from the original's, as docs/conformance.md explains.": """
         Accumulate IsNaN PackRecords UnPackRecords PackedInt8BGRANHWCToNCHWCStylizerPreprocess SinusoidPositionEncoding
     """,

@@ -30,3 +30,4 @@ FLAGS = {
     "profiled": "--enable-profiling --caffe2-net-type=async_scheduling --save-proto-types-shapes",
 }
 CASES = {name: partial(train, flags) for name, flags in FLAGS.items()}
+CASES |= {f"{name}_gpus": partial(train, f"{FLAGS[name]} --use-gpu") for name in ("sgd", "cross_entropy")}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import random
 import subprocess
 import sys
@@ -21,14 +22,14 @@ def run(script: str, flags: str, blob: str | None, checkout: Path) -> str:
     return figures(blob, (workspace.FetchBlob(blob) ** 2).mean() ** 0.5) if blob else ""
 
 
-def char_rnn(checkout: Path) -> str:
+def char_rnn(extra_flags: str, checkout: Path) -> str:
     from caffe2.python import workspace
 
     Path("text").write_text("the quick brown fox jumps over the lazy dog\n" * 20)
     flags = "--train_data=text --seq_length=5 --batch_size=2 --hidden_size=8 --iters_to_report=10"
     # The script trains for ever, and numbers the characters in the order of a set.
     edits = {"while True:": "for _ in range(10):", r"list\(set\(": "sorted(set("}
-    run_script(checkout / "python/examples/char_rnn.py", flags.split(), edits)
+    run_script(checkout / "python/examples/char_rnn.py", f"{flags} {extra_flags}".split(), edits)
     return figures("loss", workspace.FetchBlob("loss"))
 
 
@@ -60,7 +61,7 @@ def resumed_trainer(checkout: Path) -> str:
     return trainer("imagenet_trainer", f"{flags} --num_epochs=2 --load_model_path=resnext_model_1.mdl", checkout)
 
 
-def seq2seq(checkout: Path) -> str:
+def seq2seq(training_flags: str, checkout: Path) -> str:
     """Learns to translate four digits into letters, with the installed package's own modules."""
     generator = random.Random(0)
     sentences = [" ".join(generator.choices("1234", k=generator.randint(1, 3))) for _ in range(64)]
@@ -74,12 +75,19 @@ def seq2seq(checkout: Path) -> str:
         return [sys.executable, "-m", f"caffe2.python.models.seq2seq.{module}", *model.split(), *flags.split()]
 
     training = "--source-corpus-eval=digits --target-corpus-eval=letters --batch-size=8 --epochs=40 --checkpoint=model"
-    subprocess.run(command("train", training), check=True)
+    subprocess.run(command("train", f"{training} {training_flags}"), check=True)
     printed = subprocess.check_output(command("translate", "--checkpoint=model-39"), input="1\n3 2\n4 1 2\n", text=True)
     return " ".join(printed.splitlines()[-3:])
 
 
+def lstm_on_gpu(flags: str, checkout: Path) -> str:
+    # The script names the fifth GPU.
+    os.environ["DEMITASSE_PRETEND_GPUS"] = "5"
+    return lstm_benchmark(f"{LSTM} --gpu {flags}", "softmax", checkout)
+
+
 CPU = "--use_cpu --train_data=null"
+GPUS = "--train_data=images --test_data=images --num_gpus=2"
 LSTM = "--hidden_dim=8 --input_dim=4 --batch_size=2 --seq_length=5 --data_size=40 --iters_to_report=2"
 EMBEDDING = "--embedding_size=8 --batch_size=2 --data_size=20 --seq_length=5 --iters_to_report=2"
 CONVNET = "--batch_size=1 --iterations=1 --warmup_iterations=1"
@@ -87,7 +95,8 @@ lstm_benchmark = partial(run, "python/lstm_benchmark")
 embedding_benchmark = partial(run, "python/embedding_generation_benchmark")
 convnet_benchmarks = partial(run, "python/convnet_benchmarks")
 CASES = {
-    "char_rnn": char_rnn,
+    "char_rnn": partial(char_rnn, ""),
+    "char_rnn_gpu": partial(char_rnn, "--gpu"),
     "lmdb_create_example": partial(run, "python/examples/lmdb_create_example", "--output_file=db", "data"),
     "resnet50_trainer": partial(trainer, "resnet50_trainer", f"{CPU} --image_size=96"),
     "imagenet_trainer": partial(trainer, "imagenet_trainer", f"{CPU} --num_layers=18 --image_size=64"),
@@ -95,11 +104,18 @@ CASES = {
     "imagenet_gpus": partial(
         trainer,
         "imagenet_trainer",
-        "--train_data=images --test_data=images --num_gpus=2 --num_layers=18 --image_size=64",
+        f"{GPUS} --num_layers=18 --image_size=64",
+    ),
+    "resnet50_float16": partial(trainer, "resnet50_trainer", f"{GPUS} --image_size=64 --dtype=float16"),
+    "imagenet_float16": partial(
+        trainer, "imagenet_trainer", f"{GPUS} --num_layers=18 --image_size=64 --dtype=float16 --float16_compute"
     ),
     "imagenet_resumed": resumed_trainer,
-    "seq2seq": seq2seq,
+    "seq2seq": partial(seq2seq, ""),
+    "seq2seq_gpus": partial(seq2seq, "--num-gpus=2"),
     "lstm": partial(lstm_benchmark, LSTM, "softmax"),
+    "lstm_gpu": partial(lstm_on_gpu, ""),
+    "lstm_cudnn": partial(lstm_on_gpu, "--implementation=cudnn"),
     "lstm_layers": partial(lstm_benchmark, f"{LSTM} --num_layers=2 --memory_optimization --rnn_executor", "softmax"),
     "lstm_forward": partial(lstm_benchmark, f"{LSTM} --forward_only", "softmax"),
     "lstm_static": partial(lstm_benchmark, f"{LSTM} --implementation=static_dag --fixed_shape", "softmax"),

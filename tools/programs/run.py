@@ -5,6 +5,7 @@
 FOLDER holds the checkouts that docs/programs.md lists, each set up as its own instructions say. Each other file here
 drives one program: `CHECKOUT` names its folder, and `CASES` maps names to functions that take that folder. A case runs
 in a process and a working directory of its own, and fails by raising. It may return a line of figures, such as losses.
+The operators that fell back from a GPU are listed after it.
 """
 
 # The original Caffe2 can run the cases too, on Python 3.9, so that the figures can be compared.
@@ -13,6 +14,7 @@ from __future__ import annotations
 import argparse
 import importlib
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -38,7 +40,9 @@ def run_apart(python: str, folder: Path, program: str, case: str, is_verbose: bo
     passed = done.returncode == 0 and bool(figures)
     if is_verbose or not passed:
         print(*(lines if is_verbose else lines[-30:]), sep="\n")
-    print("runs " if passed else "FAILS", f"{program}:{case}", *figures[-1:], flush=True)
+    fallbacks = sorted(set(re.findall(r"(\S+) has no lowering", "\n".join(lines))))
+    notes = [*figures[-1:], f"(on the CPU: {', '.join(fallbacks)})"] if fallbacks else figures[-1:]
+    print("runs " if passed else "FAILS", f"{program}:{case}", *notes, flush=True)
     return passed
 
 

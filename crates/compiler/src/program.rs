@@ -12,10 +12,10 @@ use parking_lot::Mutex;
 use crate::backend::{Backend, Run, Timing};
 use crate::outline::{RegionOutline, StepOutline};
 use crate::partition::{Region, Runner, partition};
-use crate::rewrite;
 use crate::scanned::Scanned;
 use crate::stages::Stages;
 use crate::workspace::Scratchpad;
+use crate::{rewrite, torch};
 
 /// What all the programs of one model run on.
 pub(crate) struct Target {
@@ -72,7 +72,10 @@ pub(crate) struct Program {
 impl Program {
     /// Compiles a graph whose facts hold the weights.
     pub fn new(mut graph: Graph, target: Arc<Target>) -> Result<Self> {
-        rewrite::optimize(&mut graph)?;
+        if target.device.is_gpu() {
+            torch::claim_layers(&mut graph, &target.pinned);
+        }
+        rewrite::optimize(&mut graph, target.device)?;
         let regions = Regions::new(&graph, &graph.body);
         Ok(Self { graph, target, regions, idle: Mutex::default() })
     }

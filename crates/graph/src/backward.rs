@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use demitasse_proto::{DeviceOption, NetDef, OperatorDef};
+use demitasse_proto::{DeviceOption, NetDef, OperatorDef, device_type};
 use demitasse_runtime::{Declaration, Error, Grad, Registry, Result};
 
 use crate::control_flow::{differentiate_control_flow, is_control_flow};
@@ -154,17 +154,20 @@ impl<'a> Walk<'a> {
     fn seed(&mut self, backward: &'a Backward) {
         for (name, given) in &backward.seeds {
             let is_own = *given == Grad::None;
+            let value = (name.as_str(), self.last_versions.get(name.as_str()).copied().unwrap_or(0));
             let grad = if is_own {
                 let ones = self.blobs.claim(&format!("{name}_autogen_grad"));
                 let fill = OperatorDef::new("ConstantFill", [name], [&ones]).with("value", 1.0);
-                self.emit(fill, backward.seed_device.clone());
+                // The gradient of a loss on a GPU is read there, whichever device is current.
+                let device = self.writers.get(&value).and_then(|&writer| self.forward[writer].device_option.as_ref());
+                let gpu = device.filter(|device| device.device_type == Some(device_type::PROTO_CUDA));
+                self.emit(fill, gpu.or(backward.seed_device.as_ref()).cloned());
                 Grad::Dense(ones)
             } else {
                 // The seed's blob is held once more and never released, since a net that wrote the caller's blob could not be run twice.
                 blobs_of(given).chain(blobs_of(given)).for_each(|blob| self.blobs.hold(blob));
                 given.clone()
             };
-            let value = (name.as_str(), self.last_versions.get(name.as_str()).copied().unwrap_or(0));
             self.parts.entry(value).or_default().push(Part { grad, is_own, device: None });
         }
         for (name, _) in &backward.seeds {

@@ -153,7 +153,8 @@ impl Graph {
         id
     }
 
-    pub(crate) fn node_mut(&mut self, id: NodeId) -> &mut Node {
+    /// A node, to change how it runs. Its inputs and outputs must stay as they are.
+    pub fn node_mut(&mut self, id: NodeId) -> &mut Node {
         &mut self.nodes[id.0]
     }
 

@@ -89,7 +89,7 @@ fn infer_operator(node: &Node, facts: &[Fact]) -> Result<Vec<Fact>> {
     let constants: Option<Vec<_>> = inputs.iter().map(|fact| fact.to_value()).collect();
     match constants {
         Some(constants) if node.operator.declaration().is_pure && !node.has_effects => {
-            Ok(node.operator.evaluate(constants)?.iter().map(Fact::from).collect())
+            Ok(node.operator.evaluate_narrow(constants)?.iter().map(Fact::from).collect())
         }
         _ => node.operator.infer(&inputs),
     }

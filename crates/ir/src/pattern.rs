@@ -6,6 +6,7 @@ use std::rc::Rc;
 
 use demitasse_ops::Broadcast;
 use demitasse_runtime::Arguments;
+use demitasse_tensor::{DType, Tensor};
 
 use crate::{Graph, NodeId, ValueId};
 
@@ -78,8 +79,12 @@ impl Pattern {
 
     /// Every way in which the node's first output is this formula.
     pub fn find_all<'g>(&self, graph: &'g Graph, node: NodeId) -> impl Iterator<Item = Match<'g>> + use<'g> {
-        let found = graph[node].outputs.first().map(|&output| self.extend(graph, output, Bindings::new()));
-        found.into_iter().flatten().map(move |bindings| Match { graph, bindings })
+        graph[node].outputs.first().map(|&output| self.find_all_of(graph, output)).into_iter().flatten()
+    }
+
+    /// Every way in which a value is this formula.
+    pub fn find_all_of<'g>(&self, graph: &'g Graph, value: ValueId) -> impl Iterator<Item = Match<'g>> + use<'g> {
+        self.extend(graph, value, Bindings::new()).into_iter().map(move |bindings| Match { graph, bindings })
     }
 
     /// Every extension of `bindings` under which `value` matches.
@@ -88,7 +93,10 @@ impl Pattern {
             Term::Any => vec![bindings],
             Term::Number(wanted) => {
                 let is_near = |found: f64| (found - wanted).abs() <= TOLERANCE * wanted.abs();
-                if scalar(graph, value).is_some_and(is_near) { vec![bindings] } else { Vec::new() }
+                let rounded = || Tensor::scalar(*wanted).cast(graph.facts[value].dtype?).ok()?.to_f64s().ok()?.pop();
+                let is_narrow = graph.facts[value].dtype.is_some_and(DType::is_narrow_float);
+                let fits = |found: f64| if is_narrow { Some(found) == rounded() } else { is_near(found) };
+                if scalar(graph, value).is_some_and(fits) { vec![bindings] } else { Vec::new() }
             }
             Term::Named(name, inner) => match bindings.iter().find(|(bound, _)| bound == name) {
                 Some(&(_, bound)) if bound == value => vec![bindings],
@@ -137,6 +145,11 @@ fn scalar(graph: &Graph, value: ValueId) -> Option<f64> {
 }
 
 impl<'g> Match<'g> {
+    /// A named value that only some of the alternatives have.
+    pub fn get(&self, name: &str) -> Option<ValueId> {
+        self.bindings.iter().find(|(bound, _)| *bound == name).map(|&(_, value)| value)
+    }
+
     /// The arguments of the operator that writes a named value.
     pub fn arguments<A: Arguments>(&self, name: &str) -> Option<&'g A> {
         self.graph.writer(self[name])?.operator.arguments()

@@ -6,10 +6,6 @@ pub(crate) fn register(ops: &Registry) {
     ops.leave_out(&["ATen"], "it called into libtorch; call the PyTorch function from a Python operator");
     ops.leave_out(&["SparseLengthsMax"], "it had only a CUDA kernel; use Gather and then LengthsMax");
     ops.leave_out(
-        &["Recurrent", "RecurrentGradient", "RecurrentParamGet", "RecurrentParamSet"],
-        "it belonged to cuDNN; build the layer with rnn_cell.LSTM",
-    );
-    ops.leave_out(
         &["Onnxifi", "TensorRT"],
         "it handed part of a net to a vendor's runtime; use the net from before that rewrite, or export that to ONNX",
     );

@@ -23,6 +23,7 @@ mod state;
 
 use std::sync::LazyLock;
 
+pub use array::transpose::Transpose;
 pub use collective::{Collective, Transport, install_transport};
 pub use data::{FrameRequest, Video, VideoDecoder, install_video_decoder, read_saved_tensors};
 use demitasse_runtime::Registry;
@@ -30,7 +31,9 @@ pub use elementwise::activation::{Gelu, HardSigmoid, HardSwish, Sigmoid, Swish, 
 pub use elementwise::math::{Erf, Exp, Log, Sqr, Sqrt};
 pub use linalg::fully_connected::FCTransposed;
 pub use linalg::matmul::BatchMatMul;
+pub use nn::conv::Conv;
 pub use nn::normalization::{AffineChannel, LayerNorm, SpatialBN};
+pub use nn::softmax::Softmax;
 pub use reduce::axes::{Reduce, ReduceMean, ReduceSum};
 pub use support::axes::Order;
 pub use support::broadcast::Broadcast;

@@ -145,7 +145,7 @@ pub fn feed(
     }
     let Some(numbers) = value.cast::<PyUntypedArray>().ok().map(Numbers::of).transpose()?.flatten() else {
         if torch::is_tensor(value)? {
-            return torch::feed(value, blob);
+            return torch::feed(value, option.is_some().then_some(device), blob);
         }
         let value = convert(name, value)?;
         let blob = blob();

@@ -117,15 +117,18 @@ impl Model {
     }
 
     #[staticmethod]
-    #[pyo3(signature = (init, predict, outputs, outer = None))]
+    #[pyo3(signature = (init, predict, outputs, outer = None, device = None))]
     fn from_bytes(
         py: Python<'_>,
         init: &[u8],
         predict: &[u8],
         outputs: Option<Vec<String>>,
         outer: Option<&Workspace>,
+        device: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Self> {
-        let loader = loader(outputs, 0).trusted(true).outer_workspace(outer.map(|outer| outer.0.clone()));
+        let device = device.map(PyDevice::resolve).transpose()?.unwrap_or_default();
+        let loader =
+            loader(outputs, 0).device(device).trusted(true).outer_workspace(outer.map(|outer| outer.0.clone()));
         released(py, move || loader.load_bytes(init, predict)).map(Self).or_raise()
     }
 

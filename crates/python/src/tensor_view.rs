@@ -83,6 +83,11 @@ impl TensorView {
         feed(&self.name, || self.blob.clone(), value, None)
     }
 
+    /// The blob itself.
+    fn _blob(&self) -> crate::blob::Blob {
+        crate::blob::Blob { name: self.name.clone(), blob: self.blob.clone() }
+    }
+
     /// A copy of the values.
     fn fetch<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyUntypedArray>> {
         array_from_tensor(py, &self.tensor(py)?)

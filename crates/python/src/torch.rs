@@ -4,7 +4,7 @@ use std::any::Any;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use demitasse_runtime::{Blob, Error, ExternalTensor, Object, Result, Value};
-use demitasse_tensor::{DType, Tensor as Values, sharing};
+use demitasse_tensor::{DType, Device, Tensor as Values, sharing};
 use numpy::{PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString};
@@ -141,8 +141,18 @@ impl ExternalTensor for ExternalTorchTensor {
 }
 
 /// Makes a blob share a torch tensor. `blob` is called only once the tensor has been accepted.
-pub fn feed(tensor: &Bound<'_, PyAny>, blob: impl FnOnce() -> Blob) -> PyResult<()> {
-    adapter(tensor.py())?.call_method1("check", (tensor,))?;
+///
+/// A tensor that lies elsewhere than it is `wanted` is copied there instead, as an array is.
+pub fn feed(tensor: &Bound<'_, PyAny>, wanted: Option<Device>, blob: impl FnOnce() -> Blob) -> PyResult<()> {
+    let py = tensor.py();
+    adapter(py)?.call_method1("check", (tensor,))?;
+    let found =
+        adapter(py)?.call_method1("gpu_of", (tensor,))?.extract::<Option<u16>>()?.map_or(Device::Cpu, Device::Cuda);
+    if let Some(device) = wanted.filter(|&device| device != found) {
+        let values = adapter(py)?.call_method1("copy", (tensor,))?.cast::<Tensor>()?.get().values();
+        let blob = blob();
+        return released(py, || blob.feed(values.to(device)?)).or_raise();
+    }
     let external = ExternalTorchTensor::of(tensor.clone());
     let blob = blob();
     released(tensor.py(), || blob.set_external(external)).or_raise()

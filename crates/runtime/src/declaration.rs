@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::marker::PhantomData;
+use std::ops::Range;
 use std::sync::Arc;
 
 use demitasse_proto::OperatorDef;
@@ -78,8 +79,8 @@ pub struct Declaration {
     pub host_outputs: &'static [usize],
     /// Whether the operator's inputs may lie on any device, since it only copies them or does not read them.
     pub takes_any_device: bool,
-    /// Whether the first input only gives a shape, and so may lie on any device.
-    pub(crate) is_fill: bool,
+    /// The inputs that only give a shape, and so may lie on any device.
+    pub(crate) shape_inputs: Option<Range<usize>>,
     /// Whether each output element depends only on the input elements that are broadcast to its position.
     pub is_elementwise: bool,
     /// Whether the operator can run code or touch files, which a model from a stranger must not.
@@ -124,6 +125,10 @@ impl Declaration {
     #[inline]
     pub fn updates(&self, input: usize, output: usize) -> bool {
         self.updates.as_ref().is_some_and(|rule| rule(input, output))
+    }
+
+    pub(crate) fn reads_only_shape(&self, input: usize) -> bool {
+        self.shape_inputs.as_ref().is_some_and(|inputs| inputs.contains(&input))
     }
 
     /// Whether the operator works on blobs and their workspace, and not on values.
@@ -217,7 +222,7 @@ impl<'r, A: Arguments> Declare<'r, A> {
             onnx_stand_in: None,
             device: None,
             takes_any_device: false,
-            is_fill: false,
+            shape_inputs: None,
             examples: Vec::new(),
             roles: Vec::new(),
         };
@@ -283,9 +288,9 @@ impl<'r, A: Arguments> Declare<'r, A> {
         self
     }
 
-    /// Declares that the first input only gives a shape, and so may lie on any device.
-    pub fn fills(mut self) -> Self {
-        self.declaration.is_fill = true;
+    /// Lists the inputs that only give a shape, and so may lie on any device.
+    pub fn shapes_only(mut self, inputs: Range<usize>) -> Self {
+        self.declaration.shape_inputs = Some(inputs);
         self
     }
 
@@ -437,7 +442,7 @@ impl<'r, A: Arguments> Declare<'r, A> {
 
     /// Sets a second form that only the GPU uses, for an operator whose ONNX form is slow there or absent.
     ///
-    /// The form may use private nodes, which ONNX lacks.
+    /// The form may use private nodes, which ONNX lacks. If it fails, the ONNX form is used.
     pub fn device(mut self, rule: impl Fn(&A, &Form<'_>) -> Result<()> + Send + Sync + 'static) -> Self {
         self.declaration.device = Some(Arc::new(move |arguments, form| rule(typed(arguments), form)));
         self

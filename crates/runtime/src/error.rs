@@ -5,6 +5,8 @@ use std::fmt;
 use demitasse_proto::OperatorDef;
 use demitasse_tensor::TensorError;
 
+const REPORT: &str = "this is a bug in Demitasse";
+
 /// The result of anything that can fail in Demitasse.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -71,6 +73,15 @@ impl Error {
     /// An error of the kind [`ErrorKind::Unsupported`].
     pub fn unsupported(message: impl Into<String>) -> Self {
         Self::of_kind(ErrorKind::Unsupported, message)
+    }
+
+    /// The error for a panic.
+    pub(crate) fn internal(text: &str) -> Self {
+        Self::new(format!("internal error: {text}")).help(REPORT)
+    }
+
+    pub(crate) fn is_internal(&self) -> bool {
+        self.0.help.as_deref() == Some(REPORT)
     }
 
     /// The broad cause.

@@ -149,6 +149,11 @@ impl<'a> Inference<'a> {
         self.input(input)?.known_dtype()
     }
 
+    /// The type of an input if it is a 16-bit float, which only a GPU computes in, and otherwise float32.
+    pub fn float_dtype(&self, input: usize) -> Result<DType> {
+        Ok(self.input(input)?.dtype.filter(|dtype| dtype.is_narrow_float()).unwrap_or(DType::F32))
+    }
+
     /// The shape of an input.
     pub fn dims(&self, input: usize) -> Result<&'a [Dim]> {
         self.input(input)?.known_dims()

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use demitasse_proto::{NetDef, OperatorDef};
 use parking_lot::RwLock;
 
+use crate::device::Regions;
 use crate::interrupt::Interrupt;
 use crate::{Error, ErrorKind, Observer, Operator, Result, Step, Workspace, external, fork, interrupt};
 
@@ -15,6 +16,8 @@ use crate::{Error, ErrorKind, Observer, Operator, Result, Step, Workspace, exter
 pub struct Net {
     header: NetDef,
     steps: Vec<Step>,
+    /// For each step, the regions that begin there. It is empty unless some step is placed on a GPU.
+    regions: Vec<Regions>,
     pub(crate) observers: RwLock<Vec<Arc<dyn Observer>>>,
     is_cancelled: Arc<AtomicBool>,
 }
@@ -23,9 +26,11 @@ impl Net {
     /// Binds `definition` to the blobs of `workspace`. Every input must exist or be written by an earlier operator.
     pub fn new(workspace: &Workspace, mut definition: NetDef) -> Result<Self> {
         let operators = std::mem::take(&mut definition.op).into_iter().enumerate();
-        let steps =
+        let steps: Vec<_> =
             operators.map(|(index, operator)| bind(workspace, &definition, index, operator)).collect::<Result<_>>()?;
-        Ok(Self { header: definition, steps, observers: RwLock::default(), is_cancelled: Arc::default() })
+        let uses_gpu = steps.iter().any(|step| step.device().is_gpu());
+        let regions = if uses_gpu { steps.iter().map(|_| Regions::default()).collect() } else { Vec::new() };
+        Ok(Self { header: definition, steps, regions, observers: RwLock::default(), is_cancelled: Arc::default() })
     }
 
     /// The net's definition, without its operators.
@@ -38,9 +43,25 @@ impl Net {
         &self.steps
     }
 
-    /// Runs each operator once. An interrupt stops the run between two operators.
+    /// Runs each operator once. An interrupt stops the run between two operators, or between two regions on a GPU.
     pub fn run(&self) -> Result<()> {
-        if self.is_watched() { self.run_watched() } else { self.run_with(|_, step| step.run()) }
+        if self.is_watched() {
+            self.run_watched()
+        } else if self.regions.is_empty() {
+            self.run_with(|_, step| step.run())
+        } else {
+            self.run_regions()
+        }
+    }
+
+    fn run_regions(&self) -> Result<()> {
+        let mut next = 0;
+        self.run_with(|index, _| {
+            if index == next {
+                next += self.regions[index].run(&self.steps[index..])?;
+            }
+            Ok(())
+        })
     }
 
     /// Like [`Self::run`], but leaves running each step to `run`, which can time or observe it.

@@ -1,6 +1,7 @@
 //! What an operator states its ONNX form with. Forms are written for [`OPSET`].
 
 use std::cell::RefCell;
+use std::ops::Range;
 
 use demitasse_tensor::{DType, Dim, Tensor};
 
@@ -13,7 +14,7 @@ use crate::{Error, Fact, Operator, Result, data_type};
 pub const OPSET: i64 = 17;
 
 /// The value of a node's attribute.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 #[allow(missing_docs)]
 pub enum Attribute {
     Int(i64),
@@ -62,7 +63,7 @@ attribute_from! {
 pub type WireId = usize;
 
 /// An ONNX node. An input that is `None` is left out.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 #[allow(missing_docs)]
 pub struct Node {
     pub kind: String,
@@ -81,6 +82,18 @@ pub enum Origin {
     Node(usize),
 }
 
+/// The values that a wire of indices may hold.
+#[derive(Clone)]
+#[allow(missing_docs)]
+pub struct IndexRange {
+    pub wire: WireId,
+    /// The name of its blob.
+    pub name: String,
+    pub allowed: Range<i64>,
+    /// Whether they are lengths, and it is their sum that must lie in the range.
+    pub is_total: bool,
+}
+
 /// The nodes that a net is lowered to, in order.
 #[derive(Default)]
 #[allow(missing_docs)]
@@ -89,6 +102,7 @@ pub struct Graph {
     pub wires: Vec<Origin>,
     /// The operator set of the file that it is for, if one was chosen.
     pub opset: Option<i64>,
+    pub index_ranges: Vec<IndexRange>,
 }
 
 impl Graph {
@@ -125,6 +139,8 @@ impl Graph {
 /// then fixes more of the model's input sizes.
 pub struct Form<'a> {
     graph: RefCell<&'a mut Graph>,
+    operator: &'a Operator,
+    is_for_device: bool,
     inputs: &'a [WireId],
     input_facts: &'a [&'a Fact],
     output_facts: &'a [&'a Fact],
@@ -171,6 +187,33 @@ impl<'a> Form<'a> {
     /// An input, converted unless it is known to have this type.
     pub fn input_as(&self, input: usize, dtype: DType) -> Wire<'_, 'a> {
         if self.fact(input).dtype == Some(dtype) { self.input(input) } else { self.input(input).cast(dtype) }
+    }
+
+    /// An input that holds indices into an axis of this size. A GPU checks them where it can do so without waiting.
+    pub fn indices(&self, input: usize, size: Dim) -> Wire<'_, 'a> {
+        self.indices_within(input, size, false)
+    }
+
+    /// [`Self::indices`], of which the negative ones count from the end if `may_be_negative`.
+    pub fn indices_within(&self, input: usize, size: Dim, may_be_negative: bool) -> Wire<'_, 'a> {
+        self.checked(
+            input,
+            size.known().map(|size| if may_be_negative { -(size as i64) } else { 0 }..size as i64),
+            false,
+        )
+    }
+
+    /// An input that holds the lengths of lists which have so many items in all. It is checked as indices are.
+    pub fn lengths(&self, input: usize, items: Dim) -> Wire<'_, 'a> {
+        self.checked(input, items.known().map(|items| items as i64..items as i64 + 1), true)
+    }
+
+    fn checked(&self, input: usize, allowed: Option<Range<i64>>, is_total: bool) -> Wire<'_, 'a> {
+        if let (Some(&wire), Some(allowed)) = (self.inputs.get(input), allowed) {
+            let name = self.operator.definition().input.get(input).cloned().unwrap_or_default();
+            self.graph.borrow_mut().index_ranges.push(IndexRange { wire, name, allowed, is_total });
+        }
+        self.input(input)
     }
 
     /// All the inputs.
@@ -254,8 +297,18 @@ impl<'a> Form<'a> {
         output_facts: &[&Fact],
     ) -> Result<Vec<Wire<'f, 'a>>> {
         let inputs: Vec<_> = inputs.iter().filter_map(|wire| wire.id).collect();
-        let outputs = operator.lower(&mut self.graph.borrow_mut(), &inputs, facts, output_facts)?;
+        let graph = &mut self.graph.borrow_mut();
+        let outputs = if self.is_for_device {
+            operator.lower_for_device(graph, &inputs, facts, output_facts)?
+        } else {
+            operator.lower(graph, &inputs, facts, output_facts)?
+        };
         Ok(outputs.into_iter().map(|id| Wire { form: self, id }).collect())
+    }
+
+    /// States the outputs in order.
+    pub fn set_all<'f>(&'f self, wires: impl IntoIterator<Item = Wire<'f, 'a>>) -> Result<()> {
+        wires.into_iter().enumerate().try_for_each(|(output, wire)| self.set(output, wire))
     }
 
     /// States an output. One that the operator does not have is ignored; one left unset fails only if it is used.
@@ -324,9 +377,27 @@ impl<'f, 'a> Wire<'f, 'a> {
         self.form.node(kind, [self, other])
     }
 
-    /// Adds a `Cast`.
+    /// What is known of it, if it is an input of the operator.
+    fn fact(self) -> Option<&'a Fact> {
+        self.form.inputs.iter().position(|&wire| Some(wire) == self.id).map(|input| self.form.fact(input))
+    }
+
+    /// Adds a `Cast`. On a GPU, an input that has this type is left as it is, and a small constant is cast at once.
     #[must_use]
     pub fn cast(self, dtype: DType) -> Self {
+        if let Some(fact) = self.fact().filter(|_| self.form.is_for_device) {
+            if fact.dtype == Some(dtype) {
+                return self;
+            }
+            if let Some(Ok(number)) = fact
+                .value
+                .as_ref()
+                .filter(|value| value.len() == 1 || value.is_short_list())
+                .map(|value| value.cast(dtype))
+            {
+                return self.form.constant(number);
+            }
+        }
         self.apply("Cast").with("to", dtype)
     }
 
@@ -350,6 +421,9 @@ impl<'f, 'a> Wire<'f, 'a> {
 
     /// Adds a `Reshape` to the shape of the operator's input at this position.
     pub fn shaped_as(self, input: usize) -> Result<Self> {
+        if self.fact().is_some_and(|own| own.dims == self.form.fact(input).dims) {
+            return Ok(self);
+        }
         let sizes = self.form.dims(input)?.iter().map(|&size| Ok(self.form.size(size)? as i64));
         Ok(self.reshape_to(self.form.integers(sizes.collect::<Result<Vec<_>>>()?)))
     }
@@ -374,7 +448,7 @@ impl<'f, 'a> Wire<'f, 'a> {
 
     /// Adds a `Shape` that gives the sizes of a range of axes.
     #[must_use]
-    pub fn sizes(self, axes: std::ops::Range<usize>) -> Self {
+    pub fn sizes(self, axes: Range<usize>) -> Self {
         self.apply("Shape").with("start", axes.start).with("end", axes.end)
     }
 }
@@ -429,23 +503,46 @@ impl Operator {
             *wire = stand_in(fact).map_or(*wire, |dtype| graph.cast(*wire, dtype));
         }
         let wide_facts: Vec<_> = input_facts.iter().map(widened).collect();
-        let mut outputs = self.lower_by(rule.as_ref(), graph, &inputs, &Vec::from_iter(&wide_facts), output_facts)?;
+        let mut outputs =
+            self.lower_by(rule.as_ref(), false, graph, &inputs, &Vec::from_iter(&wide_facts), output_facts)?;
         for (output, fact) in outputs.iter_mut().zip(output_facts).filter(|(_, fact)| stand_in(fact).is_some()) {
             *output = output.zip(fact.dtype).map(|(wire, dtype)| graph.cast(wire, dtype));
         }
         Ok(outputs)
     }
 
-    pub(crate) fn lower_by(
+    /// Adds its device form or, if that refuses these inputs, its ONNX form.
+    ///
+    /// If both refuse, the error is of the kind `Unsupported`: the kernel then takes the inputs, or says what is wrong
+    /// with them. Any other error is a fault of a form.
+    pub(crate) fn lower_for_device(
+        &self,
+        graph: &mut Graph,
+        inputs: &[WireId],
+        input_facts: &[&Fact],
+        output_facts: &[&Fact],
+    ) -> Result<Vec<Option<WireId>>> {
+        for rule in [&self.declaration.device, &self.declaration.onnx].into_iter().flatten() {
+            match self.lower_by(rule.as_ref(), true, graph, inputs, input_facts, output_facts) {
+                Err(error) if !error.is_internal() => {}
+                lowered => return lowered,
+            }
+        }
+        Err(lacks(&self.declaration, "form for such inputs"))
+    }
+
+    fn lower_by(
         &self,
         rule: &OnnxRule,
+        is_for_device: bool,
         graph: &mut Graph,
         inputs: &[WireId],
         input_facts: &[&Fact],
         output_facts: &[&Fact],
     ) -> Result<Vec<Option<WireId>>> {
         let outputs = vec![None; output_facts.len()].into();
-        let form = Form { graph: graph.into(), inputs, input_facts, output_facts, outputs };
+        let form =
+            Form { graph: graph.into(), operator: self, is_for_device, inputs, input_facts, output_facts, outputs };
         guarded(|| rule(&*self.arguments, &form)).map_err(|error| self.blame(error))?;
         Ok(form.outputs.into_inner())
     }

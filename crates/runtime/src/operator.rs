@@ -231,7 +231,7 @@ pub fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
             return Err(Error::new(refusal.to_string()));
         }
         let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-        Err(Error::new(format!("internal error: {}", text.unwrap_or("unknown"))).help("this is a bug in Demitasse"))
+        Err(Error::internal(text.unwrap_or("unknown")))
     })
 }
 

@@ -18,6 +18,8 @@ use crate::{Blob, Declaration, Error, InputLocation, Object, Operator, Result, V
 pub struct WorkspaceCall<'a> {
     pub workspace: &'a Workspace,
     pub definition: &'a OperatorDef,
+    /// Where the operator is placed.
+    pub device: Device,
     pub inputs: &'a [Blob],
     pub outputs: &'a [Blob],
     operator: &'a Operator,
@@ -86,6 +88,11 @@ impl Step {
         &self.operator
     }
 
+    /// Where the operator is placed.
+    pub(crate) fn device(&self) -> Device {
+        self.device
+    }
+
     /// The blobs that the operator reads.
     pub fn inputs(&self) -> &[Blob] {
         &self.inputs
@@ -116,6 +123,7 @@ impl Step {
                 let call = WorkspaceCall {
                     workspace,
                     definition,
+                    device: self.device,
                     inputs: &self.inputs,
                     outputs: &self.outputs,
                     operator: &self.operator,

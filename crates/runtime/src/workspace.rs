@@ -8,6 +8,7 @@ use demitasse_proto::{NetDef, OperatorDef};
 use demitasse_tensor::Tensor;
 use parking_lot::RwLock;
 
+use crate::device::Regions;
 use crate::{Blob, Error, Generators, Net, Operator, Registry, Result, Step, ensure, interrupt, net};
 
 /// Named blobs and nets. Clones are the same workspace, and any number of threads may use it at once.
@@ -134,7 +135,8 @@ impl Workspace {
 
     /// Runs one operator.
     pub fn run_operator_once(&self, definition: OperatorDef) -> Result<()> {
-        Step::new(self, Operator::new(self.registry(), definition, None)?)?.run()
+        let step = Step::new(self, Operator::new(self.registry(), definition, None)?)?;
+        if step.device().is_gpu() { Regions::default().run(&[step]).map(drop) } else { step.run() }
     }
 
     /// Runs a net without keeping it. No operator runs unless all are valid.

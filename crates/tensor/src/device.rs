@@ -111,11 +111,32 @@ pub fn on_block(block: Block, dtype: DType, shape: &[usize], is_shared: bool) ->
     Ok(Tensor { storage: Arc::new(storage), offset: 0, dtype, shape: Shape::from_slice(shape), len, strides: None })
 }
 
-/// The values that a short list was uploaded from, so that reading it back need not wait for the GPU.
-pub(crate) struct HostCopy {
-    /// The version of the GPU's tensor right after the upload. A later write makes the copy stale.
-    uploaded: Option<Version>,
-    values: Tensor,
+/// What the host remembers of integers that it uploaded, so that it need not wait for the GPU to read them back.
+pub(crate) struct Upload {
+    /// The version of the GPU's tensor right after the upload. A later write makes all this stale.
+    version: Option<Version>,
+    dtype: DType,
+    len: usize,
+    summary: Option<Summary>,
+    /// The values, if they are a short list.
+    values: Option<Tensor>,
+}
+
+/// What a check of indices or lengths needs to know of them.
+#[derive(Clone, Copy)]
+#[allow(missing_docs)]
+pub struct Summary {
+    pub least: i64,
+    pub greatest: i64,
+    pub total: i64,
+}
+
+fn summary<T: Copy + Ord + Into<i64>>(values: &[T]) -> Option<Summary> {
+    Some(Summary {
+        least: values.iter().copied().min()?.into(),
+        greatest: values.iter().copied().max()?.into(),
+        total: values.iter().fold(0, |total: i64, &value| total.wrapping_add(value.into())),
+    })
 }
 
 #[doc(hidden)]
@@ -144,22 +165,59 @@ impl Tensor {
         self.dtype.is_integer() && self.len <= MAX_SHORT_LIST
     }
 
+    fn upload(&self) -> Option<&Upload> {
+        let upload = self.storage.extras.get()?.upload.get()?;
+        let is_current = upload.version.is_some() && upload.version == version(self);
+        (is_current && (upload.dtype, upload.len) == (self.dtype, self.len)).then_some(upload)
+    }
+
+    /// A copy on the host of a short list, if that needs no waiting for a GPU.
+    pub fn known_values(&self) -> Option<Self> {
+        match self.device() {
+            Device::Cpu if self.is_short_list() => self.deep_copy().ok(),
+            Device::Cpu => None,
+            Device::Cuda(_) => self.upload()?.values.as_ref()?.reshaped(&self.shape).ok(),
+        }
+    }
+
+    /// The summary of some integers, if that needs no waiting for a GPU.
+    pub fn known_summary(&self) -> Option<Summary> {
+        match (self.device(), self.dtype) {
+            (Device::Cuda(_), _) => self.upload()?.summary,
+            (Device::Cpu, DType::I32) => summary::<i32>(self.contiguous().ok()?.as_slice().ok()?),
+            (Device::Cpu, DType::I64) => summary::<i64>(self.contiguous().ok()?.as_slice().ok()?),
+            (Device::Cpu, _) => None,
+        }
+    }
+
     fn transfer(&self, device: Device) -> Result<Self> {
-        if let Some(HostCopy { uploaded, values }) = self.storage.extras.get().and_then(|extras| extras.host_copy.get())
-            && device.is_cpu()
-            && uploaded.is_some()
-            && *uploaded == version(self)
-            && (values.dtype, values.len) == (self.dtype, self.len)
+        if device.is_cpu()
+            && let Some(values) = self.known_values()
         {
-            return values.reshaped(&self.shape);
+            return Ok(values);
         }
         let copy = Self::empty(device, self.dtype, &self.shape)?;
         accelerator()?.copy(&copy, self)?;
-        if self.device().is_cpu() && self.is_short_list() {
-            let host_copy = HostCopy { uploaded: version(&copy), values: self.deep_copy()? };
-            copy.storage.extras.get_or_init(Box::default).host_copy.get_or_init(|| host_copy);
+        if device.is_gpu() && self.dtype.is_integer() {
+            let upload = Upload {
+                version: version(&copy),
+                dtype: self.dtype,
+                len: self.len,
+                summary: self.known_summary(),
+                values: self.known_values(),
+            };
+            copy.storage.extras.get_or_init(Box::default).upload.get_or_init(|| upload);
         }
         Ok(copy)
+    }
+
+    /// A tensor of zeros on any device.
+    pub fn zeros_on(device: Device, dtype: DType, shape: &[usize]) -> Result<Self> {
+        if device.is_cpu() {
+            return Self::zeros(dtype, shape);
+        }
+        let zero = Self::zeros(dtype, &[])?.to(device)?;
+        zero.as_strided(shape, &vec![0; shape.len()], 0)?.deep_copy()
     }
 
     /// Fails unless the host can read the memory.

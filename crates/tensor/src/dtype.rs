@@ -62,6 +62,12 @@ impl DType {
         }
     }
 
+    /// Whether this is a float of 16 bits.
+    #[doc(hidden)]
+    pub fn is_narrow_float(self) -> bool {
+        matches!(self, Self::F16 | Self::BF16)
+    }
+
     /// Whether this is a floating-point type.
     pub const fn is_float(self) -> bool {
         matches!(self, Self::F32 | Self::F64 | Self::F16 | Self::BF16)

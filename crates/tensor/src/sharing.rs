@@ -242,8 +242,9 @@ pub fn overlap(a: &Tensor, b: &Tensor) -> bool {
     a.start < b.end && b.start < a.end && !a.is_empty() && !b.is_empty()
 }
 
+/// The addresses that a tensor may have bytes at.
 #[inline]
-fn addresses(tensor: &Tensor) -> Range<usize> {
+pub fn addresses(tensor: &Tensor) -> Range<usize> {
     let (start, bytes) = match tensor.strides {
         None => (tensor.first().addr(), tensor.len * tensor.dtype.size()),
         Some(_) => (tensor.storage.data.addr().get(), tensor.storage.bytes),
@@ -307,13 +308,10 @@ pub unsafe fn import(memory: Foreign<'_>) -> Result<Tensor> {
 
 /// A read-only view of the memory: writing to it, or to a clone of it, makes a private copy.
 pub fn protect(tensor: Tensor) -> Tensor {
-    if tensor.device().is_gpu() {
-        return tensor;
-    }
-    let data = tensor.storage.data;
-    let bytes = tensor.storage.bytes;
     let view = tensor.clone();
-    Tensor { storage: Arc::new(Storage::foreign(data, bytes, false, Box::new(tensor))), ..view }
+    let mut storage = Storage::foreign(view.storage.data, view.storage.bytes, false, Box::new(tensor));
+    storage.device = view.device();
+    Tensor { storage: Arc::new(storage), ..view }
 }
 
 /// The owner that [`import`] was given, if the memory is foreign.

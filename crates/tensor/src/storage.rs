@@ -39,7 +39,7 @@ pub(crate) struct Extras {
     pub(crate) drop_guards: Mutex<Vec<Arc<dyn Any + Send + Sync>>>,
     /// The storage in shared memory that has replaced this one.
     pub(crate) successor: OnceLock<Arc<Storage>>,
-    pub(crate) host_copy: OnceLock<crate::device::HostCopy>,
+    pub(crate) upload: OnceLock<crate::device::Upload>,
 }
 
 enum Owner {

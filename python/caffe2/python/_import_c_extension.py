@@ -5,6 +5,7 @@ from typing import Any
 
 from caffe2.python._database import DB, Mode, Transaction, create_db, registered_dbs
 from caffe2.python._dlpack_operator import DLPackTensorCPU as DLPackTensorCPU
+from caffe2.python._dlpack_operator import DLPackTensorCUDA as DLPackTensorCUDA
 from caffe2.python._predictor import Predictor as Predictor
 from caffe2.python._workspace_object import StringifyBlobName, StringifyNetName, Workspace, named
 from demitasse import _gpus, _native
@@ -34,6 +35,8 @@ define_caffe2_no_operator_schema = False
 Cursor = _native.DatabaseCursor
 read, write, new = Mode.read, Mode.write, Mode.new
 num_cuda_devices = _gpus.count
+get_device_properties = _gpus.properties
+get_gpu_memory_info = _gpus.free_and_total_memory
 
 
 def __getattr__(name: str) -> bool:

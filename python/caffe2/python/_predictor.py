@@ -3,18 +3,24 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from caffe2.proto import caffe2_pb2
 from caffe2.python._workspace_object import StringifyProto, named
 from demitasse import _native
 
 
 class Predictor:
-    """A compiled init net and predict net. It reads, but never writes, the workspace that it was made in."""
+    """A compiled init net and predict net. It reads, but never writes, the workspace that it was made in.
 
-    def __init__(self, init_net: Any, predict_net: Any) -> None:
+    It runs on `device`, which is a name such as "cuda:1" or a `DeviceOption`, whichever devices the nets name.
+    """
+
+    def __init__(self, init_net: Any, predict_net: Any, device: Any = "cpu") -> None:
+        if isinstance(device, caffe2_pb2.DeviceOption):
+            device = f"cuda:{device.device_id}" if device.device_type == caffe2_pb2.CUDA else "cpu"
         predict = StringifyProto(predict_net)
         workspace = named.current._handle
         self._declared_inputs, outputs = _native.external_blobs(predict)
-        self._model = _native.Model.from_bytes(StringifyProto(init_net), predict, outputs or None, workspace)
+        self._model = _native.Model.from_bytes(StringifyProto(init_net), predict, outputs or None, workspace, device)
         self._inputs = [name for name, _, _ in self._model.inputs()]
         self._shared = {name: workspace.blob(name) for name in self._model.feedable_blobs() if workspace.has_blob(name)}
         self._known_versions = {name: blob.version() for name, blob in self._shared.items()}
@@ -31,7 +37,7 @@ class Predictor:
         outputs = self._model.run(list(feeds.items()))
         # The model keeps a weight that it was fed, but not an input.
         self._known_versions.update((name, version) for name, version in changed.items() if name not in self._inputs)
-        return [tensor.numpy() for tensor in outputs]
+        return [tensor.cpu().numpy() for tensor in outputs]
 
     def _changed_versions(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """The versions of the workspace's tensors that are not fed, and that may differ from the model's."""

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -27,6 +27,7 @@ from caffe2.python._rnn.composites import (
     MultiRNNCellInitializer,
     UnrolledCell,
 )
+from caffe2.python._rnn.cudnn import GetLSTMParamNames, cudnn_LSTM
 from caffe2.python.attention import AttentionType
 
 __all__ = [
@@ -160,19 +161,9 @@ def LSTMWithAttention(
     return cell.apply_over_sequence(model, decoder_inputs, decoder_input_lengths, firsts, outputs_with_grads)[1]
 
 
-def GetLSTMParamNames() -> dict[str, list[str]]:
-    """The parts of an LSTM's weights and biases, in the order in which they lie."""
-    gates = ["input_gate", "forget_gate", "output_gate", "cell"]
-    return {"weights": [f"{gate}_w" for gate in gates], "biases": [f"{gate}_b" for gate in gates]}
-
-
 def InitFromLSTMParams(lstm_pblobs: Mapping[str, Any], param_values: Mapping[str, Any]) -> None:
     """Feeds the blobs that `return_params` names with arrays for each gate, named as in `GetLSTMParamNames`."""
     for side, values in param_values.items():
         for kind, parts in GetLSTMParamNames().items():
             blob, joined = lstm_pblobs[side][kind], np.concatenate([np.ravel(values[part]) for part in parts])
             workspace.FeedBlob(blob, joined.astype(np.float32).reshape(workspace.FetchBlob(blob).shape))
-
-
-def cudnn_LSTM(*args: Any, **kwargs: Any) -> NoReturn:
-    raise NotImplementedError("cudnn_LSTM keeps its weights in a layout of cuDNN's own; use rnn_cell.LSTM")

@@ -12,7 +12,7 @@ from google.protobuf import text_format
 from google.protobuf.message import DecodeError, Message
 
 from caffe2.proto import caffe2_pb2
-from demitasse import _native
+from demitasse import _gpus, _native
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -123,13 +123,7 @@ def ConvertProtoToBinary(proto_class: Any, filename: str, out_filename: str) -> 
 
 def GetGPUMemoryUsageStats() -> dict[str, Any]:
     """The bytes that PyTorch's allocator has in use on each GPU, now and at most. Its own tensors count too."""
-    from caffe2.python import workspace
-
-    usage = np.zeros((workspace.NumGpuDevices(), 2), np.int64)
-    for gpu in range(len(usage)):
-        from demitasse import _cuda
-
-        usage[gpu] = _cuda.memory_usage(gpu)
+    usage = np.array([_gpus.memory_usage(gpu) for gpu in range(_gpus.count())], np.int64).reshape(-1, 2)
     now, peak = usage.T
     return {"total_by_gpu": now, "max_by_gpu": peak, "total": now.sum(), "max_total": peak.sum()}
 

@@ -55,6 +55,8 @@ def NumGpuDevices() -> int:
 
 
 NumCudaDevices = NumGpuDevices
+GetDeviceProperties = C.get_device_properties
+GetGPUMemoryInfo = C.get_gpu_memory_info
 
 
 def GetCUDAVersion() -> int:
@@ -108,7 +110,8 @@ def WorkspaceGuard(workspace_name: str) -> Iterator[None]:
 def FeedBlob(name: Any, arr: Any, device_option: caffe2_pb2.DeviceOption | None = None) -> bool:
     """Copies an array, a string or a `TensorProto` into a blob. The name scope does not apply.
 
-    A `torch.Tensor` is not copied: it and the blob become one object.
+    A `torch.Tensor` is not copied: it and the blob become one object. One that lies elsewhere than the given or the
+    current device is copied there, as an array is.
     """
     device = scope.CurrentDeviceScope() if device_option is None else device_option
     return named.current._handle.feed(name if type(name) is str else StringifyBlobName(name), arr, device)

@@ -1,6 +1,7 @@
 """A node, as a rule of the table sees it."""
 
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -34,6 +35,7 @@ class Call:
     def __init__(self, writer: "Writer", node: Node, on_host: bool) -> None:
         self._writer, self._node, self._on_host = writer, node, on_host
         self.kind, self.output_count = node.kind, len(node.outputs)
+        self.attributes = node.attributes
         self.training: str = writer.training
 
     def get(self, attribute: str, default: Any = None) -> Any:
@@ -51,6 +53,10 @@ class Call:
 
     def all(self) -> list[str]:
         return [self[position] for position in range(len(self._node.inputs))]
+
+    def first(self, results: str) -> str:
+        """As many of a tuple of results as the node has outputs."""
+        return f"{results}[0]" if self.output_count == 1 else f"{results}[:{self.output_count}]"
 
     def statistic(self, position: int) -> str:
         """An input that is a buffer, and no parameter, if it is a weight."""
@@ -80,3 +86,6 @@ class Call:
         wire = self._wire(position)
         is_number = wire is not None and self._writer.is_small(wire) and not isinstance(self.value(position), list)
         return self.plain(position) if is_number else self[position]
+
+
+Rule = Callable[[Call], str]

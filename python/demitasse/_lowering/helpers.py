@@ -1,7 +1,6 @@
 """What PyTorch has no single call for. Generated code holds a copy of each function that it uses."""
 
 import json
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -32,6 +31,11 @@ def quantize(x: Tensor, scale: float, zero: Tensor | None) -> Tensor:
     dtype = torch.uint8 if zero is None else zero.dtype
     steps = (x / scale).round() + (0 if zero is None else zero)
     return steps.clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max).to(dtype)
+
+
+def count_up(start: float, end: float, step: float, device: torch.device | None) -> Tensor:
+    """A step that leads away from the end gives nothing."""
+    return torch.arange(start, end if (end - start) * step > 0 else start, step, device=device)
 
 
 def product(x: Tensor, axes: list[int], keepdim: bool) -> Tensor:
@@ -127,83 +131,3 @@ def layer_norm(x: Tensor, scale: Tensor, bias: Tensor | None, axis: int, eps: fl
     variance, mean = torch.var_mean(x, list(range(x.dim()))[axis:], correction=0, keepdim=True)
     inverse = (variance + eps).rsqrt()
     return (x - mean) * inverse * scale + (0 if bias is None else bias), mean, inverse
-
-
-def lstm(
-    x: Tensor,
-    weights: Tensor,
-    recurrent: Tensor,
-    biases: Tensor | None = None,
-    lengths: Tensor | None = None,
-    hidden: Tensor | None = None,
-    cell: Tensor | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """ONNX's LSTM, whose gates are in the order input, output, forget and cell."""
-    inputs = F.linear(x, weights[0], None if biases is None else sum(biases[0].chunk(2)))
-    zeros, steps = x.new_zeros(x.shape[1], recurrent.shape[2]), []
-    h, c = (zeros if state is None else state[0] for state in (hidden, cell))
-    for step, projected in enumerate(inputs):
-        admit, show, keep, new = (projected + F.linear(h, recurrent[0])).chunk(4, 1)
-        is_live = zeros == 0 if lengths is None else (step < lengths)[:, None]
-        c = torch.where(is_live, keep.sigmoid() * c + admit.sigmoid() * new.tanh(), c)
-        h = torch.where(is_live, show.sigmoid() * c.tanh(), h)
-        steps.append(h * is_live)
-    return torch.stack(steps)[:, None], h[None], c[None]
-
-
-def rnn(
-    x: Tensor,
-    weights: Tensor,
-    recurrent: Tensor,
-    biases: Tensor | None = None,
-    lengths: Tensor | None = None,
-    hidden: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    h, steps = x.new_zeros(x.shape[1], recurrent.shape[2]) if hidden is None else hidden[0], []
-    for step, projected in enumerate(F.linear(x, weights[0], None if biases is None else sum(biases[0].chunk(2)))):
-        is_live = torch.ones_like(h, dtype=torch.bool) if lengths is None else (step < lengths)[:, None]
-        h = torch.where(is_live, (projected + F.linear(h, recurrent[0])).tanh(), h)
-        steps.append(h * is_live)
-    return torch.stack(steps)[:, None], h[None]
-
-
-def reversed_steps(x: Tensor, lengths: Tensor | None) -> Tensor:
-    """Reverses each sequence of `[steps, batch, ...]`, and leaves its padding."""
-    if lengths is None:
-        return x.flip(0)
-    steps = torch.arange(len(x), device=x.device)[:, None]
-    return x[torch.where(steps < lengths, lengths - 1 - steps, steps), torch.arange(x.shape[1], device=x.device)]
-
-
-def in_directions(
-    layer: Callable[..., tuple[Tensor, ...]], reversals: list[bool], x: Tensor, *inputs: Tensor | None
-) -> list[Tensor]:
-    """Runs a recurrent layer once for each direction. Its input 3 after `x`, the lengths, belongs to all of them."""
-    lengths, results = inputs[3] if len(inputs) > 3 else None, []
-    for direction, is_reversed in enumerate(reversals):
-        own = [each if each is None or each is lengths else each[direction, None] for each in inputs]
-        y, *states = layer(reversed_steps(x, lengths) if is_reversed else x, *own)
-        results.append([reversed_steps(y[:, 0], lengths)[:, None] if is_reversed else y, *states])
-    return [torch.cat(parts, 1 if output == 0 else 0) for output, parts in enumerate(zip(*results, strict=True))]
-
-
-def gru(
-    x: Tensor,
-    weights: Tensor,
-    recurrent: Tensor,
-    biases: Tensor | None = None,
-    lengths: Tensor | None = None,
-    hidden: Tensor | None = None,
-    linear_before_reset: bool = False,
-) -> tuple[Tensor, Tensor]:
-    """ONNX's GRU, whose gates are in the order update, reset and new."""
-    outer, inner = (x.new_zeros(2 * weights.shape[1]) if biases is None else biases[0]).chunk(2)
-    h, steps = x.new_zeros(x.shape[1], recurrent.shape[2]) if hidden is None else hidden[0], []
-    for step, projected in enumerate(F.linear(x, weights[0], outer)):
-        given, own = projected.chunk(3, 1), F.linear(h, recurrent[0], inner).chunk(3, 1)
-        keep, reset = (given[0] + own[0]).sigmoid(), (given[1] + own[1]).sigmoid()
-        past = reset * own[2] if linear_before_reset else F.linear(reset * h, recurrent[0], inner).chunk(3, 1)[2]
-        is_live = torch.ones_like(h, dtype=torch.bool) if lengths is None else (step < lengths)[:, None]
-        h = torch.where(is_live, torch.lerp((given[2] + past).tanh(), h, keep), h)
-        steps.append(h * is_live)
-    return torch.stack(steps)[:, None], h[None]

@@ -39,6 +39,18 @@ def resize(
     x: Tensor, scales: list[float] | None, sizes: list[int] | None, mode: str, coordinates: str, cubic: float = -0.75
 ) -> Tensor:
     """ONNX's Resize. The mode is linear, cubic, or the way to round to the nearest."""
+    if mode in ("linear", "cubic") and not x.is_floating_point():
+        exact = resize(x.double(), scales, sizes, mode, coordinates, cubic)
+        return exact.round().clamp(torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max).to(x.dtype)
+    factors = scales or [new / max(old, 1) for new, old in zip(sizes or x.shape, x.shape, strict=True)]
+    if x.dim() == 4 and x.is_floating_point() and x.numel() and factors[:2] == [1, 1]:
+        counts = sizes[2:] if sizes else [factor * old for factor, old in zip(factors[2:], x.shape[2:], strict=True)]
+        is_whole = all(count == int(count) > 1 for count in counts)
+        if is_whole and mode == "linear" and coordinates in ("align_corners", "half_pixel", "pytorch_half_pixel"):
+            return F.interpolate(x, list(map(int, counts)), mode="bilinear", align_corners=coordinates[0] == "a")
+        is_repeated = (mode, coordinates) in [("floor", "asymmetric"), ("round_prefer_floor", "half_pixel")]
+        if is_whole and is_repeated and all(factor == int(factor) for factor in factors):
+            return F.interpolate(x, list(map(int, counts)), mode="nearest-exact")
     for axis, size in enumerate(x.shape):
         scale = torch.tensor(scales[axis]).item() if scales else (sizes or x.shape)[axis] / size if size else 1
         count = int(torch.tensor(scale) * size) if scales else (sizes or x.shape)[axis]
@@ -63,29 +75,37 @@ def resize(
     return x
 
 
-def bin_weights(low: Tensor, high: Tensor, size: int, bins: int, samples: int, aligned: bool) -> Tensor:
-    """Along one axis: for each box and bin, the share of each pixel in the mean of its bilinear samples."""
+def bin_taps(low: Tensor, high: Tensor, size: int, bins: int, samples: int, aligned: bool) -> tuple[Tensor, Tensor]:
+    """Along one axis: for each box and bin, the pixels that its bilinear samples read, and their shares in the mean."""
     width = ((high - low) if aligned else (high - low).clamp(min=1)) / bins
     counts = (torch.full_like(width, samples) if samples > 0 else width.ceil())[:, None, None]
-    steps = torch.arange(max(int(counts.max()), 1), device=low.device)
+    steps = torch.arange(samples if samples > 0 else max(int(counts.max()), 1), device=low.device)
     starts = low[:, None] + width[:, None] * torch.arange(bins, device=low.device)
     places = starts[..., None] + (steps + 0.5) * width[:, None, None] / counts.clamp(min=1)
     shares = ((steps < counts) & (places >= -1) & (places <= size)) / counts.clamp(min=1)
-    nearness = 1 - (places.clamp(0, size - 1)[..., None] - torch.arange(size, device=low.device)).abs()
-    return (nearness.clamp(min=0) * shares[..., None]).sum(2)
+    places = places.nan_to_num().clamp(0, size - 1)
+    first, beyond = places.floor().long(), places.frac()
+    pixels = torch.cat([first, (first + 1).clamp(max=size - 1)], 2)
+    return pixels, torch.cat([shares * (1 - beyond), shares * beyond], 2)
 
 
 def roi_align(
     x: Tensor, boxes: Tensor, images: Tensor, size: list[int], scale: float, samples: int, aligned: bool
 ) -> Tensor:
-    result, boxes = x.new_zeros(len(boxes), x.shape[1], *size), boxes * scale - (0.5 if aligned else 0)
-    for image in images.unique().tolist():
-        for chosen in (images == image).nonzero()[:, 0].split(64):
-            left, upper, right, lower = boxes[chosen].unbind(1)
-            rows = bin_weights(upper, lower, x.shape[2], size[0], samples, aligned)
-            columns = bin_weights(left, right, x.shape[3], size[1], samples, aligned)
-            result[chosen] = torch.einsum("rih,chw->rciw", rows, x[image]) @ columns.mT[:, None]
-    return result
+    """Each bin is a weighted sum of pixels, and so a bag of rows of a table that has a row for each pixel."""
+    _, channels, height, width = x.shape
+    if not len(boxes):
+        return x.new_zeros(0, channels, *size)
+    left, upper, right, lower = (boxes.detach().float() * scale - (0.5 if aligned else 0)).unbind(1)
+    rows, row_shares = bin_taps(upper, lower, height, size[0], samples, aligned)
+    columns, column_shares = bin_taps(left, right, width, size[1], samples, aligned)
+    rows = rows + images.long()[:, None, None] * height
+    pixels = rows[:, :, None, :, None] * width + columns[:, None, :, None, :]
+    shares = row_shares[:, :, None, :, None] * column_shares[:, None, :, None, :]
+    bags, shares = (each.flatten(3).flatten(0, 2) for each in (pixels, shares.type_as(x)))
+    table = x.permute(0, 2, 3, 1).reshape(-1, channels).contiguous()
+    sums = F.embedding_bag(bags, table, per_sample_weights=shares, mode="sum")
+    return sums.reshape(len(boxes), *size, channels).permute(0, 3, 1, 2).contiguous()
 
 
 def roi_pool(x: Tensor, rois: Tensor, size: list[int], scale: float) -> Tensor:

@@ -26,7 +26,8 @@ def _functions(file: str) -> dict[str, str]:
     return {node.name: "\n".join(lines[node.lineno - 1 : node.end_lineno]) for node in functions}
 
 
-HELPERS = _functions("helpers.py") | _functions("image_helpers.py") | _functions("training_helpers.py")
+_FILES = sorted(path.name for path in Path(__file__).parent.glob("*helpers.py"))
+HELPERS = {name: source for file in _FILES for name, source in _functions(file).items()}
 
 
 def _needed_by(source: str) -> list[str]:

@@ -1,13 +1,10 @@
 """For each type of node, the PyTorch expression that computes it."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from .call import Call, invoke, literal
-
-Rule = Callable[[Call], str]
+from .call import Call, Rule, invoke, literal
 
 # By ONNX's numbers.
 _DTYPES = {1: "float32", 2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 6: "int32", 7: "int64", 9: "bool"}
@@ -92,6 +89,8 @@ def _pool(c: Call) -> str:
 def _gemm(c: Call) -> str:
     alpha, beta = c.get("alpha", 1.0), c.get("beta", 1.0)
     a = c[0] + (".T" if c.get("transA") else "")
+    if alpha == 1 and not c.has(2) and not c.get("transB"):
+        return f"{a} @ {c[1]}"
     if alpha == beta == 1:
         return invoke("F.linear", a, c[1] + ("" if c.get("transB") else ".T"), *c.all()[2:])
     product = f"{literal(alpha)} * ({a} @ {c[1]}{'.T' if c.get('transB') else ''})"
@@ -189,16 +188,6 @@ def _roi_align(c: Call) -> str:
     return invoke("roi_align", *c.all(), size=size, **options, aligned=aligned != "output_half_pixel")
 
 
-def _conv_gradients(c: Call) -> str:
-    options = {name: c.get(name) for name in ("stride", "pads", "dilation", "groups")}
-    return _first(c, invoke("conv_gradients", *c.all(), **options, to_input=c.output_count > 1))
-
-
-def _first(c: Call, results: str) -> str:
-    """As many of a tuple of results as the node has outputs."""
-    return f"{results}[0]" if c.output_count == 1 else f"{results}[:{c.output_count}]"
-
-
 def _scatter(c: Call) -> str:
     options = {"reduction": c.get("reduction", "none")}
     if c.kind == "ScatterND":
@@ -210,7 +199,7 @@ def _layer_norm(c: Call) -> str:
     options = {"axis": c.get("axis", -1), "eps": c.get("epsilon", 1e-5)}
     if c.output_count == 1:
         return invoke("F.layer_norm", c[0], f"{c[0]}.shape[{options['axis']}:]", c[1], c[2], eps=options["eps"])
-    return _first(c, invoke("layer_norm", c[0], c[1], c[2], **options))
+    return c.first(invoke("layer_norm", c[0], c[1], c[2], **options))
 
 
 def _recurrent(c: Call) -> str:
@@ -220,8 +209,8 @@ def _recurrent(c: Call) -> str:
     if (direction := c.get("direction", "forward")) != "forward":
         reversals = [True] if direction == "reverse" else [False, True]
         layer = f"lambda *inputs: {invoke(c.kind.lower(), '*inputs', **extra)}"
-        return _first(c, invoke("in_directions", layer, literal(reversals), *c.all()))
-    return _first(c, invoke(c.kind.lower(), *c.all(), **extra))
+        return c.first(invoke("in_directions", layer, literal(reversals), *c.all()))
+    return c.first(invoke(c.kind.lower(), *c.all(), **extra))
 
 
 def _suppression(c: Call) -> str:
@@ -233,7 +222,7 @@ def _suppression(c: Call) -> str:
 def _unique(c: Call) -> str:
     if c.get("axis") is not None:
         raise NotImplementedError("it compares slices")
-    return _first(c, invoke("unique", c[0], in_order=bool(c.get("sorted", 1))))
+    return c.first(invoke("unique", c[0], in_order=bool(c.get("sorted", 1))))
 
 
 def _random(c: Call) -> str:
@@ -327,7 +316,9 @@ RULES: dict[str, Rule] = {
     "PRelu": lambda c: f"torch.where({c[0]} > 0, {c[0]}, {c[0]} * {c[1]})",
     "Pad": lambda c: invoke("padded", c[0], c.plain(1), c.number(2) if c.has(2) else "0", mode=c.get("mode")),
     "QuantizeLinear": lambda c: invoke("quantize", c[0], c.operand(1), c[2]),
-    "Range": lambda c: f"torch.arange({c.number(0)}, {c.number(1)}, {c.number(2)}, device=device).type_as({c[2]})",
+    "RandomNormalLike": _random,
+    "RandomUniformLike": _random,
+    "Range": lambda c: f"count_up({c.number(0)}, {c.number(1)}, {c.number(2)}, device).type_as({c[2]})",
     "Relu": lambda c: f"F.relu({c[0]})",
     "Reshape": _reshape,
     "Resize": _resize,
@@ -346,32 +337,11 @@ RULES: dict[str, Rule] = {
     "Sum": lambda c: " + ".join(c.all()),
     "ThresholdedRelu": lambda c: f"F.threshold({c[0]}, {literal(c.get('alpha', 1.0))}, 0)",
     "Tile": lambda c: f"{c[0]}.repeat({c.plain(1)})",
-    "TopK": lambda c: _first(
-        c, invoke("top", c[0], c.number(1), axis=c.get("axis", -1), largest=bool(c.get("largest", 1)))
+    "TopK": lambda c: c.first(
+        invoke("top", c[0], c.number(1), axis=c.get("axis", -1), largest=bool(c.get("largest", 1)))
     ),
     "Transpose": lambda c: f"{c[0]}.permute({c.get('perm') or f'list(range({c[0]}.dim()))[::-1]'})",
     "Unique": _unique,
     "Unsqueeze": _unsqueeze,
     "Where": lambda c: invoke("torch.where", c[0], c[1], c.operand(2)),
-}
-
-# What ONNX has no word for. Only the CUDA device meets these. The writer knows one more, `Rounds`.
-RULES |= {
-    "AddRows": lambda c: f"{c[0]}.index_add_(0, {c[1]}, {c[2]})",
-    "BatchNormGradient": lambda c: invoke(
-        "batch_norm_gradients", *c.all(), training=bool(c.get("training")), eps=c.get("epsilon")
-    ),
-    "BatchNormTraining": lambda c: invoke(
-        "batch_norm_training", *c.all(), momentum=c.get("momentum"), eps=c.get("epsilon")
-    ),
-    "ConvGradient": _conv_gradients,
-    "Gradient": lambda c: _first(c, invoke("gradients", *c.all())),
-    "Occurrences": lambda c: f"occurrences({c[0]})",
-    "MultiplyAdd": lambda c: f"torch.addcmul({c[2]}, {c[0]}, {c[1]})",
-    "PutRows": lambda c: f"{c[0]}.index_copy_(0, {c[1]}, {c[2]})",
-    "RandomNormalLike": _random,
-    "RandomUniformLike": _random,
-    "RepeatRows": lambda c: f"{c[0]}.repeat_interleave({c[1]}, 0, output_size={c.get('rows')})",
-    "SumBags": lambda c: f"F.embedding_bag({c[1]}.long(), {c[0]}, {c[2]}.cumsum(0) - {c[2]}, mode='sum')",
-    "Track": lambda c: f"{c[0]}.detach().requires_grad_()",
 }

@@ -11,6 +11,7 @@ from demitasse._exchange import tensor
 from demitasse._native import Tensor
 
 from .call import Call, literal
+from .device_rules import DEVICE_RULES
 from .graph import Lowered, Node, walk
 from .source import HELPERS
 from .table import RULES
@@ -24,7 +25,11 @@ _LONGEST_LITERAL = 16
 
 
 class UnwritableError(RuntimeError):
-    """Some nodes have no counterpart."""
+    """Some nodes have no counterpart. `wire` is a result of the first."""
+
+    def __init__(self, message: str, wire: int) -> None:
+        super().__init__(message)
+        self.wire = wire
 
 
 def _identifier(text: str, taken: Container[str]) -> str:
@@ -39,20 +44,31 @@ def _identifier(text: str, taken: Container[str]) -> str:
 
 
 class Writer:
-    """The body of one function. Constants are attributes of `self`, whose other attributes are `occupied`."""
+    """The body of one function. Constants are attributes of `self`, whose other attributes are `occupied`.
+
+    A function for a device may have private nodes, and each statement ends with a comment that numbers its result.
+    """
 
     def __init__(
-        self, lowered: Lowered, occupied: Container[str] = (), training: str = "False", on_host: Iterable[int] = ()
+        self,
+        lowered: Lowered,
+        occupied: Container[str] = (),
+        training: str = "False",
+        on_host: Iterable[int] = (),
+        is_for_device: bool = False,
     ) -> None:
         self.lowered, self._occupied = lowered, occupied
         self.training: str = training
+        self._is_for_device = is_for_device
+        self._rules = RULES | DEVICE_RULES if is_for_device else RULES
         self.stored: dict[str, Tensor] = {}
         self.trained: set[str] = set()
         self._attributes: dict[int, str] = {}
         self._names: dict[int, str] = {}
         self._live: set[str] = set()
         self._on_host = set(on_host)
-        self._failures: dict[str, None] = {}
+        self._spare_names: list[str] = []
+        self._failures: dict[str, int] = {}
         self._reads = Counter(wire for node in walk(lowered.nodes) for wire in node.inputs)
         self._reads.update(wire for node in walk(lowered.nodes) for _, results in node.branches for wire in results)
         self._reads.update(wire for _, wire in lowered.outputs)
@@ -62,7 +78,8 @@ class Writer:
         """The statements, up to but without the `return`."""
         lines = self._statements(self.lowered.nodes)
         if self._failures:
-            raise UnwritableError("these cannot be written in PyTorch:\n" + "\n".join(self._failures))
+            message = "these cannot be written in PyTorch:\n" + "\n".join(self._failures)
+            raise UnwritableError(message, min(self._failures.values()))
         return lines
 
     def results(self) -> list[str]:
@@ -90,14 +107,19 @@ class Writer:
         if on_host and self.is_small(wire):
             return f"torch.tensor({literal(constant.tolist())}, dtype=torch.{dtype_name(constant)})"
         if wire not in self._attributes:
-            name = _identifier(self.lowered.blobs[wire] or "constant", _Either(self.stored, self._occupied))
+            wanted = f"constant{wire}" if self._is_for_device else self.lowered.blobs[wire] or "constant"
+            name = _identifier(wanted, _Either(self.stored, self._occupied))
             self._attributes[wire], self.stored[name] = name, constant
             if trains and self.is_weight(wire):
                 self.trained.add(name)
         return f"self.{self._attributes[wire]}"
 
     def _define(self, wire: int, wanted: str | None) -> str:
-        name = self._names[wire] = _identifier(wanted or "t", self._live)
+        if self._is_for_device:
+            name = self._spare_names.pop() if self._spare_names else f"t{wire}"
+        else:
+            name = _identifier(wanted or "t", self._live)
+        self._names[wire] = name
         self._live.add(name)
         return name
 
@@ -107,6 +129,7 @@ class Writer:
             self._reads[wire] -= 1
             if self._reads[wire] == 0 and wire in self._names:
                 self._live.discard(self._names[wire])
+                self._spare_names.append(self._names[wire])
 
     def _statements(self, nodes: list[Node]) -> list[str]:
         lines: list[str] = []
@@ -130,14 +153,15 @@ class Writer:
         )
         expression = "None"
         try:
-            if node.kind not in RULES:
+            if node.kind not in self._rules:
                 raise NotImplementedError("it has no counterpart")
-            expression = RULES[node.kind](Call(self, node, on_host))
+            expression = self._rules[node.kind](Call(self, node, on_host))
         except NotImplementedError as error:
-            self._failures[f"ONNX's {node.kind}: {error}"] = None
+            self._failures.setdefault(f"ONNX's {node.kind}: {error}", node.outputs[0])
         self._release(node.inputs)
         self._on_host.update(node.outputs if on_host else ())
-        return f"{self._targets(node)} = {expression}"
+        mark = f"  # {node.outputs[0]}" if self._is_for_device else ""
+        return f"{self._targets(node)} = {expression}{mark}"
 
     def _targets(self, node: Node) -> str:
         return ", ".join(self._define(wire, self.lowered.blobs[wire]) for wire in node.outputs)

@@ -7,7 +7,7 @@ use demitasse_ir::{Graph, NodeId, Patch};
 use demitasse_ops::compose::op;
 use demitasse_ops::{AffineChannel, SpatialBN};
 use demitasse_runtime::Arguments;
-use demitasse_tensor::Tensor;
+use demitasse_tensor::{DType, Tensor};
 
 pub(super) fn rule(graph: &Graph, node: NodeId) -> Option<Patch> {
     let node = &graph[node];
@@ -15,19 +15,20 @@ pub(super) fn rule(graph: &Graph, node: NodeId) -> Option<Patch> {
     let (&[x, gain, bias, mean, variance], [_]) = (node.inputs.as_slice(), node.outputs.as_slice()) else {
         return None;
     };
-    let constant = |value: usize| graph.facts[value].value.as_ref()?.as_slice::<f32>().ok();
+    let constant = |value: usize| graph.facts[value].value.as_ref()?.cast(DType::F32).ok()?.to_vec::<f32>().ok();
     let [gain, bias, mean, variance] = [constant(gain)?, constant(bias)?, constant(mean)?, constant(variance)?];
-    if [bias, mean, variance].iter().any(|vector| vector.len() != gain.len()) {
+    if [&bias, &mean, &variance].iter().any(|vector| vector.len() != gain.len()) {
         return None;
     }
 
     let scale: Vec<_> =
         gain.iter().zip(variance).map(|(gain, variance)| gain / (variance + norm.epsilon).sqrt()).collect();
     let shift: Vec<_> = (0..scale.len()).map(|channel| bias[channel] - mean[channel] * scale[channel]).collect();
+    let dtype = graph.facts[x].dtype.filter(|dtype| dtype.is_float()).unwrap_or(DType::F32);
     let mut affine = op(AffineChannel::NAME);
     affine.arg.extend(node.operator.definition().argument("order").cloned());
     Patch::replace(graph, [x], |[x]| {
-        let [scale, shift] = [scale, shift].map(|vector| x.builder.constant(Tensor::vector(&vector)));
+        let [scale, shift] = [scale, shift].map(|vector| x.builder.constant(Tensor::vector(&vector)).cast(dtype));
         x.builder.emit(affine, &[x, scale, shift])
     })
 }

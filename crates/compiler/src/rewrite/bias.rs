@@ -8,7 +8,7 @@ pub(super) fn rule(graph: &Graph, node: NodeId) -> Option<Patch> {
     let found = (product + Pattern::value("bias")).find(graph, node)?;
     let zeros = graph.facts[found["zeros"]].value.as_ref()?;
     let bias = graph.facts[found["bias"]].value.as_ref()?;
-    let is_unbiased = zeros.as_slice::<f32>().ok()?.iter().all(|&value| value == 0.0);
+    let is_unbiased = zeros.to_f64s().ok()?.iter().all(|&value| value == 0.0);
     let fits = (bias.dtype(), bias.shape()) == (zeros.dtype(), zeros.shape());
     if !is_unbiased || !fits || graph.reader_count(found["product"]) > 1 {
         return None;

@@ -1,5 +1,6 @@
 //! The rules that simplify a graph, whatever its source and its device. Each has a file, with its test.
 
+mod attention;
 mod batch_norm;
 mod bias;
 mod constant_product;
@@ -9,6 +10,8 @@ mod hard_swish;
 mod identity;
 mod layer_norm;
 mod log_softmax;
+mod narrow;
+mod scaled_weights;
 mod swish;
 #[cfg(test)]
 mod testing;
@@ -16,18 +19,34 @@ mod unfuse;
 
 use demitasse_ir::{Graph, Rule};
 use demitasse_runtime::Result;
+use demitasse_tensor::Device;
 
 /// Rules that find a layer of Caffe2 which an exporter has spelled out in arithmetic. Conversions use them too.
 const LAYERS: &[Rule] = &[bias::rule, gelu::rule, layer_norm::rule, swish::rule];
 
 /// Rules that only prepare a graph for running.
-const FOR_RUNNING: &[Rule] =
-    &[identity::rule, unfuse::rule, batch_norm::rule, hard_swish::rule, constant_product::rule, log_softmax::rule];
+const FOR_RUNNING: &[Rule] = &[
+    identity::rule,
+    unfuse::rule,
+    batch_norm::rule,
+    hard_swish::rule,
+    constant_product::rule,
+    log_softmax::rule,
+    attention::rule,
+];
+
+/// Rules for what the CPU back end does by itself, or cannot do.
+const FOR_GPUS: &[Rule] = &[scaled_weights::rule];
 
 /// Folds the constants, applies every rule, and frees the folded values that nothing reads any more.
-pub(crate) fn optimize(graph: &mut Graph) -> Result<()> {
+pub(crate) fn optimize(graph: &mut Graph, device: Device) -> Result<()> {
     graph.simplify()?;
-    graph.rewrite(&[FOR_RUNNING, LAYERS].concat())?;
+    if device.is_gpu() {
+        // The other rules do not look through casts.
+        graph.rewrite(&[narrow::rule])?;
+        graph.simplify()?;
+    }
+    graph.rewrite(&[FOR_RUNNING, LAYERS, if device.is_gpu() { FOR_GPUS } else { &[] }].concat())?;
     graph.simplify()?;
     for (value, count) in graph.count_readers().into_iter().enumerate() {
         if count == 0 && graph.writer(value).is_some() {

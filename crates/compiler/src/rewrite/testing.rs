@@ -11,17 +11,20 @@ pub(super) fn ramp(shape: &[usize]) -> Tensor {
     Tensor::from_slice(shape, &values).unwrap()
 }
 
-/// Reads a line such as `y = ReduceMean(x, axes=[-1])`. A list holds one integer.
+/// Reads a line such as `y = ReduceMean(x, axes=[-1])`. A list holds integers, with no spaces between them.
 fn operator(line: &str) -> OperatorDef {
     let (outputs, call) = line.split_once(" = ").unwrap();
     let (kind, operands) = call.trim_end_matches(')').split_once('(').unwrap();
     let (arguments, inputs): (Vec<_>, Vec<_>) = operands.split(", ").partition(|operand| operand.contains('='));
     let mut definition = OperatorDef::new(kind, inputs, outputs.split(", "));
     for (name, value) in arguments.iter().filter_map(|argument| argument.split_once('=')) {
-        definition = match (value.parse::<i64>(), value.trim_matches(['[', ']']).parse::<i64>()) {
-            (Ok(number), _) => definition.with(name, number),
-            (_, Ok(number)) => definition.with(name, [number]),
-            _ => definition.with(name, value.parse::<f32>().unwrap()),
+        definition = if let Some(list) = value.strip_prefix('[') {
+            let integers = list.trim_end_matches(']').split(',').map(|item| item.parse::<i64>().unwrap());
+            definition.with(name, integers.collect::<Vec<_>>())
+        } else if let Ok(integer) = value.parse::<i64>() {
+            definition.with(name, integer)
+        } else {
+            definition.with(name, value.parse::<f32>().unwrap())
         };
     }
     definition

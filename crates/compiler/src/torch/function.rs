@@ -1,10 +1,10 @@
-//! Joins the device forms of some nodes into one function.
+//! Makes one function of some nodes of a graph.
 
 use std::collections::HashMap;
 
 use demitasse_ir::{Node, ValueId};
-use demitasse_runtime::device::{self, Outcome, PUT_ROWS};
-use demitasse_runtime::onnx::{Graph, Origin, WireId};
+use demitasse_runtime::device::{self, FunctionBuilder, OperatorError, Outcome};
+use demitasse_runtime::onnx::WireId;
 use demitasse_runtime::{Fact, Result, Value};
 use demitasse_tensor::{DType, Device, Extents, sharing};
 
@@ -32,11 +32,14 @@ pub(super) fn can_hold(node: &Node, facts: &[Fact]) -> bool {
         positions.iter().all(|&position| facts.get(position).is_none_or(|fact| fact.value.is_some()))
     };
     let works_on_sizes = inputs.iter().chain(&outputs).all(|fact| lists_sizes(fact));
-    declaration.is_pure
+    // A layer that would need a workspace also gives what it keeps for its gradient, which is no tensor.
+    let is_layer = declaration.needs_workspace();
+    let tensors = if is_layer { &outputs[..1] } else { &outputs[..] };
+    (declaration.is_pure || is_layer)
         && declaration.has_device_form()
         && !node.has_effects
         && !works_on_sizes
-        && inputs.iter().chain(&outputs).all(|fact| is_plain(fact))
+        && inputs.iter().chain(tensors).all(|fact| is_plain(fact))
         && is_constant(&inputs, declaration.host_inputs)
         && is_constant(&outputs, declaration.host_outputs)
 }
@@ -44,68 +47,60 @@ pub(super) fn can_hold(node: &Node, facts: &[Fact]) -> bool {
 /// A compiled function on a GPU.
 pub(super) struct Function {
     gpu: u16,
-    compiled: Box<device::Function>,
-    /// What is expected of each result.
-    results: Vec<Fact>,
+    compiled: device::Function,
+    /// The values that it takes.
+    pub inputs: Vec<ValueId>,
 }
 
 impl Function {
-    /// The function that computes `outputs`, and the values that it takes. `None` if some node has no form that fits.
-    pub fn compile(
-        gpu: u16,
-        nodes: &[&Node],
-        facts: &[Fact],
-        outputs: &[ValueId],
-    ) -> Result<Option<(Self, Vec<ValueId>)>> {
-        let mut graph = Graph::default();
-        // A value that a form left out has the wire `None`.
-        let mut wires = HashMap::<ValueId, Option<WireId>>::new();
+    /// The function that computes `outputs`. The inner error is the position of the first node that cannot be part of it.
+    pub fn compile(gpu: u16, nodes: &[&Node], facts: &[Fact], outputs: &[ValueId]) -> Result<Result<Self, usize>> {
+        let mut builder = FunctionBuilder::new(gpu);
+        let mut wires = HashMap::<ValueId, WireId>::new();
+        // The values that a form left out, each with the position of its node.
+        let mut unstated = HashMap::new();
         let mut inputs = Vec::new();
-        let mut parameters = Vec::new();
-        for node in nodes {
-            let mut wire_of = |value: ValueId| {
+        for (position, node) in nodes.iter().enumerate() {
+            if let Some(&writer) = node.inputs.iter().find_map(|input| unstated.get(input)) {
+                return Ok(Err(writer));
+            }
+            let wire_of = |&value: &ValueId| {
                 *wires.entry(value).or_insert_with(|| match &facts[value].value {
-                    Some(constant) if constant.len() <= MAX_LITERAL => {
-                        Some(graph.wire(Origin::Constant(constant.clone())))
-                    }
+                    Some(constant) if constant.len() <= MAX_LITERAL => builder.constant(constant.clone()),
                     _ => {
-                        let wire = graph.wire(Origin::Input);
                         inputs.push(value);
-                        parameters.push((wire, false));
-                        Some(wire)
+                        builder.parameter()
                     }
                 })
             };
-            let operands: Option<Vec<_>> = node.inputs.iter().map(|&input| wire_of(input)).collect();
-            let Some(operands) = operands else { return Ok(None) };
-            let input_facts = node.input_facts(facts);
-            let output_facts = node.output_facts(facts);
-            let results = node.operator.lower_for_device(&mut graph, &operands, &input_facts, &output_facts)?;
-            for (position, &output) in node.outputs.iter().enumerate().filter(|(_, id)| facts[**id].value.is_none()) {
-                wires.insert(output, results.get(position).copied().flatten());
+            let operands: Vec<_> = node.inputs.iter().map(wire_of).collect();
+            let results =
+                builder.add(&node.operator, &operands, &node.input_facts(facts), &node.output_facts(facts))?;
+            // An update in place needs its own step, which copies the input first.
+            let updates = builder.last_is_loop() || operands.iter().any(|&wire| builder.last_overwrites(wire));
+            let (Some(results), false) = (results, updates) else { return Ok(Err(position)) };
+            for (&output, result) in node.outputs.iter().zip(results).filter(|(id, _)| facts[**id].value.is_none()) {
+                match result {
+                    Some(wire) => drop(wires.insert(output, wire)),
+                    None => drop(unstated.insert(output, position)),
+                }
             }
         }
-
-        // An update in place needs its own step, which copies the input first.
-        let updates = graph.nodes.iter().any(|node| node.kind == PUT_ROWS);
-        let results: Option<Vec<_>> = outputs.iter().map(|output| wires[output]).collect();
-        let (Some(results), false) = (results, updates) else { return Ok(None) };
-        let Some(compiled) = device::compile(gpu, graph, &parameters, &results)? else { return Ok(None) };
-        let results = outputs.iter().map(|&output| facts[output].clone()).collect();
-        Ok(Some((Self { gpu, compiled, results }, inputs)))
+        if let Some(&writer) = outputs.iter().find_map(|output| unstated.get(output)) {
+            return Ok(Err(writer));
+        }
+        let results = outputs.iter().map(|&output| (wires[&output], facts[output].clone())).collect();
+        Ok(builder.finish(results)?.map(|compiled| Self { gpu, compiled, inputs }))
     }
 
-    pub fn call(&self, inputs: &[Value]) -> Result<Vec<Value>> {
+    pub fn call(&self, inputs: &[Value]) -> Result<Vec<Value>, OperatorError> {
+        let unplaced = |error| OperatorError { operator: 0, error };
         let upload = |input: &Value| Ok(input.tensor("an input")?.to(Device::Cuda(self.gpu))?);
-        let inputs = inputs.iter().map(upload).collect::<Result<Vec<_>>>()?;
-        let mut results = Vec::new();
-        for (outcome, fact) in (self.compiled)(&inputs)?.into_iter().zip(&self.results) {
-            let result = match outcome {
-                Outcome::New(result) => result,
-                Outcome::Input(input) => sharing::snapshot(&inputs[input])?,
-            };
-            results.push(device::expected(result, fact)?.into());
-        }
-        Ok(results)
+        let inputs = inputs.iter().map(upload).collect::<Result<Vec<_>>>().map_err(unplaced)?;
+        let value = |outcome| match outcome {
+            Outcome::New(result) => Ok(result.into()),
+            Outcome::Input(input) => Ok(sharing::snapshot(&inputs[input])?.into()),
+        };
+        self.compiled.call(&inputs)?.into_iter().map(value).collect::<Result<_>>().map_err(unplaced)
     }
 }

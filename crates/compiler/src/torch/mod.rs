@@ -4,6 +4,7 @@
 //! arithmetic on sizes stays on the host, and never waits.
 
 mod function;
+mod layers;
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -17,6 +18,7 @@ use demitasse_tensor::sharing::{Version, version};
 use parking_lot::Mutex;
 
 use self::function::Function;
+pub(crate) use self::layers::claim_layers;
 use crate::backend::{Backend, Executable, Run, Stage};
 use crate::outline::StepOutline;
 
@@ -82,7 +84,7 @@ impl Planner<'_> {
         self.read_until.get(&value).is_some_and(|&end| end > position)
     }
 
-    /// Adds one function for the nodes in `range`. If PyTorch cannot compute them all, each half is tried.
+    /// Adds one function for the nodes in `range`. A node that PyTorch cannot compute runs by itself, between two.
     fn add_functions(&mut self, range: Range<usize>) -> Result<()> {
         let nodes = &self.stage.nodes[range.clone()];
         let written = nodes.iter().flat_map(|node| &node.outputs).copied();
@@ -93,12 +95,15 @@ impl Planner<'_> {
             return Ok(());
         }
         match Function::compile(self.gpu, nodes, self.stage.facts, &outputs)? {
-            Some((function, inputs)) => self.add_step(Action::Function(function), range, inputs, outputs),
-            None if range.len() == 1 => self.add_operator(range.start),
-            None => {
-                let middle = range.start.midpoint(range.end);
-                self.add_functions(range.start..middle)?;
-                self.add_functions(middle..range.end)?;
+            Ok(function) => {
+                let inputs = function.inputs.clone();
+                self.add_step(Action::Function(function), range, inputs, outputs);
+            }
+            Err(position) => {
+                let lacking = range.start + position;
+                self.add_functions(range.start..lacking)?;
+                self.add_operator(lacking);
+                self.add_functions(lacking + 1..range.end)?;
             }
         }
         Ok(())
@@ -172,7 +177,12 @@ impl Executable for Plan {
             interrupt::current().check()?;
             let inputs = gather(&values, &step.inputs);
             let results = match &step.action {
-                Action::Function(function) => function.call(&inputs).map_err(|error| step.blame(error))?,
+                Action::Function(function) => {
+                    function.call(&inputs).map_err(|failure| step.operators[failure.operator].blame(failure.error))?
+                }
+                Action::Operator if step.operators[0].declaration().needs_workspace() => {
+                    layers::run_on_cpu(&step.operators[0], &inputs)?
+                }
                 Action::Operator => step.operators[0].evaluate(inputs)?,
             };
             values.extend(step.outputs.iter().copied().zip(results));
@@ -187,19 +197,5 @@ impl Executable for Plan {
             StepOutline::new(action, step.operators.iter().map(Arc::as_ref))
         };
         self.steps.iter().map(outline).collect()
-    }
-}
-
-impl Step {
-    /// Names the operators of a function that failed.
-    fn blame(&self, error: Error) -> Error {
-        let describe = |operator: &Operator| {
-            let StepOutline { operators, output, .. } = StepOutline::new("", [operator]);
-            format!("{operators} (writes {output:?})")
-        };
-        match self.operators.as_slice() {
-            [first, .., last] => error.within(format!("the operators from {} to {}", describe(first), describe(last))),
-            operators => operators[0].blame(error),
-        }
     }
 }

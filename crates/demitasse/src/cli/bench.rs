@@ -10,9 +10,10 @@ use demitasse_kernels::{InstructionSet, peak_flops, with_threads};
 use demitasse_runtime::{Result, ensure};
 use serde_json::{Value, json};
 
-use super::Subject;
 use super::report::{Report, progress_bar, table};
+use super::{Placement, Subject};
 use crate::loader::file_error;
+use demitasse_tensor::Device;
 
 const FEWEST_RUNS: usize = 5;
 /// Steps are timed in runs of their own, so that reading the clock does not count toward the latency.
@@ -29,6 +30,8 @@ pub(super) struct Bench {
     /// Write one run as a trace for chrome://tracing or Perfetto
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
+    #[command(flatten)]
+    placement: Placement,
     #[command(flatten)]
     subject: Subject,
 }
@@ -63,21 +66,29 @@ impl Bench {
         );
         let ((model, files), load) = milliseconds(|| {
             let (nets, files) = self.subject.find()?;
-            Ok((self.subject.load(nets)?, files))
+            Ok((self.subject.load_on(nets, self.placement.device)?, files))
         })?;
         let mut feeds = self.subject.inputs.feeds(&model, &files)?;
         feeds.invent_the_rest(&model)?;
         let feeds = feeds.borrowed();
-        let (_, first) = milliseconds(|| model.0.run(&feeds, None))?;
+        let device = self.placement.device;
+        ensure!(
+            device.is_cpu() || !(self.steps || self.trace.is_some()),
+            "the steps on a GPU cannot be timed, since they only queue work"
+        );
+        // Downloading the results is what waits for a GPU.
+        let run = || model.0.run(&feeds, None)?.iter().try_for_each(|output| Ok(output.to(Device::Cpu).map(drop)?));
+        let (_, first) = milliseconds(run)?;
 
         let bar = progress_bar("timing", 100);
         let start = Instant::now();
         let mut times = Vec::new();
         while times.len() < FEWEST_RUNS || start.elapsed().as_secs_f64() < self.seconds {
-            times.push(milliseconds(|| model.0.run(&feeds, None))?.1);
+            times.push(milliseconds(run)?.1);
             bar.set_position((100.0 * start.elapsed().as_secs_f64() / self.seconds).min(100.0) as u64);
         }
-        let mut profiles = vec![Vec::new(); (times.len() / 2).min(MAX_PROFILED_RUNS)];
+        let profile_count = if device.is_cpu() { (times.len() / 2).min(MAX_PROFILED_RUNS) } else { 0 };
+        let mut profiles = vec![Vec::new(); profile_count];
         profiles.iter_mut().try_for_each(|timings| model.0.run(&feeds, Some(timings)).map(drop))?;
         drop(bar);
         if let Some(path) = &self.trace {
@@ -85,36 +96,40 @@ impl Bench {
         }
 
         let [least, median, slow] = [0.0, 0.5, 0.9].map(|fraction| quantile(&mut times, fraction));
+        let inputs: Vec<_> = feeds.iter().map(|(name, tensor)| format!("{name:?} {tensor}")).collect();
+        let inputs = inputs.join(", ");
+        let runs = times.len();
+        let latency = format!("median {median:.3} ms over {runs} runs (fastest {least:.3}, 90% within {slow:.3})");
+        let start_up = format!("loading took {load:.0} ms, and the first run {first:.0} ms");
+        let mut json = json!({
+            "inputs": feeds.iter().map(|(name, tensor)| json!({ "name": name, "shape": tensor.shape() })).collect::<Vec<_>>(),
+            "device": device.to_string(),
+            "runs": runs,
+            "milliseconds": { "median": median, "min": least, "p90": slow, "load": load, "first_run": first },
+        });
+        if device.is_gpu() {
+            let text = format!("{inputs}, on {device}, with the copies to and from it\n{latency}\n{start_up}\n");
+            return Ok(Report { text, json });
+        }
+
         let threads = self.subject.threads.map_or_else(demitasse_kernels::threads, usize::from);
         let set = InstructionSet::current().name();
         let steps = step_rows(&profiles);
-        let inputs = feeds.iter().map(|(name, tensor)| format!("{name:?} {tensor}"));
-        let kinds = totals(&steps);
         let peak = with_threads(threads, peak_flops) / 1e9;
         let rate = steps.iter().map(|step| step.flops).sum::<usize>() as f64 / median / 1e6;
         let text = format!(
-            "{}, on {threads} thread{} with {set}\n\
-             median {median:.3} ms over {} runs (fastest {least:.3}, 90% within {slow:.3})\n\
-             {rate:.0} GFLOP/s, which is {:.0}% of this machine's peak{}\n\
-             loading took {load:.0} ms, and the first run {first:.0} ms\n\n{}",
-            inputs.collect::<Vec<_>>().join(", "),
+            "{inputs}, on {threads} thread{} with {set}\n{latency}\n\
+             {rate:.0} GFLOP/s, which is {:.0}% of this machine's peak{}\n{start_up}\n\n{}",
             if threads == 1 { "" } else { "s" },
-            times.len(),
             100.0 * rate / peak,
             if rate > peak { ", counting the work that Winograd's method saves" } else { "" },
-            if self.steps { rows_text(&steps, "writes") } else { rows_text(&kinds, "steps") },
+            if self.steps { rows_text(&steps, "writes") } else { rows_text(&totals(&steps), "steps") },
         );
-        let json = json!({
-            "inputs": feeds.iter().map(|(name, tensor)| json!({ "name": name, "shape": tensor.shape() })).collect::<Vec<_>>(),
-            "threads": threads,
-            "instruction_set": set,
-            "runs": times.len(),
-            "gflops": { "median": rate, "peak": peak },
-            "milliseconds": { "median": median, "min": least, "p90": slow, "load": load, "first_run": first },
-            "steps": steps.iter().map(|row| {
-                json!({ "operators": row.kind, "output": row.detail, "milliseconds": row.milliseconds, "flops": row.flops })
-            }).collect::<Vec<_>>(),
-        });
+        let step = |row: &Row| json!({ "operators": row.kind, "output": row.detail, "milliseconds": row.milliseconds, "flops": row.flops });
+        json["threads"] = threads.into();
+        json["instruction_set"] = set.into();
+        json["gflops"] = json!({ "median": rate, "peak": peak });
+        json["steps"] = steps.iter().map(step).collect();
         Ok(Report { text, json })
     }
 }

@@ -19,7 +19,7 @@ use clap::{Args, Parser, Subcommand};
 use demitasse_formats::Content;
 use demitasse_onnx::Lowered;
 use demitasse_runtime::{Result, guarded};
-use demitasse_tensor::Tensor;
+use demitasse_tensor::{Device, Tensor};
 
 use self::report::{Report, printable, progress_bar};
 use crate::source::ModelSource;
@@ -77,6 +77,23 @@ struct Subject {
     inputs: inputs::InputOptions,
 }
 
+/// Where the commands that run a model do so.
+#[derive(Args)]
+struct Placement {
+    /// Where to run: cpu, cuda or cuda:1. A GPU needs the Python package, and PyTorch
+    #[arg(long, default_value = "cpu", value_parser = parse_device)]
+    device: Device,
+}
+
+fn parse_device(name: &str) -> Result<Device, String> {
+    match (name, name.strip_prefix("cuda:").map(str::parse)) {
+        ("cpu", _) => Ok(Device::Cpu),
+        ("cuda", _) => Ok(Device::Cuda(0)),
+        (_, Some(Ok(gpu))) => Ok(Device::Cuda(gpu)),
+        _ => Err("cpu, cuda or a name like cuda:1 is wanted".into()),
+    }
+}
+
 impl Subject {
     /// The model's nets, and the paths that hold data.
     fn find(&self) -> Result<(ModelSource, Vec<PathBuf>)> {
@@ -91,7 +108,11 @@ impl Subject {
     }
 
     fn load(&self, source: ModelSource) -> Result<Model> {
-        let mut loader = Loader::new().threads(self.threads.map_or(0, usize::from));
+        self.load_on(source, Device::Cpu)
+    }
+
+    fn load_on(&self, source: ModelSource, device: Device) -> Result<Model> {
+        let mut loader = Loader::new().device(device).threads(self.threads.map_or(0, usize::from));
         if !self.blobs.is_empty() {
             loader = loader.outputs(&self.blobs);
         }

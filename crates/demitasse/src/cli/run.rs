@@ -6,12 +6,12 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use demitasse_formats::{read_labels, write_npy, write_npz};
 use demitasse_runtime::{Error, Result, ensure};
-use demitasse_tensor::Tensor;
+use demitasse_tensor::{Device, Tensor};
 use serde_json::{Value, json};
 
-use super::Subject;
 use super::detections::Detections;
 use super::report::{Report, printable, progress_bar, table};
+use super::{Placement, Subject};
 use crate::loader::file_error;
 
 pub(super) type Labels = BTreeMap<usize, String>;
@@ -31,6 +31,8 @@ pub(super) struct Run {
     #[arg(long, default_value_t = 0.5, value_name = "SCORE")]
     threshold: f64,
     #[command(flatten)]
+    placement: Placement,
+    #[command(flatten)]
     subject: Subject,
 }
 
@@ -39,7 +41,7 @@ impl Run {
         let labels = self.labels.as_deref().map(read_labels).transpose().map_err(file_error)?.unwrap_or_default();
         self.output.iter().try_for_each(|path| self.check_output_path(path))?;
         let (nets, files) = self.subject.find()?;
-        let model = self.subject.load(nets)?;
+        let model = self.subject.load_on(nets, self.placement.device)?;
         let options = &self.subject.inputs;
         // With one input left to fill, each file is a run of its own. With more, the files fill them together.
         let one_each = options.feeds(&model, &[])?.open(&model).len() == 1 && !files.is_empty();
@@ -56,7 +58,8 @@ impl Run {
             }
             let names: Vec<_> = files.iter().map(|file| file.to_string_lossy()).collect();
             report.extend((!names.is_empty()).then(|| format!("{}\n", printable(&names.join(", ")))));
-            let tensors = Vec::from_iter(model.run(feeds.borrowed())?);
+            let download = |(name, tensor): (String, Tensor)| Ok((name, tensor.to(Device::Cpu)?));
+            let tensors = model.run(feeds.borrowed())?.into_iter().map(download).collect::<Result<Vec<_>>>()?;
             let detections = Detections::find(&tensors, self.threshold);
             let mut result = json!({ "files": names });
             let no_labels = Labels::new();

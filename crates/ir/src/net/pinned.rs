@@ -51,7 +51,7 @@ impl Pinned {
     }
 
     /// Whether an operator, or a net in its arguments, names a pinned blob.
-    pub(super) fn is_named_by(&self, operator: &OperatorDef) -> bool {
+    pub fn is_named_by(&self, operator: &OperatorDef) -> bool {
         let mut listed = operator.input.iter().chain(&operator.output);
         let mut inner = inner_nets(operator).flatten();
         self.is_everything

@@ -117,7 +117,7 @@ pub(crate) fn fill<'r, A: Arguments>(
     doc: &'static str,
     describe: impl Fn(&A) -> (&FillShape, DType) + Send + Sync + 'static,
 ) -> Declare<'r, A> {
-    ops.declare_as::<A>(name, doc).inputs("like?").fills().no_gradient().shape(move |arguments, facts| {
+    ops.declare_as::<A>(name, doc).inputs("like?").shapes_only(0..1).no_gradient().shape(move |arguments, facts| {
         let (shape, dtype) = describe(arguments);
         facts.set(0, dtype, shape.of_facts(facts)?)
     })

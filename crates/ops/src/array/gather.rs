@@ -2,7 +2,7 @@
 
 use demitasse_proto::Argument;
 use demitasse_runtime::Port::{In, InGrad, OutGrad};
-use demitasse_runtime::onnx::Form;
+use demitasse_runtime::onnx::{Form, Wire};
 use demitasse_runtime::{Arguments, Call, Grad, Gradient, GradientPorts, Registry, Result, ensure};
 use demitasse_tensor::{DType, Dim, Dims, Number, by_size};
 
@@ -48,7 +48,7 @@ impl Gather {
     fn slices(&self, call: &Call<'_>, axis: usize, mut visit: impl FnMut(usize, usize, usize)) -> Result<()> {
         let (outer, size, inner) = around(call.shape(0)?, axis);
         let indices = call.integers(1)?;
-        let wraps = self.wrap_indices.unwrap_or(axis == 0);
+        let wraps = self.wraps(axis);
         let count = if self.match_outer { indices.len() / outer.max(1) } else { indices.len() };
         if count == 0 {
             return Ok(());
@@ -82,10 +82,28 @@ impl Gather {
         self.slices(call, axis, |to, from, length| accumulate(&mut dx[to..][..length], &dy[from..]))
     }
 
+    /// PyTorch reads an index that has no axes back to the host, so one that is no constant is made a list.
+    fn one_on_device(&self, form: &Form<'_>, default_axis: i64) -> Result<()> {
+        ensure!(form.dims(1)?.is_empty() && form.fact(1).value.is_none() && !self.match_outer, "it is a list");
+        let (axis, _) = self.layout(default_axis, form.dims(0)?, form.dims(1)?)?;
+        let list = self.checked_indices(form, axis)?.reshape([1]);
+        let slices = form.input(0).combine("Gather", list).with("axis", axis);
+        form.set(0, slices.combine("Squeeze", form.integers([axis as i64])))
+    }
+
+    fn checked_indices<'f, 'a>(&self, form: &'f Form<'a>, axis: usize) -> Result<Wire<'f, 'a>> {
+        let Ok(dims) = form.dims(0) else { return Ok(form.input(1).cast(DType::I64)) };
+        Ok(form.indices_within(1, dims[axis], self.wraps(axis)).cast(DType::I64))
+    }
+
+    fn wraps(&self, axis: usize) -> bool {
+        self.wrap_indices.unwrap_or(axis == 0)
+    }
+
     fn onnx(&self, form: &Form<'_>, default_axis: i64) -> Result<()> {
         let axis = self.axis.unwrap_or(default_axis);
         let axis = resolve_axis(axis, rank_for(&[axis], form.dims(0))?)?;
-        let indices = form.input(1).cast(DType::I64);
+        let indices = self.checked_indices(form, axis)?;
         form.set(
             0,
             if self.match_outer && axis > 0 {
@@ -128,6 +146,7 @@ pub(super) fn register(ops: &Registry) {
             .gradient(move |builder| gradient(builder, axis))
             .gradient_ports(|_| Some(GradientPorts::new([In(0), In(1), OutGrad(0)], [InGrad(0)])))
             .onnx(move |op, form| op.onnx(form, axis))
+            .device(move |op, form| op.one_on_device(form, axis))
             .example(|example| example.floats(&[3, 4, 2]).values(&[2, 2], &[2, 0, 2, 1]))
             .example(|example| example.floats(&[3, 3]).values(&[2], &[2i64, 2]).with("dense_gradient", true))
             .example(|example| {

@@ -193,6 +193,7 @@ fn register_reshape(ops: &Registry) {
 
     ops.declare_as::<()>("ResizeLike", "Gives `X` the shape of `like`, which has as many elements.")
         .inputs("X, like")
+        .shapes_only(1..2)
         .only_reshapes()
         .shape(|_, facts| {
             let (old, new) = (facts.dims(0)?, facts.dims(1)?);
@@ -337,6 +338,7 @@ impl Shape {
 
 fn register_queries(ops: &Registry) {
     ops.declare::<Shape>("The sizes of a tensor's `axes`, or of all, as int64.")
+        .shapes_only(0..1)
         .shape(|op, facts| facts.set_fact(0, listing(&op.pick(facts.dims(0)?)?, DType::I64)?))
         .run(|op, call| {
             let dims = op.pick(call.dims(0)?)?;
@@ -352,6 +354,7 @@ fn register_queries(ops: &Registry) {
         .example(|example| example.floats(&[2, 3, 4]).with("axes", [2, 0]));
 
     ops.declare_as::<()>("Size", "The number of elements, as an int64 scalar.")
+        .shapes_only(0..1)
         .shape(|_, facts| match facts.dims(0)?.volume().known() {
             Some(count) => facts.set_fact(0, Fact::constant(Tensor::scalar(count as i64))),
             None => facts.set(0, DType::I64, SCALAR),
@@ -367,6 +370,7 @@ fn register_queries(ops: &Registry) {
     ] {
         ops.declare_as::<()>(name, doc)
             .inputs(inputs)
+            .shapes_only(0..usize::MAX)
             .shape(move |_, facts| {
                 facts.set(0, DType::Bool, SCALAR)?;
                 let total =

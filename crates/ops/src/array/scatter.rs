@@ -2,12 +2,12 @@
 
 use demitasse_proto::Argument;
 use demitasse_runtime::Port::{In, InGrad, Named, OutGrad};
-use demitasse_runtime::device::PUT_ROWS;
+use demitasse_runtime::device::{ADD_ROWS, PUT_ROWS};
 use demitasse_runtime::onnx::Form;
 use demitasse_runtime::{Arguments, Call, FromArgument, Registry, Result, ensure};
 use demitasse_tensor::{DType, Number, by_size, filled_vec};
 
-use crate::optimizer::device::{Rows, scalar};
+use crate::optimizer::device::{as_rows, row_indices, scalar};
 use crate::optimizer::update::Update;
 use crate::support::axes::{column_shape, resolve_axis};
 use crate::support::imported::declare_onnx;
@@ -235,14 +235,14 @@ pub(super) fn register(ops: &Registry) {
         })
         .device(|(), form| {
             // As in the kernel, a row is scaled once for each time that it is named, before anything is added.
-            let indices = form.input(2).reshape([-1]).cast(DType::I64);
+            let indices = row_indices(form, 2, 0)?;
             let rank = form.dims(0)?.len();
             let factors = scalar(form, 1).combine("Pow", indices.apply("Occurrences"));
             let old = form.input(0).combine("Gather", indices) * factors.reshape(column_shape(rank));
             let mut table = form.node(PUT_ROWS, [form.input(0), indices, old]);
             for input in (3..form.input_count() - 1).step_by(2) {
-                let slices = form.input(input).reshape_to(old.apply("Shape")) * scalar(form, input + 1);
-                table = form.node("AddRows", [table, indices, slices]);
+                let slices = as_rows(form, input, 0)? * scalar(form, input + 1);
+                table = form.node(ADD_ROWS, [table, indices, slices]);
             }
             form.set(0, table)
         })
@@ -255,8 +255,10 @@ pub(super) fn register(ops: &Registry) {
         .shape_like(&[0])
         .run(|(), call| assign(call))
         .device(|(), form| {
-            let rows = Rows::new(form, 0, Some(1));
-            rows.set([rows.gradient(2)?])
+            // Each index writes the slice of its last occurrence, so the order of the writes does not matter.
+            let indices = row_indices(form, 1, 0)?;
+            let slices = as_rows(form, 2, 0)?.combine("Gather", indices.apply("LastOccurrences"));
+            form.set(0, form.node(PUT_ROWS, [form.input(0), indices, slices]))
         })
         .onnx(|(), form| {
             let indices = form.input(1).cast(DType::I64).combine("Unsqueeze", form.integers([-1]));

@@ -7,6 +7,7 @@ use demitasse_tensor::{DType, Dim, Extents};
 use crate::elementwise::activation::{sigmoid, softplus};
 use crate::support::axes::SCALAR;
 use crate::support::indices::checked_index;
+use demitasse_runtime::onnx::{Form, Wire};
 
 /// A callback that takes an element of the first input, a term of the loss, and that term's derivative by the element.
 type Term<'a> = &'a mut dyn FnMut(usize, f32, f32);
@@ -51,6 +52,10 @@ struct Smooth {
 }
 
 impl Smooth {
+    fn on_device(&self, kind: &str, form: &Form<'_>) -> Result<()> {
+        form.set(0, form.node(kind, form.inputs()).with("beta", self.beta).with("scale", self.scale))
+    }
+
     /// The loss and its derivative. The loss is quadratic within `beta` of zero, and linear beyond.
     fn of(&self, error: f32) -> (f32, f32) {
         if error.abs() < self.beta {
@@ -138,6 +143,12 @@ impl Classes {
         Ok(classes)
     }
 
+    /// The shape of the first input in which each anchor of each image is an image, with a channel for each class.
+    fn grouped_shape<'f, 'a>(&self, form: &'f Form<'a>) -> Result<Wire<'f, 'a>> {
+        let classes = self.count(form.dims(0)?, true)? as i64;
+        Ok(form.integers([-1, classes]).combine("Concat", form.input(0).sizes(2..4)).with("axis", 0))
+    }
+
     /// For each anchor at each pixel, in the order of the labels, the indices of its classes in the first input.
     fn cells(
         &self,
@@ -182,6 +193,12 @@ struct Focal {
 }
 
 impl Focal {
+    fn node<'f, 'a>(&self, kind: &str, form: &'f Form<'a>, with_background: bool) -> Result<Wire<'f, 'a>> {
+        let classes = self.classes.count(form.dims(0)?, with_background)?;
+        let node = form.node(kind, form.inputs()).with("classes", classes).with("scale", self.scale);
+        Ok(node.with("gamma", self.gamma).with("alpha", self.alpha))
+    }
+
     /// The loss for a right answer with this log-probability `log p`, and its derivative by that logarithm.
     fn of(&self, log: f32, is_object: bool, normalizer: f32) -> (f32, f32) {
         let weight = self.scale * if is_object { self.alpha } else { 1.0 - self.alpha } / normalizer.max(1.0);
@@ -233,9 +250,11 @@ pub(crate) fn register(ops: &Registry) {
     const FOUR: &[Port<'static>] = &[In(0), In(1), In(2), In(3), OutGrad(0)];
     let about =
         ("SmoothL1Loss", "Huber's loss of `inside * (X - target)`, times `outside`, summed and divided by the rows.");
-    loss(ops, about, ("X, target, inside, outside", "X, target, inside, outside, dloss"), FOUR, Smooth::dense).example(
-        |example| (0..4).fold(example, |example, _| example.floats(&[2, 3])).with("beta", 0.7).with("scale", 2),
-    );
+    loss(ops, about, ("X, target, inside, outside", "X, target, inside, outside, dloss"), FOUR, Smooth::dense)
+        .device(|op, form| op.on_device("SmoothL1Loss", form))
+        .example(|example| {
+            (0..4).fold(example, |example, _| example.floats(&[2, 3])).with("beta", 0.7).with("scale", 2)
+        });
 
     let about = ("SelectSmoothL1Loss", "Huber's loss of four channels at each location, divided by `normalizer`.");
     loss(
@@ -245,6 +264,7 @@ pub(crate) fn register(ops: &Registry) {
         FOUR,
         Smooth::selected,
     )
+    .device(|op, form| op.on_device("SelectSmoothL1Loss", form))
     .example(|example| {
         example
             .floats(&[1, 8, 2, 2])
@@ -258,6 +278,10 @@ pub(crate) fn register(ops: &Registry) {
         "The cross-entropy of logits, summed or averaged over the targets that are not -1.",
     );
     loss(ops, about, ("X, targets", "X, targets, dloss"), &[In(0), In(1), OutGrad(0)], cross_entropy)
+        .device(|op, form| {
+            let node = form.node("SigmoidCrossEntropyLoss", form.inputs());
+            form.set(0, node.with("scale", op.scale).with("normalize", op.normalize))
+        })
         .example(|example| example.floats(&[2, 2]).values(&[2, 2], &[1, -1, 0, 1]));
 
     let anchors = |example: Example| {
@@ -270,13 +294,20 @@ pub(crate) fn register(ops: &Registry) {
     };
     let about = ("SigmoidFocalLoss", "RetinaNet's loss, with a sigmoid for each class. The label 0 is the background.");
     let inputs = ("X, labels, normalizer", "X, labels, normalizer, dloss");
-    loss(ops, about, inputs, &[In(0), In(1), In(2), OutGrad(0)], Focal::sigmoid).example(anchors);
+    loss(ops, about, inputs, &[In(0), In(1), In(2), OutGrad(0)], Focal::sigmoid)
+        .device(|op, form| form.set(0, op.node("SigmoidFocalLoss", form, false)?))
+        .example(anchors);
 
     let about = ("SoftmaxFocalLoss", "RetinaNet's loss, with a softmax over the classes and the background.");
     let inputs = ("X, labels, normalizer", "X, labels, normalizer, probabilities, dloss");
     loss(ops, about, inputs, &[In(0), In(1), In(2), Out(1), OutGrad(0)], Focal::softmax)
         .outputs("loss, probabilities")
         .run(|op, call| total(op, call, Focal::softmax).and_then(|()| op.classes.softmax(call, 1)))
+        .device(|op, form| {
+            // A negative label marks an anchor that is left out.
+            form.indices_within(1, op.classes.count(form.dims(0)?, true)?.into(), true);
+            form.set_all(op.node("SoftmaxFocalLoss", form, true)?.outputs(2))
+        })
         .example(move |example| anchors(example).outputs(2));
 
     ops.declare_as::<Classes>(
@@ -288,9 +319,7 @@ pub(crate) fn register(ops: &Registry) {
     .gradient_operator(&[Out(0), OutGrad(0)], &[InGrad(0)])
     .onnx(|op, form| {
         let x = form.input(0);
-        let classes = op.count(form.dims(0)?, true)? as i64;
-        let grouped =
-            x.combine("Reshape", form.integers([-1, classes]).combine("Concat", x.sizes(2..4)).with("axis", 0));
+        let grouped = x.combine("Reshape", op.grouped_shape(form)?);
         form.set(0, grouped.apply("Softmax").with("axis", 1).reshape_to(x.apply("Shape")))
     })
     .example(|example| example.floats(&[2, 4, 1, 3]).with("num_classes", 2));
@@ -298,6 +327,12 @@ pub(crate) fn register(ops: &Registry) {
     ops.declare_as::<Classes>("GroupSpatialSoftmaxGradient", "The gradient of `GroupSpatialSoftmax`.")
         .inputs("Y, dY")
         .shape_like(&[0])
+        .device(|op, form| {
+            let [y, dy] = [0, 1].map(|input| form.input(input));
+            let grouped = op.grouped_shape(form)?;
+            let dx = y.reshape_to(grouped).combine("SoftmaxGradient", dy.reshape_to(grouped)).with("axis", 1);
+            form.set(0, dx.reshape_to(y.apply("Shape")))
+        })
         .run(|op, call| {
             call.expect_shape(1, call.dims(0)?)?;
             let y = call.input::<f32>(0)?;

@@ -73,7 +73,7 @@ pub(crate) fn register(ops: &Registry) {
     .outputs("Y, sources?")
     .shape(|op, facts| {
         let dims = output_dims(op, facts.dims(0)?, facts.dims(1)?)?;
-        facts.set(0, DType::F32, &dims)?;
+        facts.set(0, facts.float_dtype(0)?, &dims)?;
         facts.set(1, DType::I32, &dims)
     })
     .run(forward)

@@ -171,7 +171,7 @@ fn register_piecewise(ops: &Registry) {
     ops.unary_as::<()>("Relu", "Replaces negative values by zero.")
         .forward(|_, x| if x < 0.0 { 0.0 } else { x })
         .backward_from_output(|_, y, dy| gate(y > 0.0, dy))
-        .device_from_output(|_, y, dy| dy.kept_if(y.compared("Greater", 0.0)))
+        .device_from_output(|_, y, dy| y.combine("ReluGradient", dy))
         .onnx_same_name()
         .activation(|_| Activation::RELU)
         .signed_example();
@@ -219,13 +219,13 @@ fn register_smooth(ops: &Registry) {
     ops.unary::<Sigmoid>("`1 / (1 + exp(-x))`.")
         .forward_slices(math::sigmoid, math::sigmoid_in_place)
         .backward_from_output(|_, y, dy| dy * y * (1.0 - y))
-        .device_from_output(|_, y, dy| dy * y * (y.apply("Neg") + 1.0))
+        .device_from_output(|_, y, dy| y.combine("SigmoidGradient", dy))
         .onnx_same_name();
 
     ops.unary_as::<()>("Tanh", "The hyperbolic tangent.")
         .forward_float_slices(math::tanh, math::tanh_in_place, f64::tanh)
         .backward_from_output(|_, y, dy| dy * (1.0 - y * y))
-        .device_from_output(|_, y, dy| dy * ((y * y).apply("Neg") + 1.0))
+        .device_from_output(|_, y, dy| y.combine("TanhGradient", dy))
         .onnx_same_name();
 
     ops.unary_as::<Alpha>("Elu", "Keeps positive values, and gives `alpha * (exp(x) - 1)` for the others.")
@@ -270,6 +270,7 @@ fn register_gated(ops: &Registry) {
             dy * gate * (1.0 + x * (1.0 - gate))
         })
         .onnx(|_, form| form.set(0, form.input(0).apply("Sigmoid").combine("Mul", form.input(0))))
+        .device(|_, form| form.set(0, form.input(0).apply("FusedSwish")))
         .activation(|_| Activation::Curve(Curve::Swish))
         .signed_example();
 
@@ -277,6 +278,10 @@ fn register_gated(ops: &Registry) {
         .forward(|op, x| x * clamp(op.gate.alpha * x + op.gate.beta, 0.0, 1.0))
         .activation(|op| Activation::Curve(Curve::HardSwish { slope: op.gate.alpha, offset: op.gate.beta }))
         .decomposition(HardSwish::decompose)
+        .device(|op, form| {
+            ensure!((op.gate.alpha, op.gate.beta) == (1.0 / 6.0, 0.5), "PyTorch has one gate");
+            form.set(0, form.input(0).apply("FusedHardSwish"))
+        })
         .example(|example| example.floats(&[4, 5]).with("alpha", 0.5));
 
     ops.unary_as::<()>("Mish", "`x * tanh(softplus(x))`.")
@@ -311,6 +316,10 @@ fn register_gated(ops: &Registry) {
                 (odd[0], (-0.5 * x * x).exp())
             };
             0.5 * dy * (1.0 + odd + x * GELU_SCALE * slope)
+        })
+        .device(|op, form| {
+            let approximation = if op.fast_gelu { "tanh" } else { "none" };
+            form.set(0, form.input(0).apply("FusedGelu").with("approximate", approximation))
         })
         .onnx(|op, form| {
             let x = form.input(0);

@@ -5,6 +5,8 @@ use demitasse_runtime::Port::{InGrad, OutGrad};
 use demitasse_runtime::{Arguments, Call, Declare, Fact, FromArgument, Registry, Result, data_type, ensure, fail};
 use demitasse_tensor::{ByteString, DType, Extents, Number, f16};
 
+use crate::support::roles::DeclareRoles;
+
 #[derive(Arguments)]
 struct Cast {
     #[default(DType::F32)]
@@ -72,6 +74,7 @@ fn expect_same_size(from: DType, to: DType) -> Result<()> {
 
 pub(super) fn register(ops: &Registry) {
     conversion(ops, "Cast", "Converts the elements to the type `to`, as C would.", |op: &Cast| op.to)
+        .converts()
         .gradient(|gradient| {
             let Cast { to, from_type: Some(from) } = gradient.arguments()? else {
                 fail!("its gradient needs the argument \"from_type\", the type of the input");
@@ -85,6 +88,7 @@ pub(super) fn register(ops: &Registry) {
         .example(|example| example.floats(&[4]).with("to", "float").with("from_type", "float"));
 
     conversion(ops, "onnx::Cast", "`Cast`, with ONNX's number for the type.", |op: &OnnxCast| op.to.0)
+        .converts()
         .example(|example| example.between(&[3], 0.0, 9.0).with("to", data_type::to_onnx(DType::U32)));
 
     ops.declare_as::<OnnxCast>("onnx::BitCast", "Reads the bits of each element as another type of the same size.")

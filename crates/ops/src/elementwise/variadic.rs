@@ -7,6 +7,7 @@ use demitasse_tensor::{Dim, Extents, Number};
 use smallvec::SmallVec;
 
 use super::arithmetic::binary;
+use crate::optimizer::device;
 use crate::support::broadcast;
 use crate::support::imported::onnx_name;
 use crate::support::ordering::{maximum, minimum};
@@ -196,6 +197,10 @@ fn register_weighted(ops: &Registry) {
                 0,
                 form.node("Sum", inputs.chunks_exact(2).map(|pair| pair[0].combine("Mul", pair[1].reshape([])))),
             )
+        })
+        .device(|_, form| {
+            ensure!(form.input_count() == 4, "only pairs are joined");
+            form.set(0, form.node("WeightedPair", device::alike(form, &[0, 2, 1, 3], 2)?))
         })
         .example(|example| example.floats(&[2, 3]).floats(&[1]).floats(&[2, 3]).floats(&[1]).with("grad_on_w", true));
 

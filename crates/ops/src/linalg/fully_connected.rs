@@ -119,11 +119,26 @@ impl FullyConnected {
         let ([rows, _, columns], _) = self.sizes(form.dims(0)?, form.dims(1)?, transposed)?;
         let x = flattened(form, 0, self.axis)?;
         let weights = flattened(form, 1, self.axis_w)?;
-        let dy = form.input(2).reshape_to(form.integers([form.size(rows)? as i64, form.size(columns)? as i64]));
+        let is_matrix = |input: usize| form.dims(input).is_ok_and(|dims| dims.len() == 2);
+        let mut dy = form.input(2);
+        if form.dims(2)? != [rows, columns] {
+            dy = dy.reshape_to(form.integers([form.size(rows)? as i64, form.size(columns)? as i64]));
+        }
         let factors = if transposed { [x, dy] } else { [dy, x] };
-        form.set(0, form.node("Gemm", factors).with("transA", true).shaped_as(1)?)?;
+        let dweights = form.node("Gemm", factors).with("transA", true);
+        let dx = dy.combine("Gemm", weights).with("transB", transposed);
+        form.set(0, if is_matrix(1) && self.axis_w == 1 { dweights } else { dweights.shaped_as(1)? })?;
         form.set(1, dy.combine("ReduceSum", form.integers([0])).with("keepdims", false))?;
-        form.set(2, dy.combine("Gemm", weights).with("transB", transposed).shaped_as(0)?)
+        form.set(2, if is_matrix(0) && self.axis == 1 { dx } else { dx.shaped_as(0)? })
+    }
+
+    /// One call, where the rows lie along the last axis.
+    fn on_device(&self, form: &Form<'_>, transposed: bool) -> Result<()> {
+        let rank = form.dims(0)?.len();
+        ensure!(resolve_axis(self.axis, rank)? + 1 == rank, "the rows have several axes");
+        let weights = flattened(form, 1, self.axis_w)?;
+        let weights = if transposed { weights.transpose(&[1, 0]) } else { weights };
+        form.set(0, form.node("Linear", [form.input(0), weights, form.input(2)]))
     }
 
     /// The rows that weights of this shape take, if the layer is a plain `FC` on a matrix.
@@ -167,6 +182,7 @@ pub(super) fn register(ops: &Registry) {
             })
             .gradient_operator(&[In(0), In(1), OutGrad(0)], &[InGrad(1), InGrad(2), InGrad(0)])
             .onnx(move |op, form| op.onnx(form, transposed))
+            .device(move |op, form| op.on_device(form, transposed))
             .primitive(move |_, _| Some(Primitive::MatMul { transposed: !transposed }))
             .weights(&[1, 2])
             .expects(move |op, weights| op.expected_input(weights?, transposed))

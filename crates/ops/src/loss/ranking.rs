@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use demitasse_runtime::Port::{In, InGrad, Out, OutGrad};
-use demitasse_runtime::{Arguments, Call, Inference, Registry, Result};
+use demitasse_runtime::{Arguments, Call, Inference, Registry, Result, ensure};
 use demitasse_tensor::{DType, Dim, Extents};
 
 use crate::elementwise::activation::{sigmoid, softplus};
@@ -53,6 +53,7 @@ fn register_elementwise(ops: &Registry) {
         .shape_like(&[0])
         .gradient_operator(&[In(0), In(1), In(2), OutGrad(0)], &[InGrad(0), InGrad(1)])
         .onnx(|op, form| {
+            ensure!(form.dtype(0)? == DType::F32, "the scores are not float32");
             let lead = form.input(0).combine("Sub", form.input(1)).combine("Mul", form.input(2).cast(DType::F32));
             form.set(0, form.scalar(op.margin)?.combine("Sub", lead).apply("Relu"))
         })
@@ -81,6 +82,7 @@ fn register_elementwise(ops: &Registry) {
     .shape_like(&[0])
     .gradient_operator(&[In(0), In(1), OutGrad(0)], &[InGrad(0)])
     .onnx(|op, form| {
+        ensure!(form.dtype(0)? == DType::F32, "the cosines are not float32");
         let cosine = form.input(0);
         let one = form.scalar(1)?;
         let apart = cosine.combine("Sub", form.scalar(op.margin)?).apply("Relu");

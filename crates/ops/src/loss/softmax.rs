@@ -2,11 +2,11 @@
 
 use demitasse_kernels::{math, parallel_chunks_mut};
 use demitasse_runtime::Port::{In, InGrad, Out, OutGrad};
-use demitasse_runtime::onnx::Form;
+use demitasse_runtime::onnx::{Form, Wire};
 use demitasse_runtime::{Arguments, Call, GradientPorts, Registry, Result, ensure};
 use demitasse_tensor::{DType, Dim, Extents};
 
-use crate::linalg::matmul::flattened;
+use crate::linalg::matmul::{as_matrix, flattened};
 use crate::nn::softmax::{LEAST_PROBABILITY, softmax, softmax_form};
 use crate::support::axes::rows_from;
 
@@ -120,6 +120,40 @@ impl SoftmaxWithLoss {
         Ok(())
     }
 
+    /// The labels, for a form that takes one class for each row.
+    fn classes<'f, 'a>(&self, form: &'f Form<'a>) -> Result<Wire<'f, 'a>> {
+        let [rows, classes] = as_matrix(form.dims(0)?, self.axis, false)?;
+        let fits = !self.label_prob && form.dtype(1)? == DType::I32 && form.dims(1)?.volume() == rows;
+        ensure!(fits, "the labels are no class for each row");
+        Ok(form.indices(1, classes))
+    }
+
+    fn with_options<'f, 'a>(&self, node: Wire<'f, 'a>) -> Wire<'f, 'a> {
+        node.with("scale", self.scale).with("by_batch", self.average_by_batch_size)
+    }
+
+    fn on_device(&self, form: &Form<'_>) -> Result<()> {
+        let labels = self.classes(form)?;
+        let inputs = [flattened(form, 0, self.axis)?, labels, form.input(2)];
+        let results = self.with_options(form.node("CrossEntropy", inputs)).outputs(2);
+        form.set(0, self.unflattened(form, results[0])?)?;
+        form.set(1, results[1])
+    }
+
+    fn backward_on_device(&self, form: &Form<'_>) -> Result<()> {
+        let labels = self.classes(form)?;
+        let last = form.input_count() - 1;
+        let weights = if last == 4 { form.input(2) } else { form.absent() };
+        let inputs = [flattened(form, last - 1, self.axis)?, labels, form.input(last), weights];
+        form.set(0, self.unflattened(form, self.with_options(form.node("CrossEntropyGradient", inputs)))?)
+    }
+
+    /// Gives a matrix the shape of the logits.
+    fn unflattened<'f, 'a>(&self, form: &'f Form<'a>, matrix: Wire<'f, 'a>) -> Result<Wire<'f, 'a>> {
+        let is_matrix = form.dims(0)?.len() == 2 && self.axis == 1;
+        Ok(if is_matrix { matrix } else { matrix.reshape_to(form.input(0).apply("Shape")) })
+    }
+
     fn onnx(&self, form: &Form<'_>) -> Result<()> {
         form.set(0, softmax_form(form, self.axis)?)?;
         let logarithms = flattened(form, 0, self.axis)?.apply("LogSoftmax").with("axis", -1);
@@ -154,6 +188,7 @@ pub(super) fn register(ops: &Registry) {
         |gradient| gradient.input.len().saturating_sub(2),
     )
     .onnx(SoftmaxWithLoss::onnx)
+    .device(SoftmaxWithLoss::on_device)
     .example(|e| e.floats(&[3, 4]).values(&[3], &[0, 3, 1]).gradient_from(1))
     .example(|e| {
         let e = e.floats(&[2, 2, 3]).values(&[2, 2], &[2, 0, 1, 1]).between(&[4], 0.1, 2.0);
@@ -167,5 +202,6 @@ pub(super) fn register(ops: &Registry) {
         .inputs("logits, labels, weights?, probabilities, dloss")
         .outputs("dlogits")
         .run(SoftmaxWithLoss::run_backward)
+        .device(SoftmaxWithLoss::backward_on_device)
         .shape_like(&[0]);
 }

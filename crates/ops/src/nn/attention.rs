@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use demitasse_kernels::{Epilogue, Matrix, Scratch, math, matmul, parallel_chunks_mut};
-use demitasse_runtime::onnx::Form;
 use demitasse_runtime::{Arguments, Call, Inference, Registry, Result, ensure, fail};
 use demitasse_tensor::{DType, Dim, Dims, Extents};
 
@@ -11,6 +10,7 @@ use crate::support::broadcast::align_numpy;
 use crate::support::compose::{self, Val, op};
 use crate::support::heads::{Heads, head_dims};
 use crate::support::roles::DeclareRoles;
+use demitasse_runtime::onnx::Form;
 
 const MASK: usize = 3;
 const PAST_LENGTH: usize = 4;
@@ -94,6 +94,36 @@ impl Attention {
             part.copy_from_slice(&by_heads[((sequence * heads + head) * tokens + token) * width..][..width]);
         }
         Ok(())
+    }
+
+    /// PyTorch's fused call, which takes either a mask or causality, and no other limit on what a query sees.
+    fn on_device(&self, form: &Form<'_>) -> Result<()> {
+        let has = |input: usize| input < form.input_count() && form.dims(input).is_ok_and(is_given);
+        let past_length = if has(PAST_LENGTH) { form.integer_values(PAST_LENGTH)?[0] } else { 0 };
+        let [scores, _] = self.output_dims(form.dims(0)?, form.dims(1)?, form.dims(2)?)?;
+        let sees_all = self.right_window_size.is_none_or(|size| {
+            scores[3].known().is_some_and(|keys| keys as i64 <= past_length.saturating_add(size as i64 + 1))
+        });
+        let is_causal = !sees_all && self.right_window_size == Some(0) && past_length == 0 && !has(MASK);
+        let is_plain = self.softcap == 0.0 && self.left_window_size.is_none() && !has(KEY_LENGTHS);
+        ensure!(is_plain && (sees_all || is_causal) && form.output_count() == 1, "PyTorch has no such call");
+
+        let mut inputs = Vec::new();
+        for (input, heads) in [self.q_num_heads, self.kv_num_heads, self.kv_num_heads].into_iter().enumerate() {
+            let [_, count, _, width] = head_dims(form.dims(input)?, heads)?;
+            let mut x = form.input(input);
+            if form.dims(input)?.len() == 3 {
+                x = x.reshape([0, 0, form.size(count)? as i64, form.size(width)? as i64]).transpose(&[0, 2, 1, 3]);
+            }
+            inputs.push(x);
+        }
+        if has(MASK) {
+            let mask = form.input(MASK);
+            inputs.push(if form.dtype(MASK)? == DType::Bool { mask } else { mask.cast(form.dtype(0)?) });
+        }
+        let node = form.node("FusedAttention", inputs).with("is_causal", is_causal);
+        let y = self.scale.map_or(node, |scale| node.with("scale", scale));
+        form.set(0, if form.dims(0)?.len() == 3 { y.transpose(&[0, 2, 1, 3]).reshape([0, 0, -1]) } else { y })
     }
 
     /// What is added to the scores: the mask, and minus infinity for the keys that a query may not see.
@@ -358,6 +388,7 @@ pub(super) fn register(ops: &Registry) {
     })
     .decomposition(Attention::decompose)
     .onnx_since(23, Attention::onnx_node)
+    .device(Attention::on_device)
     .example(|e| e.floats(&[2, 2, 3, 4]).floats(&[2, 2, 5, 4]).floats(&[2, 2, 5, 3]).floats(&[3, 5]))
     .example(|e| {
         let e = e.floats(&[2, 5, 8]).floats(&[2, 5, 4]).floats(&[2, 5, 6]).with("right_window_size", 0);

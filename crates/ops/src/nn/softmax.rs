@@ -20,10 +20,12 @@ pub(crate) fn softmax(x: &[f32], y: &mut [f32], length: usize) {
     });
 }
 
+/// The arguments of `Softmax`.
 #[derive(Arguments)]
-struct Softmax {
+pub struct Softmax {
+    /// The dimensions from this one on make a row.
     #[default(1)]
-    axis: i64,
+    pub axis: i64,
 }
 
 impl Softmax {
@@ -81,6 +83,9 @@ pub(super) fn register(ops: &Registry) {
             let y = form.input(0);
             let dy = form.input(1);
             let rank = form.dims(0)?.len();
+            if resolve_axis(op.axis, rank)? + 1 == rank {
+                return form.set(0, y.combine("SoftmaxGradient", dy).with("axis", -1));
+            }
             let means = (dy * y).combine("ReduceSum", form.integers(resolve_axis(op.axis, rank)? as i64..rank as i64));
             form.set(0, (dy - means) * y)
         })

@@ -1,9 +1,9 @@
 //! Steps that shrink as the squares of the gradients add up.
 
-use demitasse_runtime::onnx::Form;
+use demitasse_runtime::onnx::{Form, Wire};
 use demitasse_runtime::{Arguments, Call, Registry, Result, ensure};
 
-use super::device::{Rows, scalar};
+use super::device::{Rows, Turns, alike, as_rows, expect_floats, scalar};
 use super::update::{Update, map_with, state};
 use super::{iteration, squared_norm, step};
 use crate::support::indices::Indices;
@@ -60,8 +60,19 @@ struct Storm {
 impl Adagrad {
     fn on_device(self, form: &Form<'_>, indices: Option<usize>, gradient: usize) -> Result<()> {
         ensure!(indices.is_none() || self.decay == 1.0, "decay must be 1 with a sparse gradient");
+        expect_floats(form, 1)?;
+        if let (None, 2, Ok(inputs)) = (indices, form.output_count(), alike(form, &[0, 1, 2, 3], 3)) {
+            let node = form.node("AdagradStep", inputs).with("epsilon", self.epsilon).with("decay", self.decay);
+            return form.set_all(node.with("weight_decay", self.weight_decay).outputs(2));
+        }
         let rate = scalar(form, gradient + 1);
-        let rows = Rows::new(form, 0, indices);
+        if let (Some(indices), 0.0) = (indices, self.weight_decay) {
+            let turns = Turns::new(form, 0, indices)?;
+            let gradient = as_rows(form, gradient, 0)?;
+            let squares = turns.accumulate(1, gradient * gradient, 1.0)?;
+            return form.set(0, turns.add(0, rate * gradient / (squares.apply("Sqrt") + self.epsilon)));
+        }
+        let rows = Rows::new(form, 0, indices)?;
         let weights = rows.table(0);
         let gradient = rows.gradient(gradient)?;
         let gradient = if self.weight_decay == 0.0 { gradient } else { gradient + weights * self.weight_decay };
@@ -91,18 +102,27 @@ impl Adagrad {
 }
 
 impl RowWiseSparseAdagrad {
-    fn on_device(&self, form: &Form<'_>) -> Result<()> {
+    fn on_device<'f, 'a>(&self, form: &'f Form<'a>) -> Result<()> {
         ensure!(self.counter_halflife <= 0 && form.dims(0)?.len() == 2, "a device takes a matrix, and no counts");
-        let rate = scalar(form, 4);
-        let rows = Rows::new(form, 0, Some(2));
+        expect_floats(form, 1)?;
+        let keeps_axis = form.dims(1)?.len() > 1;
+        let mean_square = |gradient: Wire<'f, 'a>| {
+            (gradient * gradient).apply("ReduceMean").with("axes", vec![1i64]).with("keepdims", keeps_axis)
+        };
+        let step = |gradient: Wire<'f, 'a>, squares: Wire<'f, 'a>| {
+            scalar(form, 4) / (squares.apply("Sqrt") + self.epsilon).reshape([-1, 1]) * gradient
+        };
+        if self.weight_decay == 0.0 {
+            let turns = Turns::new(form, 0, 2)?;
+            let gradient = as_rows(form, 3, 0)?;
+            let squares = turns.accumulate(1, mean_square(gradient), 1.0)?;
+            return form.set(0, turns.add(0, step(gradient, squares)));
+        }
+        let rows = Rows::new(form, 0, Some(2))?;
         let weights = rows.table(0);
         let gradient = rows.gradient(3)? + weights * self.weight_decay;
-        let squares = rows.table(1)
-            + (gradient * gradient)
-                .apply("ReduceMean")
-                .with("axes", vec![1i64])
-                .with("keepdims", form.dims(1)?.len() > 1);
-        rows.set([weights + rate / (squares.apply("Sqrt") + self.epsilon).reshape([-1, 1]) * gradient, squares])
+        let squares = rows.table(1) + mean_square(gradient);
+        rows.set([weights + step(gradient, squares), squares])
     }
 
     fn run(&self, call: &Call<'_>) -> Result<()> {
@@ -168,7 +188,7 @@ impl Adadelta {
     fn on_device(self, form: &Form<'_>, indices: Option<usize>, gradient: usize) -> Result<()> {
         let Self { epsilon, decay } = self;
         let rate = scalar(form, gradient + 1);
-        let rows = Rows::new(form, 0, indices);
+        let rows = Rows::new(form, 0, indices)?;
         let gradient = rows.gradient(gradient)?;
         let step_squares = rows.table(2);
         let squares = rows.table(1) * decay + gradient * gradient * (1.0 - decay);
@@ -247,7 +267,7 @@ pub(super) fn register(ops: &Registry) {
     let doc = "`SparseAdagrad` with one sum for each row. With `counts`, rare rows get more weight decay.";
     step(ops, "RowWiseSparseAdagrad", doc, ports, 2)
         .run(RowWiseSparseAdagrad::run)
-        .device(RowWiseSparseAdagrad::on_device);
+        .device(|op, form| op.on_device(form));
 
     ops.declare::<RowWiseCounter>("Counts the updates of each row, halving the counts every `counter_halflife` steps.")
         .inputs("last_seen, counts, indices, iteration")

@@ -1,10 +1,9 @@
 //! Steps along an average of the gradients, scaled by their squares.
 
-use demitasse_runtime::onnx::Form;
+use demitasse_runtime::onnx::{Form, Wire};
 use demitasse_runtime::{Arguments, Call, Registry, Result, ensure};
-use demitasse_tensor::{DType, Tensor};
 
-use super::device::{Rows, scalar};
+use super::device::{Turns, alike, as_rows, scalar};
 use super::update::{Update, map_with, state};
 use super::{iteration, squared_norm, step, warmed_up};
 
@@ -77,22 +76,35 @@ impl Adam {
         })
     }
 
-    fn on_device(self, form: &Form<'_>, indices: Option<usize>, gradient: usize) -> Result<()> {
-        // The iteration lies on the host, so the bias correction is computed there.
-        let steps = scalar(form, gradient + 2).cast(DType::F64) + 1.0;
-        let warmed_up =
-            |decay: f32| (form.constant(Tensor::scalar(f64::from(decay))).combine("Pow", steps) - 1.0).apply("Neg");
-        let scale = (warmed_up(self.beta2).apply("Sqrt") / warmed_up(self.beta1)).cast(DType::F32);
-        let rate = scalar(form, gradient + 1);
-        let rows = Rows::new(form, 0, indices);
-        let gradient = rows.gradient(gradient)?;
-        let moment = rows.table(1) * self.beta1 + gradient * (1.0 - self.beta1);
-        let squares = rows.table(2) * self.beta2 + gradient * gradient * (1.0 - self.beta2);
-        let step = moment * scale / (squares.apply("Sqrt") + self.epsilon);
-        if indices.is_none() {
-            form.set(3, step)?;
+    fn with_decays<'f, 'a>(self, node: Wire<'f, 'a>) -> Wire<'f, 'a> {
+        node.with("beta1", self.beta1).with("beta2", self.beta2)
+    }
+
+    /// The step before the rate is applied.
+    fn direction<'f, 'a>(self, iteration: Wire<'f, 'a>, moment: Wire<'f, 'a>, squares: Wire<'f, 'a>) -> Wire<'f, 'a> {
+        moment * self.with_decays(iteration.apply("BiasCorrection")) / (squares.apply("Sqrt") + self.epsilon)
+    }
+
+    fn on_device(self, form: &Form<'_>) -> Result<()> {
+        if let (3, Ok(inputs)) = (form.output_count(), alike(form, &[0, 1, 2, 3, 4, 5], 4)) {
+            let node = self.with_decays(form.node("AdamStep", inputs)).with("epsilon", self.epsilon);
+            return form.set_all(node.outputs(3));
         }
-        rows.set([rows.table(0) + rate * step, moment, squares])
+        let gradient = form.input(3).shaped_as(0)?;
+        let moment = form.input(1) * self.beta1 + gradient * (1.0 - self.beta1);
+        let squares = form.input(2) * self.beta2 + gradient * gradient * (1.0 - self.beta2);
+        let direction = self.direction(form.input(5), moment, squares);
+        form.set_all([form.input(0) + scalar(form, 4) * direction, moment, squares, direction])
+    }
+
+    fn sparse_on_device(self, form: &Form<'_>) -> Result<()> {
+        let turns = Turns::new(form, 0, 3)?;
+        let gradient = as_rows(form, 4, 0)?;
+        let moment = turns.accumulate(1, gradient * (1.0 - self.beta1), self.beta1)?;
+        let squares = turns.accumulate(2, gradient * gradient * (1.0 - self.beta2), self.beta2)?;
+        let direction = self.direction(form.input(6), moment, squares);
+        form.set(0, turns.add(0, scalar(form, 5) * direction))?;
+        if form.output_count() > 3 { form.set(3, direction.shaped_as(4)?) } else { Ok(()) }
     }
 
     fn run_row_wise(&self, call: &Call<'_>) -> Result<()> {
@@ -179,7 +191,7 @@ pub(super) fn register(ops: &Registry) {
     step::<Adam>(ops, "Adam", doc, (dense, outputs), 3)
         .on_host(&[5], &[])
         .run(|op, call| op.run(call, None, 3, false))
-        .device(|op, form| op.on_device(form, None, 3));
+        .device(|op, form| op.on_device(form));
 
     let ports = ("param, moment, squares, indices, grad, lr, iteration", outputs);
     step::<SparseAdam>(ops, "SparseAdam", "`Adam`, or rectified Adam, on the rows that `indices` names.", ports, 3)
@@ -187,7 +199,7 @@ pub(super) fn register(ops: &Registry) {
         .run(|op, call| op.adam.run(call, Some(3), 4, op.is_rectified))
         .device(|op, form| {
             ensure!(!op.is_rectified, "a device does not rectify");
-            op.adam.on_device(form, Some(3), 4)
+            op.adam.sparse_on_device(form)
         });
 
     let inputs = "param, moment, row_squares, indices, grad, lr, iteration";

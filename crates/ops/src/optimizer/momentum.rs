@@ -1,11 +1,11 @@
 //! Steps that turn the gradient into the amount to subtract from the parameter.
 
 use demitasse_kernels::{parallel_zip_mut, vectorized};
-use demitasse_runtime::onnx::Form;
+use demitasse_runtime::onnx::{Form, Wire};
 use demitasse_runtime::{Arguments, Call, Registry, Result};
 use demitasse_tensor::{DType, f16};
 
-use super::device::{Rows, scalar};
+use super::device::{Turns, alike, as_rows, expect_floats, scalar};
 use super::step;
 use super::update::{Update, map};
 
@@ -36,20 +36,38 @@ struct RmsProp {
 }
 
 impl Momentum {
-    fn on_device(self, form: &Form<'_>, indices: Option<usize>, weight_decay: f32) -> Result<()> {
-        let rate = scalar(form, 2);
-        let rows = Rows::new(form, 1, indices);
-        let has_weights = form.input_count() > 3;
-        let gradient =
-            if weight_decay == 0.0 { rows.gradient(0)? } else { rows.gradient(0)? + rows.table(3) * weight_decay };
-        let kept = rows.table(1) * self.momentum;
-        let moment = kept + rate * gradient;
-        let step = if self.nesterov { moment * (1.0 + self.momentum) - kept } else { moment };
-        if has_weights {
-            form.set(2, rows.put(3, rows.table(3) - step))?;
+    fn on_device(self, form: &Form<'_>, weight_decay: f32) -> Result<()> {
+        if form.input_count() == 3 {
+            let scaled = scalar(form, 2) * form.input(0);
+            let moment = form.input(1) * self.momentum + scaled;
+            return form.set_all([self.step(scaled, moment), moment]);
         }
-        form.set(1, rows.put(1, moment))?;
-        form.set(0, rows.put_gradient(0, step))
+        expect_floats(form, 1)?;
+        let inputs = [form.input(0).shaped_as(3)?, form.input(1).shaped_as(3)?, form.input(3), form.input(2)];
+        let results = self.with_options(form.node("MomentumStep", inputs), weight_decay).outputs(3);
+        for (output, result) in results.into_iter().enumerate() {
+            let is_reshaped = output < 2 && form.dims(output)? != form.dims(3)?;
+            form.set(output, if is_reshaped { result.shaped_as(output)? } else { result })?;
+        }
+        Ok(())
+    }
+
+    fn with_options<'f, 'a>(self, node: Wire<'f, 'a>, weight_decay: f32) -> Wire<'f, 'a> {
+        node.with("momentum", self.momentum).with("nesterov", self.nesterov).with("weight_decay", weight_decay)
+    }
+
+    fn sparse_on_device(self, form: &Form<'_>) -> Result<()> {
+        expect_floats(form, 1)?;
+        let turns = Turns::new(form, 3, 4)?;
+        let scaled = scalar(form, 2) * as_rows(form, 0, 3)?;
+        let step = self.step(scaled, turns.accumulate(1, scaled, self.momentum)?);
+        form.set(0, step.shaped_as(0)?)?;
+        form.set(2, turns.add(3, step.apply("Neg")))
+    }
+
+    /// The step, from the gradient times the rate, and the new moment.
+    fn step<'f, 'a>(self, scaled: Wire<'f, 'a>, moment: Wire<'f, 'a>) -> Wire<'f, 'a> {
+        if self.nesterov { scaled + moment * self.momentum } else { moment }
     }
 
     /// The step, the new moment and the new weight.
@@ -98,7 +116,7 @@ pub(super) fn register(ops: &Registry) {
                 [step, moment]
             })
         })
-        .device(|op, form| op.on_device(form, None, 0.0));
+        .device(|op, form| op.on_device(form, 0.0));
 
     let inputs = "grad, moment, lr, param";
     with_parameter::<Momentum>(
@@ -111,7 +129,7 @@ pub(super) fn register(ops: &Registry) {
         let rate = call.scalar(2)?;
         transform(call, [0, 1, 3], move |values| op.advance(rate, values))
     })
-    .device(|op, form| op.on_device(form, None, 0.0));
+    .device(|op, form| op.on_device(form, 0.0));
 
     let doc = "`MomentumSGDUpdate`, with `weight_decay` times the parameter added to the gradient.";
     with_parameter::<DecayingMomentum>(ops, "FP32MomentumSGDUpdate", doc, inputs)
@@ -122,7 +140,7 @@ pub(super) fn register(ops: &Registry) {
                 momentum.advance(rate, [gradient + weight_decay * weight, moment, weight])
             })
         })
-        .device(|op, form| op.momentum.on_device(form, None, op.weight_decay));
+        .device(|op, form| op.momentum.on_device(form, op.weight_decay));
 
     ops.declare_as::<DecayingMomentum>(
         "FP16MomentumSGDUpdate",
@@ -144,6 +162,12 @@ pub(super) fn register(ops: &Registry) {
         }
         Ok(())
     })
+    .device(|op, form| {
+        let [gradient, moment, weights] = [0, 1, 3].map(|input| form.input(input).cast(DType::F32));
+        let node = form.node("MomentumStep", [gradient, moment, weights, form.input(2)]);
+        let results = op.momentum.with_options(node, op.weight_decay).outputs(3);
+        form.set_all(results.into_iter().map(|result| result.cast(DType::F16)))
+    })
     .example(|e| {
         e.floats(&[3]).cast(DType::F16).floats(&[3]).cast(DType::F16).floats(&[1]).floats(&[3]).cast(DType::F16)
     });
@@ -161,7 +185,7 @@ pub(super) fn register(ops: &Registry) {
             }
             Ok(())
         })
-        .device(|op, form| op.on_device(form, Some(4), 0.0));
+        .device(|op, form| op.sparse_on_device(form));
 
     let doc = "`MomentumSGD` on gradients that are divided by the root of their average square.";
     step::<RmsProp>(ops, "RmsProp", doc, ("grad, squares, moment, lr", "step, squares, moment"), 3)
@@ -176,9 +200,8 @@ pub(super) fn register(ops: &Registry) {
             })
         })
         .device(|op, form| {
-            let [gradient, squares, moment] = [0, 1, 2].map(|input| form.input(input));
-            let squares = squares + (gradient * gradient - squares) * (1.0 - op.decay);
-            let moment = moment * op.momentum + scalar(form, 3) * gradient / (squares + op.epsilon).apply("Sqrt");
-            Rows::new(form, 0, None).set([moment, squares, moment])
+            let node = form.node("RmsPropStep", alike(form, &[0, 1, 2, 3], 3)?).with("decay", op.decay);
+            let results = node.with("momentum", op.momentum).with("epsilon", op.epsilon).outputs(2);
+            form.set_all([results[1], results[0], results[1]])
         });
 }

@@ -3,12 +3,15 @@
 use std::collections::HashSet;
 
 use demitasse_kernels::{Channels, Epilogue, Matrix, Order, PackedMatrix, math, matmul, matmul_packed};
-use demitasse_proto::NetDef;
-use demitasse_runtime::{Arguments, Error, Net, Registry, Result, Step, Value, Workspace, WorkspaceCall, ensure, fail};
+use demitasse_proto::{NetDef, OperatorDef};
+use demitasse_runtime::{
+    Arguments, Error, InputLocation, Net, Operator, Registry, Result, Step, Value, Workspace, WorkspaceCall, ensure,
+    fail,
+};
 use demitasse_tensor::{DType, Extents, Tensor};
 use parking_lot::Mutex;
 
-use super::network::{Link, Record, Tape, Wiring, share_between_steps, tail, with_links};
+use super::network::{Link, Record, Tape, Wiring, bind_step_net, share_between_steps, tail, with_links};
 use crate::control::subnet::{enclosure, tensor, writes};
 use crate::linalg::fully_connected::FullyConnected;
 
@@ -78,6 +81,7 @@ struct Bound {
     links: Vec<Link>,
     /// For each operator of the net, its postponed part if it has one.
     postponed: Vec<Option<Postponed>>,
+    adder: Adder,
 }
 
 #[derive(Arguments)]
@@ -93,14 +97,42 @@ struct RecurrentNetworkGradient {
     bound: Mutex<Option<Bound>>,
 }
 
-fn add(total: &mut Tensor, part: &Tensor, name: &str) -> Result<()> {
-    ensure!(part.len() == total.len(), "the gradient {name:?} is {part}, but {total} is wanted");
-    math::axpy(1.0, part.contiguous()?.as_slice()?, total.as_mut_slice()?);
-    Ok(())
+/// Adds up gradients, on whichever device they lie.
+struct Adder {
+    sum: Operator,
+    sum_of_rows: Operator,
+}
+
+impl Adder {
+    fn new(registry: &Registry) -> Result<Self> {
+        let sum = Operator::new(registry, OperatorDef::new("Sum", ["total", "part"], ["total"]), None)?;
+        let sum_of_rows = Operator::new(registry, OperatorDef::new("ReduceFrontSum", ["rows"], ["total"]), None)?;
+        Ok(Self { sum, sum_of_rows })
+    }
+
+    fn add(&self, total: &mut Tensor, part: &Tensor, name: &str) -> Result<()> {
+        ensure!(part.len() == total.len(), "the gradient {name:?} is {part}, but {total} is wanted");
+        if total.device().is_cpu() {
+            math::axpy(1.0, part.contiguous()?.as_slice()?, total.as_mut_slice()?);
+            return Ok(());
+        }
+        let part = part.contiguous()?.reshaped(total.shape())?.into();
+        let mut value = Value::from(std::mem::take(total));
+        self.sum.run(&[InputLocation::Output(0), InputLocation::Value(&part)], &mut [&mut value])?;
+        *total = std::mem::take(value.make_tensor());
+        Ok(())
+    }
+
+    /// The sum of the equal parts of `parts`, in the shape of `like`.
+    fn fold(&self, parts: &Tensor, like: &Tensor) -> Result<Tensor> {
+        let rows = parts.reshaped(&[parts.len() / like.len().max(1), like.len()])?;
+        Ok(self.sum_of_rows.evaluate([rows])?[0].tensor("the sum")?.reshaped(like.shape())?)
+    }
 }
 
 fn zeros_like(tensor: &Tensor) -> Result<Tensor> {
-    Ok(Tensor::zeros(DType::F32, tensor.shape())?)
+    let dtype = if tensor.device().is_cpu() { DType::F32 } else { tensor.dtype() };
+    Ok(Tensor::zeros_on(tensor.device(), dtype, tensor.shape())?)
 }
 
 /// Zeros in the shape of each state, as aliases that the steps write through views.
@@ -109,31 +141,43 @@ fn blank_states(record: &Record) -> Result<Vec<Tensor>> {
 }
 
 impl RecurrentNetworkGradient {
-    fn bind(&self, outer: &Workspace, saved: &[String]) -> Result<Bound> {
+    fn bind(&self, call: &WorkspaceCall<'_>, saved: &[String]) -> Result<Bound> {
         let definition = &self.backward_step_net;
         let linked = &self.backward_link_internal;
         let links = Link::list(definition, [linked, &self.backward_link_external], [&self.backward_link_offset, &[]])?;
-        let (workspace, shared) = enclosure(outer, definition, &[saved, linked].concat());
+        let (workspace, shared) = enclosure(call.workspace, definition, &[saved, linked].concat());
         let is_unused = |name: &String| {
             let mentions = definition.op.iter().flat_map(|operator| operator.input.iter().chain(&operator.output));
             mentions.chain(linked).filter(|&other| other == name).count() == 1
         };
         let postponed = definition.op.iter().map(|operator| match (&operator.input[..], &operator.output[..]) {
-            ([_, weights, _], [dw, db, ..]) if operator.kind() == "FCGradient" => {
+            ([_, weights, _], [dw, db, ..]) if operator.kind() == "FCGradient" && call.device.is_cpu() => {
                 let is_fixed = shared.contains(weights) && !writes(definition, weights);
                 (is_fixed && is_unused(dw) && is_unused(db)).then(Postponed::default)
             }
             _ => None,
         });
-        Ok(Bound { net: Net::new(&workspace, definition.clone())?, links, postponed: postponed.collect(), workspace })
+        Ok(Bound {
+            net: bind_step_net(&workspace, definition, call)?,
+            links,
+            postponed: postponed.collect(),
+            adder: Adder::new(workspace.registry())?,
+            workspace,
+        })
     }
 
     /// The gradient of each state that reaches it through the outputs, which are the inputs from `first_output` on.
-    fn seed(&self, call: &WorkspaceCall<'_>, record: &Record, first_output: usize) -> Result<Vec<Tensor>> {
+    fn seed(
+        &self,
+        call: &WorkspaceCall<'_>,
+        adder: &Adder,
+        record: &Record,
+        first_output: usize,
+    ) -> Result<Vec<Tensor>> {
         let gradients = blank_states(record)?;
         for (input, &output) in self.wiring.outputs_with_grads.iter().enumerate() {
             let (state, offset) = self.wiring.source(&call.definition.input[first_output..], output)?;
-            add(&mut tail(&gradients[state], offset)?, &tensor(call, input)?, &call.definition.input[input])?;
+            adder.add(&mut tail(&gradients[state], offset)?, &tensor(call, input)?, &call.definition.input[input])?;
         }
         Ok(gradients)
     }
@@ -162,21 +206,21 @@ impl RecurrentNetworkGradient {
             "{:?} is {sequence}, but the forward pass kept {steps} steps",
             names[first]
         );
-        let seeds = self.seed(call, &record, names.len().saturating_sub(record.outputs))?;
+        let mut bound = self.bound.lock();
+        let Bound { workspace, net, links, postponed, adder } = match &mut *bound {
+            Some(bound) => bound,
+            unbound => unbound.insert(self.bind(call, &record.names)?),
+        };
+        let seeds = self.seed(call, adder, &record, names.len().saturating_sub(record.outputs))?;
         // A step overwrites the gradient of the states that it read, so the seeds join only after that.
         let states = blank_states(&record)?;
         let add_seeds = |positions: &dyn Fn(usize) -> (usize, usize)| {
             states.iter().zip(&seeds).try_for_each(|(state, seed)| {
                 let (start, count) = positions(state.shape()[0] - steps);
-                add(&mut state.narrow(0, start, count)?, &seed.narrow(0, start, count)?, "")
+                adder.add(&mut state.narrow(0, start, count)?, &seed.narrow(0, start, count)?, "")
             })
         };
 
-        let mut bound = self.bound.lock();
-        let Bound { workspace, net, links, postponed } = match &mut *bound {
-            Some(bound) => bound,
-            unbound => unbound.insert(self.bind(call.workspace, &record.names)?),
-        };
         let mut linked = Vec::new();
         for link in &*links {
             let is_of = |state: &String| link.sequence.strip_suffix("_grad") == Some(state);
@@ -197,7 +241,7 @@ impl RecurrentNetworkGradient {
         let late: HashSet<_> = late.flat_map(|(step, _)| &step.operator().definition().output[..2]).collect();
         let mut collect = |is_late: bool| -> Result<()> {
             for (name, total) in totals.iter_mut().filter(|(name, _)| late.contains(name) == is_late) {
-                workspace.find_blob(name).map_or(Ok(()), |blob| add(total, blob.read().tensor(name)?, name))?;
+                workspace.find_blob(name).map_or(Ok(()), |blob| adder.add(total, blob.read().tensor(name)?, name))?;
             }
             Ok(())
         };
@@ -208,6 +252,9 @@ impl RecurrentNetworkGradient {
             saved.iter().zip(frame).for_each(|(blob, value)| blob.set(value.clone()));
             add_seeds(&|initial| (initial + position, 1))?;
             with_links(workspace, &linked, position, || {
+                if call.device.is_gpu() {
+                    return net.run();
+                }
                 net.run_with(|index, step| match &mut postponed[index] {
                     Some(postponed) => postponed.step(step).map_err(|error: Error| step.operator().blame(error)),
                     None => step.run(),
@@ -231,15 +278,8 @@ impl RecurrentNetworkGradient {
         results.extend(totals.into_iter().map(|(_, total)| total));
         for (state, &input) in states.iter().zip(initial) {
             // An initial value that served every row of the batch gets the sum over them.
-            let mut total = zeros_like(&tensor(call, first + input)?)?;
             let start = state.narrow(0, 0, state.shape()[0] - steps)?;
-            let width = total.len();
-            let parts = start.as_slice::<f32>()?;
-            let sums = total.as_mut_slice()?;
-            if width > 0 {
-                parts.chunks_exact(width).for_each(|part| math::axpy(1.0, part, sums));
-            }
-            results.push(total);
+            results.push(adder.fold(&start, &tensor(call, first + input)?)?);
         }
         call.outputs.iter().zip(results).try_for_each(|(blob, result)| blob.feed(result))
     }

@@ -159,7 +159,7 @@ impl<'s, 'f, 'a> Lowering<'s, 'f, 'a> {
             let fits = weights.constant_shape()?.len() == 2 && bias.constant_shape()? == [gates];
             fits.then_some([sequence, weights, bias])
         };
-        if let Some(layer) = layer_before() {
+        if let Some(layer) = form.input(0).made_by("Linear").or_else(layer_before) {
             return Ok(layer);
         }
         let mut identity = Tensor::zeros(DType::F32, &[gates, gates])?;

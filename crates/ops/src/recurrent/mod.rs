@@ -1,6 +1,7 @@
 //! Recurrent nets, their cells, and the decoders of their results.
 
 mod backward;
+mod cudnn;
 mod decoders;
 mod export;
 mod inference_lstm;
@@ -14,6 +15,7 @@ use demitasse_runtime::Registry;
 
 pub(crate) fn register(ops: &Registry) {
     backward::register(ops);
+    cudnn::register(ops);
     decoders::register(ops);
     inference_lstm::register(ops);
     network::register(ops);

@@ -80,15 +80,25 @@ fn state_dims(sequence: &[Dim], initial: &[Dim]) -> Result<[Dim; 3]> {
 /// Makes a state that starts with `initial`, as an alias that the steps write through views.
 fn start_state(sequence: &Tensor, initial: &Tensor) -> Result<Tensor> {
     let dims = state_dims(sequence.shape().dims(), initial.shape().dims())?;
-    let mut state = Tensor::zeros(initial.dtype(), dims.sizes().unwrap_or_default())?;
-    let bytes = initial.as_bytes()?;
-    let copies = if initial.rank() == 1 { sequence.shape()[1] } else { 1 };
-    if !bytes.is_empty() {
-        for copy in state.as_mut_bytes()?.chunks_mut(bytes.len()).take(copies) {
-            copy.copy_from_slice(bytes);
-        }
+    let shape = dims.sizes().unwrap_or_default();
+    let state = share_between_steps(&mut Tensor::zeros_on(sequence.device(), initial.dtype(), shape)?)?;
+    let start_shape = [shape[0] - sequence.shape()[0], shape[1], shape[2]];
+    let initial = initial.to(sequence.device())?;
+    let start = match initial.rank() {
+        1 => initial.as_strided(&start_shape, &[0, 0, 1], initial.storage_offset())?,
+        _ => initial.reshaped(&start_shape)?,
+    };
+    state.narrow(0, 0, start_shape[0])?.copy_from(&start)?;
+    Ok(state)
+}
+
+/// Binds a step net, whose operators lie where the enclosing one does unless they say otherwise.
+pub(super) fn bind_step_net(workspace: &Workspace, definition: &NetDef, call: &WorkspaceCall<'_>) -> Result<Net> {
+    let mut definition = definition.clone();
+    if call.device.is_gpu() && definition.device_option.is_none() {
+        definition.device_option.clone_from(&call.definition.device_option);
     }
-    share_between_steps(&mut state)
+    Net::new(workspace, definition)
 }
 
 /// Makes a sequence one that the steps write through views of single positions.
@@ -241,10 +251,10 @@ impl RecurrentNetwork {
         Link::list(&self.step_net, [&self.link_internal, &self.link_external], [&self.link_offset, &self.link_window])
     }
 
-    fn bind(&self, outer: &Workspace) -> Result<Bound> {
+    fn bind(&self, call: &WorkspaceCall<'_>) -> Result<Bound> {
         let own = [self.link_internal.as_slice(), std::slice::from_ref(&self.timestep)].concat();
-        let (workspace, shared) = enclosure(outer, &self.step_net, &own);
-        let net = Net::new(&workspace, self.step_net.clone())?;
+        let (workspace, shared) = enclosure(call.workspace, &self.step_net, &own);
+        let net = bind_step_net(&workspace, &self.step_net, call)?;
         let mut kept = workspace.local_blob_names();
         kept.retain(|name| !shared.contains(name) && !self.recompute_blobs_on_backward.contains(name));
         let kept = kept.into_iter().map(|name| (name.clone(), workspace.create_blob(&name))).collect();
@@ -260,7 +270,7 @@ impl RecurrentNetwork {
         let mut bound = self.bound.lock();
         let Bound { workspace, net, links, kept } = match &mut *bound {
             Some(bound) => bound,
-            unbound => unbound.insert(self.bind(call.workspace)?),
+            unbound => unbound.insert(self.bind(call)?),
         };
         let sequence = tensor(call, 0)?;
         ensure!(sequence.rank() >= 2, "{:?} is {sequence}, but [steps, batch, ...] is wanted", self.ports.inputs[0]);

@@ -6,6 +6,7 @@ use demitasse_runtime::{Arguments, Call, Example, Gradient, Registry, Result, en
 use demitasse_tensor::Extents;
 
 use crate::support::inputs::expect_count;
+use demitasse_runtime::onnx::{Form, Wire};
 
 /// The work for one element of a state, in simple operations.
 const COST: usize = 40;
@@ -52,6 +53,48 @@ impl Unit {
             running = call.integers(rest - 2)?.iter().map(|&length| step < length).collect();
         }
         Ok(Batch { width, gates: call.input(states)?.data, running, rest })
+    }
+
+    /// The step's number and the lengths, which follow the gates at this position.
+    fn timing<'f, 'a>(&self, form: &'f Form<'a>, gates: usize, extra: usize) -> Result<[Wire<'f, 'a>; 2]> {
+        let step = gates + 1 + usize::from(self.sequence_lengths);
+        ensure!(form.input_count() == step + 1 + extra, "it has other inputs than this sequence_lengths needs");
+        Ok([form.input(step), if self.sequence_lengths { form.input(gates + 1) } else { form.absent() }])
+    }
+
+    fn lstm_node<'f, 'a>(&self, form: &'f Form<'a>, kind: &str, inputs: &[Wire<'f, 'a>]) -> Wire<'f, 'a> {
+        form.node(kind, inputs.iter().copied()).with("forget_bias", self.forget_bias).with("drops", self.drop_states)
+    }
+
+    fn lstm_on_device(&self, form: &Form<'_>) -> Result<()> {
+        let [step, lengths] = self.timing(form, 2, 0)?;
+        let inputs = [step, form.input(0), form.input(1), form.input(2), lengths];
+        form.set_all(self.lstm_node(form, "LstmUnit", &inputs).outputs(2))
+    }
+
+    fn lstm_backward_on_device(&self, form: &Form<'_>) -> Result<()> {
+        let [step, lengths] = self.timing(form, 2, 4)?;
+        let last = form.input_count() - 1;
+        let [cell, sums, new_cell, dhidden, dcell] = [1, 2, last - 2, last - 1, last].map(|input| form.input(input));
+        let inputs = [step, cell, sums, new_cell, dhidden, dcell, lengths];
+        form.set_all(self.lstm_node(form, "LstmUnitGradient", &inputs).outputs(3))
+    }
+
+    fn gru_node<'f, 'a>(
+        &self,
+        form: &'f Form<'a>,
+        [hidden, sums]: [Wire<'f, 'a>; 2],
+        extra: usize,
+    ) -> Result<Wire<'f, 'a>> {
+        let [step, lengths] = self.timing(form, 1, extra)?;
+        Ok(form.node("GruUnit", [step, hidden, sums, lengths]).with("drops", self.drop_states))
+    }
+
+    fn gru_backward_on_device(&self, form: &Form<'_>) -> Result<()> {
+        let [hidden, sums] = [0, 1].map(|input| form.input(input).apply("Track"));
+        let new_hidden = self.gru_node(form, [hidden, sums], 2)?;
+        let dy = form.input(form.input_count() - 1);
+        form.set_all(form.node("Gradient", [new_hidden, dy, hidden, sums]).outputs(2))
     }
 
     /// Carries a state or its gradient past the end of its sequence, or drops it.
@@ -216,6 +259,8 @@ pub(super) fn register(ops: &Registry) {
     .inputs("hidden, cell, gates, lengths?, timestep")
     .outputs("hidden, cell")
     .run(Unit::lstm)
+    .device(Unit::lstm_on_device)
+    .on_host(&[3, 4], &[])
     .shape_like(&[1, 1])
     .flops(|_, facts| Ok(facts.dims(2)?.volume() * 5.into()))
     .gradient(define_gradient)
@@ -226,6 +271,8 @@ pub(super) fn register(ops: &Registry) {
         .inputs("hidden, cell, gates, lengths?, timestep, new_hidden, new_cell, dnew_hidden, dnew_cell")
         .outputs("dhidden, dcell, dgates")
         .run(Unit::lstm_backward)
+        .device(Unit::lstm_backward_on_device)
+        .on_host(&[3, 4], &[])
         .shape_like(&[0, 1, 2]);
 
     let gru = |example: Example| example.floats(&[1, 2, 3]).floats(&[1, 2, 9]);
@@ -237,6 +284,8 @@ pub(super) fn register(ops: &Registry) {
     .inputs("hidden, gates, lengths?, timestep")
     .outputs("hidden")
     .run(Unit::gru)
+    .device(|op, form| form.set(0, op.gru_node(form, [form.input(0), form.input(1)], 0)?))
+    .on_host(&[2, 3], &[])
     .shape_like(&[0])
     .gradient(define_gradient)
     .example(move |e| timed(gru(e)))
@@ -245,5 +294,7 @@ pub(super) fn register(ops: &Registry) {
         .inputs("hidden, gates, lengths?, timestep, new_hidden, dnew_hidden")
         .outputs("dhidden, dgates")
         .run(Unit::gru_backward)
+        .device(Unit::gru_backward_on_device)
+        .on_host(&[2, 3], &[])
         .shape_like(&[0, 1]);
 }

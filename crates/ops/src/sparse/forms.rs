@@ -24,7 +24,11 @@ pub(super) fn ends<'f, 'a>(form: &'f Form<'a>, lengths: Wire<'f, 'a>) -> Wire<'f
 /// The number of each item's list, which is the number of lists that end at or before it.
 pub(super) fn owners<'f, 'a>(form: &'f Form<'a>, lengths: Wire<'f, 'a>) -> Wire<'f, 'a> {
     let lengths = lengths.cast(DType::I64);
-    let total = lengths.apply("ReduceSum");
+    owners_of(form, lengths, lengths.apply("ReduceSum"))
+}
+
+/// [`owners`] for int64 lengths whose total is known. A GPU then need not wait to learn that.
+fn owners_of<'f, 'a>(form: &'f Form<'a>, lengths: Wire<'f, 'a>, total: Wire<'f, 'a>) -> Wire<'f, 'a> {
     let marks = tally(form, ends(form, lengths), total.combine("Add", form.integers([1])));
     form.node("Slice", [ends(form, marks), form.integers([0]), total])
 }
@@ -52,10 +56,12 @@ pub(super) fn reduce_lists<'f, 'a>(
     lengths: Wire<'f, 'a>,
     is_mean: bool,
 ) -> Wire<'f, 'a> {
-    reduce(form, rows, (owners(form, lengths), lengths.sizes(0..1)), is_mean)
+    let numbers = owners_of(form, lengths.cast(DType::I64), rows.0.sizes(0..1));
+    reduce(form, rows, (numbers, lengths.sizes(0..1)), is_mean)
 }
 
-/// One more than the largest of some int64 numbers.
+/// One more than the largest of some int64 numbers, or zero if there are none.
 pub(super) fn count_of<'f, 'a>(form: &'f Form<'a>, numbers: Wire<'f, 'a>) -> Wire<'f, 'a> {
+    let numbers = numbers.reshape([-1]).combine("Concat", form.integers([-1])).with("axis", 0);
     numbers.apply("ReduceMax").reshape([1]).combine("Add", form.integers([1]))
 }

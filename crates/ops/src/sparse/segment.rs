@@ -10,6 +10,7 @@ use demitasse_runtime::{Arguments, Call, Example, Grad, Gradient, Registry, Resu
 use demitasse_tensor::{DType, Dim, Extents, Number, f16, filled_vec};
 
 use super::{Lengths, forms};
+use crate::optimizer::device::table_rows;
 use crate::support::axes::column_shape;
 use crate::support::indices::{Indices, PREFETCH_DISTANCE};
 use crate::support::inputs::{expect_count, expect_vector, rows_and_width, rows_of};
@@ -292,7 +293,7 @@ impl Kind {
         let mut rows = form.input(0);
         let rank = form.dims(0)?.len();
         if let Some(indices) = self.indices_input() {
-            rows = rows.combine("Gather", form.input(indices));
+            rows = rows.combine("Gather", form.indices(indices, table_rows(form, 0)?));
         }
         rows = rows.cast(DType::F32);
         if self.is_weighted() {
@@ -301,7 +302,8 @@ impl Kind {
         let given = form.input(self.groups_input());
         let is_mean = self.reducer == Reducer::Mean;
         if self.grouping == Grouping::Lengths {
-            return form.set(0, forms::reduce_lists(form, (rows, rank), given, is_mean));
+            let lengths = form.lengths(self.groups_input(), table_rows(form, self.indices_input().unwrap_or(0))?);
+            return form.set(0, forms::reduce_lists(form, (rows, rank), lengths, is_mean));
         }
         let numbers = given.cast(DType::I64);
         let count = op.count().map_or_else(|| forms::count_of(form, numbers), |count| form.integers([count as i64]));
@@ -311,7 +313,13 @@ impl Kind {
     fn on_device(self, op: &Segments, form: &Form<'_>) -> Result<()> {
         let is_bag = self.is_sparse && self.grouping == Grouping::Lengths && self.reducer == Reducer::Sum;
         if is_bag && form.dims(0)?.len() == 2 && form.dtype(0)? == DType::F32 && form.dims(2)?.volume() != 0 {
-            form.set(0, form.node("SumBags", form.inputs()))
+            form.set(
+                0,
+                form.node(
+                    "SumBags",
+                    [form.input(0), form.indices(1, form.dims(0)?[0]), form.lengths(2, form.dims(1)?.volume())],
+                ),
+            )
         } else {
             self.onnx(op, form)
         }

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use demitasse_runtime::{Call, Result, ensure, fail};
+use demitasse_tensor::Device;
 use demitasse_tensor::{Dim, Dims, Number, Shape, Tensor, by_size};
 
 /// The shape of a tensor with another number of rows.
@@ -58,8 +59,10 @@ pub(crate) fn output_runs(
 }
 
 /// Joins tensors along their first axis.
+///
+/// The result lies on the host. An operator that is placed on a GPU uploads it again.
 pub(crate) fn join(parts: &[Tensor]) -> Result<Tensor> {
-    let parts = parts.iter().map(Tensor::contiguous).collect::<Result<Vec<_>, _>>()?;
+    let parts = parts.iter().map(|part| part.to(Device::Cpu)?.contiguous()).collect::<Result<Vec<_>, _>>()?;
     let (Some(first), mut joined) = (parts.first(), Tensor::default()) else { fail!("there is nothing to join") };
     copy_runs(&mut joined, first, parts.iter().map(|part| (part, 0..part.shape().first().map_or(0, |&rows| rows))))?;
     Ok(joined)

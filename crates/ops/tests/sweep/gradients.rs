@@ -53,9 +53,10 @@ const WITHOUT_GRADIENT: &Exceptions = &[
         "AffineNd:1 AffineNd:2 AliasWithName Append AsyncNetBarrier BatchBoxCox BisectPercentile BooleanUnmask
          Conditional ConstantFill CopyFromCPUInput CopyOnDeviceLike CopyRowsToTensor:2 DataCouple EnsureCPUOutput
          GatherRanges GatherRangesToDense Glu LengthsGather LengthsPad MergeDim NormalizeL1 NumpyTile Percentile
-         Perplexity PiecewiseLinearTransform Quantile Range ReduceTailSum RemoveDataBlocks ReplaceNaN Scatter
-         SelfBinningHistogram SparseLengthsPositionalWeightedSum SparseToDenseMask:2 SumReduceLike SumSqrElements
-         Summarize SwapBestPath TT TrimDataset UnsafeCoalesce Where ZeroEven",
+         Perplexity PiecewiseLinearTransform Quantile Range RecurrentParamGet RecurrentParamSet ReduceTailSum
+         RemoveDataBlocks ReplaceNaN Scatter SelfBinningHistogram SparseLengthsPositionalWeightedSum
+         SparseToDenseMask:2 SumReduceLike SumSqrElements Summarize SwapBestPath TT TrimDataset UnsafeCoalesce Where
+         ZeroEven",
     ),
 ];
 

@@ -91,8 +91,10 @@ impl Tensor {
             return Err(PyBufferError::new_err("the tensor requires grad, which DLPack would lose; use detach()"));
         }
         if self.0.device().is_gpu() {
-            let options = (stream, max_version, dl_device, copy);
-            return cuda::adapter(py)?.call_method1("export", (cuda::torch_view(py, self)?, options));
+            let values = self.values();
+            let copies = sharing::is_read_only(&values) && copy != Some(false);
+            let view = cuda::expose(py, &if copies { values.deep_copy().or_raise()? } else { values })?;
+            return cuda::adapter(py)?.call_method1("export", (view, stream, (max_version, dl_device, copy)));
         }
         if stream.is_some_and(|stream| stream != -1) || dl_device.is_some_and(|device| device != dlpack::CPU) {
             return Err(PyBufferError::new_err(
@@ -104,7 +106,7 @@ impl Tensor {
 
     fn __dlpack_device__(&self, py: Python<'_>) -> PyResult<(i32, i32)> {
         match self.0.device() {
-            Device::Cuda(_) => cuda::torch_view(py, self)?.call_method0("__dlpack_device__")?.extract(),
+            Device::Cuda(gpu) => cuda::adapter(py)?.call_method1("dlpack_device", (gpu,))?.extract(),
             Device::Cpu => Ok(dlpack::CPU),
         }
     }

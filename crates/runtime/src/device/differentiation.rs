@@ -22,7 +22,7 @@ struct Forward {
 fn forward_of(registry: &Registry, gradient: &OperatorDef) -> Option<Forward> {
     let (declaration, GradientPorts { inputs: reads, outputs: writes }) = registry.forward_of(gradient)?;
     // Where an example is marked so, Caffe2's gradient is not the derivative.
-    if !declaration.has_onnx() || !declaration.examples().all(|example| example.is_differentiable) {
+    if !declaration.has_device_form() || !declaration.examples().all(|example| example.is_differentiable) {
         return None;
     }
     let mut input_count = declaration.inputs.least;
@@ -110,10 +110,11 @@ pub(super) fn lower_by_differentiation(
         operands.push(wire);
         operand_facts.push(fact);
     }
-    let forward = Operator::new(registry, definition, None)?;
-    let outputs = forward.infer(&operand_facts)?;
-    let y = forward.lower(graph, &operands, &operand_facts, &outputs.iter().collect::<Vec<_>>())?[seed.0]
-        .ok_or_else(lacking)?;
+    // If the arguments or the inputs are wrong, the gradient's kernel says how.
+    let forward = Operator::new(registry, definition, None).map_err(|_| lacking())?;
+    let outputs = forward.infer(&operand_facts).map_err(|_| lacking())?;
+    let lowered = forward.lower_for_device(graph, &operands, &operand_facts, &Vec::from_iter(&outputs))?;
+    let y = lowered[seed.0].ok_or_else(lacking)?;
     let inputs = [y, wires[seed.1]].into_iter().chain(tracked.iter().map(|&(_, wire)| wire)).map(Some).collect();
     let mut lowered = vec![None; results.len()];
     tracked

@@ -1,14 +1,13 @@
-//! Lowers one operator to a function on a GPU, and caches that for each shape of input.
+//! Lowers an operator that runs by itself to a function on a GPU, and caches that for each shape of input.
 
 use std::sync::Arc;
 
 use demitasse_tensor::{DType, Device, Extents, Shape, Tensor, sharing};
 use parking_lot::Mutex;
 
-use super::differentiation::lower_by_differentiation;
-use super::{Function, Outcome, PUT_ROWS, deliver, engine, read};
-use crate::onnx::{Graph, Origin, WireId};
-use crate::{ErrorKind, Fact, InputLocation, Operator, Result, Value, ensure};
+use super::{Function, FunctionBuilder, Outcome, deliver, read};
+use crate::onnx::WireId;
+use crate::{Fact, InputLocation, Operator, Result, Value};
 
 /// The most lowerings that one operator keeps.
 const MAX_LOWERINGS: usize = 32;
@@ -33,14 +32,14 @@ enum Output {
     Known(Tensor),
     /// The first input in this shape.
     Reshaped(Shape),
-    /// The function's next result, with what is expected of it.
-    Computed(Fact),
+    /// The function's next result.
+    Computed,
 }
 
 pub(super) struct Lowering {
-    function: Option<Box<Function>>,
-    /// Where the function wants each input, and whether it writes to it.
-    inputs: Vec<(Device, bool)>,
+    function: Option<Function>,
+    /// For each of the function's parameters: which input it is, where it is wanted, and whether it is overwritten.
+    parameters: Vec<(usize, Device, bool)>,
     outputs: Vec<(Output, Device)>,
 }
 
@@ -99,12 +98,15 @@ impl Operator {
         let declaration = self.declaration();
         let facts = key.inputs.iter().map(|(fact, _)| fact).collect::<Vec<_>>();
         let results = self.infer(&facts)?;
-        let mut graph = Graph::default();
-        let wire = |fact: &&Fact| graph.wire(fact.value.clone().map_or(Origin::Input, Origin::Constant));
-        let wires: Vec<_> = facts.iter().map(wire).collect();
+        let mut builder = FunctionBuilder::new(key.gpu);
+        let wire = |fact: &&Fact| match &fact.value {
+            Some(value) => builder.constant(value.clone()),
+            None => builder.parameter(),
+        };
+        let wires: Vec<WireId> = facts.iter().map(wire).collect();
         let needs_nodes = !declaration.only_reshapes && results.iter().any(|result| result.value.is_none());
         let lowered = if needs_nodes {
-            self.lower_for_device(&mut graph, &wires, &facts, &Vec::from_iter(&results))?
+            builder.add(self, &wires, &facts, &Vec::from_iter(&results))?.unwrap_or_default()
         } else {
             Vec::new()
         };
@@ -124,55 +126,36 @@ impl Operator {
                 (Some(value), ..) => Output::Known(value.to(device)?),
                 (_, _, Some(shape)) if declaration.only_reshapes && position == 0 => Output::Reshaped(shape),
                 (_, Some(wire), _) if fact.quantization.is_none() && fact.dtype != Some(DType::String) => {
-                    computed.push(wire);
-                    Output::Computed(fact)
+                    computed.push((wire, fact));
+                    Output::Computed
                 }
                 _ => return Ok(None),
             };
             outputs.push((output, device));
         }
-        let is_written = |wire| graph.nodes.iter().any(|node| node.kind == PUT_ROWS && node.inputs[0] == Some(wire));
-        let input = |(position, (tensor, &wire)): (usize, (&&Tensor, &WireId))| {
-            let stays =
-                tensor.device().is_cpu() && (tensor.is_short_list() || declaration.host_inputs.contains(&position));
-            let is_written = is_written(wire);
-            let device = if stays && !is_written { Device::Cpu } else { Device::Cuda(key.gpu) };
-            (device, is_written)
-        };
-        let inputs: Vec<_> = tensors.iter().zip(&wires).enumerate().map(input).collect();
         if computed.is_empty() {
-            return Ok((!outputs.is_empty()).then_some(Lowering { function: None, inputs, outputs }));
+            return Ok((!outputs.is_empty()).then_some(Lowering { function: None, parameters: Vec::new(), outputs }));
         }
-        let terminals: Vec<_> = wires.iter().zip(&inputs).map(|(&wire, (device, _))| (wire, device.is_cpu())).collect();
-        let function = engine()?.compile(key.gpu, graph, &terminals, &computed)?;
-        Ok(function.map(|function| Lowering { function: Some(function), inputs, outputs }))
-    }
 
-    /// Adds the operator's device form, or else its ONNX form, or else the derivative of its forward operator's form.
-    ///
-    /// Returns the wire of each output, or nothing if the form does not take these inputs.
-    pub fn lower_for_device(
-        &self,
-        graph: &mut Graph,
-        wires: &[WireId],
-        facts: &[&Fact],
-        results: &[&Fact],
-    ) -> Result<Vec<Option<WireId>>> {
-        let declaration = self.declaration();
-        let lowered = match declaration.device.as_ref().or(declaration.onnx.as_ref()) {
-            Some(rule) => self.lower_by(rule.as_ref(), graph, wires, facts, results),
-            None => lower_by_differentiation(engine()?.registry(), self, graph, wires, facts, results),
-        };
-        // If the inputs are wrong, the kernel says how.
-        lowered.or_else(|error| if error.kind() == ErrorKind::Interrupted { Err(error) } else { Ok(Vec::new()) })
+        let mut parameters = Vec::new();
+        for (input, tensor) in tensors.iter().enumerate().filter(|&(input, _)| facts[input].value.is_none()) {
+            let is_overwritten = builder.last_overwrites(wires[input]);
+            let lists_sizes = tensor.is_short_list() || declaration.host_inputs.contains(&input);
+            let stays_on_host = tensor.device().is_cpu() && lists_sizes && !is_overwritten;
+            if stays_on_host {
+                builder.keep_on_host(parameters.len());
+            }
+            parameters.push((input, if stays_on_host { Device::Cpu } else { Device::Cuda(key.gpu) }, is_overwritten));
+        }
+        Ok(builder.finish(computed)?.ok().map(|function| Lowering { function: Some(function), parameters, outputs }))
     }
 }
 
 impl Lowering {
     pub(super) fn call(&self, sources: &[InputLocation<'_>], outputs: &mut [&mut Value]) -> Result<()> {
         let mut inputs = Vec::new();
-        let wanted = if self.function.is_some() { &self.inputs[..] } else { &[] };
-        for (source, &(device, is_written)) in sources.iter().zip(wanted) {
+        for &(input, device, is_written) in &self.parameters {
+            let source = &sources[input];
             inputs.push(match (*source, read(source, outputs).tensor("an input")?.device()) {
                 (InputLocation::Output(output), found) if is_written && found == device => {
                     sharing::for_writing(outputs[output].make_tensor())?
@@ -181,7 +164,8 @@ impl Lowering {
                 _ => read(source, outputs).tensor("an input")?.to(device)?,
             });
         }
-        let mut outcomes = self.function.as_ref().map(|function| function(&inputs)).transpose()?.into_iter().flatten();
+        let outcomes = self.function.as_ref().map_or(Ok(Vec::new()), |function| function.call(&inputs));
+        let mut outcomes = outcomes.map_err(|failure| failure.error)?.into_iter();
         // All results are taken before any is written, since an output may be an input too.
         let mut results = Vec::new();
         for (position, (output, device)) in self.outputs.iter().enumerate() {
@@ -198,10 +182,10 @@ impl Lowering {
                     sharing::snapshot(&read(&sources[0], outputs).tensor("the input")?.to(*device)?)?
                         .reshaped(shape)?,
                 ),
-                Output::Computed(fact) => match outcomes.next() {
-                    Some(Outcome::Input(input)) if is_own(input, outputs) => None,
+                Output::Computed => match outcomes.next() {
+                    Some(Outcome::Input(input)) if is_own(self.parameters[input].0, outputs) => None,
                     Some(Outcome::Input(input)) => Some(sharing::snapshot(&inputs[input].to(*device)?)?),
-                    Some(Outcome::New(result)) => Some(expected(result, fact)?.to(*device)?),
+                    Some(Outcome::New(result)) => Some(result.to(*device)?),
                     None => None,
                 },
             });
@@ -212,12 +196,4 @@ impl Lowering {
             .zip(results)
             .try_for_each(|(output, result)| result.map_or(Ok(()), |result| deliver(output, result.into())))
     }
-}
-
-/// Checks a result against the shape function, since PyTorch promotes and broadcasts where a kernel would refuse.
-pub fn expected(result: Tensor, fact: &Fact) -> Result<Tensor> {
-    let fits = fact.dtype.is_none_or(|dtype| dtype == result.dtype())
-        && fact.dims.as_ref().and_then(|dims| dims.sizes()).is_none_or(|shape| shape == result.shape());
-    ensure!(fits, "its inputs do not fit each other: they give {result}, but {fact} is wanted");
-    Ok(result)
 }

@@ -1,27 +1,36 @@
 //! Running operators on GPUs.
 //!
-//! For each shape of input, an operator is lowered to nodes once, and an [`Engine`] makes a function of them. One that
-//! cannot be lowered runs on the CPU between two copies.
+//! Operators are lowered to nodes, and an [`Engine`] makes a function of those. Consecutive steps of a net share one
+//! function. An operator that cannot be lowered runs on the CPU between two copies.
 
 mod differentiation;
+mod function;
 mod lowering;
+mod region;
 
 use std::collections::BTreeSet;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use demitasse_proto::{DeviceOption, device_type};
 use demitasse_tensor::{DType, Device, Tensor, sharing};
 use parking_lot::Mutex;
 
 pub use self::differentiation::has_lowering;
+pub use self::function::{Function, FunctionBuilder, OperatorError};
 pub(crate) use self::lowering::Lowerings;
-pub use self::lowering::expected;
-use crate::onnx::{Graph, WireId};
-use crate::{Error, InputLocation, Operator, Registry, Result, Value};
+pub(crate) use self::region::Regions;
+use crate::onnx::{Graph, Node, WireId};
+use crate::{Error, Fact, InputLocation, Operator, Registry, Result, Value};
 
 /// A node that overwrites the rows of its first input that its second names, and gives that input.
 pub const PUT_ROWS: &str = "PutRows";
+
+/// [`PUT_ROWS`], but it adds to the rows, once for each time that one is named.
+pub const ADD_ROWS: &str = "AddRows";
+
+/// A node that makes all later ones a loop. In each round it gives the positions of some of its indices, none twice.
+pub const ROUNDS: &str = "Rounds";
 
 /// A result of a [`Function`].
 pub enum Outcome {
@@ -31,8 +40,24 @@ pub enum Outcome {
     Input(usize),
 }
 
+/// An error of a compiled graph.
+pub struct Failure {
+    /// The first result of the node that failed, if one did.
+    pub wire: Option<WireId>,
+    #[allow(missing_docs)]
+    pub error: Error,
+}
+
 /// A compiled graph.
-pub type Function = dyn Fn(&[Tensor]) -> Result<Vec<Outcome>> + Send + Sync;
+pub type Compiled = dyn Fn(&[Tensor]) -> Result<Vec<Outcome>, Failure> + Send + Sync;
+
+/// What an [`Engine`] makes of a graph.
+#[allow(missing_docs)]
+pub enum Compilation {
+    Done(Arc<Compiled>),
+    /// The engine has no counterpart of the node that gives this wire.
+    Lacks(WireId),
+}
 
 /// Compiles graphs into functions on the GPUs. The Python package installs one that uses PyTorch.
 pub trait Engine: Send + Sync {
@@ -42,16 +67,11 @@ pub trait Engine: Send + Sync {
     /// Fails unless there is such a GPU.
     fn require(&self, gpu: u16) -> Result<()>;
 
-    /// Makes a function of a graph, or returns `None` if the engine lacks one of its nodes.
-    ///
-    /// Each input comes with whether it is given on the host.
-    fn compile(
-        &self,
-        gpu: u16,
-        graph: Graph,
-        inputs: &[(WireId, bool)],
-        outputs: &[WireId],
-    ) -> Result<Option<Box<Function>>>;
+    /// Whether a GPU has kernels for the nodes of one operator, whose inputs and outputs have these types.
+    fn supports(&self, nodes: &[Node], dtypes: &[DType]) -> bool;
+
+    /// Makes a function of a graph. Each input comes with whether it is given on the host.
+    fn compile(&self, gpu: u16, graph: Graph, inputs: &[(WireId, bool)], outputs: &[WireId]) -> Result<Compilation>;
 
     /// Shows the user a warning.
     fn warn(&self, message: &str) -> Result<()>;
@@ -73,11 +93,6 @@ pub fn install(engine: &'static dyn Engine) {
 
 fn engine() -> Result<&'static dyn Engine> {
     ENGINE.get().copied().ok_or_else(|| without_device("a GPU"))
-}
-
-/// Has the process's [`Engine`] compile a graph.
-pub fn compile(gpu: u16, graph: Graph, inputs: &[(WireId, bool)], outputs: &[WireId]) -> Result<Option<Box<Function>>> {
-    engine()?.compile(gpu, graph, inputs, outputs)
 }
 
 /// Counts a run on the CPU between two copies, and warns the first time for each type of operator.
@@ -159,7 +174,7 @@ impl Operator {
         let takes_any = declaration.takes_any_device
             && (device.is_gpu() || !declaration.only_reshapes || declaration.host_outputs == [0]);
         let checked = if takes_any { &[] } else { sources };
-        for (input, source) in checked.iter().enumerate().skip(declaration.is_fill.into()) {
+        for (input, source) in checked.iter().enumerate().filter(|(input, _)| !declaration.reads_only_shape(*input)) {
             let tensor = read(source, outputs).as_tensor().filter(|tensor| tensor.dtype() != DType::String);
             let is_free = device.is_gpu() && declaration.host_inputs.contains(&input);
             if let Some(tensor) = tensor.filter(|tensor| tensor.device() != device && !is_free) {
@@ -171,7 +186,7 @@ impl Operator {
         }
         match device {
             Device::Cuda(gpu) => self.run_on_gpu(gpu, true, sources, outputs),
-            Device::Cpu if declaration.is_fill && Self::gpu_of_inputs(sources, outputs).is_some() => {
+            Device::Cpu if declaration.shape_inputs.is_some() && Self::gpu_of_inputs(sources, outputs).is_some() => {
                 self.run_on_downloads(device, sources, outputs)
             }
             Device::Cpu => self.run(sources, outputs),
@@ -202,7 +217,11 @@ impl Operator {
 
     fn fall_back(&self, gpu: u16, sources: &[InputLocation<'_>], outputs: &mut [&mut Value]) -> Result<()> {
         // An operator with nothing to download only makes values, as a fill does, and does not hold the GPU up.
-        if Self::gpu_of_inputs(sources, outputs).is_some() {
+        let is_downloaded = |(input, source)| {
+            let is_on_gpu = read(source, outputs).as_tensor().is_some_and(|tensor| tensor.device().is_gpu());
+            is_on_gpu && !self.declaration().reads_only_shape(input)
+        };
+        if sources.iter().enumerate().any(is_downloaded) {
             announce_fallback(self.definition().kind())?;
         }
         self.run_on_downloads(Device::Cuda(gpu), sources, outputs)
@@ -215,12 +234,41 @@ impl Operator {
         sources: &[InputLocation<'_>],
         outputs: &mut [&mut Value],
     ) -> Result<()> {
-        let inputs =
-            sources.iter().map(|source| moved(read(source, outputs), Device::Cpu)).collect::<Result<Vec<_>>>()?;
-        for (position, (output, result)) in outputs.iter_mut().zip(self.evaluate(inputs)?).enumerate() {
+        let download = |(input, source)| match read(source, outputs) {
+            // A fill may read a short list as its shape.
+            Value::Tensor(tensor) if self.declaration().reads_only_shape(input) && !tensor.is_short_list() => {
+                Ok(Tensor::zeros(tensor.dtype(), tensor.shape())?.into())
+            }
+            value => moved(value, Device::Cpu),
+        };
+        let inputs = sources.iter().enumerate().map(download).collect::<Result<Vec<_>>>()?;
+        let results = self.evaluate_narrow(inputs)?;
+        for (position, (output, result)) in outputs.iter_mut().zip(results).enumerate() {
             let device = if self.declaration().host_outputs.contains(&position) { Device::Cpu } else { target };
             deliver(output, moved(&result, device)?)?;
         }
         Ok(())
+    }
+
+    /// [`Self::evaluate`], with float32 in place of 16-bit floats if the kernel refuses those. A GPU takes them for most
+    /// operators, and the CPU for few.
+    pub fn evaluate_narrow(&self, inputs: Vec<Value>) -> Result<Vec<Value>> {
+        self.evaluate(inputs.iter().cloned()).or_else(|error| self.evaluate_widened(&inputs).ok_or(error))
+    }
+
+    fn evaluate_widened(&self, inputs: &[Value]) -> Option<Vec<Value>> {
+        let cast = |value: &Value, dtype: Option<DType>| match (value, dtype) {
+            (Value::Tensor(tensor), Some(dtype)) => tensor.cast(dtype).ok().map(Value::from),
+            _ => Some(value.clone()),
+        };
+        let is_narrow = |fact: &Fact| fact.dtype.is_some_and(DType::is_narrow_float);
+        let facts: Vec<_> = inputs.iter().map(Fact::like_value).collect();
+        if !self.declaration().is_pure || !facts.iter().any(is_narrow) {
+            return None;
+        }
+        let wanted = self.infer(&Vec::from_iter(&facts)).ok()?;
+        let wide = inputs.iter().zip(&facts).map(|(input, fact)| cast(input, is_narrow(fact).then_some(DType::F32)));
+        let results = self.evaluate(wide.collect::<Option<Vec<_>>>()?).ok()?;
+        results.iter().zip(wanted).map(|(result, fact)| cast(result, fact.dtype)).collect()
     }
 }

@@ -90,7 +90,7 @@ def _instantiate(definition: bytes) -> Callable[[list[Any], list[Any], _native.W
     if function is None:
         raise RuntimeError(f"this {operator.type} operator was made without {'grad_f' if is_gradient else 'f'}")
     if operator.type.startswith("PythonDLPack"):
-        function = through_dlpack(function)
+        function = through_dlpack(function, operator.device_option)
     if pass_workspace:
         return lambda inputs, outputs, workspace: function(inputs, outputs, Workspace._wrap(workspace))
     return lambda inputs, outputs, _: function(inputs, outputs)

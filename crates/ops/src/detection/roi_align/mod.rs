@@ -312,7 +312,7 @@ pub(crate) fn register(ops: &Registry) {
             .declare_as::<RoIAlign>(name, doc)
             .inputs("X, rois")
             .shape(move |op, facts| {
-                facts.set(0, DType::F32, op.bins.output_dims(facts.dims(0)?, facts.dims(1)?, numbers)?)
+                facts.set(0, facts.float_dtype(0)?, op.bins.output_dims(facts.dims(0)?, facts.dims(1)?, numbers)?)
             })
             .run(move |op, call| op.forward(call, rotated))
             .gradient_operator(&[In(0), In(1), OutGrad(0)], &[InGrad(0)])

@@ -72,18 +72,15 @@ impl<C: Convolution> Backward<C> {
         let node = node
             .with("stride", slides.each(|slide| slide.stride))
             .with("dilation", slides.each(|slide| slide.dilation));
+        let results = node.with("wanted", vec![to_input.into(), 1, i64::from(!self.no_bias)]).outputs(3);
+        form.set(0, order.restore(results[1], rank))?;
         if !self.no_bias {
-            form.set(
-                1,
-                dy.combine("ReduceSum", form.integers((0..rank as i64).filter(|&axis| axis != 1)))
-                    .with("keepdims", false),
-            )?;
+            form.set(1, results[2])?;
         }
-        let results = node.outputs(1 + usize::from(to_input));
-        [0, self.input_position()]
-            .into_iter()
-            .zip(results)
-            .try_for_each(|(output, wire)| form.set(output, order.restore(wire, rank)))
+        if to_input {
+            form.set(self.input_position(), order.restore(results[0], rank))?;
+        }
+        Ok(())
     }
 
     fn run(&self, call: &Call<'_>) -> Result<()> {

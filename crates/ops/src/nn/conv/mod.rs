@@ -198,7 +198,7 @@ fn primitive<C: Convolution>(op: &C, operands: Operands<'_>) -> Option<Primitive
 
 fn shape<C: Convolution>(op: &C, facts: &mut Inference<'_>, weights: usize) -> Result<()> {
     let (input, weights) = (facts.dims(0)?, facts.dims(weights)?);
-    facts.set(0, DType::F32, op.output_dims(input, weights)?)?;
+    facts.set(0, facts.float_dtype(0)?, op.output_dims(input, weights)?)?;
     op.common().check_channels(input, weights, C::TRANSPOSED)
 }
 

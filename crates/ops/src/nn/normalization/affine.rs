@@ -9,6 +9,7 @@ use super::{per_channel, scale_and_shift};
 use crate::support::axes::{Order, resolve_axis, rows_from};
 use crate::support::roles::{DeclareRoles, Epilogue, Image};
 use crate::support::unary::source_and_target;
+use demitasse_runtime::onnx::Form;
 
 /// The arguments of `AffineChannel`.
 #[derive(Arguments)]
@@ -35,6 +36,10 @@ impl AffineChannel {
         let (x, y) = source_and_target(call.transform(0, 0)?);
         scale_and_shift(channels, x, scale, bias, y);
         Ok(())
+    }
+
+    fn frozen_backward_on_device(&self, form: &Form<'_>, dy: usize, scale: usize) -> Result<()> {
+        form.set(0, form.input(dy) * self.order.per_channel(form.input(scale), form.dims(dy)?.len()))
     }
 
     fn run_backward(&self, call: &Call<'_>) -> Result<()> {
@@ -151,6 +156,10 @@ pub(super) fn register(ops: &Registry) {
         .outputs("dX, dscale?, dbias?")
         .updates(&[(0, 0)])
         .run(AffineChannel::run_backward)
+        .device(|op, form| {
+            ensure!(!op.is_learnable, "the forward form is differentiated");
+            op.frozen_backward_on_device(form, 0, 1)
+        })
         .shape_like(&[0, 2, 2]);
 
     // `AffineNd` is the video models' name for `AffineChannel`. Its gradient operator takes its inputs the other way
@@ -166,5 +175,6 @@ pub(super) fn register(ops: &Registry) {
             scale_and_shift(channels, dy, scale, &Scratch::filled(channels.count(), 0.0), dx);
             Ok(())
         })
+        .device(|op, form| op.frozen_backward_on_device(form, 1, 0))
         .shape_like(&[1]);
 }

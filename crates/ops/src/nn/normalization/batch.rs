@@ -174,7 +174,7 @@ impl SpatialBN {
         let dims = form.dims(0)?;
         let mut inputs = form.inputs();
         let values = form.size(dims.volume())? / form.size(self.order.split(dims)?.1)?.max(1);
-        ensure!(self.num_batches == 1 && values > 1, "a device needs one batch, with several values for each channel");
+        ensure!(self.num_batches == 1 && values != 1, "a device needs one batch, with several values for each channel");
         images.iter().for_each(|&image| inputs[image] = self.order.to_onnx(inputs[image], dims.len()));
         inputs.truncate(5);
         Ok((dims.len(), inputs))
@@ -221,7 +221,8 @@ pub(super) fn register(ops: &Registry) {
         .run(SpatialBN::run)
         .shape(|op, facts| {
             [(0, 0), (1, 3), (2, 4)].into_iter().try_for_each(|(output, input)| facts.set_like(output, input))?;
-            let dtype = facts.dtype(0)?;
+            // Float16 images have float32 weights and statistics.
+            let dtype = facts.dtype(1)?;
             let channels = op.order.split(facts.dims(0)?)?.1;
             for (output, input) in [(1, 3), (2, 4)] {
                 if facts.dims(input).is_ok_and(|dims| matches!(dims, [size] if *size == 0)) {

@@ -203,6 +203,27 @@ fn onnx(op: &InstanceNorm, groups: Option<usize>, form: &Form<'_>) -> Result<()>
     form.set(2, inverse.reshape([0, 0]))
 }
 
+impl GroupNorm {
+    fn on_device(&self, form: &Form<'_>) -> Result<()> {
+        let order = self.common.order;
+        let rank = form.dims(0)?.len();
+        let node = form.node("FusedGroupNorm", [order.to_onnx(form.input(0), rank), form.input(1), form.input(2)]);
+        let results = node.with("groups", self.group).with("eps", self.common.epsilon).outputs(3);
+        form.set(0, order.restore(results[0], rank))?;
+        (1..3).try_for_each(|output| form.set(output, results[output]))
+    }
+
+    fn backward_on_device(&self, form: &Form<'_>) -> Result<()> {
+        let order = self.common.order;
+        let rank = form.dims(1)?.len();
+        let [dy, x] = [0, 1].map(|input| order.to_onnx(form.input(input), rank));
+        let node = form.node("GroupNormGradient", [dy, x, form.input(2), form.input(4), form.input(5)]);
+        let results = node.with("groups", self.group).outputs(3);
+        form.set(0, order.restore(results[0], rank))?;
+        (1..3).try_for_each(|output| form.set(output, results[output]))
+    }
+}
+
 pub(super) fn register(ops: &Registry) {
     const GRADIENTS: &[demitasse_runtime::Port<'_>] = &[InGrad(0), InGrad(1), InGrad(2)];
     let with_saved = |statistics: usize| {
@@ -241,11 +262,13 @@ pub(super) fn register(ops: &Registry) {
         .flops(|_, facts| Ok(Dim::from(6) * facts.dims(0)?.volume()))
         .gradient_operator(&[OutGrad(0), In(0), In(1), In(2), Out(1), Out(2)], GRADIENTS)
         .onnx(|op, form| onnx(&op.common, Some(op.group), form))
+        .device(GroupNorm::on_device)
         .example(|e| e.floats(&[2, 4, 1, 3]).floats(&[4]).floats(&[4]).with("group", 2).outputs(3))
         .example(|e| e.floats(&[2, 2, 6]).floats(&[6]).floats(&[6]).with("group", 3).with("order", "NHWC").outputs(3));
     ops.declare_as::<GroupNorm>("GroupNormGradient", "The gradient of `GroupNorm`.")
         .inputs("dY, X, scale, bias, mean, inverse_deviation")
         .outputs("dX, dscale, dbias")
         .run(|op, call| Groups::new(&op.common, Some(op.group), call.shape(1)?)?.backward(call, 1, 2, 0))
+        .device(GroupNorm::backward_on_device)
         .shape_like(&[1, 2, 2]);
 }

@@ -133,6 +133,34 @@ impl LayerNorm {
         Ok(())
     }
 
+    fn on_device(&self, form: &Form<'_>) -> Result<()> {
+        let count = if self.elementwise_affine { 3 } else { 1 };
+        let rank = form.dims(0)?.len();
+        let is_vector = |input: usize| input < form.input_count() && form.dims(input).is_ok_and(|dims| dims.len() == 1);
+        ensure!(resolve_axis(self.axis, rank)? + 1 == rank && (1..count).all(is_vector), "the rows have several axes");
+        let inputs = form.inputs().into_iter().take(count);
+        let outputs = form.node("FusedLayerNorm", inputs).with("eps", self.epsilon).outputs(3);
+        let dtype = form.dtype(0)?;
+        form.set(0, outputs[0])?;
+        form.set(1, outputs[1].cast(dtype))?;
+        form.set(2, outputs[2].apply("Reciprocal").cast(dtype))
+    }
+
+    fn backward_on_device(&self, form: &Form<'_>) -> Result<()> {
+        ensure!(form.input_count() == 6 || !self.elementwise_affine, "it has no scale");
+        let rank = form.dims(4)?.len();
+        let axis = resolve_axis(self.axis, rank)?;
+        let [dy, x] = [0, 4].map(|input| form.input(input).apply("Flatten").with("axis", axis));
+        let [mean, deviation] = [2, 3].map(|input| form.input(input).reshape([-1, 1]));
+        let scale = if self.elementwise_affine { form.input(5).reshape([-1]) } else { form.absent() };
+        let results = form.node("LayerNormGradient", [dy, x, mean, deviation, scale]).outputs(3);
+        form.set(0, results[0].shaped_as(4)?)?;
+        if self.elementwise_affine {
+            (1..3).try_for_each(|output| form.set(output, results[output].shaped_as(5)?))?;
+        }
+        Ok(())
+    }
+
     fn onnx(&self, form: &Form<'_>) -> Result<()> {
         let x = form.input(0);
         let rank = form.dims(0)?.len();
@@ -196,11 +224,13 @@ pub(super) fn register(ops: &Registry) {
             |gradient| gradient.output.len(),
         )
         .onnx(LayerNorm::onnx)
+        .device(LayerNorm::on_device)
         .example(|e| e.floats(&[2, 2, 3]))
         .example(|e| e.floats(&[2, 2, 5]).floats(&[5]).floats(&[5]).with("axis", -1).with("elementwise_affine", 1));
     ops.declare_as::<LayerNorm>("LayerNormGradient", "The gradient of `LayerNorm`.")
         .inputs("dY, Y, mean, deviation, X, scale?")
         .outputs("dX, dscale?, dbias?")
         .run(|op, call| by_dtype!(call, 4, [f32, f64], T => op.run_backward::<T>(call)))
+        .device(LayerNorm::backward_on_device)
         .shape_like(&[4, 5, 5]);
 }

@@ -1,7 +1,7 @@
 //! Normalisation by the root of the mean square, as ONNX defines it.
 
 use demitasse_kernels::{math, parallel_chunks_mut, vectorized};
-use demitasse_runtime::{Arguments, Call, Registry, Result};
+use demitasse_runtime::{Arguments, Call, Registry, Result, ensure};
 use demitasse_tensor::{DType, Dim, Extents};
 
 use crate::support::axes::resolve_axis;
@@ -64,6 +64,12 @@ pub(super) fn register(ops: &Registry) {
     .onnx_since(23, |op, form| {
         let node = form.node("RMSNormalization", form.inputs()).with("axis", op.axis).with("epsilon", op.epsilon);
         form.set(0, node.with("stash_type", form.dtype(0)?))
+    })
+    .device(|op, form| {
+        let dims = form.dims(0)?;
+        let fits = form.dims(1)? == &dims[resolve_axis(op.axis, dims.len())?..] && form.dtype(0)? == form.dtype(1)?;
+        ensure!(fits, "the scale is not like a row");
+        form.set(0, form.node("FusedRmsNorm", form.inputs()).with("eps", op.epsilon))
     })
     .example(|e| e.floats(&[2, 3, 4]).floats(&[4]))
     .example(|e| e.floats(&[2, 3, 4]).floats(&[4]).with("axis", 1).with("epsilon", 0.1f32));

@@ -114,6 +114,35 @@ impl Pool {
         Ok(())
     }
 
+    /// PyTorch's own gradient, which takes two axes whose pads are alike at both ends.
+    fn backward_on_device(&self, kind: Pooling, form: &Form<'_>) -> Result<()> {
+        let order = self.window.order;
+        let input = form.dims(0)?;
+        let spatial = order.split(input)?.2;
+        ensure!(form.dims(2)? == &self.output_dims(input)?[..], "the gradient has another shape");
+        let Some(slides) = self.slides(spatial.len())? else {
+            ensure!(kind != Pooling::Max, "the positions of the maxima are needed");
+            let share = form.input(2) / form.size(spatial.volume())? as f32;
+            return form.set(0, share.combine("Expand", form.input(0).apply("Shape")));
+        };
+        let mut padding = Vec::new();
+        for (slide, &size) in slides.0.iter().zip(spatial) {
+            let [before, after] = slide.signed_pads(form.size(size)?)?;
+            ensure!(before == after && (0..=slide.kernel as i64 / 2).contains(&before), "PyTorch has no such pads");
+            padding.push(before);
+        }
+        ensure!(spatial.len() == 2 && self.window.legacy_pad != LegacyPad::Caffe, "PyTorch has no such windows");
+        let images = [0, 2].map(|input| order.to_onnx(form.input(input), 4));
+        let node = match kind {
+            Pooling::Max => form.node("MaxPoolGradient", images),
+            Pooling::Average { count_padding } => {
+                form.node("AveragePoolGradient", images).with("count_padding", count_padding)
+            }
+        };
+        let node = node.with("kernel", slides.each(|slide| slide.kernel)).with("padding", padding);
+        form.set(0, order.restore(node.with("stride", slides.each(|slide| slide.stride)), 4))
+    }
+
     /// Pools `x`, which is shaped like the first input.
     fn onnx<'f, 'a>(&self, kind: Pooling, form: &'f Form<'a>, x: Wire<'f, 'a>) -> Result<Wire<'f, 'a>> {
         let order = self.window.order;
@@ -232,7 +261,9 @@ pub(super) fn register(ops: &Registry) {
     for (base, doc, kind) in KINDS {
         for (suffix, examples) in VARIANTS {
             let name = format!("{base}{suffix}");
-            declare_gradient::<Pool>(ops, &name).run(move |op, call| op.run_backward(kind(op), call));
+            declare_gradient::<Pool>(ops, &name)
+                .run(move |op, call| op.run_backward(kind(op), call))
+                .device(move |op, form| op.backward_on_device(kind(op), form));
             let declaration = ops
                 .declare_as::<Pool>(name, doc)
                 .run(move |op, call| op.run(kind(op), call))

@@ -104,13 +104,13 @@ impl Resize {
 
     fn onnx<'f, 'a>(&self, form: &'f Form<'a>, spatial: usize) -> Result<Wire<'f, 'a>> {
         let ones = |count| form.constant(Tensor::vector(&vec![1f32; count]));
-        let scales = if form.input_count() == 2 {
-            form.input(1)
-        } else {
-            form.constant(Tensor::vector(&self.scales(spatial, None)?))
-        };
         let before = self.order.spatial_axes(spatial + 2).start;
-        let scales = form.node("Concat", [ones(before), scales, ones(2 - before)]).with("axis", 0);
+        let scales = if form.input_count() == 2 {
+            form.node("Concat", [ones(before), form.input(1), ones(2 - before)]).with("axis", 0)
+        } else {
+            let scales = [&vec![1.0; before][..], &self.scales(spatial, None)?, &vec![1.0; 2 - before]].concat();
+            form.constant(Tensor::vector(&scales))
+        };
         Ok(form.node("Resize", [form.input(0), form.absent(), scales]))
     }
 }

@@ -30,6 +30,7 @@ struct Weights(&'static [usize]);
 struct AuxiliaryOutputs;
 struct KeepsChannels;
 struct Rearranges;
+struct Converts;
 struct Branches;
 struct SharesMemory;
 
@@ -75,6 +76,9 @@ pub trait DeclareRoles<A>: Sized {
 
     /// Says that its output holds the elements of its first input, in another order.
     fn rearranges(self) -> Self;
+
+    /// Says that its output holds the values of its input, in another type.
+    fn converts(self) -> Self;
 
     /// Says what its first input must be like, given the shape of its second.
     fn expects(self, rule: impl Fn(&A, Option<&[Dim]>) -> Option<Fact> + Send + Sync + 'static) -> Self;
@@ -130,6 +134,10 @@ impl<A: Arguments> DeclareRoles<A> for Declare<'_, A> {
         self.role(Rearranges)
     }
 
+    fn converts(self) -> Self {
+        self.role(Converts)
+    }
+
     fn expects(self, rule: impl Fn(&A, Option<&[Dim]>) -> Option<Fact> + Send + Sync + 'static) -> Self {
         self.role(Expects(Box::new(move |operator, weights| rule(operator.arguments()?, weights))))
     }
@@ -159,6 +167,7 @@ pub trait Roles {
     fn has_auxiliary_outputs(&self) -> bool;
     fn keeps_channels(&self) -> bool;
     fn rearranges(&self) -> bool;
+    fn converts(&self) -> bool;
     fn expected_input(&self, second_input: Option<&[Dim]>) -> Option<Fact>;
 }
 
@@ -197,6 +206,10 @@ impl Roles for Operator {
 
     fn rearranges(&self) -> bool {
         self.declaration().only_reshapes || self.declaration().role::<Rearranges>().is_some()
+    }
+
+    fn converts(&self) -> bool {
+        self.declaration().role::<Converts>().is_some()
     }
 
     fn expected_input(&self, second_input: Option<&[Dim]>) -> Option<Fact> {

@@ -1,6 +1,7 @@
 """Trains a translation model on a parallel corpus. Run it with `-m`."""
 
 import argparse
+import contextlib
 import logging
 import math
 import random
@@ -92,8 +93,9 @@ class Seq2SeqModelCaffe2:
         num_gpus: int = 1,
         num_cpus: int = 1,
     ) -> None:
-        if num_gpus:
-            raise NotImplementedError(f"seq2seq trains only on the CPU, but num_gpus is {num_gpus}; pass num_gpus=0")
+        if num_gpus > 1:
+            logger.warning("num_gpus is %d, but each batch runs whole on the first GPU", num_gpus)
+        self._device = core.DeviceOption(workspace.GpuDeviceType) if num_gpus else None
         self.model_params = model_params
         self.encoder_params = model_params["encoder_type"]
         self.batch_size = model_params["batch_size"]
@@ -104,6 +106,13 @@ class Seq2SeqModelCaffe2:
 
     def initialize_from_scratch(self) -> None:
         """Builds both nets, and fills the parameters at random."""
+        with core.DeviceScope(self._device) if self._device else contextlib.nullcontext():
+            self._build_nets()
+        workspace.RunNetOnce(self.model.param_init_net)
+        for net in self.model.net, self.forward_net:
+            workspace.CreateNet(net, input_blobs=list(Batch._fields))
+
+    def _build_nets(self) -> None:
         self.model = self._new_model(init_params=True)
         self.model.AddGradientOperators(self.model_build_fun(self.model))
         self.norm_clipped_grad_update(self.model, "norm_clipped_grad_update")
@@ -111,10 +120,6 @@ class Seq2SeqModelCaffe2:
         evaluation = self._new_model(init_params=False)
         self.forward_model_build_fun(evaluation)
         self.forward_net = evaluation.net
-
-        workspace.RunNetOnce(self.model.param_init_net)
-        for net in self.model.net, self.forward_net:
-            workspace.CreateNet(net, input_blobs=list(Batch._fields))
 
     def _new_model(self, init_params: bool) -> Seq2SeqModelHelper:
         model = Seq2SeqModelHelper(init_params=init_params)
@@ -215,7 +220,7 @@ class Seq2SeqModelCaffe2:
     def step(self, batch: Sequence[_Pair], forward_only: bool) -> Any:
         """Gives the loss of a batch, and trains on it unless `forward_only` is set."""
         for name, value in prepare_batch(batch)._asdict().items():
-            workspace.FeedBlob(name, value)
+            workspace.FeedBlob(name, value, self._device)
         if forward_only:
             workspace.RunNet(self.forward_net)
         else:
@@ -274,7 +279,9 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=10, help="passes over the corpus")
     parser.add_argument("--learning-rate", type=float, default=0.5, help="the rate of SGD")
     parser.add_argument("--max-gradient-norm", type=float, default=1.0, help="scale larger gradients down to this")
-    parser.add_argument("--num-gpus", type=int, default=0, help="only 0 is supported")
+    parser.add_argument(
+        "--num-gpus", type=int, default=0, help="0 for the CPU; any other number trains on the first GPU"
+    )
     parser.add_argument("--checkpoint", help="save each epoch's parameters to CHECKPOINT-EPOCH")
     args = parser.parse_args()
     logging.basicConfig(level=logging.INFO, format="%(message)s")
