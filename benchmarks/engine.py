@@ -1,13 +1,13 @@
-"""Times one engine on one model folder and prints JSON: median seconds, load seconds, peak memory, error."""
+"""Serves turns of one engine on one model folder, and reports its load time, peak memory and error."""
 
-import json
+import itertools
 import resource
-import statistics
 import sys
 import time
 from pathlib import Path
 
 import numpy as np
+from turns import serve
 
 
 def caffe2(folder, threads):
@@ -57,32 +57,25 @@ def openvino(folder, threads):
     return start, lambda x: request.infer({"data": x})[0]
 
 
-def main(engine, folder, threads, seconds):
+def main(engine, folder, threads):
     data, expected = np.load(folder / "input.npy"), np.load(folder / "output.npy")
     start, run = engine(folder, threads)
     run(data)
     load = time.perf_counter() - start
     # Inputs alternate, so a result that was merely remembered is caught.
-    inputs, times = [data[..., ::-1].copy(), data], []
-    stop = time.perf_counter() + seconds
-    while len(times) < 6 or len(times) % 2 or time.perf_counter() < stop:
-        begin = time.perf_counter()
-        output = run(inputs[len(times) % 2])
-        times.append(time.perf_counter() - begin)
-        if len(times) == 1:
-            other = np.array(output)
-    error = np.abs(output - expected).max() / np.abs(expected).max()
-    print(
-        json.dumps(
-            {
-                "seconds": statistics.median(times[2:]),
-                "load": load,
-                "megabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
-                "error": float("inf") if np.array_equal(other, output) else float(error),
-            }
-        )
+    inputs = itertools.cycle([data[..., ::-1].copy(), data])
+    other, output = (np.array(run(next(inputs))) for _ in range(2))
+    error = (
+        float("inf")
+        if np.array_equal(other, output)
+        else float(np.abs(output - expected).max() / np.abs(expected).max())
     )
+
+    def peak():
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+    serve(lambda: {"load": load, "megabytes": peak(), "error": error}, [lambda: run(next(inputs))])
 
 
 if __name__ == "__main__":
-    main(globals()[sys.argv[1]], Path(sys.argv[2]), int(sys.argv[3]), float(sys.argv[4]))
+    main(globals()[sys.argv[1]], Path(sys.argv[2]), int(sys.argv[3]))

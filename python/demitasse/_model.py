@@ -105,6 +105,7 @@ def load(
     threads: int | None = None,
     device: str = "cpu",
     trusted: bool = False,
+    precision: str = "float32",
 ) -> Model:
     """Opens a model: a folder, an archive, an ONNX file, or an init net and a predict net in any order, binary or text.
 
@@ -113,9 +114,10 @@ def load(
     `threads` limits one run; the default is `DEMITASSE_NUM_THREADS`, then `OMP_NUM_THREADS`, then the CPU affinity.
     `device`, which is "cpu" or such as "cuda:1", overrides whichever device the nets name.
     `trusted` allows operators that run code, such as `Python`; by default a model that has one is refused.
+    `precision="bfloat16"` rounds the factors of products on a CPU that then multiplies faster, and warns on any other.
     """
     if threads is not None and threads < 1:
         raise ValueError(f"threads is {threads}, but must be at least 1")
     files = [file for path in paths for file in ([path] if isinstance(path, str | os.PathLike) else path)]
     names = [outputs] if isinstance(outputs, str) else None if outputs is None else [str(name) for name in outputs]
-    return Model(_native.Model.load(files, names, threads or 0, trusted, device))
+    return Model(_native.Model.load(files, names, threads or 0, trusted, device, precision))

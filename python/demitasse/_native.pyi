@@ -395,6 +395,7 @@ class Model:
         threads: int,
         trusted: bool,
         device: _Device | str,
+        precision: str,
     ) -> Model: ...
     @staticmethod
     def from_bytes(

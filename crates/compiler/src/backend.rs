@@ -7,13 +7,15 @@ use demitasse_runtime::{Fact, Result, Value};
 
 use crate::outline::StepOutline;
 
-/// Nodes that can be planned together, because the shape of every value that passes between them is known.
+/// Nodes that are planned together.
 pub(crate) struct Stage<'a> {
     pub graph: &'a Graph,
     /// The nodes that are left to run, in order. None is a branch or a loop, and none needs a workspace.
     pub nodes: Vec<&'a Node>,
     /// What is known of each value of the graph, for this stage's inputs.
     pub facts: &'a [Fact],
+    /// Whether the plan is for inputs of any shape. Otherwise the shape of each value between its nodes is known.
+    pub is_general: bool,
     pub inputs: &'a [ValueId],
     pub outputs: &'a [ValueId],
 }
@@ -22,6 +24,11 @@ pub(crate) struct Stage<'a> {
 pub(crate) trait Backend: Send + Sync {
     /// What `demitasse inspect --plan` calls it.
     fn name(&self) -> &'static str;
+
+    /// Whether a region with this node is to be planned anew for each shape.
+    fn needs_shapes(&self, _node: &Node) -> bool {
+        true
+    }
 
     /// Plans a stage.
     fn compile(&self, stage: &Stage<'_>) -> Result<Box<dyn Executable>>;

@@ -2,6 +2,8 @@
 
 use demitasse_runtime::Operator;
 
+use crate::cpu::Layer;
+
 /// One step of a region.
 #[derive(Clone, Debug)]
 pub struct StepOutline {
@@ -15,7 +17,8 @@ pub struct StepOutline {
 
 impl StepOutline {
     pub(crate) fn new<'a>(action: &'static str, operators: impl IntoIterator<Item = &'a Operator>) -> Self {
-        let definitions: Vec<_> = operators.into_iter().map(Operator::definition).collect();
+        let originals = |operator| Layer::of(operator).map_or(vec![operator], |layer| layer.operators().collect());
+        let definitions: Vec<_> = operators.into_iter().flat_map(originals).map(Operator::definition).collect();
         let kinds: Vec<_> = definitions.iter().map(|definition| definition.kind()).collect();
         let output = definitions.last().and_then(|definition| definition.output.first().cloned());
         Self { action, operators: kinds.join("+"), output: output.unwrap_or_default() }

@@ -4,12 +4,14 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use demitasse_ir::{Block, Graph, Loop, NodeId, Pinned, ValueId};
+use demitasse_kernels::{Precision, WeightStore};
 use demitasse_ops::registry;
-use demitasse_runtime::{Fact, Result, Value, Workspace, device, fail, interrupt, truth};
+use demitasse_runtime::{Fact, Result, Value, Workspace, device, fail, guarded, interrupt, truth};
 use demitasse_tensor::{Bool, Device, Tensor};
 use parking_lot::Mutex;
 
 use crate::backend::{Backend, Run, Timing};
+use crate::cpu::{PackedWeight, pack_layers};
 use crate::outline::{RegionOutline, StepOutline};
 use crate::partition::{Region, Runner, partition};
 use crate::scanned::Scanned;
@@ -21,6 +23,7 @@ use crate::{rewrite, torch};
 pub(crate) struct Target {
     pub backend: Box<dyn Backend>,
     pub device: Device,
+    pub precision: Precision,
     pub pinned: Pinned,
     /// The workspace that holds the pinned blobs, if there are any. Runs must then take turns.
     pub shared_workspace: Option<Workspace>,
@@ -37,19 +40,19 @@ enum Work {
 struct Regions(Vec<(Region, Work)>);
 
 impl Regions {
-    fn new(graph: &Graph, block: &Block) -> Self {
+    fn new(graph: &Graph, block: &Block, backend: &dyn Backend) -> Result<Self> {
         let with_work = |region: Region| {
+            let blocks = &graph[region.nodes[0]].blocks;
+            let inner = |block: &Block| Self::new(graph, block, backend);
             let work = match region.runner {
-                Runner::Backend => Work::Backend(Stages::new(graph, &region)),
+                Runner::Backend => Work::Backend(Stages::new(graph, &region, backend)?),
                 Runner::Workspace => Work::Workspace,
-                Runner::Branch => {
-                    Work::Branch(graph[region.nodes[0]].blocks.iter().map(|side| Self::new(graph, side)).collect())
-                }
-                Runner::Loop => Work::Loop(Self::new(graph, &graph[region.nodes[0]].blocks[0])),
+                Runner::Branch => Work::Branch(blocks.iter().map(inner).collect::<Result<_>>()?),
+                Runner::Loop => Work::Loop(inner(&blocks[0])?),
             };
-            (region, work)
+            Ok((region, work))
         };
-        Self(partition(graph, block).into_iter().map(with_work).collect())
+        partition(graph, block).into_iter().map(with_work).collect::<Result<_>>().map(Self)
     }
 }
 
@@ -70,13 +73,20 @@ pub(crate) struct Program {
 }
 
 impl Program {
-    /// Compiles a graph whose facts hold the weights.
-    pub fn new(mut graph: Graph, target: Arc<Target>) -> Result<Self> {
+    /// Compiles a graph whose facts hold the weights. `on_packed` gets each weight that it keeps only in a packed form.
+    pub fn new(
+        mut graph: Graph,
+        target: Arc<Target>,
+        on_packed: &mut dyn FnMut(ValueId, PackedWeight),
+    ) -> Result<Self> {
         if target.device.is_gpu() {
             torch::claim_layers(&mut graph, &target.pinned);
         }
         rewrite::optimize(&mut graph, target.device)?;
-        let regions = Regions::new(&graph, &graph.body);
+        if target.device.is_cpu() {
+            guarded(|| pack_layers(&mut graph, &WeightStore::new(target.precision), on_packed))?;
+        }
+        let regions = Regions::new(&graph, &graph.body, &*target.backend)?;
         Ok(Self { graph, target, regions, idle: Mutex::default() })
     }
 

@@ -2,6 +2,8 @@
 //!
 //! Most regions are one stage, planned from the shapes of their inputs. A stage ends where a size depends on the data,
 //! and the next is planned from what that one gave. So a detector's heads are planned for each count of boxes.
+//!
+//! A region that the back end can run without knowing its shapes has one general plan, so a new length costs nothing.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -56,14 +58,26 @@ pub(crate) struct Stages {
     read_until: HashMap<ValueId, usize>,
     /// For the position of each stage's first node, its plans. The one that was used last comes first.
     plans: Mutex<HashMap<usize, Vec<Arc<Plan>>>>,
+    general: Option<Box<dyn Executable>>,
 }
 
 fn has_sizes(fact: &Fact) -> bool {
     fact.dims.as_ref().is_some_and(|dims| dims.sizes().is_some())
 }
 
+/// The general plan, if some of a region's sizes are free and the back end does not need them.
+fn plan_for_any_shape(graph: &Graph, region: &Region, backend: &dyn Backend) -> Result<Option<Box<dyn Executable>>> {
+    let nodes: Vec<_> = region.nodes.iter().map(|&node| &graph[node]).collect();
+    let is_fixed = nodes.iter().flat_map(|node| &node.inputs).all(|&input| has_sizes(&graph.facts[input]));
+    if is_fixed || nodes.iter().any(|node| backend.needs_shapes(node)) {
+        return Ok(None);
+    }
+    let Region { inputs, outputs, .. } = region;
+    backend.compile(&Stage { graph, nodes, facts: &graph.facts, is_general: true, inputs, outputs }).map(Some)
+}
+
 impl Stages {
-    pub fn new(graph: &Graph, region: &Region) -> Self {
+    pub fn new(graph: &Graph, region: &Region, backend: &dyn Backend) -> Result<Self> {
         let mut read_until = HashMap::new();
         for (position, &node) in region.nodes.iter().enumerate() {
             read_until.extend(graph[node].inputs.iter().map(|&input| (input, position + 1)));
@@ -72,7 +86,8 @@ impl Stages {
         let nodes = region.nodes.clone();
         let inputs = region.inputs.clone();
         let outputs = region.outputs.clone();
-        Self { nodes, inputs, outputs, read_until, plans: Mutex::default() }
+        let general = plan_for_any_shape(graph, region, backend)?;
+        Ok(Self { nodes, inputs, outputs, read_until, plans: Mutex::default(), general })
     }
 
     /// Computes the region's outputs from its inputs.
@@ -83,6 +98,9 @@ impl Stages {
         mut values: Vec<Value>,
         run: &mut Run<'_>,
     ) -> Result<Vec<Value>> {
+        if let Some(general) = &self.general {
+            return general.run(&values, run);
+        }
         let mut planning = Planning { graph, backend, facts: None };
         let mut plan = self.plan(&mut planning, 0, &self.inputs, values.iter().map(Fact::like_value).collect())?;
         loop {
@@ -96,6 +114,9 @@ impl Stages {
 
     /// The steps, as far as `facts` holds the shapes that planning needs, and then the operators that are left.
     pub fn outline(&self, graph: &Graph, backend: &dyn Backend, facts: &[Fact]) -> Result<Vec<StepOutline>> {
+        if let Some(general) = &self.general {
+            return Ok(general.outline());
+        }
         let mut planning = Planning { graph, backend, facts: None };
         let mut steps = Vec::new();
         let mut start = 0;
@@ -167,7 +188,8 @@ impl Stages {
             available.filter(|&value| is_read_from(value, end) && graph.facts[value].value.is_none()).collect()
         };
         let nodes = nodes.filter(|node| !node.is_folded(facts)).collect();
-        let executable = backend.compile(&Stage { graph, nodes, facts, inputs, outputs: &outputs })?;
+        let executable =
+            backend.compile(&Stage { graph, nodes, facts, is_general: false, inputs, outputs: &outputs })?;
         let sizes = |&output: &ValueId| facts[output].value.clone().filter(Tensor::is_short_list);
         let output_sizes = outputs.iter().map(sizes).collect();
         Ok(Plan { nodes: start..end, input_facts, inputs: inputs.into(), outputs, output_sizes, executable })

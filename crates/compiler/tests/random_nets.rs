@@ -1,10 +1,10 @@
-//! Compiled models against the same nets run operator by operator, on random graphs that mix every fast form.
+//! Compiled models and regions against the same nets run operator by operator, on random graphs that mix every fast form.
 
-use demitasse_compiler::{Model, Options};
+use demitasse_compiler::{Model, Options, find_regions};
 use demitasse_ops::registry;
 use demitasse_proto::{NetDef, OperatorDef};
-use demitasse_runtime::Workspace;
-use demitasse_tensor::Tensor;
+use demitasse_runtime::{Net, Workspace};
+use demitasse_tensor::{DType, Tensor};
 use rand::prelude::*;
 
 /// Builds a net, and runs each operator as it is added.
@@ -179,26 +179,101 @@ impl Builder {
     }
 }
 
-#[test]
-fn compiled_models_agree_with_plain_runs() {
-    let mut chains = 0;
-    for seed in 0..400 {
-        let (workspace, order) = (Workspace::new(registry()), if seed % 4 == 0 { "NHWC" } else { "NCHW" });
-        let mut net = Builder {
+impl Builder {
+    /// A net, and its input.
+    fn random_net(seed: u64) -> (Self, Tensor) {
+        let order = if seed.is_multiple_of(4) { "NHWC" } else { "NCHW" };
+        let mut net = Self {
             random: StdRng::seed_from_u64(seed),
-            workspace,
+            workspace: Workspace::new(registry()),
             order,
             init: vec![],
             predict: vec![],
             images: vec!["data".into()],
         };
         // Only large images are run in strips.
-        let (channels, height, width) = if seed % 41 == 0 { (17, 61, 64) } else { (4, 3, 5) };
+        let (channels, height, width) = if seed.is_multiple_of(41) { (17, 61, 64) } else { (4, 3, 5) };
         let shape = if order == "NCHW" { [2, channels, height, width] } else { [2, height, width, channels] };
         let data = net.tensor(&shape, -1.0);
         net.workspace.feed("data", data.clone()).unwrap();
         (0..24).for_each(|_| net.grow());
+        (net, data)
+    }
 
+    /// Makes some operators overwrite blobs that are no longer read, as nets that save memory do.
+    fn reuse_blobs(&mut self) {
+        for position in 0..self.predict.len() {
+            let (earlier, later) = self.predict.split_at_mut(position);
+            let is_free = |name: &&String| !later[1..].iter().any(|operator| operator.input.contains(name));
+            let free = earlier.iter().map(|operator| &operator.output[0]).filter(is_free).choose(&mut self.random);
+            let Some(new) = free.filter(|_| self.random.random_bool(0.3)) else { continue };
+            let old = later[0].output[0].clone();
+            let names = later.iter_mut().flat_map(|operator| operator.input.iter_mut().chain(&mut operator.output));
+            names.filter(|name| **name == old).for_each(|name| name.clone_from(new));
+        }
+    }
+}
+
+#[track_caller]
+fn assert_close(found: &Tensor, wanted: &Tensor, context: &str) {
+    assert_eq!(found.shape(), wanted.shape(), "{context}");
+    let found = found.to_f64s().unwrap();
+    let wanted = wanted.to_f64s().unwrap();
+    let largest = wanted.iter().fold(1.0, |largest, value| value.abs().max(largest));
+    assert!(found.iter().zip(&wanted).all(|(a, b)| (a - b).abs() <= 1e-4 * largest), "{context}");
+}
+
+#[test]
+fn compiled_regions_leave_every_blob_as_plain_runs_do() {
+    let mut deferred = 0;
+    for seed in 1..120 {
+        let (mut net, data) = Builder::random_net(seed);
+        net.reuse_blobs();
+        let both = [Workspace::with_compiler(registry(), find_regions), Workspace::new(registry())];
+        let run_operator =
+            |operator: OperatorDef| both.iter().for_each(|side| side.run_operator_once(operator.clone()).unwrap());
+        net.init.iter().cloned().for_each(run_operator);
+        both.iter().for_each(|side| side.feed("data", data.clone()).unwrap());
+        let definition = NetDef { op: net.predict.clone(), ..NetDef::default() };
+        let nets = both.each_ref().map(|side| Net::new(side, definition.clone()).unwrap());
+        let mut sources: Vec<_> = net.init.iter().map(|fill| fill.output[0].clone()).collect();
+        sources.extend(vec!["data".into(); 3]);
+
+        for action in 0..40 {
+            let blob = both[1].blob_names().choose(&mut net.random).unwrap().clone();
+            let source = sources.choose(&mut net.random).unwrap();
+            let shrink = |name: &str| OperatorDef::new("Scale", [name], [name]).with("scale", 0.9);
+            let is_float = action > 0 && both[1].fetch(&blob).unwrap().dtype() == DType::F32;
+            match if action == 0 { 0 } else { net.random.random_range(0..20) } {
+                0..6 => nets.iter().for_each(|net| net.run().unwrap()),
+                6 | 7 => {
+                    let fresh = net.tensor(both[1].fetch(source).unwrap().shape(), 0.5);
+                    both.iter().for_each(|side| side.feed(source, fresh.clone()).unwrap());
+                }
+                8 => run_operator(shrink(source)),
+                9 | 10 if is_float => run_operator(shrink(&blob)),
+                11 => run_operator(OperatorDef::new("Alias", [source], [format!("alias {action}")])),
+                12 if seed % 3 == 0 => run_operator(OperatorDef::new("Alias", [&blob], [format!("alias {action}")])),
+                _ => {
+                    deferred += usize::from(both[0].blob(&blob).unwrap().try_read().is_none());
+                    let [found, wanted] = both.each_ref().map(|side| side.fetch(&blob).unwrap());
+                    assert_close(&found, &wanted, &format!("seed {seed}, action {action}, {blob}"));
+                }
+            }
+        }
+        for blob in both[1].blob_names() {
+            let [found, wanted] = both.each_ref().map(|side| side.fetch(&blob).unwrap());
+            assert_close(&found, &wanted, &format!("seed {seed}, {blob}"));
+        }
+    }
+    assert!(deferred > 100, "only {deferred} deferred blobs were read");
+}
+
+#[test]
+fn compiled_models_agree_with_plain_runs() {
+    let mut chains = 0;
+    for seed in 0..400 {
+        let (mut net, data) = Builder::random_net(seed);
         let outputs: Vec<_> = (0..3).map(|_| net.pick(|_| true)).collect();
         let options = Options { outputs: Some(outputs.clone()), threads: 2, ..Options::default() };
         let predict = NetDef { op: net.predict, ..NetDef::default() };
@@ -209,11 +284,7 @@ fn compiled_models_agree_with_plain_runs() {
         let windows = |kind: &str| kind.matches("Conv").count() + kind.matches("Pool").count();
         chains += steps.iter().filter(|step| windows(&step.kind) > 1).count();
         for (name, found) in outputs.iter().zip(model.run(&[("data", data)], None).unwrap()) {
-            let wanted = net.workspace.fetch(name).unwrap();
-            assert_eq!(found.shape(), wanted.shape(), "seed {seed}, {name}");
-            let (found, wanted) = (found.to_f64s().unwrap(), wanted.to_f64s().unwrap());
-            let largest = wanted.iter().fold(1.0, |largest, value| value.abs().max(largest));
-            assert!(found.iter().zip(&wanted).all(|(a, b)| (a - b).abs() <= 1e-4 * largest), "seed {seed}, {name}");
+            assert_close(&found, &net.workspace.fetch(name).unwrap(), &format!("seed {seed}, {name}"));
         }
     }
     assert!(chains > 0, "no net was run in strips");

@@ -22,6 +22,7 @@ pub mod training;
 mod writing;
 
 pub use demitasse_compiler::Port;
+pub use demitasse_kernels::Precision;
 pub use demitasse_runtime::{Error, ErrorKind, Result};
 pub use demitasse_tensor::{Bool, DType, Element, Tensor, TensorError, bf16, f16};
 pub use loader::{Loader, load};

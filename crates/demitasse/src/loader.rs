@@ -5,6 +5,7 @@ use demitasse_caffe::Translated;
 use demitasse_compiler::Options;
 use demitasse_formats::database::Cursor;
 use demitasse_formats::{Content, ModelFile, NetFile, NetFiles};
+use demitasse_kernels::Precision;
 use demitasse_onnx::Imported;
 use demitasse_proto::NetDef;
 use demitasse_runtime::{Error, ErrorKind, Result};
@@ -49,6 +50,13 @@ impl Loader {
     #[must_use]
     pub fn threads(mut self, count: usize) -> Self {
         self.options.threads = count;
+        self
+    }
+
+    /// Chooses what the CPU multiplies in. Where [`Precision::is_available`] is false, the model stays in float32.
+    #[must_use]
+    pub fn precision(mut self, precision: Precision) -> Self {
+        self.options.precision = precision;
         self
     }
 

@@ -151,7 +151,7 @@ impl Default for Workspace {
 impl Workspace {
     /// A workspace with no blobs.
     pub fn new() -> Self {
-        Self(demitasse_runtime::Workspace::new(registry()))
+        Self(demitasse_runtime::Workspace::with_compiler(registry(), demitasse_compiler::find_regions))
     }
 
     /// Sets a blob.

@@ -44,7 +44,8 @@ impl Pattern {
         Self::operator(A::NAME, inputs.into_iter().collect())
     }
 
-    fn operator(kind: impl Into<Cow<'static, str>>, inputs: Vec<Self>) -> Self {
+    /// [`Self::call`] for an operator that has no type of arguments to itself.
+    pub fn operator(kind: impl Into<Cow<'static, str>>, inputs: Vec<Self>) -> Self {
         Self(Term::Operator { kind: kind.into(), inputs }.into())
     }
 

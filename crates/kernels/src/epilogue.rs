@@ -5,13 +5,14 @@ use std::ops::Range;
 use crate::math::Curve;
 use crate::matrix::extent;
 
-/// Turns each sum into `activation(alpha * sum + bias + residual)`.
+/// Turns each sum into `activation(alpha * scale * sum + bias + residual)`.
 ///
 /// A column of a matrix product is a channel of a convolution, and a row is a pixel.
 #[derive(Clone, Copy, Debug)]
 pub struct Epilogue<'a> {
     pub alpha: f32,
-    /// One value for each column.
+    /// The scale and the bias have one value for each column.
+    pub scale: Option<&'a [f32]>,
     pub bias: Option<&'a [f32]>,
     pub residual: Residual<'a>,
     pub activation: Activation<'a>,
@@ -45,7 +46,7 @@ pub enum Activation<'a> {
 
 impl Default for Epilogue<'_> {
     fn default() -> Self {
-        Self { alpha: 1.0, bias: None, residual: Residual::None, activation: Activation::None }
+        Self { alpha: 1.0, scale: None, bias: None, residual: Residual::None, activation: Activation::None }
     }
 }
 
@@ -57,6 +58,7 @@ impl<'a> Epilogue<'a> {
     #[inline]
     pub(crate) fn check(&self, rows: usize, columns: usize) {
         assert!(self.bias.is_none_or(|bias| bias.len() == columns), "the bias must hold {columns} values");
+        assert!(self.scale.is_none_or(|scale| scale.len() == columns), "the scale must hold {columns} values");
         if let Residual::Values { data, stride } = self.residual {
             assert!(data.len() >= extent(rows, columns, stride), "the residual is too short");
         }
@@ -68,7 +70,8 @@ impl<'a> Epilogue<'a> {
     /// Applies the epilogue to one sum, for paths that do not go through a tile.
     #[inline(always)]
     pub(crate) fn store(&self, sum: f32, row: usize, column: usize, output: &mut f32) {
-        let value = self.alpha * sum + self.bias.map_or(0.0, |bias| bias[column]);
+        let factor = self.alpha * self.scale.map_or(1.0, |scale| scale[column]);
+        let value = factor * sum + self.bias.map_or(0.0, |bias| bias[column]);
         let value = match self.residual {
             Residual::None => value,
             Residual::Values { data, stride } => value + data[row * stride + column],

@@ -80,6 +80,13 @@ fn exp2_lanes<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
     simd.mul(polynomial(simd, EXP2, simd.sub(x, simd.sub(biased, rounder))), simd.shift_to_exponent(biased))
 }
 
+/// The exponential of a value that is not positive, for a softmax. Below -88 it is exactly zero.
+#[inline(always)]
+pub(crate) fn vanishing_exp_lanes<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+    // At -127 the exponent field of the power of two is empty.
+    exp2_lanes(simd, simd.max(simd.splat(-127.0), simd.mul(x, simd.splat(std::f32::consts::LOG2_E))))
+}
+
 #[inline(always)]
 fn sigmoid_lanes<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
     let small = exp_lanes(simd, simd.sub(simd.zero(), simd.abs(x)));

@@ -3,16 +3,19 @@
 use std::ops::Range;
 
 use crate::epilogue::Epilogue;
-use crate::math::axpy;
 use crate::matrix::{Matrix, extent};
-use crate::parallel::{SharedSlice, parallel_chunks_mut, parallel_for, share, task_count, threads};
+use crate::packed_matrix::PackedMatrix;
+use crate::parallel::{SharedSlice, parallel_for, share, task_count, threads};
 use crate::product::{MIN_BLOCK_ROWS, Packing, ROW_BLOCK, Runs, WEIGHT_BLOCK};
-use crate::scratch::{Aligned, Scratch};
+use crate::scratch::Scratch;
 use crate::simd::{InstructionSet, Simd, dispatch};
 use crate::tile::{Grid, TILE_ROWS, Target, each};
+use crate::weights::Panels;
 
 /// With no more rows than this, a product is bound by reading the right side, so packing it would double the time.
 const FEW_ROWS: usize = 3;
+/// The rows or columns of an unpacked right side that are read side by side, each as a stream from memory.
+const STREAMS: usize = 4;
 /// With no more multiplications than this, setting up tiles takes longer than the product.
 const TINY: usize = 256;
 /// The most values that a task packs at once, when many blocks of rows will use them.
@@ -23,40 +26,17 @@ pub fn packing_pays(rows: usize, depth: usize, columns: usize) -> bool {
     rows > FEW_ROWS && rows.saturating_mul(depth).saturating_mul(columns) > TINY
 }
 
-/// The right side of products, packed once.
-pub struct PackedMatrix {
-    packing: Packing,
-    rows: usize,
-    columns: usize,
-    memory: Aligned,
-}
-
-impl PackedMatrix {
-    pub fn new(matrix: Matrix) -> Self {
-        let packing = Packing::current();
-        let memory = Aligned::new::<f32>(matrix.rows * packing.padded(matrix.columns));
-        let mut packed = Self { packing, rows: matrix.rows, columns: matrix.columns, memory };
-        packed.repack(matrix);
-        packed
-    }
-
-    pub fn shape(&self) -> [usize; 2] {
-        [self.rows, self.columns]
-    }
-
-    /// Packs another matrix, in the same memory if it has the same shape.
-    pub fn repack(&mut self, matrix: Matrix) {
-        if [matrix.rows, matrix.columns] != self.shape() {
-            return *self = Self::new(matrix);
+/// Calls a kernel for a few rows at a time, with their number as a constant and the first of them as the last argument.
+macro_rules! by_rows {
+    ($job:ident.$kernel:ident($simd:ident, $right:ident, $columns:ident)) => {
+        for first in (0..$job.left.rows).step_by(FEW_ROWS) {
+            match $job.left.rows - first {
+                1 => $job.$kernel::<_, 1>($simd, $right, $columns.clone(), first),
+                2 => $job.$kernel::<_, 2>($simd, $right, $columns.clone(), first),
+                _ => $job.$kernel::<_, FEW_ROWS>($simd, $right, $columns.clone(), first),
+            }
         }
-        let (packing, depth) = (self.packing, self.rows);
-        let full = self.columns - self.columns % packing.width;
-        let (panels, last) = self.memory.values_mut(depth * packing.padded(self.columns)).split_at_mut(depth * full);
-        parallel_chunks_mut(panels, depth * packing.width, depth * packing.width, |range, panels| {
-            packing.pack(matrix.part(0..depth, packing.columns(range, full)), panels);
-        });
-        packing.pack(matrix.part(0..depth, full..matrix.columns), last);
-    }
+    };
 }
 
 /// `output = epilogue(left * right)`, with the rows of the output `stride` values apart.
@@ -71,28 +51,30 @@ pub fn matmul(left: Matrix, right: Matrix, output: &mut [f32], stride: usize, ep
     }
     let unpacked = |columns: Range<usize>| {
         if right.column_major && !left.column_major && depth > 0 {
-            dispatch!(InstructionSet::for_length(depth), |simd| job.dot_products(simd, right, columns));
+            dispatch!(InstructionSet::for_length(depth), |simd| by_rows!(job.dot_products(simd, right, columns)));
         } else if right.column_major || columns.len() < 16 {
             job.plain_sums(right, columns);
         } else {
-            job.scaled_rows(right, columns);
+            dispatch!(|simd| by_rows!(job.scaled_rows(simd, right, columns)));
         }
     };
     match task_count(job.cost()).min(columns.div_ceil(16)) {
         1 => unpacked(0..columns),
+        // Long parts of a row stream best.
+        _ if !right.column_major => parallel_for(threads(), |task| unpacked(share(columns, threads(), task))),
         tasks => parallel_for(tasks, |task| unpacked(share(columns, tasks, task))),
     }
 }
 
 /// [`matmul`] with a right side that is packed already.
 pub fn matmul_packed(left: Matrix, right: &PackedMatrix, output: &mut [f32], stride: usize, epilogue: &Epilogue) {
-    assert_eq!(left.columns, right.rows, "the inner sizes differ");
-    let Some(job) = Job::new(left, right.columns, output, stride, epilogue) else { return };
+    let [depth, columns] = right.shape();
+    assert_eq!(left.columns, depth, "the inner sizes differ");
+    let Some(job) = Job::new(left, columns, output, stride, epilogue) else { return };
     let packing = right.packing;
     job.split(packing, |rows, panels| {
-        let columns = packing.columns(panels, right.columns);
-        let packed = right.memory.values(right.rows * packing.padded(columns.end));
-        job.multiply(packing, &packed[right.rows * columns.start..], rows, columns);
+        let columns = packing.columns(panels, columns);
+        job.multiply(packing, right.panels().skip(depth * columns.start), rows, columns);
     });
 }
 
@@ -162,11 +144,11 @@ impl<'a> Job<'a> {
             let columns = packing.columns(first..panels.end.min(first + block_panels), self.columns);
             let packed = &mut packed[..right.rows * packing.padded(columns.len())];
             packing.pack(right.part(0..right.rows, columns.clone()), packed);
-            self.multiply(packing, packed, rows.clone(), columns);
+            self.multiply(packing, Panels::from(&*packed), rows.clone(), columns);
         }
     }
 
-    fn multiply(&self, packing: Packing, panels: &[f32], rows: Range<usize>, columns: Range<usize>) {
+    fn multiply(&self, packing: Packing, panels: Panels, rows: Range<usize>, columns: Range<usize>) {
         let depth = self.left.columns;
         let blocks = (rows.len() / self.block_rows(columns.len())).max(1);
         let block_rows = rows.len().div_ceil(blocks).next_multiple_of(TILE_ROWS);
@@ -195,44 +177,74 @@ impl<'a> Job<'a> {
     }
 
     /// The product for contiguous rows on the left and contiguous columns on the right, which is how `FC` has them.
-    /// Four columns at a time make four streams from memory, and four independent sums.
     #[inline(always)]
-    fn dot_products<S: Simd>(&self, simd: S, right: Matrix, columns: Range<usize>) {
-        const STREAMS: usize = 4;
+    fn dot_products<S: Simd, const ROWS: usize>(&self, simd: S, right: Matrix, columns: Range<usize>, top: usize) {
         let depth = right.rows;
+        let inputs = self.left.data.as_ptr().wrapping_add(top * self.left.stride);
         for first in columns.clone().step_by(STREAMS) {
-            let mut weights = [right.data.as_ptr(); STREAMS];
-            each!(s in STREAMS, weights[s] = weights[s].wrapping_add((first + s).min(columns.end - 1) * right.stride));
-            for row in 0..self.left.rows {
-                let input = self.left.data.as_ptr().wrapping_add(row * self.left.stride);
-                let mut sums = [simd.zero(); STREAMS];
-                let mut at = 0;
-                while at < depth {
-                    // SAFETY: the row and the columns exist, hold `depth` values each, and no load goes beyond those.
-                    unsafe {
-                        let values = simd.load_up_to(input.add(at), depth - at);
-                        each!(s in STREAMS, {
-                            sums[s] = simd.mul_add(values, simd.load_up_to(weights[s].add(at), depth - at), sums[s])
-                        });
-                    }
-                    at += S::LANES;
+            let mut streams = [right.data.as_ptr(); STREAMS];
+            each!(s in STREAMS, streams[s] = streams[s].wrapping_add((first + s).min(columns.end - 1) * right.stride));
+            let mut sums = [[simd.zero(); STREAMS]; ROWS];
+            for at in (0..depth).step_by(S::LANES) {
+                // SAFETY: the rows and the columns exist, hold `depth` values each, and no load goes beyond those.
+                unsafe {
+                    let mut values = [simd.zero(); ROWS];
+                    each!(r in ROWS, values[r] = simd.load_up_to(inputs.add(r * self.left.stride + at), depth - at));
+                    each!(s in STREAMS, {
+                        simd.prefetch(streams[s].wrapping_add(STREAMS * right.stride + at));
+                        let weights = simd.load_up_to(streams[s].add(at), depth - at);
+                        each!(r in ROWS, sums[r][s] = simd.mul_add(values[r], weights, sums[r][s]));
+                    });
                 }
-                each!(s in STREAMS, if first + s < columns.end { self.store(simd.sum_lanes(sums[s]), row, first + s) });
             }
+            each!(r in ROWS, s in STREAMS, if first + s < columns.end {
+                self.store(simd.sum_lanes(sums[r][s]), top + r, first + s)
+            });
         }
     }
 
     /// The product for contiguous rows on the right, which are read once and in order.
-    fn scaled_rows(&self, right: Matrix, columns: Range<usize>) {
-        let mut sums = Scratch::filled(self.left.rows * columns.len(), 0.0);
-        for inner in 0..right.rows {
-            let values = &right.data[inner * right.stride..][columns.clone()];
-            for (row, sums) in sums.chunks_mut(columns.len()).enumerate() {
-                axpy(self.left.at(row, inner), values, sums);
-            }
+    #[inline(always)]
+    fn scaled_rows<S: Simd, const ROWS: usize>(&self, simd: S, right: Matrix, columns: Range<usize>, top: usize) {
+        let count = columns.len();
+        let width = count.next_multiple_of(S::LANES);
+        let mut sums = Scratch::filled(ROWS * width, 0.0);
+        let first_sum = sums.as_mut_ptr();
+        // Adds some rows of the right side, from `$first` on, to the sums.
+        macro_rules! add_rows {
+            ($first:expr, $count:expr) => {{
+                const COUNT: usize = $count;
+                let mut factors = [[simd.zero(); COUNT]; ROWS];
+                each!(r in ROWS, s in COUNT, factors[r][s] = simd.splat(self.left.at(top + r, $first + s)));
+                let streams = right.data.as_ptr().wrapping_add($first * right.stride + columns.start);
+                for at in (0..count).step_by(S::LANES) {
+                    // SAFETY: these rows of the right side have the columns, and the sums are whole vectors.
+                    unsafe {
+                        let mut weights = [simd.zero(); COUNT];
+                        each!(s in COUNT, {
+                            simd.prefetch(streams.wrapping_add((COUNT + s) * right.stride + at));
+                            weights[s] = simd.load_up_to(streams.add(s * right.stride + at), count - at);
+                        });
+                        each!(r in ROWS, {
+                            let mut sum = simd.load(first_sum.add(r * width + at));
+                            each!(s in COUNT, sum = simd.mul_add(factors[r][s], weights[s], sum));
+                            simd.store(first_sum.add(r * width + at), sum);
+                        });
+                    }
+                }
+            }};
         }
-        for (row, sums) in sums.chunks(columns.len()).enumerate() {
-            columns.clone().zip(sums).for_each(|(column, &sum)| self.store(sum, row, column));
+        let whole = right.rows - right.rows % STREAMS;
+        for first in (0..whole).step_by(STREAMS) {
+            add_rows!(first, STREAMS);
+        }
+        for first in whole..right.rows {
+            add_rows!(first, 1);
+        }
+        for (row, sums) in (top..).zip(sums.chunks(width)) {
+            for (column, &sum) in columns.clone().zip(sums) {
+                self.store(sum, row, column);
+            }
         }
     }
 

@@ -12,7 +12,7 @@ use crate::workers;
 const MIN_TASK_COST: usize = 16_384;
 /// There are more tasks than threads, so that a thread that is delayed does not hold up the rest.
 const TASKS_PER_THREAD: usize = 4;
-const MAX_THREADS: usize = 1024;
+pub(crate) const MAX_THREADS: usize = 1024;
 
 thread_local! {
     /// The number of threads for loops started from this thread, or zero for the default.
@@ -43,7 +43,7 @@ pub fn threads() -> usize {
     }
 }
 
-fn default_threads() -> usize {
+pub(crate) fn default_threads() -> usize {
     // Not a `OnceLock`, which a fork could leave locked.
     static DEFAULT: AtomicUsize = AtomicUsize::new(0);
     if DEFAULT.load(Relaxed) == 0 {

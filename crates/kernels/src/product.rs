@@ -12,7 +12,8 @@ use std::ops::Range;
 use crate::epilogue::Activation;
 use crate::matrix::Matrix;
 use crate::simd::{InstructionSet, Simd, dispatch};
-use crate::tile::{CACHE_LINE, Grid, Reduction, TILE_ROWS, Target, each, load_row, sweep};
+use crate::tile::{Grid, Reduction, TILE_ROWS, Target, each, sweep};
+use crate::weights::{Format, Panels};
 
 /// The size of a block of weights, in values. It stays in the second-level cache beside a block of rows.
 pub(crate) const WEIGHT_BLOCK: usize = 16 * 1024;
@@ -20,8 +21,9 @@ pub(crate) const WEIGHT_BLOCK: usize = 16 * 1024;
 pub(crate) const ROW_BLOCK: usize = 64 * 1024;
 /// The fewest rows worth fetching a block of weights for.
 pub(crate) const MIN_BLOCK_ROWS: usize = 96;
-/// The steps along the depth in one turn of the inner loop, which prefetches one cache line.
+/// The steps along the depth in one turn of the inner loop, which prefetches at least one cache line.
 const UNROLL: usize = 4;
+const LINE_BYTES: usize = 64;
 
 /// The geometry of panels for one instruction set.
 #[derive(Clone, Copy, Debug)]
@@ -73,34 +75,69 @@ impl Packing {
     ///
     /// # Safety
     /// The runs must be readable from each row of `input`, and the target valid as for [`sweep`].
-    pub(crate) unsafe fn multiply(self, input: Grid, runs: Runs, panels: &[f32], target: &Target) {
-        let depth = runs.offsets.len() * runs.length;
-        assert!(panels.len() >= depth * self.padded(target.columns));
+    pub(crate) unsafe fn multiply<'a>(self, input: Grid, runs: Runs, panels: impl Into<Panels<'a>>, target: &Target) {
+        // SAFETY: this is the caller's promise.
+        unsafe { self.multiply_panels(input, runs, panels.into(), target) }
+    }
+
+    unsafe fn multiply_panels(self, input: Grid, runs: Runs, panels: Panels, target: &Target) {
+        assert!(panels.len() >= runs.depth() * self.padded(target.columns));
+        let has_pairs = runs.step == 1 && runs.length.is_multiple_of(2);
+        assert!(has_pairs || matches!(panels.format, Format::F32 | Format::F16), "bfloat16 is stored in pairs");
+        macro_rules! with_factor {
+            ($factor:expr) => {
+                self.for_each_block(runs, panels, target, &mut |shift, stream, chunk| {
+                    let mut product = Product { factor: $factor, stream };
+                    // SAFETY: the chunk is a part of what the caller vouches for, and the weights were checked.
+                    unsafe { dispatch!(self.set, |simd| sweep(simd, &mut product, input.shifted(shift), chunk)) };
+                })
+            };
+        }
+        match panels.format {
+            Format::F32 => with_factor!(F32),
+            Format::F16 => with_factor!(F16),
+            Format::Bf16 => with_factor!(Bf16),
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: this is the caller's promise, and the weights were checked.
+            Format::Bf16Products => unsafe { crate::rounded_product::multiply(self, input, runs, panels, target) },
+            #[cfg(not(target_arch = "x86_64"))]
+            Format::Bf16Products => unreachable!("only x86 multiplies in bfloat16"),
+        }
+    }
+
+    /// Cuts a product into blocks of weights. `visit` gets each with a shift for the input, and the target for it.
+    pub(crate) fn for_each_block(
+        self,
+        runs: Runs,
+        panels: Panels,
+        target: &Target,
+        visit: &mut dyn FnMut(usize, Stream, &Target),
+    ) {
+        let depth = runs.depth();
         let depth_limit = WEIGHT_BLOCK / self.width;
         let block_panels = (depth_limit / depth.max(1)).max(1);
+        let strips = (target.lines * target.width).div_ceil(TILE_ROWS).max(1);
+        let lines_per_turn = (UNROLL * self.width * panels.format.size()).div_ceil(LINE_BYTES * strips);
         for first_panel in (0..self.panels(target.columns)).step_by(block_panels) {
             let columns = self.columns(first_panel..first_panel + block_panels, target.columns);
             let block = target.columns(columns.clone());
-            let weights = &panels[columns.start * depth..];
             let mut done = 0;
             runs.for_each_chunk(depth_limit, |shift, runs| {
-                let chunk_depth = runs.offsets.len() * runs.length;
                 let mut chunk = block;
                 if done > 0 {
                     chunk.bias = None;
                     chunk.addend = Some((block.output, 1.0));
                 }
-                if done + chunk_depth < depth {
+                if done + runs.depth() < depth {
                     chunk.activation = Activation::None;
                 }
                 // A block is either whole panels or a part of a single one, so it is contiguous.
                 let width = self.padded(columns.len());
-                let (weights, later) = weights[done * width..].split_at(chunk_depth * width);
+                let weights = panels.skip(columns.start * depth + done * width).bytes;
+                let (weights, later) = weights.split_at(runs.depth() * width * panels.format.size());
                 let upcoming = later[..later.len().min(weights.len())].as_ptr_range();
-                let mut product = Product { runs, weights: weights.as_ptr(), upcoming };
-                // SAFETY: the chunk is a part of what the caller vouches for, and its weights were sliced above.
-                unsafe { dispatch!(self.set, |simd| sweep(simd, &mut product, input.shifted(shift), &chunk)) };
-                done += chunk_depth;
+                visit(shift, Stream { runs, weights: weights.as_ptr(), upcoming, lines_per_turn }, &chunk);
+                done += runs.depth();
             });
         }
     }
@@ -119,10 +156,14 @@ impl Runs<'_> {
         Self { offsets: &[0], length, step: 1 }
     }
 
+    pub(crate) fn depth(self) -> usize {
+        self.offsets.len() * self.length
+    }
+
     /// Cuts the row evenly into chunks of at most `limit` values, each with a shift to add to its offsets.
     fn for_each_chunk(self, limit: usize, mut visit: impl FnMut(usize, Self)) {
         let even = |count: usize, most: usize| count.div_ceil(count.div_ceil(most));
-        if self.offsets.len() * self.length <= limit {
+        if self.depth() <= limit {
             visit(0, self);
         } else if self.length <= limit {
             let chunks = self.offsets.chunks(even(self.offsets.len(), limit / self.length));
@@ -138,14 +179,77 @@ impl Runs<'_> {
     }
 }
 
-struct Product<'a> {
-    runs: Runs<'a>,
-    weights: *const f32,
-    /// The part of the next block that no tile has prefetched yet.
-    upcoming: Range<*const f32>,
+/// How a tile reads and multiplies weights of one [`Format`].
+pub(crate) trait Factor<S: Simd>: Copy {
+    /// The bytes of one weight.
+    const SIZE: usize;
+
+    /// One vector of the weights for step `step` from `rows`, which points into a panel that is `width` values wide.
+    ///
+    /// # Safety
+    /// The panel must have that step, and `rows` must point to an even one if the format holds pairs.
+    unsafe fn load(simd: S, rows: *const u8, width: usize, step: usize, column: usize) -> S::Vector;
+
+    #[inline(always)]
+    fn mul_add(self, simd: S, value: S::Vector, weights: S::Vector, sum: S::Vector) -> S::Vector {
+        simd.mul_add(value, weights, sum)
+    }
 }
 
-impl<S: Simd> Reduction<S> for Product<'_> {
+#[derive(Clone, Copy)]
+pub(crate) struct F32;
+#[derive(Clone, Copy)]
+struct F16;
+#[derive(Clone, Copy)]
+struct Bf16;
+
+impl<S: Simd> Factor<S> for F32 {
+    const SIZE: usize = 4;
+
+    #[inline(always)]
+    unsafe fn load(simd: S, rows: *const u8, width: usize, step: usize, column: usize) -> S::Vector {
+        // SAFETY: the caller vouches for the panel.
+        unsafe { simd.load(rows.cast::<f32>().add(step * width + column)) }
+    }
+}
+
+impl<S: Simd> Factor<S> for F16 {
+    const SIZE: usize = 2;
+
+    #[inline(always)]
+    unsafe fn load(simd: S, rows: *const u8, width: usize, step: usize, column: usize) -> S::Vector {
+        // SAFETY: the caller vouches for the panel.
+        unsafe { simd.load_f16(rows.cast::<u16>().add(step * width + column)) }
+    }
+}
+
+impl<S: Simd> Factor<S> for Bf16 {
+    const SIZE: usize = 2;
+
+    #[inline(always)]
+    unsafe fn load(simd: S, rows: *const u8, width: usize, step: usize, column: usize) -> S::Vector {
+        // SAFETY: the caller vouches for the panel.
+        let pairs = unsafe { simd.load(rows.cast::<f32>().add(step / 2 * width + column)) };
+        if step.is_multiple_of(2) { simd.first_of_pairs(pairs) } else { simd.second_of_pairs(pairs) }
+    }
+}
+
+/// One block of weights, and the runs that it multiplies.
+pub(crate) struct Stream<'a> {
+    runs: Runs<'a>,
+    weights: *const u8,
+    /// The part of the next block that no tile has prefetched yet.
+    upcoming: Range<*const u8>,
+    /// The cache lines to prefetch in each turn of the inner loop, so that all strips together fetch the next block.
+    lines_per_turn: usize,
+}
+
+pub(crate) struct Product<'a, F> {
+    pub factor: F,
+    pub stream: Stream<'a>,
+}
+
+impl<S: Simd, F: Factor<S>> Reduction<S> for Product<'_, F> {
     const VECTORS: usize = S::TILE_VECTORS;
     const IS_LONG: bool = true;
 
@@ -157,42 +261,60 @@ impl<S: Simd> Reduction<S> for Product<'_> {
         column: usize,
         _last: usize,
     ) -> [[S::Vector; VECTORS]; ROWS] {
-        let Runs { offsets, length, step } = self.runs;
-        let depth = offsets.len() * length;
+        let stream = &mut self.stream;
+        let Runs { offsets, length, step } = stream.runs;
         let width = VECTORS * S::LANES;
-        let mut weights = self.weights.wrapping_add(column * depth);
+        let mut weights = stream.weights.wrapping_add(column * stream.runs.depth() * F::SIZE);
         // Once the next block is in the cache, prefetching this one again is cheaper than a branch in the loop.
-        let mut ahead = if self.upcoming.is_empty() { weights } else { self.upcoming.start };
-        self.upcoming.start = self.upcoming.start.wrapping_add(offsets.len() * (length / UNROLL) * CACHE_LINE);
+        let mut ahead = if stream.upcoming.is_empty() { weights } else { stream.upcoming.start };
+        let lines = stream.lines_per_turn;
+        let turns = offsets.len() * (length / UNROLL);
+        stream.upcoming.start = stream.upcoming.start.wrapping_add(turns * lines * LINE_BYTES);
 
         // A tile one vector wide has too few sums to hide the FMA's latency, so odd steps go to a second one.
         let mut tiles = [[[simd.zero(); VECTORS]; ROWS]; 2];
         let odd = usize::from(VECTORS == 1);
+        let factor = self.factor;
+        // Adds the outer products of some values from each row and as many rows of the panel.
+        macro_rules! accumulate {
+            ($steps:expr, $at:ident, $step:expr) => {{
+                const STEPS: usize = $steps;
+                each!(k in STEPS, {
+                    let tile = &mut tiles[k & odd];
+                    let mut row = [simd.zero(); VECTORS];
+                    each!(v in VECTORS, row[v] = F::load(simd, weights, width, k, v * S::LANES));
+                    each!(r in ROWS, {
+                        let value = simd.splat(*inputs[r].add($at + k * $step));
+                        each!(v in VECTORS, tile[r][v] = factor.mul_add(simd, value, row[v], tile[r][v]));
+                    });
+                });
+                $at = $at.wrapping_add(STEPS * $step);
+                weights = weights.add(STEPS * width * F::SIZE);
+            }};
+        }
         // SAFETY: the caller vouches for the runs, and the panel holds `width` values for each of their values.
         unsafe {
             for &offset in offsets {
-                let (mut at, mut remaining) = (offset, length);
+                let mut at = offset;
+                let mut remaining = length;
                 if step == 1 {
                     while remaining >= UNROLL {
-                        simd.prefetch(ahead);
-                        each!(k in UNROLL, accumulate(simd, &mut tiles[k & odd], inputs, at + k, weights.add(k * width)));
-                        at += UNROLL;
+                        simd.prefetch(ahead.cast());
+                        ahead = ahead.wrapping_add(LINE_BYTES);
+                        if lines > 1 {
+                            ahead = prefetch_lines(simd, ahead, lines - 1);
+                        }
+                        accumulate!(UNROLL, at, 1);
                         remaining -= UNROLL;
-                        weights = weights.add(UNROLL * width);
-                        ahead = ahead.wrapping_add(CACHE_LINE);
                     }
                 }
-                while VECTORS == 1 && remaining >= 2 {
-                    accumulate(simd, &mut tiles[0], inputs, at, weights);
-                    accumulate(simd, &mut tiles[1], inputs, at + step, weights.add(width));
-                    at = at.wrapping_add(2 * step);
-                    weights = weights.add(2 * width);
+                while remaining >= 2 {
+                    accumulate!(2, at, step);
                     remaining -= 2;
                 }
-                for _ in 0..remaining {
-                    accumulate(simd, &mut tiles[0], inputs, at, weights);
-                    at = at.wrapping_add(step);
-                    weights = weights.add(width);
+                if remaining > 0 {
+                    accumulate!(1, at, step);
+                    _ = at;
                 }
             }
         }
@@ -203,21 +325,12 @@ impl<S: Simd> Reduction<S> for Product<'_> {
     }
 }
 
-/// Adds the outer product of one value from each row and one row of a panel.
+/// Prefetches some cache lines, and returns the address after them.
 #[inline(always)]
-unsafe fn accumulate<S: Simd, const ROWS: usize, const VECTORS: usize>(
-    simd: S,
-    tile: &mut [[S::Vector; VECTORS]; ROWS],
-    inputs: &[*const f32; TILE_ROWS],
-    offset: usize,
-    weights: *const f32,
-) {
-    // SAFETY: see `Product::reduce`.
-    unsafe {
-        let weights = load_row::<S, VECTORS>(simd, weights, S::LANES);
-        each!(r in ROWS, {
-            let value = simd.splat(*inputs[r].add(offset));
-            each!(v in VECTORS, tile[r][v] = simd.mul_add(value, weights[v], tile[r][v]));
-        });
+fn prefetch_lines<S: Simd>(simd: S, mut address: *const u8, lines: usize) -> *const u8 {
+    for _ in 0..lines {
+        simd.prefetch(address.cast());
+        address = address.wrapping_add(LINE_BYTES);
     }
+    address
 }

@@ -1,62 +1,12 @@
-//! Memory that starts on a cache line, and its reuse between calls.
+//! Working memory, and its reuse between calls.
 
 use std::cell::RefCell;
-use std::io;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
-use std::panic::resume_unwind;
 
 use bytemuck::Pod;
 
-const CACHE_LINE: usize = 64;
-const HUGE_PAGE: usize = 2 << 20;
-
-/// Aligned bytes, zero at first. They lie in a plain `Vec`, whose large allocations cost nothing until they are used.
-#[derive(Default)]
-pub(crate) struct Aligned {
-    bytes: Vec<u8>,
-    start: usize,
-}
-
-impl Aligned {
-    /// Kernels return no errors, so a refusal unwinds with an `io::Error`, which the runtime reports as the operator's.
-    pub(crate) fn new<T>(length: usize) -> Self {
-        let size = length.saturating_mul(size_of::<T>());
-        let alignment = if size >= HUGE_PAGE { HUGE_PAGE } else { CACHE_LINE };
-        let mut bytes =
-            bytemuck::allocation::try_zeroed_vec::<u8>(size.saturating_add(alignment)).unwrap_or_else(|()| {
-                let message = format!("out of memory: the system refused {size} bytes of working memory");
-                resume_unwind(Box::new(io::Error::new(io::ErrorKind::OutOfMemory, message)))
-            });
-        let start = bytes.as_ptr().addr().wrapping_neg() % alignment;
-        prefer_huge_pages(&mut bytes[start..][..size - size % HUGE_PAGE]);
-        Self { bytes, start }
-    }
-
-    #[inline]
-    fn holds<T>(&self, length: usize) -> bool {
-        !self.bytes.is_empty() && self.bytes.len() - self.start >= length.saturating_mul(size_of::<T>())
-    }
-
-    #[inline]
-    pub(crate) fn values<T: Pod>(&self, length: usize) -> &[T] {
-        bytemuck::cast_slice(&self.bytes[self.start..][..length * size_of::<T>()])
-    }
-
-    #[inline]
-    pub(crate) fn values_mut<T: Pod>(&mut self, length: usize) -> &mut [T] {
-        bytemuck::cast_slice_mut(&mut self.bytes[self.start..][..length * size_of::<T>()])
-    }
-}
-
-/// Asks for huge pages. Weights are read once in each run, so with small pages each 4 KiB would miss the TLB.
-fn prefer_huge_pages(_pages: &mut [u8]) {
-    #[cfg(target_os = "linux")]
-    if !_pages.is_empty() {
-        // SAFETY: the memory is ours, and the advice changes no contents. Failure is harmless.
-        unsafe { libc::madvise(_pages.as_mut_ptr().cast(), _pages.len(), libc::MADV_HUGEPAGE) };
-    }
-}
+pub(crate) use crate::aligned::Aligned;
 
 thread_local! {
     /// This thread's spare buffers. They form a stack, so a steady run finds at each depth the buffer that it grew
@@ -110,6 +60,8 @@ impl<T> Drop for Scratch<T> {
 
 #[cfg(test)]
 mod tests {
+    use std::io;
+
     use super::*;
 
     #[test]

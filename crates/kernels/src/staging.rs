@@ -7,6 +7,7 @@ use std::array::from_fn;
 use std::ops::Range;
 
 use crate::matrix::Matrix;
+use crate::prologue::Prologue;
 use crate::scratch::Scratch;
 use crate::tile::Grid;
 use crate::window::{Span, inside};
@@ -28,7 +29,12 @@ impl View {
 
     /// A view in which every tap can be read, and those in the padding are zero. `image` has a row for each pixel.
     pub(crate) fn padded(image: Matrix, spans: &[Span; 3]) -> Self {
-        if !image.column_major && !spans.iter().any(Span::needs_padding) {
+        Self::after(None, image, spans)
+    }
+
+    /// [`Self::padded`], of what a prologue makes of the image.
+    pub(crate) fn after(prologue: Option<&Prologue>, image: Matrix, spans: &[Span; 3]) -> Self {
+        if prologue.is_none() && !image.column_major && !spans.iter().any(Span::needs_padding) {
             return Self::in_place(image, spans);
         }
         let [depth, height, width] = spans.map(Gather::new);
@@ -44,7 +50,7 @@ impl View {
                     continue;
                 };
                 let first = (z * spans[1].input + y) * spans[2].input;
-                width.copy_line(image.part(first..first + spans[2].input, 0..channels), line);
+                width.copy_line(prologue, image.part(first..first + spans[2].input, 0..channels), line);
             }
         }
         let steps = [depth, height, width].map(Gather::steps);
@@ -136,7 +142,7 @@ impl Gather {
             .map(move |coordinate| usize::try_from(coordinate).ok().filter(|&inner| inner < self.span.input))
     }
 
-    fn copy_line(self, pixels: Matrix, line: &mut [f32]) {
+    fn copy_line(self, prologue: Option<&Prologue>, pixels: Matrix, line: &mut [f32]) {
         let (_, length, step) = self.runs();
         let channels = pixels.columns;
         for (run, target) in line.chunks_exact_mut(length * channels).enumerate() {
@@ -149,14 +155,21 @@ impl Gather {
             }
             let target = &mut target[valid.start * channels..valid.end * channels];
             let pixels = pixels.part((origin + (valid.start * step) as isize) as usize..pixels.rows, 0..channels);
+            let copy = |pixels: Matrix, target: &mut [f32]| match prologue {
+                Some(prologue) => prologue.copy(pixels, target),
+                None => pixels.copy_to(target, channels),
+            };
             if step == 1 {
-                pixels.part(0..valid.len(), 0..channels).copy_to(target, channels);
+                copy(pixels.part(0..valid.len(), 0..channels), target);
             } else if !pixels.column_major {
-                Matrix::strided(pixels.data, valid.len(), channels, step * pixels.stride).copy_to(target, channels);
+                copy(Matrix::strided(pixels.data, valid.len(), channels, step * pixels.stride), target);
             } else {
                 for (index, target) in target.chunks_exact_mut(channels).enumerate() {
                     let planes = pixels.data[index * step..].iter().step_by(pixels.stride);
                     target.iter_mut().zip(planes).for_each(|(target, &value)| *target = value);
+                }
+                if let Some(prologue) = prologue {
+                    prologue.apply(target);
                 }
             }
         }

@@ -186,7 +186,13 @@ impl Finish {
         let [swish, hard] = [Curve::Swish, Curve::HardSwish { slope: 0.25, offset: 0.5 }].map(Activation::Curve);
         let activations =
             [Activation::None, clamp, Activation::Leaky(0.1), Activation::Slopes(&self.slopes), swish, hard];
-        Epilogue { alpha: self.alpha, bias: self.bias.as_deref(), residual, activation: activations[self.activation] }
+        Epilogue {
+            alpha: self.alpha,
+            scale: None,
+            bias: self.bias.as_deref(),
+            residual,
+            activation: activations[self.activation],
+        }
     }
 
     pub(crate) fn apply(&self, sum: f64, row: usize, column: usize, output: &mut f32) {

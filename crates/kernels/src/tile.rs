@@ -55,6 +55,7 @@ pub(crate) struct Target<'a> {
     pub columns: usize,
     pub output: Grid,
     pub alpha: f32,
+    pub scale: Option<&'a [f32]>,
     pub bias: Option<&'a [f32]>,
     /// Rows to add, and their factor. They may be the output's own.
     pub addend: Option<(Grid, f32)>,
@@ -78,6 +79,7 @@ impl<'a> Target<'a> {
             columns: columns.len(),
             output,
             alpha: epilogue.alpha,
+            scale: epilogue.scale.map(|scale| &scale[columns.clone()]),
             bias: epilogue.bias.map(|bias| &bias[columns.clone()]),
             addend,
             activation: epilogue.activation.columns(columns),
@@ -110,6 +112,7 @@ impl<'a> Target<'a> {
     pub(crate) fn columns(self, columns: Range<usize>) -> Self {
         Self {
             columns: columns.len(),
+            scale: self.scale.map(|scale| &scale[columns.clone()]),
             bias: self.bias.map(|bias| &bias[columns.clone()]),
             activation: self.activation.columns(columns.clone()),
             ..self.map_grids(|grid| grid.shifted(columns.start))
@@ -314,11 +317,15 @@ pub(crate) unsafe fn finish<S: Simd, const ROWS: usize, const VECTORS: usize, co
     column: usize,
     last: usize,
 ) {
-    // SAFETY: the caller vouches for the rows, and a target's bias and slopes are as long as its rows.
+    // SAFETY: the caller vouches for the rows, and a target's scale, bias and slopes are as long as its rows.
     unsafe {
         if target.alpha != 1.0 {
             let alpha = simd.splat(target.alpha);
             each!(r in ROWS, v in VECTORS, tile[r][v] = simd.mul(tile[r][v], alpha));
+        }
+        if let Some(scale) = target.scale {
+            let scale = load_row::<S, VECTORS>(simd, scale.as_ptr().add(column), last);
+            each!(r in ROWS, v in VECTORS, tile[r][v] = simd.mul(tile[r][v], scale[v]));
         }
         if let Some(bias) = target.bias {
             let bias = load_row::<S, VECTORS>(simd, bias.as_ptr().add(column), last);

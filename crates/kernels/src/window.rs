@@ -150,7 +150,7 @@ impl Span {
         inside(self.coordinate(output, 0), self.dilation, self.taps, self.input)
     }
 
-    /// Groups the outputs by the taps that miss the padding: the interior is one group, each border output another.
+    /// Groups the outputs by the taps that miss the padding: the interior is one group, and the borders several.
     pub(crate) fn regions(self) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
         let last_tap = self.taps.saturating_sub(1);
         let interior_end = inside(self.coordinate(0, last_tap), self.stride, self.outputs, self.input).end;
@@ -159,6 +159,9 @@ impl Span {
             let first = Some(next).filter(|&first| first < self.outputs)?;
             let taps = self.valid_taps(first);
             next = if taps.len() == self.taps { interior_end.max(first + 1) } else { first + 1 };
+            while self.dilation > 1 && next < self.outputs && self.valid_taps(next) == taps {
+                next += 1;
+            }
             Some((first..next, taps))
         })
     }

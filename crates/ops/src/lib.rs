@@ -31,12 +31,14 @@ pub use elementwise::activation::{Gelu, HardSigmoid, HardSwish, Sigmoid, Swish, 
 pub use elementwise::math::{Erf, Exp, Log, Sqr, Sqrt};
 pub use linalg::fully_connected::FCTransposed;
 pub use linalg::matmul::BatchMatMul;
+pub use nn::attention::Attention;
 pub use nn::conv::Conv;
 pub use nn::normalization::{AffineChannel, LayerNorm, SpatialBN};
 pub use nn::softmax::Softmax;
 pub use reduce::axes::{Reduce, ReduceMean, ReduceSum};
 pub use support::axes::Order;
 pub use support::broadcast::Broadcast;
+pub use support::rearranged::Rearranged;
 pub use support::{compose, roles};
 
 /// The operators of this process: the built-in ones, and any that have been declared in it since.

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use demitasse::{Loader, Port};
+use demitasse_kernels::Precision;
 use demitasse_onnx::{Dialect, import_onnx};
 use demitasse_proto::onnx::ModelProto;
 use demitasse_proto::{Message, NetDef};
@@ -10,7 +11,7 @@ use demitasse_runtime::onnx::OPSET;
 use demitasse_runtime::{Error, Sequence, Value};
 use demitasse_tensor::Tensor as Values;
 use pyo3::IntoPyObjectExt;
-use pyo3::exceptions::PyTypeError;
+use pyo3::exceptions::{PyRuntimeWarning, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyTuple};
 
@@ -101,6 +102,16 @@ fn converted<'a>(feeds: &'a Feeds<'_>, ports: &[Port]) -> PyResult<DroppedUnlock
     Ok(DroppedUnlocked::new(inputs))
 }
 
+/// Reads a precision, and warns if this processor lacks it. Python shows a warning once.
+fn parse_precision(py: Python<'_>, name: &str) -> PyResult<Precision> {
+    let precision: Precision = name.parse().map_err(PyValueError::new_err)?;
+    if !precision.is_available() {
+        let message = c"this processor cannot multiply in bfloat16, so the model runs in float32";
+        PyErr::warn(py, &py.get_type::<PyRuntimeWarning>(), message, 1)?;
+    }
+    Ok(precision)
+}
+
 #[pymethods]
 impl Model {
     #[staticmethod]
@@ -111,9 +122,11 @@ impl Model {
         threads: usize,
         trusted: bool,
         device: &Bound<'_, PyAny>,
+        precision: &str,
     ) -> PyResult<Self> {
-        let device = PyDevice::resolve(device)?;
-        released(py, || loader(outputs, threads).device(device).trusted(trusted).load(paths)).map(Self).or_raise()
+        let loader = loader(outputs, threads).device(PyDevice::resolve(device)?).trusted(trusted);
+        let loader = loader.precision(parse_precision(py, precision)?);
+        released(py, move || loader.load(paths)).map(Self).or_raise()
     }
 
     #[staticmethod]

@@ -45,7 +45,7 @@ impl Workspace {
 impl Workspace {
     #[new]
     fn new() -> Self {
-        Self(runtime::Workspace::new(crate::registry()))
+        Self(runtime::Workspace::with_compiler(crate::registry(), demitasse_compiler::find_regions))
     }
 
     fn child(&self) -> Self {

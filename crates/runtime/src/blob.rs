@@ -8,6 +8,7 @@ use demitasse_proto::BlobProto;
 use demitasse_tensor::{Bool, Device, Tensor, sharing};
 use parking_lot::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 
+use crate::deferred::{is_pending, settle};
 use crate::external::BorrowState;
 use crate::{Error, Quantization, Quantized, Result};
 
@@ -138,28 +139,48 @@ impl Blob {
     /// Locks the value for reading, and waits while an operator writes it.
     #[inline]
     pub fn read(&self) -> RwLockReadGuard<'_, Value> {
-        self.0.value.read()
+        let value = self.0.value.read();
+        if !is_pending(&value) {
+            return value;
+        }
+        drop(value);
+        RwLockWriteGuard::downgrade(self.write())
     }
 
     /// Locks the value for writing, and waits while an operator uses it.
     #[inline]
     pub fn write(&self) -> RwLockWriteGuard<'_, Value> {
+        let mut value = self.overwrite();
+        if is_pending(&value) {
+            settle(&mut value);
+        }
+        value
+    }
+
+    /// [`Self::write`] for a caller that does not read the old value, which is then not computed if it was deferred.
+    #[inline]
+    pub(crate) fn overwrite(&self) -> RwLockWriteGuard<'_, Value> {
         self.0.value.write()
+    }
+
+    /// Whether a write to this blob must show in another blob or in another framework.
+    pub fn is_shared(&self) -> bool {
+        self.may_be_external() || self.0.value.read().parts().is_some_and(|(tensor, _)| sharing::is_alias(tensor))
     }
 
     /// [`Self::read`], if that needs no waiting.
     pub fn try_read(&self) -> Option<RwLockReadGuard<'_, Value>> {
-        self.0.value.try_read()
+        self.0.value.try_read().filter(|value| !is_pending(value))
     }
 
     /// [`Self::write`], if that needs no waiting.
     pub fn try_write(&self) -> Option<RwLockWriteGuard<'_, Value>> {
-        self.0.value.try_write()
+        self.0.value.try_write().filter(|value| !is_pending(value))
     }
 
     /// Replaces the value, which ends any aliasing. The old one is released outside the lock.
     pub fn set(&self, value: impl Into<Value>) {
-        let old = std::mem::replace(&mut *self.write(), value.into());
+        let old = std::mem::replace(&mut *self.overwrite(), value.into());
         drop(old);
     }
 
@@ -169,7 +190,7 @@ impl Blob {
     }
 
     fn store(&self, tensor: Tensor) -> Result<()> {
-        let mut value = self.write();
+        let mut value = self.overwrite();
         let old = match &mut *value {
             Value::Tensor(held) if sharing::is_alias(held) => return Ok(held.copy_from(&tensor)?),
             held => std::mem::replace(held, tensor.into()),

@@ -1,7 +1,8 @@
 //! Nets that are bound to a workspace.
 
-use std::sync::Arc;
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use demitasse_proto::{NetDef, OperatorDef};
 use parking_lot::RwLock;
@@ -9,6 +10,18 @@ use parking_lot::RwLock;
 use crate::device::Regions;
 use crate::interrupt::Interrupt;
 use crate::{Error, ErrorKind, Observer, Operator, Result, Step, Workspace, external, fork, interrupt};
+
+/// Consecutive steps on the CPU that can run as one compiled program.
+pub trait CompiledRegion: Send + Sync {
+    /// The positions of the steps in their net.
+    fn steps(&self) -> Range<usize>;
+
+    /// Leaves the blobs as the steps would. If it returns `false` it has changed nothing, and the steps must be run.
+    fn run(&self) -> Result<bool>;
+}
+
+/// Finds the regions of a net that are worth compiling, in order. It is called when the net is about to run.
+pub type RegionFinder = fn(&Net) -> Vec<Box<dyn CompiledRegion>>;
 
 /// A net that is ready to run: names are resolved and arguments parsed.
 ///
@@ -18,6 +31,8 @@ pub struct Net {
     steps: Vec<Step>,
     /// For each step, the regions that begin there. It is empty unless some step is placed on a GPU.
     regions: Vec<Regions>,
+    pub(crate) region_finder: Option<RegionFinder>,
+    compiled: OnceLock<Vec<Box<dyn CompiledRegion>>>,
     pub(crate) observers: RwLock<Vec<Arc<dyn Observer>>>,
     is_cancelled: Arc<AtomicBool>,
 }
@@ -30,7 +45,15 @@ impl Net {
             operators.map(|(index, operator)| bind(workspace, &definition, index, operator)).collect::<Result<_>>()?;
         let uses_gpu = steps.iter().any(|step| step.device().is_gpu());
         let regions = if uses_gpu { steps.iter().map(|_| Regions::default()).collect() } else { Vec::new() };
-        Ok(Self { header: definition, steps, regions, observers: RwLock::default(), is_cancelled: Arc::default() })
+        Ok(Self {
+            header: definition,
+            steps,
+            regions,
+            region_finder: workspace.region_finder(),
+            compiled: OnceLock::new(),
+            observers: RwLock::default(),
+            is_cancelled: Arc::default(),
+        })
     }
 
     /// The net's definition, without its operators.
@@ -48,10 +71,24 @@ impl Net {
         if self.is_watched() {
             self.run_watched()
         } else if self.regions.is_empty() {
-            self.run_with(|_, step| step.run())
+            self.run_on_cpu()
         } else {
             self.run_regions()
         }
+    }
+
+    fn run_on_cpu(&self) -> Result<()> {
+        let compiled = self.compiled.get_or_init(|| self.region_finder.map(|find| find(self)).unwrap_or_default());
+        let mut regions = compiled.iter().peekable();
+        let mut next = 0;
+        self.run_with(|index, step| {
+            if let Some(region) = regions.next_if(|region| region.steps().start == index)
+                && region.run()?
+            {
+                next = region.steps().end;
+            }
+            if index < next { Ok(()) } else { step.run() }
+        })
     }
 
     fn run_regions(&self) -> Result<()> {

@@ -57,6 +57,8 @@ pub struct Step {
     locks: SmallVec<[(Blob, Access); 4]>,
     /// For each input, how its blob is locked.
     sources: SmallVec<[Access; 4]>,
+    /// For each output, whether what it held before does not matter.
+    only_overwrites: SmallVec<[bool; 8]>,
 }
 
 impl Step {
@@ -79,8 +81,23 @@ impl Step {
 
         let locks = plan_locks(&inputs, &mut outputs);
         let access_of = |input: &Blob| locks[locks.partition_point(|(blob, _)| blob.id() < input.id())].1;
-        let sources = inputs.iter().map(access_of).collect();
-        Ok(Self { operator, device, workspace: workspace.downgrade(), inputs, outputs, locks, sources })
+        let sources: SmallVec<[Access; 4]> = inputs.iter().map(access_of).collect();
+        let mut only_overwrites = SmallVec::from_elem(operator.declaration().is_pure, outputs.len());
+        for access in &sources {
+            if let Access::Write(output) = *access {
+                only_overwrites[output] = false;
+            }
+        }
+        Ok(Self {
+            operator,
+            device,
+            workspace: workspace.downgrade(),
+            inputs,
+            outputs,
+            locks,
+            sources,
+            only_overwrites,
+        })
     }
 
     /// The operator.
@@ -89,7 +106,7 @@ impl Step {
     }
 
     /// Where the operator is placed.
-    pub(crate) fn device(&self) -> Device {
+    pub fn device(&self) -> Device {
         self.device
     }
 
@@ -141,6 +158,7 @@ impl Step {
                     reads.push(blob.read());
                     &reads[position]
                 }
+                Access::Write(output) if self.only_overwrites[output] => writes[output].insert(blob.overwrite()),
                 Access::Write(output) => writes[output].insert(blob.write()),
             };
             if blob.has_become_external(value) {

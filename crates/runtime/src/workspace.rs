@@ -9,7 +9,7 @@ use demitasse_tensor::Tensor;
 use parking_lot::RwLock;
 
 use crate::device::Regions;
-use crate::{Blob, Error, Generators, Net, Operator, Registry, Result, Step, ensure, interrupt, net};
+use crate::{Blob, Error, Generators, Net, Operator, RegionFinder, Registry, Result, Step, ensure, interrupt, net};
 
 /// Named blobs and nets. Clones are the same workspace, and any number of threads may use it at once.
 ///
@@ -28,6 +28,7 @@ pub(crate) struct WeakWorkspace(Weak<Contents>);
 
 struct Contents {
     registry: &'static Registry,
+    region_finder: Option<RegionFinder>,
     parent: Option<Workspace>,
     root_folder: RwLock<PathBuf>,
     generators: Arc<Generators>,
@@ -38,19 +39,25 @@ struct Contents {
 impl Workspace {
     /// An empty workspace whose nets use the operators of `registry`.
     pub fn new(registry: &'static Registry) -> Self {
-        Self::with_parent(registry, None)
+        Self::with_parent(registry, None, None)
+    }
+
+    /// An empty workspace whose nets run the regions that `finder` finds as compiled programs.
+    pub fn with_compiler(registry: &'static Registry, finder: RegionFinder) -> Self {
+        Self::with_parent(registry, Some(finder), None)
     }
 
     /// A workspace that reads and writes this one's blobs, and keeps the new ones to itself.
     pub fn child(&self) -> Self {
-        Self::with_parent(self.registry(), Some(self.clone()))
+        Self::with_parent(self.registry(), self.region_finder(), Some(self.clone()))
     }
 
-    fn with_parent(registry: &'static Registry, parent: Option<Self>) -> Self {
+    fn with_parent(registry: &'static Registry, region_finder: Option<RegionFinder>, parent: Option<Self>) -> Self {
         let root_folder = parent.as_ref().map(Self::root_folder).unwrap_or_default().into();
         let generators = parent.as_ref().map(Self::generators).cloned().unwrap_or_default();
         Self(Arc::new(Contents {
             registry,
+            region_finder,
             parent,
             root_folder,
             generators,
@@ -62,6 +69,10 @@ impl Workspace {
     /// The operators that its nets can use.
     pub fn registry(&self) -> &'static Registry {
         self.0.registry
+    }
+
+    pub(crate) fn region_finder(&self) -> Option<RegionFinder> {
+        self.0.region_finder
     }
 
     /// The folder in which `Save` and `Load` look for relative paths. It is empty for the working directory.
@@ -141,7 +152,10 @@ impl Workspace {
 
     /// Runs a net without keeping it. No operator runs unless all are valid.
     pub fn run_net_once(&self, definition: NetDef) -> Result<()> {
-        Net::new(self, definition)?.run()
+        let mut net = Net::new(self, definition)?;
+        // One run does not repay compiling.
+        net.region_finder = None;
+        net.run()
     }
 
     /// Runs operators as they arrive and drops each after its run, so that an init net is never whole in memory.

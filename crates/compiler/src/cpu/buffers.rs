@@ -1,5 +1,8 @@
 //! Decides where each tensor lies.
 
+use demitasse_runtime::Fact;
+use demitasse_tensor::DType;
+
 use super::channel_copy::Span;
 use super::steps::{Action, Schedule, Step, TensorId};
 
@@ -37,6 +40,7 @@ pub(super) fn locate(schedule: &mut Schedule) -> Vec<Location> {
             step.inputs.len()
         };
         step.inputs[..dense_inputs].iter().for_each(|&input| must_be_dense[input] = true);
+        step.gate().into_iter().for_each(|gate| must_be_dense[gate] = true);
     }
     schedule.outputs.iter().for_each(|&output| must_be_dense[output] = true);
 
@@ -105,26 +109,42 @@ fn resolve(schedule: &Schedule, nestings: &[Option<Nesting>], id: TensorId) -> L
     Location { root, offset, stride: stride.unwrap_or(schedule.channels(root)) }
 }
 
-/// The buffer that each root uses, and the number of buffers.
-///
-/// A freed buffer goes to the next tensor that fits it best, which keeps the working set small and warm. The stage's
-/// outputs have buffers of their own, since the caller takes those away.
-pub(super) fn assign(schedule: &Schedule, locations: &[Location]) -> (Vec<Option<usize>>, usize) {
+/// For each root, the position of the last step that needs its memory.
+pub(super) fn last_uses(schedule: &Schedule, locations: &[Location]) -> Vec<usize> {
     let mut last_use = vec![0; schedule.tensors.len()];
     for (position, step) in schedule.steps.iter().enumerate() {
         step.inputs.iter().chain(&step.outputs).for_each(|&id| last_use[locations[id].root] = position);
     }
     schedule.outputs.iter().for_each(|&output| last_use[locations[output].root] = usize::MAX);
+    for step in schedule.steps.iter().rev().filter(|step| step.action.borrows()) {
+        let [lender, borrower] = [step.inputs[0], step.outputs[0]].map(|id| locations[id].root);
+        last_use[lender] = last_use[lender].max(last_use[borrower]);
+    }
+    last_use
+}
 
+/// A tensor's size in bytes, with a guess for each size that is not known.
+fn likely_bytes(fact: &Fact) -> usize {
+    const LIKELY_SIZE: usize = 64;
+    let sizes = fact.dims.iter().flatten().map(|size| size.known().unwrap_or(LIKELY_SIZE));
+    sizes.fold(fact.dtype.map_or(4, DType::size), usize::saturating_mul)
+}
+
+/// The buffer that each root uses, and the number of buffers. A tensor that borrows another's memory gets none.
+///
+/// A freed buffer goes to the next tensor that fits it best, which keeps the working set small and warm. The stage's
+/// outputs have buffers of their own, since the caller takes those away.
+pub(super) fn assign(schedule: &Schedule, locations: &[Location], last_use: &[usize]) -> (Vec<Option<usize>>, usize) {
+    let mut ending = vec![Vec::new(); schedule.steps.len()];
     let mut buffers = vec![None; schedule.tensors.len()];
     let mut capacities = Vec::<usize>::new();
     let mut free = Vec::<usize>::new();
     for (position, step) in schedule.steps.iter().enumerate() {
-        for root in step.outputs.iter().map(|&output| locations[output].root) {
+        for root in step.outputs[usize::from(step.action.borrows())..].iter().map(|&output| locations[output].root) {
             if buffers[root].is_some() {
                 continue;
             }
-            let bytes = schedule.tensors[root].bytes().unwrap_or(0);
+            let bytes = likely_bytes(&schedule.tensors[root]);
             let misfit = |&index: &usize| (capacities[free[index]] < bytes, capacities[free[index]].abs_diff(bytes));
             let is_output = last_use[root] == usize::MAX;
             let reused = if is_output { None } else { (0..free.len()).rev().min_by_key(misfit) };
@@ -132,18 +152,11 @@ pub(super) fn assign(schedule: &Schedule, locations: &[Location]) -> (Vec<Option
             capacities.resize(capacities.len().max(buffer + 1), 0);
             capacities[buffer] = capacities[buffer].max(bytes);
             buffers[root] = Some(buffer);
-        }
-        let ending = step
-            .inputs
-            .iter()
-            .chain(&step.outputs)
-            .map(|&id| locations[id].root)
-            .filter(|&root| last_use[root] == position);
-        for buffer in ending.filter_map(|root| buffers[root]) {
-            if !free.contains(&buffer) {
-                free.push(buffer);
+            if !is_output {
+                ending[last_use[root]].push(buffer);
             }
         }
+        free.append(&mut ending[position]);
     }
     (buffers, capacities.len())
 }

@@ -5,17 +5,31 @@ use demitasse_ops::roles::{Activation, Epilogue};
 
 use super::images::{Pixels, PixelsMut};
 
-/// The epilogue as a kernel takes it: without the scale, which is in the packed weights.
+fn activation(epilogue: &Epilogue) -> kernels::Activation<'_> {
+    match &epilogue.activation {
+        Activation::None => kernels::Activation::None,
+        &Activation::Clamp { min, max } => kernels::Activation::Clamp { min, max },
+        Activation::Slopes(slopes) => kernels::Activation::Slopes(slopes),
+        &Activation::Curve(curve) => kernels::Activation::Curve(curve),
+    }
+}
+
+/// The epilogue as a kernel takes it.
 pub(super) fn for_kernel<'a>(epilogue: &'a Epilogue, addend: Option<Pixels<'a>>) -> kernels::Epilogue<'a> {
     kernels::Epilogue {
+        scale: epilogue.scale.as_deref(),
         residual: addend.map_or(Residual::None, |Pixels { data, stride }| Residual::Values { data, stride }),
-        activation: match &epilogue.activation {
-            Activation::None => kernels::Activation::None,
-            &Activation::Clamp { min, max } => kernels::Activation::Clamp { min, max },
-            Activation::Slopes(slopes) => kernels::Activation::Slopes(slopes),
-            &Activation::Curve(curve) => kernels::Activation::Curve(curve),
-        },
+        activation: activation(epilogue),
         ..kernels::Epilogue::with_bias(epilogue.shift.as_deref())
+    }
+}
+
+/// A complete epilogue as a convolution's prologue, with the `gate` in place of its scale if there is one.
+pub(super) fn as_prologue<'a>(epilogue: &'a Epilogue, gate: Option<&'a [f32]>) -> kernels::Prologue<'a> {
+    kernels::Prologue {
+        scale: gate.or(epilogue.scale.as_deref()).unwrap_or_default(),
+        shift: epilogue.shift.as_deref().unwrap_or_default(),
+        activation: activation(epilogue),
     }
 }
 

@@ -3,7 +3,8 @@
 use demitasse_ops::roles::Epilogue;
 
 use super::channel_copy::ChannelCopy;
-use super::steps::{Action, Schedule, Step, TensorId, WeightFormat};
+use super::epilogue;
+use super::steps::{Action, Schedule, Step, TensorId};
 
 /// Makes each channel copy read past the copies before it, so that only the last of a chain copies anything.
 ///
@@ -30,10 +31,6 @@ pub(super) fn join_channel_copies(schedule: &mut Schedule) {
 /// Makes a step do `next` too, if it can.
 fn extend_epilogue(action: &mut Action, next: &Epilogue) -> bool {
     let epilogue = match action {
-        // A scale goes into the weights as they are packed.
-        Action::MatMul(product, _) if next.scale.is_some() && matches!(product.format, WeightFormat::AsGiven) => {
-            return false;
-        }
         Action::Conv(_, epilogue) | Action::MatMul(_, epilogue) | Action::Pointwise(epilogue) => epilogue,
         _ => return false,
     };
@@ -64,6 +61,34 @@ pub(super) fn fuse_epilogues(schedule: &mut Schedule) {
             *step = Step { outputs: std::mem::take(&mut step.outputs), ..fused };
             break;
         }
+    }
+    schedule.steps = steps.into_iter().flatten().collect();
+}
+
+/// Moves each element-wise step that is left into the prologue of the dense convolution that is its only reader.
+pub(super) fn fuse_prologues(schedule: &mut Schedule) {
+    let counts = schedule.reader_counts();
+    let writers = schedule.writers();
+    let mut steps: Vec<Option<Step>> = std::mem::take(&mut schedule.steps).into_iter().map(Some).collect();
+    for position in 0..steps.len() {
+        let (earlier, [Some(step), ..]) = steps.split_at_mut(position) else { continue };
+        let Action::Conv(conv, _) = &mut step.action else { continue };
+        let image = step.inputs[0];
+        let is_dense = conv.filter.groups == 1 && !conv.transposed && !conv.reads_channels_first;
+        let Some(writer) = writers[image].filter(|_| is_dense && counts[image] == 1) else { continue };
+        let can_join = |source: &mut Step| match &source.action {
+            Action::Pointwise(own) => !own.has_addend,
+            action => matches!(action, Action::Gate),
+        };
+        let Some(source) = earlier[writer].take_if(can_join) else { continue };
+        conv.is_gated = matches!(source.action, Action::Gate);
+        let mut prologue = if let Action::Pointwise(own) = source.action { own } else { Epilogue::default() };
+        epilogue::complete(&mut prologue, conv.filter.inputs);
+        conv.prologue = Some(prologue);
+        step.inputs[0] = source.inputs[0];
+        step.inputs.extend(source.inputs.get(1));
+        step.operators.splice(0..0, source.operators);
+        step.flops += source.flops;
     }
     schedule.steps = steps.into_iter().flatten().collect();
 }

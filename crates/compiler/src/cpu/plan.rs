@@ -13,6 +13,8 @@ use super::steps::{Action, Schedule, Step, TensorId};
 pub(super) enum BufferSlot {
     /// Among the run's buffers, at this position.
     Shared(usize),
+    /// Among the values that borrow another's memory, at this position. They do not outlive a run.
+    Borrowed(usize),
     /// It is the input at this position.
     Input(usize),
     /// A constant, or a value that nothing writes.
@@ -33,6 +35,9 @@ pub(super) struct Plan {
     pub operands: Vec<Operand>,
     pub outputs: Vec<TensorId>,
     pub buffer_count: usize,
+    /// For each step, the borrowed values to drop after it, so that their lenders' buffers can be written again.
+    pub returns: Vec<Vec<usize>>,
+    pub borrow_count: usize,
 }
 
 impl Plan {
@@ -59,18 +64,28 @@ impl Plan {
             all_spans.push(spans);
         }
 
-        let (buffers, buffer_count) = buffers::assign(&schedule, &locations);
+        let last_use = buffers::last_uses(&schedule, &locations);
+        let (buffers, buffer_count) = buffers::assign(&schedule, &locations, &last_use);
+        let mut slots: Vec<_> = buffers.into_iter().map(|buffer| buffer.map(BufferSlot::Shared)).collect();
+        for (position, &input) in schedule.inputs.iter().enumerate() {
+            slots[input] = Some(BufferSlot::Input(position));
+        }
+        let mut returns = vec![Vec::new(); schedule.steps.len()];
+        let mut borrow_count = 0;
+        for borrower in schedule.steps.iter().filter(|step| step.action.borrows()).map(|step| step.outputs[0]) {
+            slots[borrower] = Some(BufferSlot::Borrowed(borrow_count));
+            if let Some(returned) = returns.get_mut(last_use[borrower]) {
+                returned.push(borrow_count);
+            }
+            borrow_count += 1;
+        }
         let operand = |(id, location): (TensorId, Location)| {
-            let input = schedule.inputs.iter().position(|&input| input == location.root);
-            let slot = match (buffers[location.root], input) {
-                (Some(buffer), _) => BufferSlot::Shared(buffer),
-                (_, Some(input)) => BufferSlot::Input(input),
-                _ => BufferSlot::Fixed(schedule.tensors[location.root].to_value().unwrap_or_default()),
-            };
+            let constant = || BufferSlot::Fixed(schedule.tensors[location.root].to_value().unwrap_or_default());
+            let slot = slots[location.root].clone().unwrap_or_else(constant);
             Operand { slot, location, shape: schedule.shape(id).map(Shape::from) }
         };
         let operands = locations.iter().copied().enumerate().map(operand).collect();
         let steps = schedule.steps.into_iter().zip(all_spans).collect();
-        Self { steps, operands, outputs: schedule.outputs, buffer_count }
+        Self { steps, operands, outputs: schedule.outputs, buffer_count, returns, borrow_count }
     }
 }

@@ -9,18 +9,27 @@ use demitasse_runtime::{Fact, Operator};
 use demitasse_tensor::{Extents, Tensor};
 
 use super::channel_copy::ChannelCopy;
+use super::linear::Layer;
 use crate::outline::StepOutline;
 
 /// Numbers a tensor of a [`Schedule`]: a value of the graph in one layout.
 pub(super) type TensorId = usize;
 
-/// What a step does. All but the first three work on float32 images with the channels last.
+/// What a step does. Those from `Conv` on work on float32 images with the channels last.
 ///
 /// A step with an epilogue adds its second input, if it has one, to its result.
 pub(super) enum Action {
     /// Runs the ordinary kernel of the step's operator.
     Operator,
-    /// The output is the input in another shape.
+    /// [`Self::Operator`] for the product of an image and a factor for each of its channels, which is the second input.
+    Gate,
+    /// Runs an operator that only reshapes, on a tensor that shares the input's memory.
+    Reshape,
+    /// Gives the operator's result as a [`Rearranged`](demitasse_ops::Rearranged) view of the input.
+    Rearrange,
+    /// Runs an operator that reads only the shape of such a view.
+    Measure,
+    /// The output is the input in another shape, which is known.
     View,
     /// Transposes each of a batch of matrices.
     Transpose {
@@ -28,7 +37,7 @@ pub(super) enum Action {
         columns: usize,
     },
     Conv(Box<Conv>, Epilogue),
-    MatMul(Box<MatMul>, Epilogue),
+    MatMul(Arc<PackedMatrix>, Epilogue),
     /// Applies only the epilogue.
     Pointwise(Epilogue),
     Pool(Pooling, Box<Window>),
@@ -46,29 +55,12 @@ pub(super) struct Conv {
     pub transposed: bool,
     /// Whether the first input has the channels first, which the kernel converts as it goes.
     pub reads_channels_first: bool,
+    /// What is applied to the input first.
+    pub prologue: Option<Epilogue>,
+    /// Whether the step's last input takes the place of the prologue's scale.
+    pub is_gated: bool,
     /// Set once fusion has settled the scale.
     pub packed: Option<Arc<PackedConv>>,
-}
-
-/// The product of `[rows, depth]` and constant weights `[depth, columns]`.
-pub(super) struct MatMul {
-    /// The value that its node writes, by which its packed weights are found again.
-    pub key: ValueId,
-    pub rows: usize,
-    pub depth: usize,
-    pub columns: usize,
-    pub weights: Tensor,
-    /// Whether `weights` holds `[columns, depth]`.
-    pub transposed: bool,
-    pub format: WeightFormat,
-}
-
-/// The form in which a matrix product reads its weights.
-pub(super) enum WeightFormat {
-    /// As the model holds them. A product of a few rows is bound by reading them, and gains nothing from another order.
-    AsGiven,
-    /// Float32 panels as wide as the kernel's tile, with the epilogue's scale in them. Set once fusion has settled that.
-    Panels(Option<Arc<PackedMatrix>>),
 }
 
 impl Action {
@@ -83,13 +75,19 @@ impl Action {
 
     /// Whether it can read and write images that are some of the channels of wider ones.
     pub fn takes_strides(&self) -> bool {
-        !matches!(self, Self::Operator | Self::View | Self::Transpose { .. })
+        use Action::{ChannelCopy, Conv, MatMul, Pointwise, Pool, Strips};
+        matches!(self, Conv(..) | MatMul(..) | Pointwise(_) | Pool(..) | ChannelCopy(_) | Strips(_))
+    }
+
+    /// Whether its first output shares the memory of its first input, which must live as long.
+    pub fn borrows(&self) -> bool {
+        matches!(self, Self::Reshape | Self::Rearrange)
     }
 
     fn name(&self) -> &'static str {
         match self {
-            Self::Operator => "operator",
-            Self::View => "view",
+            Self::Operator | Self::Gate | Self::Measure => "operator",
+            Self::View | Self::Reshape | Self::Rearrange => "view",
             Self::Transpose { .. } => "change of layout",
             Self::Conv(..) => "convolution",
             Self::MatMul(..) => "matrix product",
@@ -114,7 +112,20 @@ pub(super) struct Step {
 
 impl Step {
     pub fn outline(&self) -> StepOutline {
-        StepOutline::new(self.action.name(), self.operators.iter().map(Arc::as_ref))
+        let is_layer = matches!(&self.operators[..], [only] if Layer::of(only).is_some());
+        let action = if is_layer { "matrix product" } else { self.action.name() };
+        StepOutline::new(action, self.operators.iter().map(Arc::as_ref))
+    }
+
+    /// The input that takes the place of a prologue's scale.
+    pub fn gate(&self) -> Option<TensorId> {
+        let is_gated = matches!(&self.action, Action::Conv(conv, _) if conv.is_gated);
+        if is_gated { self.inputs.last().copied() } else { None }
+    }
+
+    /// The input that an epilogue adds.
+    pub fn addend(&self) -> Option<TensorId> {
+        self.inputs[..self.inputs.len() - usize::from(self.gate().is_some())].get(1).copied()
     }
 }
 

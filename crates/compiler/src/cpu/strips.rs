@@ -16,7 +16,9 @@ pub(super) fn links<'a>(actions: &'a [(Action, usize)], addend: Option<Pixels<'a
 
 fn link<'a>(action: &'a Action, channels: usize, addend: Option<Pixels<'a>>) -> Option<Link<'a>> {
     let (window, work) = match action {
-        Action::Conv(conv, own) => (&conv.window, Work::Conv(conv.packed.as_ref()?, epilogue::for_kernel(own, addend))),
+        Action::Conv(conv, own) if conv.prologue.is_none() => {
+            (&conv.window, Work::Conv(conv.packed.as_ref()?, epilogue::for_kernel(own, addend)))
+        }
         Action::Pool(kind, window) => (&**window, Work::Pool(*kind)),
         _ => return None,
     };

@@ -4,13 +4,13 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use demitasse_ir::{Graph, Pinned, ValueId};
-use demitasse_kernels::with_threads;
-use demitasse_runtime::{Fact, Result, Value, Workspace};
+use demitasse_kernels::{Precision, release_free_memory, with_threads};
+use demitasse_runtime::{Fact, Result, Value, Workspace, ensure};
 use demitasse_tensor::Device;
 use parking_lot::Mutex;
 
 use super::signature::Uses;
-use super::{Compiled, Format, Model, Options, Port, Role};
+use super::{Compiled, Format, Model, Options, Port, Role, Weight};
 use crate::backend::Backend;
 use crate::cpu::Cpu;
 use crate::program::Target;
@@ -76,6 +76,12 @@ impl Parts {
     }
 
     pub fn assemble(mut self, options: &Options) -> Result<Model> {
+        let is_plain = options.precision == Precision::Float32;
+        ensure!(
+            is_plain || options.device.is_cpu(),
+            "a precision is for the CPU, but the device is {}",
+            options.device
+        );
         let state = self.keep_what_runs();
         let counts = self.graph.count_readers();
         if self.format == Format::Caffe2 {
@@ -101,12 +107,18 @@ impl Parts {
 
         let backend: Box<dyn Backend> = match options.device {
             Device::Cuda(gpu) => Box::new(Torch::new(gpu)),
-            Device::Cpu => Box::new(Cpu::default()),
+            Device::Cpu => Box::new(Cpu::new(options.precision)),
         };
         let shared_workspace = if self.pinned.is_empty() { None } else { Some(self.workspace.clone()) };
-        let target =
-            Arc::new(Target { backend, device: options.device, pinned: self.pinned.clone(), shared_workspace });
+        let Options { device, precision, .. } = *options;
+        let target = Arc::new(Target { backend, device, precision, pinned: self.pinned.clone(), shared_workspace });
+        // With no other holder, each weight is freed as soon as it is packed.
+        self.workspace = Workspace::new(self.workspace.registry());
+        self.initial.retain(|source, _| !weights.contains_key(source));
         let compiled = with_threads(options.threads, || Compiled::new(&self.graph, weights, &target))?;
+        if compiled.weights.values().any(|weight| matches!(weight, Weight::Packed(_))) {
+            release_free_memory();
+        }
         let (inputs, outputs) = self.ports(&compiled, &variables);
         self.initial.retain(|source, _| variables.binary_search(source).is_ok());
         Ok(Model {

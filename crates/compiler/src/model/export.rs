@@ -29,7 +29,7 @@ impl Model {
         let compiled = self.compiled.lock().clone();
         let is_model_input = |source: ValueId| self.inputs.iter().any(|input| input.name == self.graph.names[source]);
         let pinned = self.pinned_values().into_iter().filter(|(source, _)| !is_model_input(*source));
-        for (source, value) in compiled.weights.clone().into_iter().chain(pinned) {
+        for (source, value) in compiled.plain_weights()?.into_iter().chain(pinned) {
             graph.facts[source] = if inputs.contains(&source) { Fact::like_value(&value) } else { Fact::from(&value) };
         }
         if self.format == Format::Onnx {

@@ -7,7 +7,7 @@ use demitasse_ir::{Graph, ValueId};
 use demitasse_runtime::{Error, Fact, Result, Sequence, Value, ensure, fail};
 use demitasse_tensor::{Device, Tensor, sharing};
 
-use super::{Compiled, Format, Model, Role};
+use super::{Compiled, Format, Model, Role, Weight};
 use crate::program::{Program, Target};
 
 /// The feeds of one call.
@@ -18,17 +18,37 @@ pub(super) struct Feeds<'a> {
     pub pinned: Vec<(&'a str, &'a Tensor)>,
 }
 
+impl Weight {
+    fn to_value(&self) -> Result<Value> {
+        match self {
+            Self::Plain(value) => Ok(value.clone()),
+            Self::Packed(packed) => Ok(packed.unpack()?.into()),
+        }
+    }
+}
+
 impl Compiled {
     pub fn new(graph: &Graph, weights: HashMap<ValueId, Value>, target: &Arc<Target>) -> Result<Self> {
         let mut graph = graph.clone();
         for (&source, value) in &weights {
             graph.facts[source] = Fact::from(value);
         }
-        Ok(Self { weights, program: Program::new(graph, target.clone())? })
+        let mut weights: HashMap<_, _> =
+            weights.into_iter().map(|(source, value)| (source, Weight::Plain(value))).collect();
+        let program = Program::new(graph, target.clone(), &mut |source, packed| {
+            weights.entry(source).and_modify(|weight| *weight = Weight::Packed(packed));
+        })?;
+        Ok(Self { weights, program })
+    }
+
+    /// The weights as they were given.
+    pub fn plain_weights(&self) -> Result<HashMap<ValueId, Value>> {
+        self.weights.iter().map(|(&source, weight)| Ok((source, weight.to_value()?))).collect()
     }
 
     fn holds(&self, weight: ValueId, tensor: &Tensor) -> bool {
-        self.weights.get(&weight).and_then(Value::parts).is_some_and(|(held, _)| held == tensor)
+        let value = self.weights.get(&weight).and_then(|weight| weight.to_value().ok());
+        value.as_ref().and_then(Value::parts).is_some_and(|(held, _)| held == tensor)
     }
 }
 
@@ -109,7 +129,7 @@ impl Model {
         if changed.is_empty() {
             return Ok(current.clone());
         }
-        let mut weights = current.weights.clone();
+        let mut weights = current.plain_weights()?;
         for (&source, tensor) in changed {
             weights.insert(source, sharing::snapshot(tensor)?.into());
         }

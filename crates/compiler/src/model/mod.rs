@@ -12,12 +12,15 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use demitasse_ir::{Graph, ValueId};
+use demitasse_kernels::Precision;
 use demitasse_runtime::{Value, Workspace};
 use demitasse_tensor::Device;
 use parking_lot::Mutex;
 
 pub use self::export::Layer;
 pub use self::port::Port;
+pub(crate) use self::signature::Uses;
+use crate::cpu::PackedWeight;
 use crate::program::{Program, Target};
 
 /// How to open a model.
@@ -31,6 +34,8 @@ pub struct Options {
     pub trusted: bool,
     /// The GPU to run on, if any.
     pub device: Device,
+    /// What the CPU multiplies in, where it can.
+    pub precision: Precision,
     /// A workspace that supplies what the nets read and the init net does not write. It is never written.
     pub outer: Option<Workspace>,
 }
@@ -60,8 +65,14 @@ enum Role {
 
 /// The weights as they are now, and the program that was compiled for them.
 struct Compiled {
-    weights: HashMap<ValueId, Value>,
+    weights: HashMap<ValueId, Weight>,
     program: Program,
+}
+
+#[derive(Clone)]
+enum Weight {
+    Plain(Value),
+    Packed(PackedWeight),
 }
 
 /// A net with frozen weights and declared outputs. Any number of threads may run it at once.

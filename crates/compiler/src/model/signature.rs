@@ -36,7 +36,7 @@ impl Fills {
 type Use<'g> = (&'g Node, usize);
 
 /// The first use of each value of a graph.
-pub(super) struct Uses<'g> {
+pub(crate) struct Uses<'g> {
     graph: &'g Graph,
     first: HashMap<ValueId, Use<'g>>,
 }
@@ -60,7 +60,7 @@ impl<'g> Uses<'g> {
         std::iter::successors(self.first.get(&value).copied(), onward).last()
     }
 
-    fn is_first_operand(&self, value: ValueId) -> bool {
+    pub fn is_first_operand(&self, value: ValueId) -> bool {
         self.consumer(value).is_some_and(|(_, position)| position == 0)
     }
 

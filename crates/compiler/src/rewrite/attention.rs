@@ -1,10 +1,11 @@
 //! `softmax(q * kᵀ * scale + mask) * v`, with the scale in any place, is one Attention.
 //!
-//! One value changes: a query whose keys are all masked by minus infinity gives zeros, as in PyTorch, and not NaN.
+//! It then behaves as PyTorch's does: a query whose keys are all masked by minus infinity gives zeros, and a NaN among
+//! the inputs gives NaN. PyTorch's exporter spells the first of these by replacing every NaN among the weights.
 
 use demitasse_ir::{Graph, Match, NodeId, Patch, Pattern, ValueId};
 use demitasse_ops::compose::op;
-use demitasse_ops::{BatchMatMul, Softmax, Transpose};
+use demitasse_ops::{Attention, BatchMatMul, Softmax, Transpose};
 use demitasse_tensor::{DType, Dim};
 
 pub(super) fn rule(graph: &Graph, node: NodeId) -> Option<Patch> {
@@ -13,7 +14,9 @@ pub(super) fn rule(graph: &Graph, node: NodeId) -> Option<Patch> {
     let factor = Pattern::value("factor");
     let scores = (&product * &factor).or((&product / &factor).named("quotient")).or(product.clone());
     let weights = (&scores + mask).or(scores).op::<Softmax>().named("weights");
-    let attention = Pattern::call::<BatchMatMul>([weights, v]).named("result");
+    let is_nan = Pattern::operator("IsNaN", vec![weights.clone()]);
+    let guarded = Pattern::operator("onnx::Where", vec![is_nan, 0.0.into(), weights.clone()]).named("guarded");
+    let attention = Pattern::call::<BatchMatMul>([guarded.or(weights), v]).named("result");
     attention.find_all(graph, node).find_map(|found| replace(graph, &found))
 }
 
@@ -36,7 +39,7 @@ fn factor_of(graph: &Graph, found: &Match<'_>) -> Option<f64> {
     Some(if found.get("quotient").is_some() { factor.recip() } else { factor })
 }
 
-/// Whether an axis of this size may be broadcast to the other, which Attention does only with a mask.
+/// Whether an axis of this size may be broadcast to the other, which Attention does only with a batch or a mask.
 fn may_grow(size: Dim, other: Dim) -> bool {
     size == 1 && other != 1
 }
@@ -48,11 +51,15 @@ fn replace(graph: &Graph, found: &Match<'_>) -> Option<Patch> {
     let rank = scores.len();
     let has_all_heads = |name: &str| {
         dims(name)
-            .is_some_and(|dims| dims.len() == rank && (0..rank - 2).all(|axis| !may_grow(dims[axis], result[axis])))
+            .is_some_and(|dims| dims.len() == rank && (1..rank - 2).all(|axis| !may_grow(dims[axis], result[axis])))
     };
     let is_plain = |name: &str| found.arguments(name).is_some_and(|op: &BatchMatMul| !op.trans_a && !op.trans_b);
     let is_over_keys = found.arguments("weights").is_some_and(|op: &Softmax| [-1, rank as i64 - 1].contains(&op.axis));
-    let is_private = |name: &str| graph.reader_count(found[name]) == 1;
+    let is_private = graph.reader_count(found["product"]) == 1
+        && match found.get("guarded") {
+            Some(guarded) => graph.reader_count(guarded) == 1 && graph.reader_count(found["weights"]) <= 3,
+            None => graph.reader_count(found["weights"]) == 1,
+        };
     let mask_fits = found.get("mask").is_none()
         || dims("mask").is_some_and(|mask| {
             mask.len() <= rank && scores.iter().rev().zip(mask.iter().rev()).all(|(&size, &own)| !may_grow(size, own))
@@ -61,7 +68,7 @@ fn replace(graph: &Graph, found: &Match<'_>) -> Option<Patch> {
         && graph.facts[found["q"]].dtype.is_some_and(|dtype| dtype.is_float() && dtype != DType::F64)
         && ["q", "k", "v"].into_iter().all(has_all_heads)
         && ["product", "result"].into_iter().all(is_plain)
-        && ["product", "weights"].into_iter().all(is_private);
+        && is_private;
     if !fits || !is_over_keys || !mask_fits {
         return None;
     }
@@ -83,7 +90,7 @@ fn replace(graph: &Graph, found: &Match<'_>) -> Option<Patch> {
         if !axes.is_sorted() {
             inputs[1] = inputs[1].transpose(&axes.iter().map(|&axis| axis as i64).collect::<Vec<_>>());
         }
-        let mut attention = op("onnx::Attention").with("scale", scale as f32);
+        let mut attention = op(Attention::KIND).with("scale", scale as f32);
         if rank == 3 {
             attention = attention.with("q_num_heads", 1).with("kv_num_heads", 1);
             if let Some(mask) = inputs.get_mut(3).filter(|mask| mask.rank().is_ok_and(|rank| rank == 3)) {

@@ -12,7 +12,8 @@ pub(super) fn rule(graph: &Graph, node: NodeId) -> Option<Patch> {
     let variance = centered.op::<Sqr>().op::<ReduceMean>().named("variance");
     let layer_norm = centered / (variance + epsilon).op::<Sqrt>() * gain + bias;
 
-    let found = layer_norm.find_all(graph, node).find(|found| is_over_last_axis(graph, found))?;
+    let fits = |found: &Match<'_>| is_over_last_axis(graph, found, &["mean", "variance"], &["gain", "bias"]);
+    let found = layer_norm.find_all(graph, node).find(fits)?;
     let epsilon = found.number("epsilon")? as f32;
     let norm = op(LayerNorm::NAME).with("axis", -1).with("epsilon", epsilon).with("elementwise_affine", true);
     Patch::replace(graph, [found["x"], found["gain"], found["bias"]], |inputs| {
@@ -20,17 +21,15 @@ pub(super) fn rule(graph: &Graph, node: NodeId) -> Option<Patch> {
     })
 }
 
-/// Whether both means are over the last axis, and the gain and the bias are constants with a value for each position on it.
-fn is_over_last_axis(graph: &Graph, found: &Match<'_>) -> bool {
+/// Whether the `means` are over the last axis of `x`, and the `rows` are constants with a value for each position on it.
+pub(super) fn is_over_last_axis(graph: &Graph, found: &Match<'_>, means: &[&str], rows: &[&str]) -> bool {
     let x = &graph.facts[found["x"]];
     let (Some(DType::F32), Some(dims @ [.., length])) = (x.dtype, x.dims.as_deref()) else { return false };
     let is_row_mean =
         |mean: &Reduce| mean.keepdims && mean.axes(dims.len()).is_ok_and(|axes| axes[..] == [dims.len() - 1]);
     let is_row =
         |name: &str| graph.facts[found[name]].value.as_ref().is_some_and(|row| row.rank() == 1 && *length == row.len());
-    ["mean", "variance"].iter().all(|name| found.arguments(name).is_some_and(is_row_mean))
-        && is_row("gain")
-        && is_row("bias")
+    means.iter().all(|name| found.arguments(name).is_some_and(is_row_mean)) && rows.iter().all(|name| is_row(name))
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! The rules that simplify a graph, whatever its source and its device. Each has a file, with its test.
 
 mod attention;
+mod attention_result;
 mod batch_norm;
 mod bias;
 mod constant_product;
@@ -11,6 +12,7 @@ mod identity;
 mod layer_norm;
 mod log_softmax;
 mod narrow;
+mod rms_norm;
 mod scaled_weights;
 mod swish;
 #[cfg(test)]
@@ -33,7 +35,11 @@ const FOR_RUNNING: &[Rule] = &[
     constant_product::rule,
     log_softmax::rule,
     attention::rule,
+    rms_norm::rule,
 ];
+
+/// Rules for what only the CPU's kernels can do.
+const FOR_THE_CPU: &[Rule] = &[attention_result::rule];
 
 /// Rules for what the CPU back end does by itself, or cannot do.
 const FOR_GPUS: &[Rule] = &[scaled_weights::rule];
@@ -46,7 +52,7 @@ pub(crate) fn optimize(graph: &mut Graph, device: Device) -> Result<()> {
         graph.rewrite(&[narrow::rule])?;
         graph.simplify()?;
     }
-    graph.rewrite(&[FOR_RUNNING, LAYERS, if device.is_gpu() { FOR_GPUS } else { &[] }].concat())?;
+    graph.rewrite(&[FOR_RUNNING, LAYERS, if device.is_gpu() { FOR_GPUS } else { FOR_THE_CPU }].concat())?;
     graph.simplify()?;
     for (value, count) in graph.count_readers().into_iter().enumerate() {
         if count == 0 && graph.writer(value).is_some() {

@@ -66,7 +66,7 @@ impl Bench {
         );
         let ((model, files), load) = milliseconds(|| {
             let (nets, files) = self.subject.find()?;
-            Ok((self.subject.load_on(nets, self.placement.device)?, files))
+            Ok((self.subject.load_on(nets, &self.placement)?, files))
         })?;
         let mut feeds = self.subject.inputs.feeds(&model, &files)?;
         feeds.invent_the_rest(&model)?;

@@ -17,6 +17,7 @@ use std::path::{Path, PathBuf};
 
 use clap::{Args, Parser, Subcommand};
 use demitasse_formats::Content;
+use demitasse_kernels::Precision;
 use demitasse_onnx::Lowered;
 use demitasse_runtime::{Result, guarded};
 use demitasse_tensor::{Device, Tensor};
@@ -77,12 +78,15 @@ struct Subject {
     inputs: inputs::InputOptions,
 }
 
-/// Where the commands that run a model do so.
-#[derive(Args)]
+/// Where and how the commands that run a model do so.
+#[derive(Args, Default)]
 struct Placement {
     /// Where to run: cpu, cuda or cuda:1. A GPU needs the Python package, and PyTorch
     #[arg(long, default_value = "cpu", value_parser = parse_device)]
     device: Device,
+    /// What the CPU multiplies in: float32, or bfloat16, which is faster and keeps two or three digits
+    #[arg(long, default_value = "float32")]
+    precision: Precision,
 }
 
 fn parse_device(name: &str) -> Result<Device, String> {
@@ -108,11 +112,15 @@ impl Subject {
     }
 
     fn load(&self, source: ModelSource) -> Result<Model> {
-        self.load_on(source, Device::Cpu)
+        self.load_on(source, &Placement::default())
     }
 
-    fn load_on(&self, source: ModelSource, device: Device) -> Result<Model> {
-        let mut loader = Loader::new().device(device).threads(self.threads.map_or(0, usize::from));
+    fn load_on(&self, source: ModelSource, placement: &Placement) -> Result<Model> {
+        let Placement { device, precision } = *placement;
+        if !precision.is_available() {
+            eprintln!("warning: this processor cannot multiply in bfloat16, so the model runs in float32");
+        }
+        let mut loader = Loader::new().device(device).precision(precision).threads(self.threads.map_or(0, usize::from));
         if !self.blobs.is_empty() {
             loader = loader.outputs(&self.blobs);
         }

@@ -41,7 +41,7 @@ impl Run {
         let labels = self.labels.as_deref().map(read_labels).transpose().map_err(file_error)?.unwrap_or_default();
         self.output.iter().try_for_each(|path| self.check_output_path(path))?;
         let (nets, files) = self.subject.find()?;
-        let model = self.subject.load_on(nets, self.placement.device)?;
+        let model = self.subject.load_on(nets, &self.placement)?;
         let options = &self.subject.inputs;
         // With one input left to fill, each file is a run of its own. With more, the files fill them together.
         let one_each = options.feeds(&model, &[])?.open(&model).len() == 1 && !files.is_empty();

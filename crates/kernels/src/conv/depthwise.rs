@@ -3,7 +3,8 @@
 //! A tile is seven or eight neighbours in a line by one vector of channels. For each line of the window it holds that
 //! line's weights in registers, and loads each input once for all the outputs that read it: with three taps, 13 loads
 //! for 24 multiply-adds, where [`taps`](crate::taps) has 27. A table gives the address of each input, and that of a
-//! row of zeros for the padding, so a border takes the same code.
+//! row of zeros for the padding, so a border takes the same code. So does dilation, where a tile's outputs lie as far
+//! apart as the taps.
 //!
 //! Groups of 2, 4 or 8 channels take the same tile, once for each way of swapping the lanes within a group. So all
 //! lanes work, where a matrix product for each group would leave most of them empty.
@@ -20,9 +21,9 @@ const MAX_LINES: usize = 9;
 
 /// Whether [`convolve`] has a tile for this window, and lines that fill most of one.
 pub(super) fn suits([depth, height, width]: &[Span; 3]) -> bool {
-    matches!((width.taps, width.stride, width.dilation), (3 | 5, 1 | 2, 1))
+    matches!((width.taps, width.stride, width.dilation), (3 | 5 | 7, 1, _) | (3 | 5, 2, 1))
         && depth.taps * height.taps <= MAX_LINES
-        && width.outputs > 4
+        && width.outputs > 4 * width.dilation
 }
 
 /// Whether [`convolve`] has a tile for this window with groups of several channels.
@@ -41,7 +42,8 @@ pub(super) unsafe fn convolve(set: InstructionSet, image: Matrix, spans: &[Span;
     assert!(image.columns == target.columns && weights.columns == target.columns);
     let group = weights.rows / spans.iter().map(|span| span.taps).product::<usize>();
     let job = Job { view: View::unpadded(image, spans), spans, weights, group, target };
-    let Span { taps, stride, outputs, .. } = spans[2];
+    let Span { taps, stride, outputs, dilation, .. } = spans[2];
+    let outputs = outputs.div_ceil(dilation);
     macro_rules! with_tile {
         ($taps:literal, $stride:literal, $swaps:literal) => {
             if outputs.div_ceil(7) > outputs.div_ceil(8) {
@@ -61,6 +63,7 @@ pub(super) unsafe fn convolve(set: InstructionSet, image: Matrix, spans: &[Span;
         (3, 2, 1) => with_tile!(3, 2, false),
         (5, 1, 1) => with_tile!(5, 1, false),
         (5, 2, 1) => with_tile!(5, 2, false),
+        (7, 1, 1) => with_tile!(7, 1, false, 7),
         (3, 1, _) => with_tile!(3, 1, true),
         (3, 2, _) => with_tile!(3, 2, true),
         _ => unreachable!("no tile suits the window"),
@@ -102,6 +105,7 @@ impl Job<'_> {
         let [_, height, width] = *self.spans;
         let group = if SWAPS { self.group } else { 1 };
         let row = self.weights.stride;
+        let apart = width.dilation;
         // The outputs of the last tile that lie beyond the line go to `outside`.
         let mut spare = Scratch::filled(2 * channels, 0.0);
         let zeros = spare.as_mut_ptr().cast_const();
@@ -109,12 +113,12 @@ impl Job<'_> {
         let addend = target.addend.map_or(target.output, |(grid, _)| grid);
         let mut lines = [Line { weights: zeros, inputs: [zeros; REACH] }; MAX_LINES];
         for y in 0..height.outputs {
-            for x in (0..width.outputs).step_by(PIXELS) {
+            for x in (0..apart).flat_map(|first| (first..width.outputs).step_by(PIXELS * apart)) {
                 let lines = self.locate(y, x, zeros, &mut lines);
                 let mut rows = Pointers { outputs: [outside; PIXELS], addends: [outside; PIXELS] };
-                each!(pixel in PIXELS, if x + pixel < width.outputs {
-                    rows.outputs[pixel] = target.output.at(y, x + pixel);
-                    rows.addends[pixel] = addend.at(y, x + pixel);
+                each!(pixel in PIXELS, if x + pixel * apart < width.outputs {
+                    rows.outputs[pixel] = target.output.at(y, x + pixel * apart);
+                    rows.addends[pixel] = addend.at(y, x + pixel * apart);
                 });
                 macro_rules! tile {
                     ($channel:expr, $lanes:expr) => {
@@ -160,7 +164,7 @@ impl Job<'_> {
         let Self { view, spans: [depth, height, width], weights, group, .. } = self;
         let mut count = 0;
         // A planar image was copied only as far as the last output reads.
-        let end = width.coordinate(width.outputs - 1, width.taps).clamp(0, width.input as isize) as usize;
+        let end = (width.coordinate(width.outputs - 1, width.taps - 1) + 1).clamp(0, width.input as isize) as usize;
         let corner = view.grid().at(y, x);
         let left = width.coordinate(x, 0);
         for z_tap in depth.valid_taps(0) {
@@ -170,7 +174,7 @@ impl Job<'_> {
                 line.weights = weights.data[tap * group * weights.stride..].as_ptr();
                 let first = corner.wrapping_add(z_tap * view.tap_steps[0] + y_tap * view.tap_steps[1]);
                 each!(at in REACH, {
-                    let is_inside = at.wrapping_add_signed(left) < end;
+                    let is_inside = (at * width.dilation).wrapping_add_signed(left) < end;
                     line.inputs[at] = if is_inside { first.wrapping_add(at * view.tap_steps[2]) } else { zeros }
                 });
                 count += 1;

@@ -6,12 +6,14 @@ use super::{Algorithm, PackedConv, positions};
 use crate::matrix::Matrix;
 use crate::parallel::{SharedSlice, parallel_for, share, task_count};
 use crate::scratch::Scratch;
+use crate::weights::{Format, WeightStore};
 
 impl PackedConv {
     /// Packs new weights into the same memory.
     pub fn repack(&mut self, weights: &[f32], scale: Option<&[f32]>) {
         self.filter.check(self.taps(), weights.len());
         assert!(scale.is_none_or(|scale| scale.len() == self.channels().1), "each channel needs one scale");
+        assert_eq!(self.format, Format::F32, "narrow weights never change");
         if weights.is_empty() {
             return;
         }
@@ -36,6 +38,39 @@ impl PackedConv {
                 _ => self.pack_panels(weights, scale, &taps, phase),
             }
         }
+        self.memory = memory;
+    }
+
+    /// Moves the packed weights into a model's store, and narrows them where the tile can read that.
+    pub(super) fn move_into(&mut self, store: &WeightStore) {
+        let (sources, results) = self.group_channels();
+        let values = self.panels().floats();
+        // The columns of each matrix that the weights consist of, and their common depth.
+        let (matrices, depth): (Vec<_>, _) = match self.algorithm {
+            Algorithm::Direct if !self.transposed => (vec![results; self.filter.groups], self.taps() * sources),
+            Algorithm::Winograd(side @ 2) if !self.transposed => {
+                let points = (side + 2).pow(2);
+                ((0..self.bands()).flat_map(|band| vec![self.band(band).len(); points]).collect(), sources)
+            }
+            _ => (Vec::new(), 0),
+        };
+        let format = if matrices.is_empty() { Format::F32 } else { Format::choose(values, sources, store.precision) };
+        let mut memory = store.allocate(format, values.len());
+        let bytes = memory.values_mut::<u8>(values.len() * format.size());
+        if format == Format::F32 {
+            format.encode(values, 0, bytes);
+        } else {
+            let panels = |&columns: &usize| (0..self.packing.panels(columns)).map(move |panel| (panel, columns));
+            let mut start = 0;
+            for (panel, columns) in matrices.iter().flat_map(panels) {
+                let width = self.packing.padded(self.packing.columns(panel..panel + 1, columns).len());
+                let end = start + depth * width;
+                format.encode(&values[start..end], width, &mut bytes[start * format.size()..end * format.size()]);
+                start = end;
+            }
+        }
+        self.precision = store.precision;
+        self.format = format;
         self.memory = memory;
     }
 

@@ -1,4 +1,5 @@
 use super::*;
+use crate::epilogue::Activation;
 use crate::testing::{Batch, Finish, Random, assert_close, check, connections};
 use crate::window::Axis;
 
@@ -15,12 +16,29 @@ impl Case {
         let square = |size, kernel| {
             Window::new(&[Axis { input: size, output: size, kernel, pad: kernel as isize / 2, ..Axis::UNIT }; 2])
         };
-        let (window, groups, inputs, outputs) = match random.size(0..=24) {
+        let (window, groups, inputs, outputs) = match random.size(0..=27) {
             0 => (square(4, 3), 1, random.pick(&[130, 400]), random.size(60..=70)),
             1 => (square(3, 1), 1, 2100, random.size(60..=70)),
             2 => (square(37, 3), 1, 3, 35),
             3..=4 => (square(random.size(1..=23), 1), random.size(1..=2), random.size(0..=30), random.size(0..=70)),
             5..=9 => (random.window(), random.pick(&[2, 8, 19, 70]), 1, 1),
+            25.. => {
+                let (kernel, groups, inputs, outputs) =
+                    random.pick(&[(3, 1, 64, 5), (3, 1, 66, 70), (3, 19, 1, 1), (7, 19, 1, 1)]);
+                let mut axis = |most| {
+                    let size = random.size(1..=most);
+                    let dilation = random.pick(&[1, 2, 5]);
+                    Axis {
+                        input: size,
+                        output: size,
+                        kernel,
+                        stride: 1,
+                        dilation,
+                        pad: (kernel / 2 * dilation) as isize,
+                    }
+                };
+                (Window::new(&[axis(6), axis(if groups == 1 { 8 } else { 45 })]), groups, inputs, outputs)
+            }
             20.. => {
                 let mut axis = || {
                     let input = random.size(3..=17);
@@ -62,7 +80,7 @@ impl Case {
         if self.filter.groups == 1 && !self.weights.is_empty() && winograd::applies(&self.window) {
             random.pick(&[Algorithm::Direct, Algorithm::Winograd(2), Algorithm::Winograd(4)])
         } else {
-            self.filter.algorithm(&self.window, self.input.batch, transposed)
+            self.filter.algorithm(&self.window, self.input.batch, transposed, Precision::Float32)
         }
     }
 
@@ -89,6 +107,9 @@ fn convolution_and_its_transpose_match_plain_loops() {
     check(400, |random| {
         let mut case = Case::new(random);
         let transposed = random.pick(&[false, true]);
+        // Weights of few digits are stored narrow.
+        let steps = random.pick(&[64.0, 1024.0, 1e7]);
+        case.weights.iter_mut().for_each(|weight| *weight = (*weight * steps).round() / steps);
         if random.size(0..=2) == 0 {
             random.spoil(if transposed { &mut case.output.data } else { &mut case.input.data });
         }
@@ -97,11 +118,24 @@ fn convolution_and_its_transpose_match_plain_loops() {
         let scale = random.pick(&[false, true]).then(|| random.values(channels));
         let finish = Finish::new(random, before.batch * pixels, channels, before.layout != Layout::Planar);
 
+        let shift = random.values(source.channels);
+        let images = random.pick(&[1, source.batch.max(1)]);
+        let factors = random.values(images * source.channels);
+        let prologue = Prologue { scale: &factors, shift: &shift, activation: Activation::Leaky(0.3) };
+        let prologue = (random.size(0..=3) == 0).then_some(&prologue);
+        let read =
+            |at @ (image, _, channel): (usize, usize, usize)| match prologue.map(|prologue| prologue.of_image(image)) {
+                Some(Prologue { scale, shift, activation }) => {
+                    activation.apply(source[at] * scale[channel] + shift[channel], 0)
+                }
+                None => source[at],
+            };
+
         let mut sums = vec![0.0; before.batch * pixels * channels];
         case.for_each_product(|input, weight, output| {
             let (from, (image, pixel, channel)) = if transposed { (output, input) } else { (input, output) };
             let weight = case.weights[weight] * scale.as_ref().map_or(1.0, |scale| scale[channel]);
-            sums[(image * pixels + pixel) * channels + channel] += f64::from(source[from] * weight);
+            sums[(image * pixels + pixel) * channels + channel] += f64::from(read(from) * weight);
         });
         let (mut expected, mut found) = (before.clone(), before.clone());
         for (sum, [image, pixel, channel]) in sums.into_iter().zip(positions([before.batch, pixels, channels])) {
@@ -117,7 +151,10 @@ fn convolution_and_its_transpose_match_plain_loops() {
             None,
         );
         conv.repack(&case.weights, scale.as_deref());
-        conv.run(&case.window, source.images(), found.images_mut(), &finish.epilogue());
+        if random.pick(&[false, true]) {
+            conv.move_into(&WeightStore::default());
+        }
+        conv.run_after(prologue, &case.window, source.images(), found.images_mut(), &finish.epilogue());
         assert_close(&found.data, &expected.data);
     });
 }

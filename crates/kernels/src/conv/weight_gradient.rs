@@ -19,6 +19,7 @@ use crate::staging::View;
 use crate::taps::{CHANNEL_GRAIN, Combine, Taps};
 use crate::tile::{Grid, Target};
 use crate::transpose::transpose;
+use crate::weights::Precision;
 use crate::window::{Span, Window};
 
 /// Weights beyond this many values are cut between the threads, so that each need not sum into a copy of them all.
@@ -36,7 +37,7 @@ pub fn conv_weight_gradient(
     let algorithm = if input.batch < threads() {
         Algorithm::Direct
     } else {
-        filter.algorithm(window, input.batch / threads(), false)
+        filter.algorithm(window, input.batch / threads(), false, Precision::Float32)
     };
     by_algorithm((filter, algorithm), window, input, output_gradient, weight_gradient);
 }
@@ -156,7 +157,7 @@ impl Sums<'_> {
                 let first = line * spans[2].taps * tap_step;
                 let target = self.target(first, [tap_step, input_step], [spans[2].taps, sources], own.clone());
                 // SAFETY: a padded view holds every tap of every output, and the caller vouches for the sums.
-                unsafe { self.packing.multiply(input, runs, &panels, &target) };
+                unsafe { self.packing.multiply(input, runs, &*panels, &target) };
             }
         }
     }

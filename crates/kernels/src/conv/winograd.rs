@@ -36,12 +36,14 @@ pub(super) fn applies(window: &Window) -> bool {
 
 /// The side of the patch that makes a convolution quickest, or `None` if the direct method does.
 ///
-/// Costs are in cycles of a core that does two vector multiply-adds in each, and reads two weights from memory.
+/// Costs are in cycles of a core that does two vector multiply-adds in each, and reads two weights from memory. If it
+/// `rounds` to bfloat16, both are twice as quick, except with patches of 4, which would lose too many digits.
 pub(super) fn choose_side(
     window: &Window,
     [height, width]: [usize; 2],
     batch: usize,
     (sources, results): (usize, usize),
+    rounds: bool,
 ) -> Option<usize> {
     if !*IS_ALLOWED || !applies(window) || sources == 0 {
         return None;
@@ -49,8 +51,9 @@ pub(super) fn choose_side(
     let lanes = Packing::current().lanes;
     let [inputs, outputs] = [sources, results].map(|channels| channels.div_ceil(lanes) as f64);
     let cost = |points: usize, rows: usize, overhead: f64| {
-        let compute = points as f64 * rows as f64 * (sources as f64 * outputs / 2.0 + overhead);
-        let memory = points as f64 * sources as f64 * results as f64 / 2.0;
+        let speed = if rounds && points < 36 { 4.0 } else { 2.0 };
+        let compute = points as f64 * rows as f64 * (sources as f64 * outputs / speed + overhead);
+        let memory = points as f64 * sources as f64 * results as f64 / speed;
         compute.max(memory) + 0.3 * compute.min(memory)
     };
     let by_patches = |side: usize| {
@@ -228,11 +231,11 @@ pub(super) fn interleaved<'a>(
 }
 
 impl PackedConv {
-    fn bands(&self) -> usize {
+    pub(super) fn bands(&self) -> usize {
         self.channels().1.div_ceil(BAND)
     }
 
-    fn band(&self, index: usize) -> Range<usize> {
+    pub(super) fn band(&self, index: usize) -> Range<usize> {
         index * BAND..self.channels().1.min((index + 1) * BAND)
     }
 
@@ -351,7 +354,7 @@ impl PackedConv {
         let parts = if few_blocks < threads && self.bands() >= threads { threads } else { 1 };
         let strips = patches.div_ceil(TILE_ROWS);
         let blocks = if parts > 1 { few_blocks } else { few_blocks.next_multiple_of(threads).min(strips) };
-        let weights = self.memory.values::<f32>(self.packed_length());
+        let weights = self.panels();
         let output = SharedSlice::new(output);
         let run_item = |item: usize| {
             let own = share(strips, blocks, item / parts);
@@ -367,12 +370,12 @@ impl PackedConv {
             for band in share(self.bands(), parts, item % parts).map(|index| self.band(index)) {
                 let width = packing.padded(band.len());
                 let product_stride = own.len() * width + SKEW;
-                let weights = &weights[points * sources * band.start..];
+                let weights = weights.skip(points * sources * band.start);
                 let mut products = Scratch::<f32>::new(points * product_stride);
                 for point in 0..points {
                     let rows = Grid::rows(products[point * product_stride..].as_mut_ptr(), width);
                     let input = Grid::rows(matrices[point * stride..].as_ptr(), depth);
-                    let panels = &weights[point * sources * width..];
+                    let panels = weights.skip(point * sources * width);
                     let target = Target::new(rows, 0..own.len(), 0..width, &Epilogue::default());
                     // SAFETY: both matrices have a row for each of the block's patches.
                     unsafe { packing.multiply(input, Runs::contiguous(sources), panels, &target) };

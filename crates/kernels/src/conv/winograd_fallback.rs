@@ -13,6 +13,7 @@ use crate::product::Runs;
 use crate::scratch::Scratch;
 use crate::simd::Simd;
 use crate::tile::{Grid, Target};
+use crate::weights::Panels;
 
 /// Whether the inputs of some patches were all finite, judged by their products, with `width` values for each patch.
 ///
@@ -73,7 +74,7 @@ impl PackedConv {
         layout: &Patches,
         pixels: Matrix,
         patches: Range<usize>,
-        points: &[f32],
+        points: Panels,
         target: &Target,
     ) {
         let packing = self.packing;
@@ -81,9 +82,13 @@ impl PackedConv {
         let point_stride = sources * packing.padded(target.columns);
         let mut panels = Scratch::new(9 * point_stride);
         for first in (0..target.columns).step_by(packing.width) {
-            let length = 9 * sources * packing.padded(packing.width.min(target.columns - first));
-            let panel = &mut panels[9 * sources * first..][..length];
-            by_side!(packing.set, layout.side, recover_taps(&points[sources * first..], point_stride, panel));
+            let width = packing.padded(packing.width.min(target.columns - first));
+            let mut widened = Scratch::new((layout.side + 2).pow(2) * sources * width);
+            for (point, rows) in widened.chunks_mut(sources * width).enumerate() {
+                points.skip(point * point_stride + sources * first).decode(width, rows);
+            }
+            let panel = &mut panels[9 * sources * first..][..9 * sources * width];
+            by_side!(packing.set, layout.side, recover_taps(&widened, sources * width, panel));
         }
 
         let [(_, height, _), (_, width, _)] = layout.axes;
@@ -97,7 +102,7 @@ impl PackedConv {
             let counts = [layout.side.min(height - y), layout.side.min(width - x)];
             let outputs = target.folded(width).lattice([image * height + y, x], [1, 1], counts);
             // SAFETY: the square holds every tap of the patch's outputs, and the caller vouches for the target.
-            unsafe { packing.multiply(input, runs, &panels, &outputs) };
+            unsafe { packing.multiply(input, runs, &*panels, &outputs) };
         }
     }
 }

@@ -9,7 +9,8 @@ pub(crate) struct Avx2(());
 
 impl Avx2 {
     pub(super) fn detect() -> Option<Self> {
-        (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")).then_some(Self(()))
+        let has_arithmetic = is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma");
+        (has_arithmetic && is_x86_feature_detected!("f16c")).then_some(Self(()))
     }
 }
 
@@ -25,7 +26,7 @@ impl Simd for Avx2 {
 
     #[inline(always)]
     fn enter<R>(self, body: impl FnOnce() -> R) -> R {
-        #[target_feature(enable = "avx2,fma")]
+        #[target_feature(enable = "avx2,fma,f16c")]
         fn with_avx2<R>(body: impl FnOnce() -> R) -> R {
             body()
         }
@@ -46,6 +47,8 @@ impl Simd for Avx2 {
         fn with_sign(magnitude, sign) = _mm256_or_ps(magnitude, _mm256_and_ps(_mm256_set1_ps(-0.0), sign));
         fn select_less(a, b, then, otherwise) = _mm256_blendv_ps(otherwise, then, _mm256_cmp_ps::<_CMP_LT_OQ>(a, b));
         fn shift_to_exponent(a) = _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(a)));
+        fn first_of_pairs(a) = _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_castps_si256(a)));
+        fn second_of_pairs(a) = _mm256_and_ps(a, _mm256_castsi256_ps(_mm256_set1_epi32(-1 << 16)));
     }
 
     #[inline(always)]
@@ -87,6 +90,12 @@ impl Simd for Avx2 {
     unsafe fn load(self, source: *const f32) -> __m256 {
         // SAFETY: the caller vouches for the memory.
         unsafe { _mm256_loadu_ps(source) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_f16(self, source: *const u16) -> __m256 {
+        // SAFETY: the caller vouches for the memory.
+        unsafe { _mm256_cvtph_ps(_mm_loadu_si128(source.cast())) }
     }
 
     #[inline(always)]

@@ -1,5 +1,6 @@
 //! AVX-512: thirty-two registers of sixteen lanes.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use super::avx2::Avx2;
@@ -20,6 +21,45 @@ impl Avx512 {
     pub(super) fn narrow(self) -> Avx2 {
         self.0
     }
+
+    pub(crate) fn bf16_products(self) -> Option<Bf16Products> {
+        is_x86_feature_detected!("avx512bf16").then_some(Bf16Products(()))
+    }
+}
+
+/// Proves that the CPU has AVX-512's instructions for bfloat16. A lane holds a pair of such values.
+///
+/// They are written in assembly, since an intrinsic could not be inlined into a tile that is compiled for [`Avx512`].
+#[derive(Clone, Copy)]
+pub(crate) struct Bf16Products(());
+
+impl Bf16Products {
+    /// Adds both products of each lane's pairs to `sum`.
+    #[inline]
+    #[target_feature(enable = "avx512f")]
+    pub(crate) fn mul_add(self, a: __m512, b: __m512, mut sum: __m512) -> __m512 {
+        // SAFETY: the token proves that the CPU has the instruction, which touches only these registers.
+        unsafe {
+            asm!("vdpbf16ps {}, {}, {}", inout(zmm_reg) sum, in(zmm_reg) a, in(zmm_reg) b, options(pure, nomem, nostack));
+        }
+        sum
+    }
+
+    /// Rounds the values of two vectors, one after the other, into the pairs of one.
+    #[inline]
+    #[target_feature(enable = "avx512f")]
+    pub(crate) fn round(self, first: __m512, second: __m512) -> __m512 {
+        let pairs;
+        // SAFETY: the token proves that the CPU has the instruction, which touches only these registers.
+        unsafe {
+            asm!(
+                "vcvtne2ps2bf16 {}, {}, {}",
+                lateout(zmm_reg) pairs, in(zmm_reg) second, in(zmm_reg) first,
+                options(pure, nomem, nostack),
+            );
+        }
+        pairs
+    }
 }
 
 impl Simd for Avx512 {
@@ -31,7 +71,7 @@ impl Simd for Avx512 {
 
     #[inline(always)]
     fn enter<R>(self, body: impl FnOnce() -> R) -> R {
-        #[target_feature(enable = "avx2,fma,avx512f,avx512dq")]
+        #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512dq")]
         fn with_avx512<R>(body: impl FnOnce() -> R) -> R {
             body()
         }
@@ -52,6 +92,8 @@ impl Simd for Avx512 {
         fn with_sign(magnitude, sign) = _mm512_or_ps(magnitude, _mm512_and_ps(_mm512_set1_ps(-0.0), sign));
         fn select_less(a, b, then, otherwise) = _mm512_mask_blend_ps(_mm512_cmplt_ps_mask(a, b), otherwise, then);
         fn shift_to_exponent(a) = _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(a)));
+        fn first_of_pairs(a) = _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_castps_si512(a)));
+        fn second_of_pairs(a) = _mm512_and_ps(a, _mm512_castsi512_ps(_mm512_set1_epi32(-1 << 16)));
     }
 
     #[inline(always)]
@@ -85,6 +127,12 @@ impl Simd for Avx512 {
     unsafe fn load(self, source: *const f32) -> __m512 {
         // SAFETY: the caller vouches for the memory.
         unsafe { _mm512_loadu_ps(source) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_f16(self, source: *const u16) -> __m512 {
+        // SAFETY: the caller vouches for the memory.
+        unsafe { _mm512_cvtph_ps(_mm256_loadu_si256(source.cast())) }
     }
 
     #[inline(always)]

@@ -12,7 +12,10 @@ mod neon;
 mod portable;
 
 use std::cell::Cell;
+use std::sync::Once;
 
+#[cfg(target_arch = "x86_64")]
+pub(crate) use self::avx512::{Avx512, Bf16Products};
 use crate::parallel::with_setting;
 
 /// Operations on vectors of `f32`. Holding a value of the type proves that the CPU has the instructions.
@@ -49,6 +52,10 @@ pub(crate) trait Simd: Copy + Send + Sync {
     -> Self::Vector;
     /// Moves the lowest bits of each lane into its exponent field.
     fn shift_to_exponent(self, a: Self::Vector) -> Self::Vector;
+    /// Widens the first of the two bfloat16 values in each lane.
+    fn first_of_pairs(self, a: Self::Vector) -> Self::Vector;
+    /// Widens the second of the two bfloat16 values in each lane.
+    fn second_of_pairs(self, a: Self::Vector) -> Self::Vector;
     /// Lane `i` takes the value of lane `i ^ mask`. The mask must be less than `LANES`.
     fn swap_lanes(self, a: Self::Vector, mask: usize) -> Self::Vector;
     fn sum_lanes(self, a: Self::Vector) -> f32;
@@ -76,6 +83,23 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// # Safety
     /// `SQUARE` rows of `SQUARE` values must be readable at `source` and writable at `target`.
     unsafe fn transpose_square(self, source: *const f32, source_stride: usize, target: *mut f32, target_stride: usize);
+
+    /// Loads and widens finite float16 values.
+    ///
+    /// # Safety
+    /// `LANES` values must be readable.
+    #[inline(always)]
+    unsafe fn load_f16(self, source: *const u16) -> Self::Vector {
+        // The two types' exponents differ by this factor, once the fields are lined up.
+        const REBIAS: f32 = (1_u128 << 112) as f32;
+        let mut values = [0.0; 16];
+        for (lane, value) in values[..Self::LANES].iter_mut().enumerate() {
+            // SAFETY: the caller vouches for the memory.
+            let bits = u32::from(unsafe { *source.add(lane) });
+            *value = f32::from_bits((bits & 0x8000) << 16 | (bits & 0x7FFF) << 13) * REBIAS;
+        }
+        self.read(&values)
+    }
 
     /// Asks for the cache line at `address`, which need not be valid.
     #[inline(always)]
@@ -183,7 +207,7 @@ thread_local! {
 }
 
 impl InstructionSet {
-    /// The instruction sets that this CPU has, the fastest last.
+    /// The instruction sets that this CPU has and that `DEMITASSE_MAX_ISA` allows, the fastest last.
     pub fn available() -> impl Iterator<Item = Self> {
         let tokens = [
             Some(Token::Portable(portable::Portable)),
@@ -194,7 +218,30 @@ impl InstructionSet {
             #[cfg(target_arch = "aarch64")]
             neon::Neon::detect().map(Token::Neon),
         ];
-        tokens.into_iter().flatten().map(Self)
+        let max_level = max_level();
+        tokens.into_iter().flatten().map(Self).filter(move |set| set.level() <= max_level)
+    }
+
+    /// Its position in [`LEVELS`].
+    fn level(self) -> usize {
+        match self.0 {
+            Token::Portable(_) => 0,
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx2(_) => 2,
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx512(_) => 3,
+            #[cfg(target_arch = "aarch64")]
+            Token::Neon(_) => 1,
+        }
+    }
+
+    /// Whether it has instructions that multiply in bfloat16.
+    pub(crate) fn multiplies_bfloat16(self) -> bool {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx512(avx512) => avx512.bf16_products().is_some(),
+            _ => false,
+        }
     }
 
     /// The instruction set that kernels called from this thread use.
@@ -231,6 +278,19 @@ impl InstructionSet {
             Token::Neon(_) => "NEON",
         }
     }
+}
+
+/// The values of `DEMITASSE_MAX_ISA`, each of which allows those before it.
+const LEVELS: [&str; 4] = ["portable", "neon", "avx2", "avx512"];
+
+fn max_level() -> usize {
+    static WARNING: Once = Once::new();
+    let name = std::env::var_os("DEMITASSE_MAX_ISA").unwrap_or_default();
+    let level = LEVELS.iter().position(|level| name.eq_ignore_ascii_case(level));
+    if level.is_none() && !name.is_empty() {
+        WARNING.call_once(|| eprintln!("warning: DEMITASSE_MAX_ISA is {name:?}, but one of {LEVELS:?} is wanted"));
+    }
+    level.unwrap_or(usize::MAX)
 }
 
 /// Makes the kernels that `body` calls use `set`. Packed weights keep the set that they were packed for.

@@ -44,6 +44,8 @@ impl Simd for Neon {
         fn with_sign(magnitude, sign) = vbslq_f32(vdupq_n_u32(1 << 31), sign, magnitude);
         fn select_less(a, b, then, otherwise) = vbslq_f32(vcltq_f32(a, b), then, otherwise);
         fn shift_to_exponent(a) = vreinterpretq_f32_u32(vshlq_n_u32::<23>(vreinterpretq_u32_f32(a)));
+        fn first_of_pairs(a) = vreinterpretq_f32_u32(vshlq_n_u32::<16>(vreinterpretq_u32_f32(a)));
+        fn second_of_pairs(a) = vreinterpretq_f32_u32(vandq_u32(vreinterpretq_u32_f32(a), vdupq_n_u32(0xFFFF_0000)));
     }
 
     #[inline(always)]

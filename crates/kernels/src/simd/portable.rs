@@ -42,6 +42,8 @@ impl Simd for Portable {
         fn with_sign(magnitude, sign) = magnitude.copysign(sign);
         fn select_less(a, b, then, otherwise) = if a < b { then } else { otherwise };
         fn shift_to_exponent(a) = f32::from_bits(a.to_bits() << 23);
+        fn first_of_pairs(a) = f32::from_bits(a.to_bits() << 16);
+        fn second_of_pairs(a) = f32::from_bits(a.to_bits() & 0xFFFF_0000);
     }
 
     #[inline]

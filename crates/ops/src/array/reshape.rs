@@ -339,6 +339,7 @@ impl Shape {
 fn register_queries(ops: &Registry) {
     ops.declare::<Shape>("The sizes of a tensor's `axes`, or of all, as int64.")
         .shapes_only(0..1)
+        .measures()
         .shape(|op, facts| facts.set_fact(0, listing(&op.pick(facts.dims(0)?)?, DType::I64)?))
         .run(|op, call| {
             let dims = op.pick(call.dims(0)?)?;
@@ -355,6 +356,7 @@ fn register_queries(ops: &Registry) {
 
     ops.declare_as::<()>("Size", "The number of elements, as an int64 scalar.")
         .shapes_only(0..1)
+        .measures()
         .shape(|_, facts| match facts.dims(0)?.volume().known() {
             Some(count) => facts.set_fact(0, Fact::constant(Tensor::scalar(count as i64))),
             None => facts.set(0, DType::I64, SCALAR),

@@ -8,6 +8,7 @@ use crate::array::fill::{listed_dims, sizes};
 use crate::support::axes::resolve_axis;
 use crate::support::broadcast::{align_numpy, sum_to};
 use crate::support::imported::declare_onnx;
+use crate::support::roles::DeclareRoles;
 
 #[derive(Arguments)]
 struct Tile {
@@ -159,5 +160,6 @@ pub(super) fn register(ops: &Registry) {
         })
         .run(|_, call| expand(call, &sizes(&call.integers(1)?)?))
         .onnx_as("Expand")
+        .broadcasts()
         .example(|example| example.floats(&[3, 1]).values(&[3], &[2i64, 1, 2]));
 }

@@ -93,8 +93,7 @@ pub(super) fn register(ops: &Registry) {
     ops.declare::<Transpose>("Puts the dimensions in the order `axes`, or reverses them.")
         .shape_from(|op, dims| Ok(permuted(dims, &op.permutation(dims.len())?)))
         .run(|op, call| transpose(call, &op.permutation(call.shape(0)?.len())?))
-        .primitive(|op, operands| Some(Primitive::Transpose { axes: op.permutation(operands.shape(0)?.len()).ok()? }))
-        .rearranges()
+        .permutes(|op, rank| op.permutation(rank).ok())
         .gradient(|gradient| {
             let axes = gradient.arguments::<Transpose>()?.axes;
             let inverse: Vec<_> =

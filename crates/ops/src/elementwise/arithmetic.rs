@@ -3,15 +3,16 @@
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
+use demitasse_kernels::elementary::pow_in_place;
 use demitasse_proto::Argument;
 use demitasse_runtime::Port::{In, InGrad, Out, OutGrad};
 use demitasse_runtime::{Arguments, Call, Declare, Example, Gradient, GradientPorts, Registry, Result, ensure, fail};
 use demitasse_tensor::{DType, Extents, Number};
 
-use crate::support::broadcast::{Broadcast, Walk, combine, sum_to};
+use crate::support::broadcast::{Broadcast, Walk, combine, combine_runs, sum_to};
 use crate::support::imported::onnx_name;
-use crate::support::roles::{Activation, DeclareRoles, Epilogue};
-use crate::support::unary::map;
+use crate::support::roles::{Activation, DeclareRoles, Epilogue, Primitive};
+use crate::support::unary::{copy_and_change, map_in_place};
 use crate::support::wide::{wide_type, widened};
 
 #[derive(Arguments)]
@@ -74,6 +75,7 @@ pub(super) fn register(ops: &Registry) {
 
     arithmetic(ops, "Mul", "`A * B`.")
         .epilogue(|rule, image| rule.per_channel(image).map(Epilogue::scale))
+        .primitive(|rule, _| (!rule.is_legacy()).then_some(Primitive::Product))
         .run(|rule, call| by_wide_type!(call, 0, T => combine(rule, call, T::times)));
     gradient(ops, "MulGradient").run(|rule, call| {
         by_dtype!(call, 0, T => chain(rule, call, [0, 1, 2, 0], |dc: T, a, b, _| (dc.times(b), dc.times(a))))
@@ -124,8 +126,7 @@ fn register_pow(ops: &Registry) {
             _ => facts.set(0, facts.dtype(0)?, op.rule.align(facts.dims(0)?, facts.dims(1)?)?.result),
         })
         .run(|op, call| match (op.exponent, call.input_count()) {
-            (Some(2.0), 1) => map(call, |x: f32| x * x),
-            (Some(exponent), 1) => map(call, |x: f32| x.powf(exponent)),
+            (Some(exponent), 1) => map_in_place(call, &|values| pow_in_place(values, exponent)),
             (None, 2) => {
                 let is_natural = call.dtype(1)?.is_float() || call.integers(1)?.iter().all(|&exponent| exponent >= 0);
                 ensure!(is_natural, "{:?} holds a negative exponent, which needs floating-point numbers", call.name(1));
@@ -159,10 +160,20 @@ fn register_pow(ops: &Registry) {
 
 fn power(rule: &Broadcast, call: &Call<'_>) -> Result<()> {
     match wide_type(call, 0)? {
-        DType::F32 => combine(rule, call, f32::powf),
+        DType::F32 => combine_runs(rule, call, &float_powers),
         DType::F64 => combine(rule, call, f64::powf),
         DType::U64 => integer_powers::<u64>(rule, call),
         _ => integer_powers::<i64>(rule, call),
+    }
+}
+
+/// Each operand is as long as the result, or is a single element.
+fn float_powers(bases: &[f32], exponents: &[f32], powers: &mut [f32]) {
+    if let &[exponent] = exponents {
+        return copy_and_change(bases, powers, &|values| pow_in_place(values, exponent));
+    }
+    for ((power, base), &exponent) in powers.iter_mut().zip(bases.iter().cycle()).zip(exponents) {
+        *power = base.powf(exponent);
     }
 }
 

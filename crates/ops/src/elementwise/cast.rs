@@ -1,9 +1,11 @@
 //! Converting elements to another type.
 
+use demitasse_kernels::{parallel_chunks_mut, vectorized};
 use demitasse_proto::Argument;
 use demitasse_runtime::Port::{InGrad, OutGrad};
 use demitasse_runtime::{Arguments, Call, Declare, Fact, FromArgument, Registry, Result, data_type, ensure, fail};
-use demitasse_tensor::{ByteString, DType, Extents, Number, f16};
+use demitasse_tensor::{Bool, ByteString, DType, Element, Extents, Number, Tensor, bf16, f16};
+use half::slice::HalfFloatSliceExt;
 
 use crate::support::roles::DeclareRoles;
 
@@ -60,9 +62,55 @@ fn cast(call: &Call<'_>, dtype: DType) -> Result<()> {
         }
         (_, DType::String) => input.cast(DType::I64)?.as_slice::<i64>()?.iter().map(i64::to_string).collect(),
         (DType::String, _) => fail!("{:?} holds strings, which cannot be cast to {dtype}", call.name(0)),
-        _ => return Ok(output.convert_from(input)?),
+        _ => return convert(input, output),
     };
     output.as_mut_slice::<ByteString>()?.iter_mut().zip(texts).for_each(|(slot, text)| *slot = text.into());
+    Ok(())
+}
+
+/// Converts numbers. The pairs of types that models use most have loops of their own, on all threads.
+fn convert(input: &Tensor, output: &mut Tensor) -> Result<()> {
+    macro_rules! each {
+        ($($from:ty => $to:ty: $function:expr;)*) => {$(
+            if (input.dtype(), output.dtype()) == (<$from>::DTYPE, <$to>::DTYPE) {
+                return convert_with(input, output, |x: &[$from], y: &mut [$to]| {
+                    vectorized(#[inline(always)] || y.iter_mut().zip(x).for_each(|(y, &x)| *y = $function(x)))
+                });
+            }
+        )*};
+    }
+    each! {
+        Bool => f32: |x: Bool| f32::from(u8::from(x.get()));
+        u8 => f32: f32::from;
+        i8 => f32: f32::from;
+        i32 => f32: |x| x as f32;
+        i64 => f32: |x| x as f32;
+        f64 => f32: |x| x as f32;
+        bf16 => f32: |x: bf16| f32::from_bits(u32::from(x.to_bits()) << 16);
+        f32 => f64: f64::from;
+        f32 => bf16: bf16::from_f32;
+        f32 => Bool: |x| Bool::from(x != 0.0);
+        f32 => u8: |x| u8::from_f64(f64::from(x));
+        f32 => i32: |x| i32::from_f64(f64::from(x));
+        f32 => i64: |x| i64::from_f64(f64::from(x));
+        i32 => i64: i64::from;
+        i64 => i32: |x| x as i32;
+        i64 => Bool: |x| Bool::from(x != 0);
+    }
+    match (input.dtype(), output.dtype()) {
+        (DType::F16, DType::F32) => convert_with(input, output, |x: &[f16], y| x.convert_to_f32_slice(y)),
+        (DType::F32, DType::F16) => convert_with(input, output, |x, y: &mut [f16]| y.convert_from_f32_slice(x)),
+        _ => Ok(output.convert_from(input)?),
+    }
+}
+
+fn convert_with<T: Element, U: Element>(
+    input: &Tensor,
+    output: &mut Tensor,
+    function: fn(&[T], &mut [U]),
+) -> Result<()> {
+    let x = input.as_slice::<T>()?;
+    parallel_chunks_mut(output.as_mut_slice::<U>()?, 1, 1, |range, y| function(&x[range], y));
     Ok(())
 }
 

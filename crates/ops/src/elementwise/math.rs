@@ -2,7 +2,7 @@
 
 use std::f32::consts::FRAC_2_SQRT_PI;
 
-use demitasse_kernels::math;
+use demitasse_kernels::{elementary, math};
 use demitasse_proto::Argument;
 use demitasse_runtime::Port::{In, InGrad, Out, OutGrad};
 use demitasse_runtime::{Arguments, Registry, fail};
@@ -171,7 +171,7 @@ fn register_exponentials(ops: &Registry) {
         .onnx_same_name();
 
     ops.unary::<Log>("The natural logarithm.")
-        .forward_floats(f32::ln, f64::ln)
+        .forward_floats_in_place(elementary::ln_in_place, f64::ln)
         .gradient(|gradient| gradient.add("Div", &[OutGrad(0), In(0)], &[InGrad(0)]).map(drop))
         .onnx_same_name();
 
@@ -200,21 +200,24 @@ fn register_exponentials(ops: &Registry) {
 
 fn register_angles(ops: &Registry) {
     /// A name, a doc line, the function in both precisions, and its derivative.
-    type Row = (&'static str, &'static str, fn(f32) -> f32, fn(f64) -> f64, fn(f32) -> f32);
+    type Row = (&'static str, &'static str, fn(&mut [f32]), fn(f64) -> f64, fn(f32) -> f32);
+    fn each(values: &mut [f32], function: impl Fn(f32) -> f32) {
+        values.iter_mut().for_each(|x| *x = function(*x));
+    }
     let functions: [Row; 8] = [
-        ("Sin", "The sine.", f32::sin, f64::sin, f32::cos),
-        ("Cos", "The cosine.", f32::cos, f64::cos, |x| -x.sin()),
-        ("Tan", "The tangent.", f32::tan, f64::tan, |x| x.cos().powi(-2)),
-        ("Asin", "The inverse sine.", f32::asin, f64::asin, |x| (1.0 - x * x).sqrt().recip()),
-        ("Acos", "The inverse cosine.", f32::acos, f64::acos, |x| -(1.0 - x * x).sqrt().recip()),
-        ("Atan", "The inverse tangent.", f32::atan, f64::atan, |x| (1.0 + x * x).recip()),
-        ("Sinh", "The hyperbolic sine.", f32::sinh, f64::sinh, f32::cosh),
-        ("Cosh", "The hyperbolic cosine.", f32::cosh, f64::cosh, f32::sinh),
+        ("Sin", "The sine.", elementary::sin_in_place, f64::sin, f32::cos),
+        ("Cos", "The cosine.", elementary::cos_in_place, f64::cos, |x| -x.sin()),
+        ("Tan", "The tangent.", |x| each(x, f32::tan), f64::tan, |x| x.cos().powi(-2)),
+        ("Asin", "The inverse sine.", |x| each(x, f32::asin), f64::asin, |x| (1.0 - x * x).sqrt().recip()),
+        ("Acos", "The inverse cosine.", |x| each(x, f32::acos), f64::acos, |x| -(1.0 - x * x).sqrt().recip()),
+        ("Atan", "The inverse tangent.", |x| each(x, f32::atan), f64::atan, |x| (1.0 + x * x).recip()),
+        ("Sinh", "The hyperbolic sine.", |x| each(x, f32::sinh), f64::sinh, f32::cosh),
+        ("Cosh", "The hyperbolic cosine.", |x| each(x, f32::cosh), f64::cosh, f32::sinh),
     ];
     for (name, doc, single, double, derivative) in functions {
         let inputs = if name.ends_with('h') { &[OutGrad(0), In(0)] } else { &[In(0), OutGrad(0)] };
         ops.unary_as::<()>(name, doc)
-            .forward_floats(single, double)
+            .forward_floats_in_place(single, double)
             .backward(inputs, move |_, x, dy| dy * derivative(x))
             .onnx_same_name();
     }
@@ -236,7 +239,8 @@ fn register_onnx_only(ops: &Registry) {
     declare("Acosh", f64::acosh, 1.1);
     declare("Asinh", f64::asinh, 0.1);
     declare("Atanh", f64::atanh, 0.1);
-    declare("Round", f64::round_ties_even, 0.1);
+    declare("Round", f64::round_ties_even, 0.1)
+        .run(|_, call| by_dtype!(call, 0, [f32, f64], T => map(call, T::round_ties_even)));
     declare("Expm1", f64::exp_m1, 0.1)
         .onnx(|_, form| form.set(0, form.input(0).apply("Exp").combine("Sub", form.scalar(1)?)));
 }

@@ -1,6 +1,8 @@
 //! Choosing each element from one of two tensors.
 
-use demitasse_kernels::parallel_chunks_mut;
+use std::iter::repeat;
+
+use demitasse_kernels::{parallel_chunks_mut, vectorized};
 use demitasse_runtime::onnx::Wire;
 use demitasse_runtime::{Arguments, Call, Registry, Result, ensure};
 use demitasse_tensor::{Bool, DType, Dim, Dims, by_size};
@@ -60,10 +62,36 @@ fn select(call: &Call<'_>, dims: &[Dim], operands: [&[Dim]; 3]) -> Result<()> {
 
 /// Each operand is as long as `output`, or is a single element.
 fn select_run<T: Clone>(condition: &[Bool], a: &[T], b: &[T], output: &mut [T]) {
-    for (index, output) in output.iter_mut().enumerate() {
-        let source = if condition[index.min(condition.len() - 1)].get() { a } else { b };
-        output.clone_from(&source[index.min(source.len() - 1)]);
+    if let [condition] = condition {
+        return match if condition.get() { a } else { b } {
+            [value] => output.fill(value.clone()),
+            values => output.clone_from_slice(values),
+        };
     }
+    match (a, b) {
+        ([a], [b]) => choose(condition, repeat(a), repeat(b), output),
+        ([a], _) => choose(condition, repeat(a), b.iter(), output),
+        (_, [b]) => choose(condition, a.iter(), repeat(b), output),
+        _ => choose(condition, a.iter(), b.iter(), output),
+    }
+}
+
+fn choose<'a, T: Clone + 'a>(
+    condition: &[Bool],
+    a: impl Iterator<Item = &'a T>,
+    b: impl Iterator<Item = &'a T>,
+    output: &mut [T],
+) {
+    vectorized(
+        #[inline(always)]
+        || {
+            for ((output, condition), (a, b)) in output.iter_mut().zip(condition).zip(a.zip(b)) {
+                // Reading both sides lets the choice be made without a branch.
+                let (a, b) = (a.clone(), b.clone());
+                *output = if condition.get() { a } else { b };
+            }
+        },
+    );
 }
 
 pub(super) fn register(ops: &Registry) {

@@ -7,10 +7,10 @@ use demitasse_runtime::{Arguments, Call, Fact, Inference, Registry, Result, ensu
 use demitasse_tensor::sharing::version;
 use demitasse_tensor::{DType, Dim, Dims, Extents};
 
-use crate::linalg::matmul::{as_matrix, flattened};
+use crate::linalg::matmul::{as_matrix, flattened, weight_matrix};
 use crate::support::axes::resolve_axis;
 use crate::support::packed::Packed;
-use crate::support::roles::{DeclareRoles, Primitive};
+use crate::support::roles::DeclareRoles;
 
 /// The arguments of `FC` and `FCTransposed`.
 #[derive(Arguments)]
@@ -183,7 +183,7 @@ pub(super) fn register(ops: &Registry) {
             .gradient_operator(&[In(0), In(1), OutGrad(0)], &[InGrad(1), InGrad(2), InGrad(0)])
             .onnx(move |op, form| op.onnx(form, transposed))
             .device(move |op, form| op.on_device(form, transposed))
-            .primitive(move |_, _| Some(Primitive::MatMul { transposed: !transposed }))
+            .linear(move |op, weights| weight_matrix(weights, op.axis_w, !transposed))
             .weights(&[1, 2])
             .expects(move |op, weights| op.expected_input(weights?, transposed))
             .example(move |e| e.floats(&[5, 3, 4]).floats(&weights(5, 12)).floats(&[5]))

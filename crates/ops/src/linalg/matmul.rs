@@ -11,13 +11,19 @@ use demitasse_tensor::{DType, Dim, Dims, Extents, Number};
 
 use crate::support::axes::resolve_axis;
 use crate::support::broadcast::{Aligned, align_numpy};
-use crate::support::roles::{DeclareRoles, Primitive};
+use crate::support::roles::{DeclareRoles, WeightMatrix};
 
 /// The rows and columns of a tensor whose dimensions from `axis` on make a row.
 #[inline]
 pub(crate) fn as_matrix(dims: &[Dim], axis: i64, transposed: bool) -> Result<[Dim; 2]> {
     let (before, after) = dims.split_at(resolve_axis(axis, dims.len())?);
     Ok(if transposed { [after.volume(), before.volume()] } else { [before.volume(), after.volume()] })
+}
+
+/// Weights of this shape as the right side of a product, flattened as by [`as_matrix`].
+pub(crate) fn weight_matrix(shape: &[usize], axis: i64, transposed: bool) -> Option<WeightMatrix> {
+    let [depth, columns] = as_matrix(shape.dims(), axis, transposed).ok()?;
+    Some(WeightMatrix { depth: depth.known()?, columns: columns.known()?, transposed })
 }
 
 /// An input of an ONNX form, flattened as by [`as_matrix`].
@@ -257,10 +263,7 @@ pub(super) fn register(ops: &Registry) {
             differentiate(gradient, [op.trans_a, op.trans_b], Some([op.axis_a, op.axis_b]))
         })
         .onnx(MatMul::onnx)
-        .primitive(|op, operands| {
-            let is_plain = !op.trans_a && operands.inputs.len() == 2;
-            is_plain.then_some(Primitive::MatMul { transposed: op.trans_b })
-        })
+        .linear(|op, weights| if op.trans_a { None } else { weight_matrix(weights, op.axis_b, op.trans_b) })
         .example(|e| e.floats(&[2, 3]).floats(&[3, 4]))
         .example(|e| e.floats(&[3, 2]).floats(&[3, 4]).with("trans_a", 1))
         .example(|e| e.floats(&[3, 2]).floats(&[4, 3]).with("trans_a", 1).with("trans_b", 1))

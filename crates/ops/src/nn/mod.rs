@@ -1,6 +1,6 @@
 //! The layers of neural networks.
 
-mod attention;
+pub(crate) mod attention;
 pub(crate) mod conv;
 pub(crate) mod dropout;
 mod grid_sample;

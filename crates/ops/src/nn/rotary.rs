@@ -6,7 +6,7 @@ use demitasse_runtime::{Arguments, Call, Registry, Result, ensure};
 use demitasse_tensor::{DType, Dim, Extents};
 
 use crate::support::compose::{self, Val};
-use crate::support::heads::{Heads, head_dims};
+use crate::support::heads::head_dims;
 use crate::support::roles::DeclareRoles;
 
 #[derive(Arguments)]
@@ -46,7 +46,8 @@ impl RotaryEmbedding {
             return compose::run(Self::decompose, self, call);
         }
         let x = call.input::<f32>(0)?;
-        let [batch, heads, tokens, width] = Heads::new(call.input(0)?, self.num_heads)?.shape;
+        let [batch, heads, tokens, width] =
+            head_dims(call.dims(0)?, self.num_heads)?.map(|size| size.known().unwrap_or(0));
         let Some(rows) = Self::table_rows(call, batch, tokens)? else {
             return compose::run(Self::decompose, self, call);
         };

@@ -199,7 +199,12 @@ pub(crate) fn combine<T: Number, U: Number>(
 
 type RunKernel<'a, T, U> = &'a (dyn Fn(&[T], &[T], &mut [U]) + Sync);
 
-fn combine_runs<T: Number, U: Number>(rule: &Broadcast, call: &Call<'_>, kernel: RunKernel<'_, T, U>) -> Result<()> {
+/// [`combine`] with a function of whole runs. Each operand is as long as the result, or is a single element.
+pub(crate) fn combine_runs<T: Number, U: Number>(
+    rule: &Broadcast,
+    call: &Call<'_>,
+    kernel: RunKernel<'_, T, U>,
+) -> Result<()> {
     expect_dtype(call, 1, call.dtype(0)?)?;
     let dtype = if U::DTYPE == T::DTYPE { call.dtype(0)? } else { U::DTYPE };
     let a_tensor = widened::<T>(call, 0)?;

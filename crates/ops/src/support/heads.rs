@@ -1,10 +1,7 @@
 //! The two layouts of a transformer's heads: `[batch, heads, tokens, width]` and `[batch, tokens, heads × width]`.
 
-use std::ops::Range;
-
-use demitasse_kernels::Matrix;
-use demitasse_runtime::{Result, View, ensure, fail};
-use demitasse_tensor::{Dim, Extents};
+use demitasse_runtime::{Result, ensure, fail};
+use demitasse_tensor::Dim;
 
 use super::compose::Val;
 
@@ -17,30 +14,6 @@ pub(crate) fn head_dims(dims: &[Dim], heads: Option<usize>) -> Result<[Dim; 4]> 
             Ok([batch, heads.into(), tokens, joined.offset_and_divide(0, heads)])
         }
         _ => fail!("an input has the shape {dims:?}, but 4 dimensions are wanted, or 3 and the number of heads"),
-    }
-}
-
-/// A float32 tensor in either layout.
-pub(crate) struct Heads<'a> {
-    values: &'a [f32],
-    /// As `[batch, heads, tokens, width]`.
-    pub shape: [usize; 4],
-    is_joined: bool,
-}
-
-impl<'a> Heads<'a> {
-    pub fn new(x: View<'a, f32>, heads: Option<usize>) -> Result<Self> {
-        let shape = head_dims(x.shape.dims(), heads)?.map(|size| size.known().unwrap_or(0));
-        Ok(Self { values: x.data, shape, is_joined: x.shape.len() == 3 })
-    }
-
-    /// Some tokens of one head, a row for each.
-    pub fn matrix(&self, sequence: usize, head: usize, tokens: Range<usize>) -> Matrix<'a> {
-        let [_, heads, token_count, width] = self.shape;
-        let (head_stride, token_stride) =
-            if self.is_joined { (width, heads * width) } else { (token_count * width, width) };
-        let start = sequence * heads * token_count * width + head * head_stride + tokens.start * token_stride;
-        Matrix::strided(&self.values[start..], tokens.len(), width, token_stride)
     }
 }
 

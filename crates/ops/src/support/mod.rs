@@ -15,6 +15,7 @@ pub(crate) mod log_file;
 pub(crate) mod ordering;
 pub(crate) mod packed;
 pub(crate) mod picking;
+pub(crate) mod rearranged;
 pub(crate) mod resample;
 pub mod roles;
 pub(crate) mod rows;

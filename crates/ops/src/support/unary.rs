@@ -51,6 +51,9 @@ pub(crate) trait Unary<A>: Sized {
         double: fn(f64) -> f64,
     ) -> Self;
 
+    /// [`Self::forward_floats`], with a function that changes a float32 slice in place.
+    fn forward_floats_in_place(self, in_place: fn(&mut [f32]), double: fn(f64) -> f64) -> Self;
+
     /// Declares `<Name>Gradient` with these inputs. `function` gets the first input that is not `dY`, and then `dY`.
     fn backward(
         self,
@@ -96,6 +99,10 @@ impl<A: Arguments> Unary<A> for Declare<'_, A> {
         double: fn(f64) -> f64,
     ) -> Self {
         with_doubles(self, move |call| map_slices(call, &apart, &in_place), double)
+    }
+
+    fn forward_floats_in_place(self, in_place: fn(&mut [f32]), double: fn(f64) -> f64) -> Self {
+        with_doubles(self, move |call| map_in_place(call, &in_place), double)
     }
 
     fn backward(
@@ -181,6 +188,19 @@ pub(crate) fn map_slices<T: Number>(
         Transform::Apart(x, y) => parallel_chunks_mut(y, 1, 1, |range, y| apart(&x[range], y)),
     }
     Ok(())
+}
+
+/// [`map_slices`] for a function that works only in place. It gets a block at a time, while that is in the cache.
+pub(crate) fn map_in_place(call: &Call<'_>, in_place: &(dyn Fn(&mut [f32]) + Sync)) -> Result<()> {
+    map_slices(call, &|x: &[f32], y: &mut [f32]| copy_and_change(x, y, in_place), in_place)
+}
+
+pub(crate) fn copy_and_change(x: &[f32], y: &mut [f32], change: &dyn Fn(&mut [f32])) {
+    const BLOCK: usize = 1024;
+    for (x, y) in x.chunks(BLOCK).zip(y.chunks_mut(BLOCK)) {
+        y.copy_from_slice(x);
+        change(y);
+    }
 }
 
 /// Writes `function` of each pair from two float32 inputs to the first output, which may be the `updated` input.

@@ -2,7 +2,7 @@
 
 use demitasse_ir::{Node, ValueId};
 use demitasse_ops::Order;
-use demitasse_ops::roles::Primitive;
+use demitasse_ops::roles::Roles;
 
 use super::Layout;
 use crate::cpu::channel_copy::ChannelCopy;
@@ -67,7 +67,7 @@ impl Layout<'_> {
     /// It is no rewrite rule, because exporters compute those shapes in the run, and only a plan knows them.
     pub(super) fn spelled_out_shuffle(&mut self, node: &Node) -> Option<()> {
         let transpose = *self.writers.get(node.inputs.first()?)?;
-        let Primitive::Transpose { axes } = self.primitive(transpose)? else { return None };
+        let axes = transpose.operator.permutation(self.shape(*transpose.inputs.first()?)?.len())?;
         let grouping = *self.writers.get(&transpose.inputs[0])?;
         let image = *grouping.inputs.first()?;
         let shape = self.shape(image)?;

@@ -3,6 +3,7 @@
 use demitasse_ir::Node;
 use demitasse_ops::Broadcast;
 use demitasse_ops::roles::{Image, Operands, Roles};
+use demitasse_tensor::Shape;
 
 use super::Layout;
 use crate::cpu::steps::Action;
@@ -26,6 +27,24 @@ impl Layout<'_> {
         let images = if epilogue.has_addend { &node.inputs[..] } else { &node.inputs[position..=position] };
         let inputs = images.iter().map(|&image| self.image(image, order)).collect();
         self.push_image(node, order, Action::Pointwise(epilogue), inputs)
+    }
+
+    /// The product of an image and a computed factor for each of its channels, as in squeeze-and-excite.
+    pub(super) fn gate(&mut self, node: &Node) -> Option<()> {
+        let result = self.shape(node.outputs[0])?;
+        let [image, gate] = match node.inputs[..] {
+            [a, b] if self.shape(a) == Some(result) => [a, b],
+            [a, b] if self.shape(b) == Some(result) => [b, a],
+            _ => return None,
+        };
+        let order = self.forms[image].order?;
+        let mut wanted = Shape::from(result);
+        wanted.get_mut(order.spatial_axes(result.len()))?.fill(1);
+        if self.shape(gate)? != &wanted[..] || wanted[..] == *result || self.facts[gate].value.is_some() {
+            return None;
+        }
+        let inputs = vec![self.image(image, order), self.image(gate, order)];
+        self.push_image(node, order, Action::Gate, inputs)
     }
 
     /// Any other element-wise operator runs its ordinary kernel on the images as they lie, since broadcasting between

@@ -7,8 +7,9 @@
 mod channels;
 mod elementwise;
 mod products;
+mod rearranged;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use demitasse_ir::{Node, ValueId};
 use demitasse_ops::Order;
@@ -23,12 +24,15 @@ use crate::backend::Stage;
 pub(super) fn lay_out(stage: &Stage<'_>) -> Result<Schedule> {
     let facts = stage.facts;
     let forms = vec![Forms::default(); facts.len()];
-    let mut layout = Layout { facts, forms, writers: HashMap::new(), schedule: Schedule::default(), flops: 0 };
+    let uncopied = rearranged::find_uncopied(stage);
+    let mut layout =
+        Layout { facts, forms, uncopied, writers: HashMap::new(), schedule: Schedule::default(), flops: 0 };
     layout.schedule.inputs = stage.inputs.iter().map(|&input| layout.define_as_declared(input)).collect();
     for &node in &stage.nodes {
         layout.flops = node.operator.cost(&node.input_facts(facts))?.flops;
         layout.writers.extend(node.outputs.iter().map(|&output| (output, node)));
-        if node.has_effects || layout.add_fast_step(node).is_none() {
+        let may_be_fast = !node.has_effects && !stage.is_general;
+        if !(layout.add_step_on_views(node) || may_be_fast && layout.add_fast_step(node).is_some()) {
             layout.add_ordinary_step(node);
         }
     }
@@ -49,6 +53,8 @@ struct Forms {
 struct Layout<'a> {
     facts: &'a [Fact],
     forms: Vec<Forms>,
+    /// The values that exist only as views of others.
+    uncopied: HashSet<ValueId>,
     writers: HashMap<ValueId, &'a Node>,
     schedule: Schedule,
     /// The floating-point operations of the node in hand, until a step takes them.
@@ -59,7 +65,7 @@ impl<'a> Layout<'a> {
     fn add_fast_step(&mut self, node: &Node) -> Option<()> {
         let as_primitive = self.primitive(node).and_then(|primitive| match primitive {
             Primitive::Conv { filter, window, order, transposed } => self.conv(node, filter, window, order, transposed),
-            Primitive::MatMul { transposed } => self.matmul(node, transposed),
+            Primitive::Product => self.gate(node),
             Primitive::Pool { pooling, window, order } => self.pool(node, pooling, window, order),
             Primitive::Mean { axes } => self.spatial_mean(node, &axes),
             Primitive::Concat { axis } => self.concat(node, axis),
@@ -67,9 +73,13 @@ impl<'a> Layout<'a> {
             Primitive::ChannelShuffle { groups, order } => self.shuffle(node, node.inputs[0], order, groups),
             Primitive::ToOrder(order) => self.change_order(node, order),
             Primitive::Identity => self.view(node),
-            Primitive::Transpose { .. } => None,
         });
-        as_primitive.or_else(|| self.reshape(node)).or_else(|| self.epilogue(node)).or_else(|| self.elementwise(node))
+        as_primitive
+            .or_else(|| self.matmul(node))
+            .or_else(|| self.reshape(node))
+            .or_else(|| self.move_channels(node))
+            .or_else(|| self.epilogue(node))
+            .or_else(|| self.elementwise(node))
     }
 
     fn primitive(&self, node: &Node) -> Option<Primitive> {
@@ -169,9 +179,14 @@ impl<'a> Layout<'a> {
     }
 
     fn add_ordinary_step(&mut self, node: &Node) {
+        let only_reshapes = node.operator.declaration().only_reshapes && !node.outputs.is_empty();
+        self.add_step_as_declared(node, if only_reshapes { Action::Reshape } else { Action::Operator });
+    }
+
+    fn add_step_as_declared(&mut self, node: &Node, action: Action) {
         let inputs = node.inputs.iter().map(|&input| self.as_declared(input)).collect();
         let outputs = node.outputs.iter().map(|&output| self.define_as_declared(output)).collect();
-        self.push(node, Action::Operator, inputs, outputs);
+        self.push(node, action, inputs, outputs);
     }
 
     /// A change between NCHW and NHWC only renames a form.
@@ -185,6 +200,16 @@ impl<'a> Layout<'a> {
         }
         self.forms[node.outputs[0]] = forms;
         Some(())
+    }
+
+    /// A transposition that is a change between NCHW and NHWC.
+    fn move_channels(&mut self, node: &Node) -> Option<()> {
+        let input = *node.inputs.first()?;
+        let rank = self.shape(input).filter(|shape| shape.len() >= 3)?.len();
+        let axes = node.operator.permutation(rank)?;
+        let has_channels_last = self.forms[input].channels_last.is_some();
+        let order = if has_channels_last { Order::Nhwc } else { Order::Nchw };
+        if axes == order.permutation(rank) { self.change_order(node, order) } else { None }
     }
 
     fn reshape(&mut self, node: &Node) -> Option<()> {

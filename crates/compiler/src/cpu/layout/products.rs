@@ -1,14 +1,15 @@
 //! Convolutions, matrix products and poolings.
 
 use demitasse_ir::Node;
-use demitasse_kernels::{Filter, Pooling, Window, packing_pays};
+use demitasse_kernels::{Filter, Pooling, Window};
 use demitasse_ops::Order;
 use demitasse_ops::roles::Epilogue;
 use demitasse_runtime::Fact;
 use demitasse_tensor::{DType, Tensor};
 
 use super::Layout;
-use crate::cpu::steps::{Action, Conv, MatMul, WeightFormat};
+use crate::cpu::linear::Layer;
+use crate::cpu::steps::{Action, Conv};
 
 impl Layout<'_> {
     /// A layer's weights, and the epilogue that adds its bias, if both are float32 constants.
@@ -35,27 +36,32 @@ impl Layout<'_> {
         let (weights, epilogue) = self.weights_and_bias(node, result[order.channel_axis(result.len())])?;
         let reads_channels_first = order == Order::Nchw && self.forms[x].channels_last.is_none();
         let input = if reads_channels_first { self.as_declared(x) } else { self.image(x, order) };
-        let conv = Conv { key: y, weights, filter, window, transposed, reads_channels_first, packed: None };
+        let conv = Conv {
+            key: y,
+            weights,
+            filter,
+            window,
+            transposed,
+            reads_channels_first,
+            prologue: None,
+            is_gated: false,
+            packed: None,
+        };
         self.push_image(node, order, Action::Conv(conv.into(), epilogue), vec![input])
     }
 
     /// Each row of the result is a pixel to the steps that follow, and each column a channel.
-    pub(super) fn matmul(&mut self, node: &Node, transposed: bool) -> Option<()> {
-        let x = node.inputs[0];
-        let y = node.outputs[0];
-        let (&depth, outer) = self.shape(x)?.split_last()?;
-        let (&columns, result_outer) = self.shape(y)?.split_last()?;
-        let (weights, epilogue) = self.weights_and_bias(node, columns)?;
-        let is_on_last_axis = !outer.is_empty() && outer == result_outer && weights.len() == depth * columns;
-        if !is_on_last_axis {
+    pub(super) fn matmul(&mut self, node: &Node) -> Option<()> {
+        let layer = Layer::of(&node.operator)?;
+        let (&depth, outer) = self.shape(node.inputs[0])?.split_last()?;
+        let result = self.shape(node.outputs[0])?;
+        let is_on_last_axis = !outer.is_empty() && result.split_last()?.1 == outer && depth == layer.weights.shape()[0];
+        let addend_fits = node.inputs.get(1).is_none_or(|&addend| self.shape(addend) == Some(result));
+        if !is_on_last_axis || !addend_fits || result.last() != Some(&layer.columns()) {
             return None;
         }
-        let rows = outer.iter().product();
-        let format =
-            if packing_pays(rows, depth, columns) { WeightFormat::Panels(None) } else { WeightFormat::AsGiven };
-        let product = MatMul { key: y, rows, depth, columns, weights, transposed, format };
-        let input = self.as_declared(x);
-        self.push_image(node, Order::Nhwc, Action::MatMul(product.into(), epilogue), vec![input])
+        let inputs = node.inputs.iter().map(|&input| self.as_declared(input)).collect();
+        self.push_image(node, Order::Nhwc, Action::MatMul(layer.weights.clone(), layer.epilogue.clone()), inputs)
     }
 
     pub(super) fn pool(&mut self, node: &Node, pooling: Pooling, window: Window, order: Order) -> Option<()> {

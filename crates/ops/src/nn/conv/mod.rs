@@ -221,6 +221,7 @@ pub(super) fn register(ops: &Registry) {
             .gradient(gradient::define)
             .onnx(|op, form| form.set(0, op.onnx(form)?))
             .primitive(primitive)
+            .convolves()
             .weights(&[1, 2])
             .expects(Conv::expected_input)
     };

@@ -116,6 +116,7 @@ pub(super) fn register(ops: &Registry) {
         .gradient_ports(gradient::ports_of)
         .onnx(ConvTranspose::onnx)
         .primitive(super::primitive)
+        .convolves()
         .weights(&[1, 2])
         .example(|e| {
             let e = e.floats(&[2, 2, 3, 2]).floats(&[2, 3, 3, 3]).floats(&[3]);

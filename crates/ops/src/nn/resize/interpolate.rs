@@ -1,6 +1,6 @@
 //! Interpolation along one axis. Resizing several axes is this, once for each.
 
-use demitasse_kernels::parallel_chunks_mut;
+use demitasse_kernels::{parallel_chunks_mut, vectorized};
 use demitasse_runtime::{Result, ensure};
 use demitasse_tensor::{Number, Shape, Tensor, filled_vec};
 use smallvec::SmallVec;
@@ -10,20 +10,20 @@ use crate::support::axes::around;
 /// The positions that one output is a weighted sum of, each with its weight.
 pub(super) type Taps<T = f64> = SmallVec<[(usize, T); 4]>;
 
-/// `x` with `count` positions along `axis`, each made from its `taps`. A position without taps gets `blank`.
+/// Makes `y` like `x` with `count` positions along `axis`, each from its `taps`. A position without taps gets `blank`.
 pub(super) fn interpolate<T: Number>(
     x: &Tensor,
-    axis: usize,
-    count: usize,
+    y: &mut Tensor,
+    (axis, count): (usize, usize),
     blank: T,
     taps: impl Fn(usize) -> Result<Taps>,
-) -> Result<Tensor> {
+) -> Result<()> {
     let (_, size, inner) = around(x.shape(), axis);
     let mut shape = Shape::from(x.shape());
     shape[axis] = count;
-    let mut y = Tensor::zeros(T::DTYPE, &shape)?;
+    y.reset(T::DTYPE, &shape)?;
     if y.is_empty() {
-        return Ok(y);
+        return Ok(());
     }
     ensure!(size > 0, "an empty axis cannot be resized");
     let mut table = filled_vec(count, Taps::new())?;
@@ -32,30 +32,50 @@ pub(super) fn interpolate<T: Number>(
     }
 
     let x = x.as_slice::<T>()?;
-    let (old_block, new_block) = (size * inner, count * inner);
-    parallel_chunks_mut(y.as_mut_slice::<T>()?, new_block, 4 * new_block, |blocks, y| {
-        for (x, y) in x[blocks.start * old_block..].chunks(old_block).zip(y.chunks_mut(new_block)) {
-            if inner == 1 { blend_values(&table, x, y, blank) } else { blend_rows(&table, x, y, blank) }
-        }
+    let y = y.as_mut_slice::<T>()?;
+    if inner == 1 {
+        parallel_chunks_mut(y, count, 4 * count, |lines, y| {
+            for (x, y) in x[lines.start * size..].chunks(size).zip(y.chunks_mut(count)) {
+                blend_values(&table, x, y, blank);
+            }
+        });
+        return Ok(());
+    }
+    parallel_chunks_mut(y, inner, inner, |rows, y| {
+        vectorized(
+            #[inline(always)]
+            || {
+                for (row, y) in rows.zip(y.chunks_mut(inner)) {
+                    blend_rows(&table[row % count], &x[row / count * size * inner..], y, blank);
+                }
+            },
+        );
     });
-    Ok(y)
+    Ok(())
 }
 
 fn blend_values<T: Number>(table: &[Taps<T>], x: &[T], y: &mut [T], blank: T) {
     for (y, taps) in y.iter_mut().zip(table) {
-        *y = taps.iter().map(|&(position, weight)| weight.times(x[position])).reduce(T::plus).unwrap_or(blank);
+        *y = match taps[..] {
+            [(left, first), (right, second)] => first.times(x[left]).plus(second.times(x[right])),
+            _ => taps.iter().map(|&(position, weight)| weight.times(x[position])).reduce(T::plus).unwrap_or(blank),
+        };
     }
 }
 
-/// `y` starts as zeros, and has a row for each entry of the table.
-fn blend_rows<T: Number>(table: &[Taps<T>], x: &[T], y: &mut [T], blank: T) {
-    let width = y.len() / table.len();
-    for (row, taps) in y.chunks_mut(width).zip(table) {
-        if taps.is_empty() {
-            row.fill(blank);
-        }
-        for &(position, weight) in taps {
-            row.iter_mut().zip(&x[position * width..]).for_each(|(y, &x)| *y = y.plus(weight.times(x)));
+/// Writes the weighted sum of some rows of `x`, which are as long as `y`.
+#[inline(always)]
+fn blend_rows<T: Number>(taps: &[(usize, T)], x: &[T], y: &mut [T], blank: T) {
+    let width = y.len();
+    let terms = |&(position, weight): &(usize, T)| x[position * width..][..width].iter().map(move |&x| weight.times(x));
+    match taps {
+        [] => y.fill(blank),
+        [only] => y.iter_mut().zip(terms(only)).for_each(|(y, term)| *y = term),
+        [first, second, others @ ..] => {
+            y.iter_mut().zip(terms(first).zip(terms(second))).for_each(|(y, (a, b))| *y = a.plus(b));
+            for tap in others {
+                y.iter_mut().zip(terms(tap)).for_each(|(y, term)| *y = y.plus(term));
+            }
         }
     }
 }

@@ -74,12 +74,13 @@ impl Resize {
         ensure!(self.order == Order::Nchw, "the order must be NCHW");
         let old = call.input::<f32>(0)?.shape;
         let (_, new) = self.plan(call, 2, 0)?;
-        let mut images = call.tensor(0)?.clone();
-        for axis in [3, 2] {
+        let stretch = |x: &Tensor, y: &mut Tensor, axis: usize| {
             let count = new[axis].known().unwrap_or(usize::MAX);
-            images = interpolate(&images, axis, count, 0f32, |index| Ok(aligned_taps(old[axis], count, index)))?;
-        }
-        Ok(call.output_value(0)?.make_tensor().copy_from(&images)?)
+            interpolate(x, y, (axis, count), 0f32, |index| Ok(aligned_taps(old[axis], count, index)))
+        };
+        let mut widened = Tensor::default();
+        stretch(call.tensor(0)?, &mut widened, 3)?;
+        stretch(&widened, call.output_value(0)?.make_tensor(), 2)
     }
 
     /// Calls `visit` with each output index, an input index that it blends, and the weight.

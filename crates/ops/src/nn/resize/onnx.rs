@@ -126,41 +126,48 @@ impl Resize {
 
     fn run(&self, call: &Call<'_>) -> Result<()> {
         let dtype = call.dtype(0)?;
-        let y = match wide_type(call, 0)? {
-            DType::F32 => self.resize::<f32>(call)?,
+        if dtype == DType::F32 {
+            return self.resize::<f32>(call, call.output_value(0)?.make_tensor());
+        }
+        let mut y = Tensor::default();
+        match wide_type(call, 0)? {
+            DType::F32 => self.resize::<f32>(call, &mut y)?,
             // Each result is one of the inputs, so no digit of a large integer may be lost.
-            DType::I64 | DType::U64 if self.mode == "nearest" => self.resize::<i64>(call)?,
+            DType::I64 | DType::U64 if self.mode == "nearest" => self.resize::<i64>(call, &mut y)?,
             _ => {
-                let mut y = self.resize::<f64>(call)?;
+                self.resize::<f64>(call, &mut y)?;
                 if !dtype.is_float() {
                     let (low, high) = extremes::<f64>(dtype);
                     let high = if dtype == DType::U64 { u64::MAX as f64 } else { high };
                     y.as_mut_slice::<f64>()?.iter_mut().for_each(|y| *y = y.round_ties_even().clamp(low, high));
                 }
-                y
             }
-        };
+        }
         Ok(call.output_tensor(0, dtype, y.shape())?.convert_from(&y)?)
     }
 
-    fn resize<T: Number>(&self, call: &Call<'_>) -> Result<Tensor> {
+    fn resize<T: Number>(&self, call: &Call<'_>, result: &mut Tensor) -> Result<()> {
         let crop = call.tensor(2)?.to_f64s()?;
         let stretches = self.stretches(call.dims(0)?, call.tensor(1)?)?;
+        let bounds =
+            |index: usize| [*crop.get(index).unwrap_or(&0.0), *crop.get(stretches.len() + index).unwrap_or(&1.0)];
+        let changes = |&index: &usize| stretches[index].scale != 1.0 || bounds(index) != [0.0, 1.0];
         let mut x = widened::<T>(call, 0)?.into_owned();
+        let Some(last) = (0..stretches.len()).find(changes) else { return Ok(result.copy_from(&x)?) };
         // The last axis is the slowest to interpolate, so it goes first, while an enlarged tensor is still small.
-        for (index, &Stretch { axis, scale, output }) in stretches.iter().enumerate().rev() {
-            let bounds = [*crop.get(index).unwrap_or(&0.0), *crop.get(stretches.len() + index).unwrap_or(&1.0)];
-            if scale == 1.0 && bounds == [0.0, 1.0] {
-                continue;
-            }
+        for index in (0..stretches.len()).rev().filter(changes) {
+            let Stretch { axis, scale, output } = stretches[index];
             let size = x.shape()[axis];
             let count = output.known().unwrap_or(usize::MAX);
-            x = interpolate(&x, axis, count, T::from_f64(self.extrapolation_value.into()), |place| {
-                let origin = self.origin(place as f64, [size as f64, count as f64, scale], bounds)?;
+            let mut between = Tensor::default();
+            let y = if index == last { &mut *result } else { &mut between };
+            interpolate(&x, y, (axis, count), T::from_f64(self.extrapolation_value.into()), |place| {
+                let origin = self.origin(place as f64, [size as f64, count as f64, scale], bounds(index))?;
                 self.taps(origin, size, scale)
             })?;
+            x = between;
         }
-        Ok(x)
+        Ok(())
     }
 
     fn onnx(&self, form: &Form<'_>) -> Result<()> {

@@ -7,17 +7,20 @@ mod primitive;
 
 use demitasse_proto::OperatorDef;
 use demitasse_runtime::{Arguments, Declaration, Declare, Fact, Operator, Result};
-use demitasse_tensor::Dim;
+use demitasse_tensor::{Dim, Shape};
 
 pub use self::epilogue::{Activation, Epilogue, Image};
-pub use self::primitive::{Operands, Primitive};
+pub use self::primitive::{Operands, Primitive, WeightMatrix};
 use super::compose::{self, Decomposition, Fragment};
+use super::rearranged::Rearranged;
 
 type Rule<R> = Box<dyn Fn(&Operator) -> R + Send + Sync>;
 type PrimitiveRule = dyn Fn(&Operator, Operands<'_>) -> Option<Primitive> + Send + Sync;
 type EpilogueRule = dyn Fn(&Operator, &Image<'_>) -> Option<Epilogue> + Send + Sync;
 type DecompositionRule = dyn Fn(&Operator, &[&Fact]) -> Option<Result<Fragment>> + Send + Sync;
 type ExpectationRule = dyn Fn(&Operator, Option<&[Dim]>) -> Option<Fact> + Send + Sync;
+type LinearRule = dyn Fn(&Operator, &[usize]) -> Option<WeightMatrix> + Send + Sync;
+type PermutationRule = dyn Fn(&Operator, usize) -> Option<Shape> + Send + Sync;
 type DefinitionRule = dyn Fn(&OperatorDef) -> bool + Send + Sync;
 
 struct AsPrimitive(Box<PrimitiveRule>);
@@ -29,7 +32,12 @@ struct WholeWorkspaceIf(Box<DefinitionRule>);
 struct Weights(&'static [usize]);
 struct AuxiliaryOutputs;
 struct KeepsChannels;
-struct Rearranges;
+struct Linear(Box<LinearRule>);
+struct Convolves;
+struct Permutes(Box<PermutationRule>);
+struct Broadcasts;
+struct Measures;
+struct ReadsRearranged(usize);
 struct Converts;
 struct Branches;
 struct SharesMemory;
@@ -74,8 +82,24 @@ pub trait DeclareRoles<A>: Sized {
     /// Says that its output has the rank and the channels of its first input.
     fn keeps_channels(self) -> Self;
 
-    /// Says that its output holds the elements of its first input, in another order.
-    fn rearranges(self) -> Self;
+    /// Says that it multiplies rows of its first input by its second, and adds a bias if there is a third. The rule
+    /// tells the matrix that weights of some shape are.
+    fn linear(self, rule: impl Fn(&A, &[usize]) -> Option<WeightMatrix> + Send + Sync + 'static) -> Self;
+
+    /// Says that its primitive is a convolution, whose plan depends on the size of the images.
+    fn convolves(self) -> Self;
+
+    /// Says that its output is its input with the axes in another order, which the rule gives for each rank.
+    fn permutes(self, rule: fn(&A, usize) -> Option<Shape>) -> Self;
+
+    /// Says that its output is its first input, broadcast.
+    fn broadcasts(self) -> Self;
+
+    /// Says that its shape function gives its output's values, from the shape of its input alone.
+    fn measures(self) -> Self;
+
+    /// Says that, with float32 and one output, its kernel takes a [`Rearranged`] for each of its first inputs.
+    fn reads_rearranged(self, inputs: usize) -> Self;
 
     /// Says that its output holds the values of its input, in another type.
     fn converts(self) -> Self;
@@ -130,8 +154,28 @@ impl<A: Arguments> DeclareRoles<A> for Declare<'_, A> {
         self.role(KeepsChannels)
     }
 
-    fn rearranges(self) -> Self {
-        self.role(Rearranges)
+    fn linear(self, rule: impl Fn(&A, &[usize]) -> Option<WeightMatrix> + Send + Sync + 'static) -> Self {
+        self.role(Linear(Box::new(move |operator, weights| rule(operator.arguments()?, weights))))
+    }
+
+    fn convolves(self) -> Self {
+        self.role(Convolves)
+    }
+
+    fn permutes(self, rule: fn(&A, usize) -> Option<Shape>) -> Self {
+        self.role(Permutes(Box::new(move |operator, rank| rule(operator.arguments()?, rank))))
+    }
+
+    fn broadcasts(self) -> Self {
+        self.role(Broadcasts)
+    }
+
+    fn measures(self) -> Self {
+        self.role(Measures)
+    }
+
+    fn reads_rearranged(self, inputs: usize) -> Self {
+        self.role(ReadsRearranged(inputs))
     }
 
     fn converts(self) -> Self {
@@ -166,7 +210,16 @@ pub trait Roles {
     fn is_weight(&self, input: usize) -> bool;
     fn has_auxiliary_outputs(&self) -> bool;
     fn keeps_channels(&self) -> bool;
+    fn weight_matrix(&self, weights: &[usize]) -> Option<WeightMatrix>;
+    fn convolves(&self) -> bool;
+    fn permutation(&self, rank: usize) -> Option<Shape>;
+    /// Whether its output holds the elements of its first input, each once.
     fn rearranges(&self) -> bool;
+    fn broadcasts(&self) -> bool;
+    /// The output, of this shape, of an operator that rearranges or broadcasts its first input.
+    fn rearranged(&self, input: Rearranged, shape: &[usize]) -> Result<Rearranged>;
+    fn measures(&self) -> bool;
+    fn reads_rearranged(&self, input: usize) -> bool;
     fn converts(&self) -> bool;
     fn expected_input(&self, second_input: Option<&[Dim]>) -> Option<Fact>;
 }
@@ -205,7 +258,39 @@ impl Roles for Operator {
     }
 
     fn rearranges(&self) -> bool {
-        self.declaration().only_reshapes || self.declaration().role::<Rearranges>().is_some()
+        self.declaration().only_reshapes || self.declaration().role::<Permutes>().is_some()
+    }
+
+    fn weight_matrix(&self, weights: &[usize]) -> Option<WeightMatrix> {
+        self.declaration().role::<Linear>()?.0(self, weights)
+    }
+
+    fn convolves(&self) -> bool {
+        self.declaration().role::<Convolves>().is_some()
+    }
+
+    fn permutation(&self, rank: usize) -> Option<Shape> {
+        self.declaration().role::<Permutes>()?.0(self, rank)
+    }
+
+    fn broadcasts(&self) -> bool {
+        self.declaration().role::<Broadcasts>().is_some()
+    }
+
+    fn rearranged(&self, input: Rearranged, shape: &[usize]) -> Result<Rearranged> {
+        match self.permutation(shape.len()) {
+            Some(order) => Ok(input.permuted(&order)),
+            None if self.broadcasts() => Ok(input.broadcast(shape)),
+            None => input.reshaped(shape),
+        }
+    }
+
+    fn measures(&self) -> bool {
+        self.declaration().role::<Measures>().is_some()
+    }
+
+    fn reads_rearranged(&self, input: usize) -> bool {
+        self.declaration().role::<ReadsRearranged>().is_some_and(|inputs| input < inputs.0)
     }
 
     fn converts(&self) -> bool {

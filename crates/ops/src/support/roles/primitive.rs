@@ -16,11 +16,8 @@ pub enum Primitive {
         order: Order,
         transposed: bool,
     },
-    /// The first input's last axis times a matrix, plus a bias if there is a third input. The second input holds the
-    /// matrix as `[depth, columns]`, or as `[columns, depth]` if it is `transposed`.
-    MatMul {
-        transposed: bool,
-    },
+    /// The product of each pair of elements, broadcast as in NumPy.
+    Product,
     Pool {
         pooling: Pooling,
         window: Window,
@@ -39,13 +36,20 @@ pub enum Primitive {
         groups: usize,
         order: Order,
     },
-    Transpose {
-        axes: Shape,
-    },
     /// Transposes images to this order from the other one.
     ToOrder(Order),
     /// Gives the input unchanged.
     Identity,
+}
+
+/// Weights as the right side of a product, `[depth, columns]`.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub struct WeightMatrix {
+    pub depth: usize,
+    pub columns: usize,
+    /// Whether they are stored as `[columns, depth]`.
+    pub transposed: bool,
 }
 
 /// What is known of an operator's inputs and outputs.

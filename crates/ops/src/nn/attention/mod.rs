@@ -1,29 +1,23 @@
 //! Scaled dot-product attention, as ONNX defines it.
 
-use std::ops::Range;
+mod kernel;
 
-use demitasse_kernels::{Epilogue, Matrix, Scratch, math, matmul, parallel_chunks_mut};
-use demitasse_runtime::{Arguments, Call, Inference, Registry, Result, ensure, fail};
+use demitasse_runtime::onnx::Form;
+use demitasse_runtime::{Arguments, Inference, Registry, Result, ensure, fail};
 use demitasse_tensor::{DType, Dim, Dims, Extents};
 
 use crate::support::broadcast::align_numpy;
 use crate::support::compose::{self, Val, op};
-use crate::support::heads::{Heads, head_dims};
+use crate::support::heads::head_dims;
 use crate::support::roles::DeclareRoles;
-use demitasse_runtime::onnx::Form;
 
 const MASK: usize = 3;
 const PAST_LENGTH: usize = 4;
 const KEY_LENGTHS: usize = 5;
 
-/// The scores of one block of queries should stay in the second-level cache.
-const SCORES_PER_BLOCK: usize = 64 * 1024;
-
-/// With fewer queries in a block, packing the keys for each takes too large a share of the time.
-const MIN_QUERIES_PER_BLOCK: usize = 48;
-
+/// The arguments of `onnx::Attention`.
 #[derive(Arguments, Clone)]
-struct Attention {
+pub struct Attention {
     /// These two are needed for inputs whose heads lie side by side on the last of three axes.
     q_num_heads: Option<usize>,
     kv_num_heads: Option<usize>,
@@ -38,6 +32,9 @@ struct Attention {
     /// The second output is the scores (0), after the cap (1), after the mask (2) or after the softmax (3).
     #[default(0)]
     qk_matmul_output_mode: usize,
+    /// Whether a result of four axes is `[batch, tokens, heads, width]`. Only a model on the CPU asks for that.
+    #[default(false)]
+    pub tokens_first: bool,
 }
 
 /// An empty vector stands for an optional input that is left out.
@@ -46,20 +43,26 @@ fn is_given(dims: &[Dim]) -> bool {
 }
 
 impl Attention {
+    /// The operator's type.
+    pub const KIND: &str = "onnx::Attention";
+
     /// The shapes of the scores and of the result.
     fn output_dims(&self, queries: &[Dim], keys: &[Dim], values: &[Dim]) -> Result<[Dims; 2]> {
-        let q @ [batch, heads, tokens, _] = head_dims(queries, self.q_num_heads)?;
+        let q @ [_, heads, tokens, _] = head_dims(queries, self.q_num_heads)?;
         let k = head_dims(keys, self.kv_num_heads)?;
         let v = head_dims(values, self.kv_num_heads)?;
         let divides = heads.known().zip(k[1].known()).is_none_or(|(all, shared)| shared > 0 && all % shared == 0);
-        let fits = divides && q[3].may_equal(k[3]) && (0..3).all(|axis| k[axis].may_equal(v[axis]));
-        ensure!(
-            fits && (k[0].may_equal(batch) || k[0] == 1),
-            "as [batch, heads, tokens, width], the queries are {q:?}, the keys {k:?} and the values {v:?}, \
-             which do not fit each other"
-        );
+        let fits = divides && q[3].may_equal(k[3]) && (1..3).all(|axis| k[axis].may_equal(v[axis]));
+        let batches = align_numpy(&q[..1], &k[..1]).and_then(|both| align_numpy(&both.result, &v[..1]));
+        let (true, Ok(batch)) = (fits, batches.map(|all| all.result[0])) else {
+            fail!(
+                "as [batch, heads, tokens, width], the queries are {q:?}, the keys {k:?} and the values {v:?}, \
+                 which do not fit each other"
+            )
+        };
         let result = match queries.len() {
             3 => Dims::from_slice(&[batch, tokens, heads * v[3]]),
+            _ if self.tokens_first => Dims::from_slice(&[batch, tokens, heads, v[3]]),
             _ => Dims::from_slice(&[batch, heads, tokens, v[3]]),
         };
         Ok([Dims::from_slice(&[batch, heads, tokens, k[2]]), result])
@@ -67,33 +70,6 @@ impl Attention {
 
     fn infer(&self, facts: &Inference<'_>) -> Result<[Dims; 2]> {
         self.output_dims(facts.dims(0)?, facts.dims(1)?, facts.dims(2)?)
-    }
-
-    fn run(&self, call: &Call<'_>) -> Result<()> {
-        let [scores, result] = self.output_dims(call.dims(0)?, call.dims(1)?, call.dims(2)?)?;
-        if call.dtype(0)? != DType::F32 || call.output_count() > 1 {
-            return compose::run(Self::decompose, self, call);
-        }
-        let problem = Problem::new(self, call, &scores)?;
-        let y = call.output::<f32>(0, &result)?;
-        let [_, heads, tokens, _] = problem.queries.shape;
-        let width = problem.values.shape[3];
-        if y.is_empty() {
-            return Ok(());
-        }
-        if result.len() == 4 || heads == 1 || tokens == 1 {
-            problem.solve(y);
-            return Ok(());
-        }
-        let mut by_heads = Scratch::<f32>::new(y.len());
-        problem.solve(&mut by_heads);
-        for (index, part) in y.chunks_mut(width).enumerate() {
-            let sequence = index / heads / tokens;
-            let token = index / heads % tokens;
-            let head = index % heads;
-            part.copy_from_slice(&by_heads[((sequence * heads + head) * tokens + token) * width..][..width]);
-        }
-        Ok(())
     }
 
     /// PyTorch's fused call, which takes either a mask or causality, and no other limit on what a query sees.
@@ -105,7 +81,8 @@ impl Attention {
             scores[3].known().is_some_and(|keys| keys as i64 <= past_length.saturating_add(size as i64 + 1))
         });
         let is_causal = !sees_all && self.right_window_size == Some(0) && past_length == 0 && !has(MASK);
-        let is_plain = self.softcap == 0.0 && self.left_window_size.is_none() && !has(KEY_LENGTHS);
+        let is_plain =
+            self.softcap == 0.0 && !self.tokens_first && self.left_window_size.is_none() && !has(KEY_LENGTHS);
         ensure!(is_plain && (sees_all || is_causal) && form.output_count() == 1, "PyTorch has no such call");
 
         let mut inputs = Vec::new();
@@ -179,7 +156,8 @@ impl Attention {
         let Some(&shown) = [scores, capped, biased, weights].get(stage) else {
             fail!("qk_matmul_output_mode is {stage}, but 0 to 3 is wanted")
         };
-        Ok(vec![weights.matmul(values).join_heads_like(inputs[0])?, shown])
+        let result = weights.matmul(values).join_heads_like(inputs[0])?;
+        Ok(vec![if self.tokens_first && result.rank()? == 4 { result.transpose(&[0, 2, 1, 3]) } else { result }, shown])
     }
 
     /// Whether ONNX's `is_causal` says all that the windows and the lengths do.
@@ -225,6 +203,8 @@ impl Attention {
             node = node.with("q_num_heads", heads).with("kv_num_heads", shared);
         } else if is_joined(0) {
             result = node.transpose(&[0, 2, 1, 3]).reshape([0, 0, -1]);
+        } else if self.tokens_first {
+            result = node.transpose(&[0, 2, 1, 3]);
         }
         if form.output_count() > 1 {
             form.set(1, node.outputs(4)[3])?;
@@ -233,143 +213,9 @@ impl Attention {
     }
 }
 
-/// A mask as the numbers to add, with its shape padded to that of the scores.
-struct Mask<'a> {
-    values: std::borrow::Cow<'a, [f32]>,
-    shape: [usize; 4],
-}
-
-impl<'a> Mask<'a> {
-    fn new(call: &Call<'a>, scores: &[Dim]) -> Result<Self> {
-        let mask = call.tensor(MASK)?;
-        let aligned = align_numpy(scores, mask.shape().dims())?;
-        ensure!(aligned.result[..] == *scores, "the mask is {mask}, which is more than the scores {scores:?}");
-        let values = match mask.dtype() {
-            DType::F32 => mask.as_slice()?.into(),
-            DType::Bool => {
-                let allowed = mask.as_slice::<demitasse_tensor::Bool>()?.iter();
-                allowed.map(|allowed| if allowed.get() { 0.0 } else { f32::NEG_INFINITY }).collect()
-            }
-            _ => mask.cast(DType::F32)?.to_vec()?.into(),
-        };
-        Ok(Self { values, shape: std::array::from_fn(|axis| aligned.b[axis].known().unwrap_or(1)) })
-    }
-
-    /// Adds the mask to one query's scores for some keys, and returns whether it hides them all.
-    fn add_to(&self, scores: &mut [f32], query: [usize; 3], keys: Range<usize>) -> bool {
-        let row = (0..3).fold(0, |row, axis| row * self.shape[axis] + query[axis] % self.shape[axis]);
-        let terms = match &self.values[row * self.shape[3]..][..self.shape[3]] {
-            single @ [term] => {
-                scores.iter_mut().for_each(|score| *score += term);
-                single
-            }
-            terms => {
-                math::axpy(1.0, &terms[keys.clone()], scores);
-                &terms[keys]
-            }
-        };
-        terms.iter().all(|&term| term == f32::NEG_INFINITY)
-    }
-}
-
-/// One run of the float32 kernel, with its shapes checked.
-struct Problem<'o, 'a> {
-    op: &'o Attention,
-    queries: Heads<'a>,
-    keys: Heads<'a>,
-    values: Heads<'a>,
-    mask: Option<Mask<'a>>,
-    past_length: Option<i64>,
-    /// For each sequence, how many of the keys are not padding.
-    key_lengths: Option<Vec<i64>>,
-}
-
-impl<'o, 'a> Problem<'o, 'a> {
-    fn new(op: &'o Attention, call: &Call<'a>, scores: &[Dim]) -> Result<Self> {
-        let has = |input: usize| call.dims(input).is_ok_and(is_given);
-        if has(KEY_LENGTHS) {
-            call.expect_shape(KEY_LENGTHS, &scores[..1])?;
-        }
-        Ok(Self {
-            op,
-            queries: Heads::new(call.input(0)?, op.q_num_heads)?,
-            keys: Heads::new(call.input(1)?, op.kv_num_heads)?,
-            values: Heads::new(call.input(2)?, op.kv_num_heads)?,
-            mask: has(MASK).then(|| Mask::new(call, scores)).transpose()?,
-            past_length: has(PAST_LENGTH).then(|| call.scalar(PAST_LENGTH)).transpose()?,
-            key_lengths: has(KEY_LENGTHS).then(|| call.integers(KEY_LENGTHS)).transpose()?.map(Into::into),
-        })
-    }
-
-    /// The keys that a query may see, leaving the mask aside. Neither end moves back for a later query.
-    fn visible_keys(&self, sequence: usize, token: usize) -> Range<usize> {
-        let count = self.keys.shape[2] as i64;
-        let length = self.key_lengths.as_ref().map(|lengths| lengths[sequence]);
-        let from_length = length.map(|length| length.saturating_sub(self.queries.shape[2] as i64));
-        let position = self.past_length.or(from_length).unwrap_or(0).saturating_add(token as i64);
-        let first = self.op.left_window_size.map_or(0, |size| position.saturating_sub(size as i64));
-        let last = self.op.right_window_size.map_or(count, |size| position.saturating_add(size as i64));
-        let end = last.saturating_add(1).min(length.unwrap_or(count)).clamp(0, count);
-        first.clamp(0, end) as usize..end as usize
-    }
-
-    /// Writes the result as `[batch, heads, tokens, width]`.
-    fn solve(&self, result: &mut [f32]) {
-        let [_, heads, tokens, depth] = self.queries.shape;
-        let [_, _, key_count, width] = self.values.shape;
-        let block = (SCORES_PER_BLOCK / key_count.max(1)).max(MIN_QUERIES_PER_BLOCK).min(tokens);
-        parallel_chunks_mut(result, width, key_count * (4 + (depth + width) / 4), |rows, result| {
-            let mut scores = Scratch::<f32>::new(block * key_count);
-            let mut row = rows.start;
-            while row < rows.end {
-                let first = row % tokens;
-                let count = block.min(tokens - first).min(rows.end - row);
-                let target = &mut result[(row - rows.start) * width..][..count * width];
-                self.attend(row / tokens / heads, row / tokens % heads, first..first + count, &mut scores, target);
-                row += count;
-            }
-        });
-    }
-
-    /// Computes the results of some queries of one head.
-    fn attend(&self, sequence: usize, head: usize, tokens: Range<usize>, scores: &mut [f32], result: &mut [f32]) {
-        let keys = self.visible_keys(sequence, tokens.start).start..self.visible_keys(sequence, tokens.end - 1).end;
-        if keys.is_empty() {
-            return result.fill(0.0);
-        }
-        let shared_head = head / (self.queries.shape[1] / self.keys.shape[1]);
-        let of_keys = |x: &Heads<'a>| x.matrix(sequence % x.shape[0], shared_head, keys.clone());
-        let scale = self.op.scale.unwrap_or((self.queries.shape[3] as f32).sqrt().recip());
-        let scores = &mut scores[..tokens.len() * keys.len()];
-        let queries = self.queries.matrix(sequence, head, tokens.clone());
-        let scaled = Epilogue { alpha: scale, ..Epilogue::default() };
-        matmul(queries, of_keys(&self.keys).transposed(), scores, keys.len(), &scaled);
-        if self.op.softcap > 0.0 {
-            scores.iter_mut().for_each(|score| *score /= self.op.softcap);
-            math::tanh_in_place(scores);
-            scores.iter_mut().for_each(|score| *score *= self.op.softcap);
-        }
-        for (token, row) in tokens.clone().zip(scores.chunks_mut(keys.len())) {
-            let visible = self.visible_keys(sequence, token);
-            let start = visible.start.clamp(keys.start, keys.end) - keys.start;
-            let own = start..start + visible.len();
-            let is_hidden = |mask: &Mask<'_>| mask.add_to(&mut row[own.clone()], [sequence, head, token], visible);
-            if own.is_empty() || self.mask.as_ref().is_some_and(is_hidden) {
-                row.fill(0.0);
-                continue;
-            }
-            math::softmax_in_place(&mut row[own.clone()], own.len());
-            row[..own.start].fill(0.0);
-            row[own.end..].fill(0.0);
-        }
-        let weights = Matrix::new(scores, tokens.len(), keys.len());
-        matmul(weights, of_keys(&self.values), result, self.values.shape[3], &Epilogue::default());
-    }
-}
-
 pub(super) fn register(ops: &Registry) {
     ops.declare_as::<Attention>(
-        "onnx::Attention",
+        Attention::KIND,
         "`softmax(scale * Q * Kᵀ + mask) * V` for each head. A query that may see no key gives zeros. The queries \
          follow `past_length` keys, or else end where `key_lengths` says. An empty vector is an input left out.",
     )
@@ -377,6 +223,7 @@ pub(super) fn register(ops: &Registry) {
     .outputs("Y, scores?")
     .on_host(&[PAST_LENGTH], &[])
     .run(Attention::run)
+    .reads_rearranged(MASK)
     .shape(|op, facts| {
         let [scores, result] = op.infer(facts)?;
         facts.set(0, facts.dtype(0)?, result)?;
@@ -390,6 +237,7 @@ pub(super) fn register(ops: &Registry) {
     .onnx_since(23, Attention::onnx_node)
     .device(Attention::on_device)
     .example(|e| e.floats(&[2, 2, 3, 4]).floats(&[2, 2, 5, 4]).floats(&[2, 2, 5, 3]).floats(&[3, 5]))
+    .example(|e| e.floats(&[2, 2, 5, 4]).floats(&[1, 2, 3, 4]).floats(&[1, 2, 3, 2]).with("tokens_first", true))
     .example(|e| {
         let e = e.floats(&[2, 5, 8]).floats(&[2, 5, 4]).floats(&[2, 5, 6]).with("right_window_size", 0);
         e.with("q_num_heads", 4).with("kv_num_heads", 2).with("softcap", 1.5f32)
