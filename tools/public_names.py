@@ -51,7 +51,11 @@ def ask(python: str, *modules: str) -> dict[str, list[str]]:
 
 def exists(module: str) -> bool:
     parent = module.rpartition(".")[0]
-    return (not parent or exists(parent)) and importlib.util.find_spec(module) is not None
+    if parent and not exists(parent):
+        return False
+    # A package can register further names for its modules when it is imported.
+    importlib.import_module(parent or module)
+    return importlib.util.find_spec(module) is not None
 
 
 def has(module: str, name: str) -> bool:

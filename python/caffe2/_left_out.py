@@ -7,12 +7,6 @@ from typing import Any, NoReturn, cast
 
 # The names are those after `caffe2.`, and each stands for its submodules too.
 REASONS = {
-    "it is not written yet": """
-        python.cached_reader python.checkpoint python.db_file_reader python.pipeline python.record_queue
-        python.layer_model_helper python.layer_model_instantiator python.layers python.layer_test_util
-        python.normalizer python.normalizer_context python.regularizer python.regularizer_context
-        python.nomnigraph python.nomnigraph_transformations python.transformations
-    """,
     "it served a vendor's library or accelerator; demitasse.load runs the plain net fast, or export that to ONNX": """
         python.fakefp16_transform_lib python.fakelowp python.ideep python.ideep_test_util python.mkl
         python.mkl_test_util python.onnx.onnxifi python.trt quantization
@@ -23,8 +17,8 @@ REASONS = {
     """,
     "it helped to build, document or test Caffe2 itself": """
         core distributed perfkernels proto.gen_proto_typestubs_helper python.binarysize python.docs
-        python.convert python.extension_loader python.hip_test_util python.lazy python.onnx.tests
-        python.optimizer_test_util python.rnn.rnn_cell_test_util
+        python.convert python.extension_loader python.hip_test_util python.layer_test_util python.lazy
+        python.onnx.tests python.optimizer_test_util python.rnn.rnn_cell_test_util
     """,
     "use the command `demitasse convert`, or caffe2.python.onnx.backend": "python.onnx.backend_cpp_rep python.onnx.bin",
     "its errors are RuntimeErrors here": "python.onnx.error",

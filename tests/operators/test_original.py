@@ -28,7 +28,7 @@ NOT_RECORDED = {
     "Quantised blobs cannot be fed. test_int8.py and tools/compare_int8.py check them.": "Int8*",
     "The original lacks them. ONNX Runtime and ONNX's own cases check them.": "onnx::*",
     "They compute no tensor.": "Assert CheckDatasetConsistency EnforceFinite Fail Free Print Throw*Exception",
-    "They run nets or Python code.": "Do If ONNXWhile Python* RecurrentNetwork* While *Scope",
+    "They run nets or Python code.": "Do If ONNXWhile Python* RecurrentNetwork* rnn_internal_* While *Scope",
     "They need other processes.": """
         Allgather Allreduce* Barrier Broadcast *CommonWorld FileStoreHandlerCreate NCCL* ReduceScatter Store*
     """,
@@ -46,7 +46,7 @@ NOT_RECORDED = {
 NO_RECORDED_GRADIENT = {
     "The original has no gradient for the example, or none on the CPU.": """
         C10LayerNorm_DontUseThisOpYet CopyRowsToTensor FloatToHalf ResizeLike RoIAlignRotated RoIPool SumElementsInt
-        SumInt VariableLengthSequencePadding
+        SumInt TT VariableLengthSequencePadding
     """,
     "The original's is not the derivative, as docs/conformance.md explains.": "BooleanMask IntegralImage",
 }

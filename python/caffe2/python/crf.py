@@ -1,4 +1,4 @@
-"""A linear-chain conditional random field over one sequence, whose scores are `[steps, classes]`."""
+"""A linear-chain conditional random field, whose scores are `[steps, classes]`."""
 
 from typing import Any
 
@@ -20,6 +20,16 @@ def _rows(net: core.Net, blob: Any, first: int, dropped_at_end: int) -> Any:
     return net.RemovePadding(blob, padding_width=first, end_padding_width=dropped_at_end)
 
 
+def _rows_of_sequences(net: core.Net, path: Any, lengths: Any) -> Any:
+    """Positions in a padded path that give each sequence its own copy of the first and the last row."""
+    one = net.Const(1, dtype=np.int32)
+    lengths = net.Cast(lengths, to="int32")
+    steps = net.Range([one, net.Add([net.SumElementsInt(lengths), one])])
+    first = net.Const(0, dtype=np.int32)
+    last = net.Sub([net.Cast(net.Size(path), to="int32"), one])
+    return net.AddPadding([steps, lengths, first, last], 2, padding_width=1)[0]
+
+
 class CRFWithLoss:
     """The parameter `transitions` scores each pair of neighbouring labels, with two more for the start and the end."""
 
@@ -31,12 +41,19 @@ class CRFWithLoss:
         model.params.append(self.transitions)
 
     def crf_loss(self, predictions: Any, labels: Any, seq_lengths: Any = None) -> Any:
-        """The negative log-likelihood of `labels`."""
-        if seq_lengths is not None:
-            raise ValueError("a CRF takes one sequence at a time, and no seq_lengths")
+        """The negative log-likelihood of `labels`.
+
+        With `seq_lengths`, the steps are those of several sequences in a row, and the loss is their sum. Any steps
+        after the last sequence are padding.
+        """
         net, init_net, size = self.model.net, self.model.param_init_net, self.num_classes_padded
         scores = self.pad_predictions(predictions, init_net, net, self.num_classes)
         path = self.pad_labels(labels, init_net, net, self.num_classes)
+        if seq_lengths is not None:
+            # Every path goes from one sequence's end to the next one's start, so that transition's score cancels.
+            rows = _rows_of_sequences(net, path, seq_lengths)
+            scores = net.EnsureDense(scores).Gather(rows)
+            path = net.Gather([path, rows])
         marks = net.StopGradient(net.OneHot([path, net.Const([size], dtype=np.int64)]))
         pairs = net.StopGradient(net.MatMul([_rows(net, marks, 0, 1), _rows(net, marks, 1, 0)], trans_a=1))
         path_score = net.Add(

@@ -5,14 +5,14 @@ A device's blobs lie in a scope such as "gpu_0/". A process is a shard.
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from caffe2.proto import caffe2_pb2
 from caffe2.python import core, memonger, model_helper, scope, workspace
 from caffe2.python._core import cloning
-from caffe2.python._parallel import batch_norm, gradients
+from caffe2.python._parallel import batch_norm, blocks, gradients
 from caffe2.python._parallel.replicas import Replicas
 from caffe2.python.model_helper import ModelHelper
 from demitasse import _ranks
@@ -29,6 +29,8 @@ class _State:
     buffers: list[Any] = field(default_factory=list)
     world: Any = None
     barrier_seconds: float = 0
+    block_nets: blocks.BlockNets | None = None
+    warmup_iterations: int | None = None
 
 
 _states: WeakKeyDictionary[ModelHelper, _State] = WeakKeyDictionary()
@@ -55,6 +57,37 @@ def _replicas(on_cpu: bool, devices: Iterable[int] | None, rendezvous: Mapping[s
         raise ValueError(f"the devices are {devices}, but at least one is wanted, and each only once")
     device_type, prefix = (caffe2_pb2.CPU, "cpu") if on_cpu else (workspace.GpuDeviceType, "gpu")
     return Replicas(device_type, prefix, devices, rendezvous)
+
+
+def _register(model: ModelHelper, replicas: Replicas, net_type: str, barrier_seconds: float) -> _State:
+    outer = scope.CurrentDeviceScope()
+    assert outer is None or outer.device_type == caffe2_pb2.CPU, "call Parallelize outside the scope of any GPU"
+    _states[model] = _State(replicas, barrier_seconds=barrier_seconds)
+    # Programs read these, although their names are private.
+    vars(model).update(
+        _devices=list(replicas.devices),
+        _device_type=replicas.device_type,
+        _device_prefix=replicas.prefix,
+        _rendezvous=replicas.rendezvous,
+    )
+    model.Proto().type = net_type
+    return _states[model]
+
+
+def _add_forward_passes(
+    model: ModelHelper, add_input: _Builder, add_forward_pass: Callable[[Any, float], Any], trains: bool
+) -> None:
+    state = _state(model)
+    replicas = state.replicas
+    for device in replicas.devices:
+        with replicas.scope(device):
+            add_input(model)
+            losses = add_forward_pass(model, 1 / (len(replicas.devices) * replicas.shards))
+            if trains:
+                is_list = isinstance(losses, list) and all(isinstance(loss, core.BlobReference) for loss in losses)
+                assert is_list, f"forward_pass_builder_fun returns {losses!r}, but a list of blobs is wanted"
+                state.losses += losses
+    model.Validate()
 
 
 def Parallelize(
@@ -93,34 +126,15 @@ def Parallelize(
     With `shared_model`, CPUs read one set of parameters. With `combine_spatial_bn`, a shard's devices share their
     batch statistics. `use_nccl`, `max_concurrent_distributed_ops` and `num_threads_per_device` have no effect.
     """
-    outer = scope.CurrentDeviceScope()
-    assert outer is None or outer.device_type == caffe2_pb2.CPU, "call Parallelize outside the scope of any GPU"
     assert not (param_update_builder_fun and optimizer_builder_fun), "give one builder of the update, not both"
     assert not (optimize_gradient_memory and dynamic_memory_management), "choose one way to save memory, not both"
     assert cpu_device or not shared_model, "only CPUs can share a model"
     if ideep:
         raise NotImplementedError("there is no IDEEP device\nhelp: use Parallelize_CPU")
     model, replicas = model_helper_obj, _replicas(cpu_device, devices, rendezvous)
-    state = _states[model] = _State(replicas, barrier_seconds=barrier_net_timeout_sec)
-    # Programs read these, although their names are private.
-    vars(model).update(
-        _devices=list(replicas.devices),
-        _device_type=replicas.device_type,
-        _device_prefix=replicas.prefix,
-        _rendezvous=replicas.rendezvous,
-    )
-    model.Proto().type = net_type
+    state = _register(model, replicas, net_type, barrier_net_timeout_sec)
     trains = bool(param_update_builder_fun or optimizer_builder_fun)
-
-    for device in replicas.devices:
-        with replicas.scope(device):
-            input_builder_fun(model)
-            losses = forward_pass_builder_fun(model, 1 / (len(replicas.devices) * replicas.shards))
-            if trains:
-                is_list = isinstance(losses, list) and all(isinstance(loss, core.BlobReference) for loss in losses)
-                assert is_list, f"forward_pass_builder_fun returns {losses!r}, but a list of blobs is wanted"
-                state.losses += losses
-    model.Validate()
+    _add_forward_passes(model, input_builder_fun, forward_pass_builder_fun, trains)
     if pre_grad_net_transformer_fun:
         pre_grad_net_transformer_fun(model)
     if trains:
@@ -167,6 +181,65 @@ def Parallelize_CPU(*args: Any, **kwargs: Any) -> None:
 def Parallelize_GPU(*args: Any, **kwargs: Any) -> None:
     kwargs["cpu_device"] = False
     Parallelize(*args, **kwargs)
+
+
+def Parallelize_BMUF(
+    model_helper_obj: ModelHelper,
+    input_builder_fun: _Builder,
+    forward_pass_builder_fun: Callable[[Any, float], Any],
+    param_update_builder_fun: _Builder,
+    block_learning_rate: float = 1.0,
+    block_momentum: float | None = None,
+    devices: Iterable[int] | None = None,
+    rendezvous: Mapping[str, Any] | None = None,
+    net_type: str = "dag",
+    master_device: int | None = None,
+    use_nccl: bool = False,
+    nesterov: bool = False,
+    optimize_gradient_memory: bool = False,
+    reset_momentum_sgd: bool = False,
+    warmup_iterations: int | None = None,
+    max_concurrent_distributed_ops: int = 4,
+    add_blobs_to_sync: Iterable[Any] | None = None,
+    num_threads_per_device: int = 4,
+    cpu_device: bool = False,
+    barrier_net_timeout_sec: float = 300,
+) -> None:
+    """Block-wise model update filtering: each device trains alone, and `RunNet` ends by merging their parameters.
+
+    The merged step has the momentum `block_momentum`, by default `1 - 1 / copies`. Other arguments are `Parallelize`'s.
+    """
+    model, replicas = model_helper_obj, _replicas(cpu_device, devices, rendezvous)
+    if master_device is not None:
+        assert master_device in replicas.devices, f"master_device is {master_device}, not one of {replicas.devices}"
+        replicas = replace(replicas, devices=sorted(replicas.devices, key=lambda device: device != master_device))
+    state = _register(model, replicas, net_type, barrier_net_timeout_sec)
+    _add_forward_passes(model, input_builder_fun, forward_pass_builder_fun, trains=True)
+    _add_gradients(model, state)
+    _for_each_device(model, replicas, param_update_builder_fun)
+    if replicas.shards > 1:
+        state.world = replicas.connect(model.param_init_net, "data_parallel_world")
+    _synchronize(model, model.param_init_net, _initialized(model))
+
+    stems = replicas.common_stems(model.GetParams(""))
+    nets = blocks.build(replicas, state.world, stems, block_learning_rate, block_momentum, nesterov)
+    if reset_momentum_sgd:
+        blocks.reset_momenta(nets.merge, model.net)
+    AddBlobSync(model, add_blobs_to_sync or [], nets.merge)
+    state.block_nets, state.warmup_iterations = nets, warmup_iterations
+    vars(model).update(_global_model_init_net=nets.start, _global_model_param_updates_net=nets.merge)
+    if optimize_gradient_memory:
+        OptimizeGradientMemory(model, {}, set(), False)
+
+
+def Parallelize_CPU_BMUF(*args: Any, **kwargs: Any) -> None:
+    kwargs["cpu_device"] = True
+    Parallelize_BMUF(*args, **kwargs)
+
+
+def Parallelize_GPU_BMUF(*args: Any, **kwargs: Any) -> None:
+    kwargs["cpu_device"] = False
+    Parallelize_BMUF(*args, **kwargs)
 
 
 def _for_each_device(model: ModelHelper, replicas: Replicas, build: _Builder) -> None:
@@ -246,12 +319,26 @@ def _synchronize(model: ModelHelper, net: core.Net, blobs: Sequence[str]) -> Non
 
 def CreateNet(model: ModelHelper, overwrite: bool = False) -> None:
     workspace.CreateNet(model.net, overwrite=overwrite)
+    if model in _states and (nets := _state(model).block_nets):
+        workspace.CreateNet(nets.merge, overwrite=overwrite)
 
 
 def RunInitNet(model: ModelHelper) -> None:
     """Connects the shards, initializes the parameters alike everywhere, and creates the net."""
     workspace.RunNetOnce(model.param_init_net)
+    if model in _states and (nets := _state(model).block_nets):
+        workspace.RunNetOnce(nets.start)
     CreateNet(model)
+
+
+def RunWarmup(model: ModelHelper) -> None:
+    """Trains a BMUF model for its `warmup_iterations`, and then gives every copy the first one's parameters."""
+    state = _state(model)
+    if state.block_nets is None or state.warmup_iterations is None:
+        raise RuntimeError(f'the model "{model.name}" was not made by Parallelize_BMUF with warmup_iterations')
+    workspace.RunNet(model.net, state.warmup_iterations)
+    FinalizeAfterCheckpoint(model, model.GetParams(""))
+    workspace.RunNetOnce(state.block_nets.start)
 
 
 def RunNet(model: ModelHelper, num_iterations: int) -> None:
@@ -260,6 +347,8 @@ def RunNet(model: ModelHelper, num_iterations: int) -> None:
     if state.world is not None:
         Synchronize(model, state.barrier_seconds)
     workspace.RunNet(model.net, num_iterations)
+    if state.block_nets:
+        workspace.RunNet(state.block_nets.merge)
 
 
 def Synchronize(model: ModelHelper, timeout_sec: float = 300) -> None:

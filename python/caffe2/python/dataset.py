@@ -27,7 +27,8 @@ class _Reader(Reader):
         return [self.cursor, *more, *self.schema().field_blobs()]
 
     def _read(self, net: core.Net, kind: str, *more: Any) -> tuple[Any, Any]:
-        columns = [net.NextScopedBlob(f"{self.name}/{field}") for field in self.schema().field_names()]
+        # The net's name keeps apart the batches of readers that run side by side.
+        columns = [net.NextScopedBlob(f"{net}/{self.name}/{field}") for field in self.schema().field_names()]
         columns = core.output_to_list(getattr(net, kind)(self._inputs(*more), columns, **self._batching))
         return net.IsEmpty(columns[0]), columns
 
@@ -84,6 +85,13 @@ def Const(net: core.Net, value: Any, dtype: Any = None, name: str | None = None)
     name = net.NextName(name)
     workspace.FeedBlob(name, np.array(value, dtype))
     return core.BlobReference(str(net.AddExternalInput(name)), net)
+
+
+def execution_step_with_progress(name: str, init_net: core.Net, substeps: Any, rows_read: Any) -> core.ExecutionStep:
+    """Runs steps side by side, and prints the blob `rows_read` every five seconds."""
+    report = core.Net("report_net")
+    report.Print(rows_read, [])
+    return core.execution_step(name, substeps, report_net=report, report_interval=5, concurrent_substeps=True)
 
 
 class Dataset:

@@ -18,6 +18,10 @@ class ModifierContext:
         names = [*reversed(list(tags)), DEFAULT_MODIFIER]
         return next((self._modifiers[name] for name in names if name in self._modifiers), None)
 
+    def _get(self, name: str, kind: str) -> Any:
+        assert name in self._modifiers, f'no {kind} is in use for "{name}", only for {list(self._modifiers)}'
+        return self._modifiers[name]
+
     def push_modifiers(self, modifiers: Mapping[str, Any]) -> None:
         self._modifiers = self._modifiers.new_child(dict(modifiers))
 

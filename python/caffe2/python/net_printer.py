@@ -8,7 +8,8 @@ from typing import Any
 
 from caffe2.proto import caffe2_pb2
 from caffe2.python import core, utils
-from caffe2.python.task import Task, TaskGroup
+from caffe2.python.checkpoint import Job
+from caffe2.python.task import Task, TaskGroup, WorkspaceType
 
 # Blobs whose names start like this are made outside any net.
 _MADE_ELSEWHERE = "distributed_ctx_init"
@@ -50,6 +51,10 @@ def _lowered_tasks(group: TaskGroup) -> list[Task]:
     return group.tasks_by_node().tasks()
 
 
+def _groups(job: Job) -> list[tuple[str, TaskGroup]]:
+    return [(name, getattr(job, name)) for name in Job._GROUPS]
+
+
 @dataclass
 class _Printer:
     factor_prefixes: bool = False
@@ -73,7 +78,11 @@ class _Printer:
                 return _indented(header, self.lines(part.get_step()))
             case TaskGroup():
                 return _indented("TaskGroup()", [line for task in _lowered_tasks(part) for line in self.lines(task)])
-        raise TypeError(f"wanted an operator, a net, a step, a task or a group, but got {type(part).__name__}")
+            case Job():
+                lines = [line for name, group in _groups(part) for line in _indented(name, self.lines(group))]
+                stops = [f"stop_if({', '.join(map(str, output.names))})" for output in part.stop_conditions]
+                return _indented("Job()", lines + stops)
+        raise TypeError(f"wanted an operator, a net, a step, a task, a group or a job, but got {type(part).__name__}")
 
     def blobs(self, names: Sequence[str]) -> str:
         prefix = _common_scope(names) if self.factor_prefixes and len(names) > 1 else ""
@@ -119,7 +128,7 @@ class _Printer:
 
 
 def to_string(obj: Any, **kwargs: bool) -> str:
-    """Describes an operator, a net, a step, a task or a group.
+    """Describes an operator, a net, a step, a task, a group or a job.
 
     With `c2_syntax=False`, operators are assignments, and `factor_prefixes=True` then shortens their lists of blobs.
     """
@@ -176,8 +185,18 @@ def analyze(obj: Any) -> None:
         case TaskGroup():
             for task in _lowered_tasks(obj):
                 analyze(task)
+        case Job():
+            by_node: dict[str, set[str]] = {}
+            for _, group in _groups(obj):
+                for task in _lowered_tasks(group):
+                    known = by_node.setdefault(task.node, set())
+                    created = _created_by_step(task.get_step().Proto(), task.get_step(), known)
+                    if task.workspace_type() == WorkspaceType.GLOBAL:
+                        known |= created
         case _:
-            raise TypeError(f"wanted an operator, a net, a step, a task or a group, but got {type(obj).__name__}")
+            raise TypeError(
+                f"wanted an operator, a net, a step, a task, a group or a job, but got {type(obj).__name__}"
+            )
 
 
 def debug_net(net: core.Net) -> core.Net:

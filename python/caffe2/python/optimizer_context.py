@@ -19,8 +19,7 @@ class OptimizerContext(ModifierContext, context.DefaultManaged):
         return name in self._modifiers
 
     def get_optimizer(self, name: str) -> Any:
-        assert self.has_optimizer(name), f'no optimizer is in use for "{name}"'
-        return self._modifiers[name]
+        return self._get(name, "optimizer")
 
 
 class UseOptimizer(UseModifierBase):

@@ -24,7 +24,11 @@ impl Fills {
         let is_single = operator.argument("shape").is_some_and(|shape| matches!(shape.ints[..], [] | [..=1]));
         let value = operator.argument("value");
         let is_zero = value.is_none_or(|value| value.f.unwrap_or(0.0) == 0.0 && value.i.unwrap_or(0) == 0);
+        // `mobile_exporter` writes a matrix of one zero.
+        let is_exported = operator.argument("shape").is_some_and(|shape| shape.ints == [1, 1])
+            && operator.argument("values").is_some_and(|values| values.floats == [0.0]);
         match operator.kind() {
+            "GivenTensorFill" if is_exported => self.single_zeros.extend(operator.output.iter().cloned()),
             "ConstantFill" if is_single && is_zero => self.single_zeros.extend(operator.output.iter().cloned()),
             "XavierFill" | "MSRAFill" | "GaussianFill" | "UniformFill" => self.draws_weights = true,
             _ => {}

@@ -70,8 +70,11 @@ impl Collect {
             "{:?} is {start}, but must lie below {capacity}",
             call.name(1)
         );
-        (0..rows).try_for_each(|row| put_row(buffer, (start as usize + row) % capacity, data, row))?;
-        *next = ((start as usize + rows) % capacity) as i32;
+        // A batch that fills the whole window leaves its last rows there in their order.
+        let skipped = rows.saturating_sub(capacity);
+        let start = if skipped > 0 { 0 } else { start as usize };
+        (skipped..rows).try_for_each(|row| put_row(buffer, (start + row - skipped) % capacity, data, row))?;
+        *next = ((start + rows - skipped) % capacity) as i32;
         if call.output_count() == 3 {
             let visited = &mut state::<i64>(call, 4, 2, 1)?[0];
             *visited = visited.saturating_add(rows as i64);

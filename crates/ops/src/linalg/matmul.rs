@@ -6,7 +6,7 @@ use demitasse_kernels::{Epilogue, Matrix, matmul, parallel_chunks_mut, threads};
 use demitasse_proto::Argument;
 use demitasse_runtime::Port::{In, InGrad, OutGrad};
 use demitasse_runtime::onnx::{Form, Wire};
-use demitasse_runtime::{Arguments, Call, Error, Gradient, Registry, Result, ensure};
+use demitasse_runtime::{Arguments, Call, Error, Gradient, GradientPorts, Registry, Result, ensure};
 use demitasse_tensor::{DType, Dim, Dims, Extents, Number};
 
 use crate::support::axes::resolve_axis;
@@ -48,7 +48,7 @@ fn inner_sizes(a: &[Dim], b: &[Dim], [rows, depth]: [Dim; 2], [wanted, columns]:
     Ok([rows, depth, columns])
 }
 
-fn numbers(sizes: [Dim; 3]) -> [usize; 3] {
+pub(super) fn numbers(sizes: [Dim; 3]) -> [usize; 3] {
     sizes.map(|size| size.known().unwrap_or(0))
 }
 
@@ -127,11 +127,20 @@ pub struct BatchMatMul {
 }
 
 /// A matrix, and whether it is to be transposed.
-type Factor<'a, T> = (&'a [T], bool);
-type Product<T> = fn(Factor<'_, T>, Factor<'_, T>, [usize; 3], &mut [T]);
+pub(super) type Factor<'a, T> = (&'a [T], bool);
+pub(super) type Product<T> = fn(Factor<'_, T>, Factor<'_, T>, [usize; 3], &mut [T]);
+
+pub(super) fn tiled_product(a: Factor<'_, f32>, b: Factor<'_, f32>, [rows, depth, columns]: [usize; 3], y: &mut [f32]) {
+    matmul(operand(a.0, rows, depth, a.1), operand(b.0, depth, columns, b.1), y, columns, &Epilogue::default());
+}
 
 /// The product for the types that have no tiled kernel.
-fn plain_product<T: Number>(a: Factor<'_, T>, b: Factor<'_, T>, [rows, depth, columns]: [usize; 3], y: &mut [T]) {
+pub(super) fn plain_product<T: Number>(
+    a: Factor<'_, T>,
+    b: Factor<'_, T>,
+    [rows, depth, columns]: [usize; 3],
+    y: &mut [T],
+) {
     let (a, trans_a) = a;
     let (b, trans_b) = b;
     let at = |index: usize| b[index % columns * depth + index / columns];
@@ -147,14 +156,27 @@ fn plain_product<T: Number>(a: Factor<'_, T>, b: Factor<'_, T>, [rows, depth, co
     });
 }
 
-struct Batched {
-    batch: Aligned,
-    sizes: [Dim; 3],
-    output: Dims,
+pub(super) struct Batched {
+    pub batch: Aligned,
+    pub sizes: [Dim; 3],
+    pub output: Dims,
+}
+
+/// Which matrix of an input with the batch `own` makes matrix `index` of a result with the batch `full`.
+pub(super) fn batch_position(mut index: usize, own: &[Dim], full: &[Dim]) -> usize {
+    let (mut position, mut step) = (0, 1);
+    for (own, full) in own.iter().zip(full).rev() {
+        let own = own.known().unwrap_or(1);
+        let full = full.known().unwrap_or(1);
+        position += index % full % own * step;
+        step *= own;
+        index /= full;
+    }
+    position
 }
 
 impl BatchMatMul {
-    fn resolve(&self, a: &[Dim], b: &[Dim]) -> Result<Batched> {
+    pub(super) fn resolve(&self, a: &[Dim], b: &[Dim]) -> Result<Batched> {
         // Splits a shape into its batch and its matrix. A vector is a row on the left and a column on the right, and is
         // never transposed.
         fn split(dims: &[Dim], transposed: bool, is_left: bool) -> Result<(&[Dim], [Dim; 2])> {
@@ -185,15 +207,7 @@ impl BatchMatMul {
         if call.dtype(0)? != DType::F32 {
             return by_dtype!(call, 0, [f64, i32, i64], T => self.run_with::<T>(call, plain_product));
         }
-        self.run_with(call, |(a, trans_a), (b, trans_b), [rows, depth, columns], y| {
-            matmul(
-                operand(a, rows, depth, trans_a),
-                operand(b, depth, columns, trans_b),
-                y,
-                columns,
-                &Epilogue::default(),
-            );
-        })
+        self.run_with(call, tiled_product)
     }
 
     fn run_with<T: Number>(&self, call: &Call<'_>, product: Product<T>) -> Result<()> {
@@ -210,17 +224,7 @@ impl BatchMatMul {
         if batch.b.volume() == 1 && !trans_a {
             rows = y.len() / columns;
         }
-        let position = |mut index: usize, own: &[Dim]| {
-            let (mut position, mut step) = (0, 1);
-            for (own, full) in own.iter().zip(&batch.result).rev() {
-                let own = own.known().unwrap_or(1);
-                let full = full.known().unwrap_or(1);
-                position += index % full % own * step;
-                step *= own;
-                index /= full;
-            }
-            position
-        };
+        let position = |index: usize, own: &[Dim]| batch_position(index, own, &batch.result);
         let multiply = |indices: std::ops::Range<usize>, y: &mut [T]| {
             for (index, y) in indices.zip(y.chunks_mut(rows * columns)) {
                 let left = (&a[position(index, &batch.a) * rows * depth..], trans_a);
@@ -281,17 +285,20 @@ pub(super) fn register(ops: &Registry) {
         .gradient(|gradient| {
             let op: BatchMatMul = gradient.arguments()?;
             if op.broadcast {
-                return Err(Error::unsupported("BatchMatMul has no gradient with broadcast=1"));
+                return gradient
+                    .add("BatchMatMulGradient", &[In(0), In(1), OutGrad(0)], &[InGrad(0), InGrad(1)])
+                    .map(drop);
             }
             differentiate(gradient, [op.trans_a, op.trans_b], None)
         })
+        .gradient_ports(|_| Some(GradientPorts::new([In(0), In(1), OutGrad(0)], [InGrad(0), InGrad(1)])))
         .onnx(BatchMatMul::onnx)
         .example(|e| e.floats(&[2, 2, 3]).floats(&[2, 3, 4]))
         .example(|e| {
             e.values(&[2, 1], &[1i64, -2]).values(&[2, 2], &[3i64, 4, 5, 6]).with("trans_a", 1).with("trans_b", 1)
         })
         .example(|e| e.floats(&[3, 2, 3, 2]).floats(&[3, 2, 1, 3]).with("trans_a", 1).with("trans_b", 1))
-        .example(|e| e.floats(&[3, 1, 2, 3]).floats(&[2, 3, 4]).with("broadcast", 1).not_differentiable())
+        .example(|e| e.floats(&[3, 1, 2, 3]).floats(&[2, 3, 4]).with("broadcast", 1))
         .example(|e| e.floats(&[2, 4, 3]).floats(&[3]).with("trans_b", 1).not_differentiable())
         .example(|e| e.floats(&[3]).floats(&[2, 4, 3]).with("trans_b", 1).not_differentiable())
         .example(|e| e.floats(&[3]).floats(&[3]).not_differentiable());

@@ -7,6 +7,7 @@ pub(crate) mod fully_connected;
 mod grouped;
 mod interactions;
 pub(crate) mod matmul;
+mod matmul_gradient;
 mod tensor_train;
 
 use demitasse_runtime::Registry;
@@ -19,5 +20,6 @@ pub(crate) fn register(ops: &Registry) {
     grouped::register(ops);
     interactions::register(ops);
     matmul::register(ops);
+    matmul_gradient::register(ops);
     tensor_train::register(ops);
 }

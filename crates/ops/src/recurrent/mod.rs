@@ -6,6 +6,7 @@ mod decoders;
 mod export;
 mod inference_lstm;
 mod layer;
+mod links;
 mod network;
 mod onnx;
 mod real;
@@ -18,6 +19,7 @@ pub(crate) fn register(ops: &Registry) {
     cudnn::register(ops);
     decoders::register(ops);
     inference_lstm::register(ops);
+    links::register(ops);
     network::register(ops);
     onnx::register(ops);
     units::register(ops);

@@ -55,7 +55,7 @@ const WITHOUT_GRADIENT: &Exceptions = &[
          GatherRanges GatherRangesToDense Glu LengthsGather LengthsPad MergeDim NormalizeL1 NumpyTile Percentile
          Perplexity PiecewiseLinearTransform Quantile Range RecurrentParamGet RecurrentParamSet ReduceTailSum
          RemoveDataBlocks ReplaceNaN Scatter SelfBinningHistogram SparseLengthsPositionalWeightedSum
-         SparseToDenseMask:2 SumReduceLike SumSqrElements Summarize SwapBestPath TT TrimDataset UnsafeCoalesce Where
+         SparseToDenseMask:2 SumReduceLike SumSqrElements Summarize SwapBestPath TrimDataset UnsafeCoalesce Where
          ZeroEven",
     ),
 ];

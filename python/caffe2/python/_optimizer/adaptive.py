@@ -3,6 +3,7 @@
 from typing import Any
 
 from caffe2.python import core
+from caffe2.python._optimizer import schedules
 from caffe2.python._optimizer.base import Method, Update
 
 FP16_ENGINES = ["SIMD_Q_FP16", "SIMD_Q_STOC_FP16", "SIMD_Q_STOC_MKL_FP16"]
@@ -41,11 +42,13 @@ class AdagradOptimizer(Method):
         counter_halflife: int = -1,
         **kwargs: Any,
     ) -> None:
-        _refuse(pruning_options=pruning_options, swa_options=swa_options, ema_options=ema_options)
-        _refuse(weight_scale=weight_scale, **{f'the engine "{engine}"': engine in FP16_ENGINES})
+        if engine in FP16_ENGINES:
+            raise NotImplementedError(f'the engine "{engine}" is not supported')
         super().__init__(alpha, policy, sparse_dedup_aggregator, engine, lars, **kwargs)
         self.epsilon, self.decay, self.weight_decay = epsilon, decay, float(weight_decay)
         self.rowWise, self.counter_halflife = rowWise, counter_halflife
+        self.pruning_options, self.weight_scale = pruning_options, weight_scale
+        self.swa_options, self.ema_options = swa_options, ema_options
         self.output_effective_lr = output_effective_lr
         self.output_effective_lr_and_update = output_effective_lr_and_update
 
@@ -59,14 +62,22 @@ class AdagradOptimizer(Method):
         if self.weight_decay > 0 and len(update.shape() or []) != 1:
             arguments["weight_decay"] = self.weight_decay
         if self.rowWise:
-            self._add_row_wise(update, inputs, arguments)
+            update.require(True, "rowWise")
+            squares = update.row_state("avg_squared_sum")
+            self._add_row_wise(update, squares, inputs, arguments)
         else:
             squares = update.state("squared_sum")
             update.apply(update.named("Adagrad"), [squares], inputs, *_reports(self, update), **arguments)
+        if self.weight_scale:
+            schedules.scale(update, squares, self.weight_scale)
+        if self.swa_options:
+            schedules.average_evenly(update, **self.swa_options)
+        if self.pruning_options:
+            schedules.prune(update, **self.pruning_options)
+        if self.ema_options:
+            schedules.average_exponentially(update, **self.ema_options)
 
-    def _add_row_wise(self, update: Update, inputs: list[Any], arguments: dict[str, Any]) -> None:
-        update.require(True, "rowWise")
-        squares = update.row_state("avg_squared_sum")
+    def _add_row_wise(self, update: Update, squares: Any, inputs: list[Any], arguments: dict[str, Any]) -> None:
         if self.counter_halflife <= 0:
             update.apply("RowWiseSparseAdagrad", [squares], inputs, **arguments)
             return

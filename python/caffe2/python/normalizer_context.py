@@ -1,0 +1,19 @@
+"""Choosing normalizers by name in a `with` block, for the code that builds layers inside it."""
+
+from typing import Any
+
+from caffe2.python import context
+from caffe2.python.modifier_context import ModifierContext, UseModifierBase
+
+
+class NormalizerContext(ModifierContext, context.DefaultManaged):
+    def has_normalizer(self, name: str) -> bool:
+        return name in self._modifiers
+
+    def get_normalizer(self, name: str) -> Any:
+        return self._get(name, "normalizer")
+
+
+class UseNormalizer(UseModifierBase):
+    def _context_class(self) -> Any:
+        return NormalizerContext
