@@ -82,7 +82,7 @@ pub fn sin_in_place(values: &mut [f32]) {
         values,
         |x| x.abs() < MAX_ANGLE,
         #[inline(always)]
-        |x| sine(x, 0.0),
+        |x| if x == 0.0 { x } else { sine(x, 0.0) },
         f32::sin,
     );
 }

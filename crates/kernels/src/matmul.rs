@@ -58,10 +58,10 @@ pub fn matmul(left: Matrix, right: Matrix, output: &mut [f32], stride: usize, ep
             dispatch!(|simd| by_rows!(job.scaled_rows(simd, right, columns)));
         }
     };
-    match task_count(job.cost()).min(columns.div_ceil(16)) {
+    // Long parts of a row stream best.
+    let most_tasks = if right.column_major { columns.div_ceil(16) } else { threads().min(columns.div_ceil(16)) };
+    match task_count(job.cost()).min(most_tasks) {
         1 => unpacked(0..columns),
-        // Long parts of a row stream best.
-        _ if !right.column_major => parallel_for(threads(), |task| unpacked(share(columns, threads(), task))),
         tasks => parallel_for(tasks, |task| unpacked(share(columns, tasks, task))),
     }
 }

@@ -107,7 +107,7 @@ fn scaled_products_and_a_softmax_become_attention() {
     let case = Case::new(&[1, 2, 3, 4]).number("half", 0.5).weight("mask", ramp(&[3, 3]));
     let mut lines = [
         "q = Mul(x, half)",
-        "k = Transpose(x, axes=[0,1,3,2])",
+        "k = Transpose(x, axes=[0, 1, 3, 2])",
         "product = BatchMatMul(q, k)",
         "scores = Div(product, half)",
         "masked = Add(mask, scores)",

@@ -11,15 +11,21 @@ pub(super) fn ramp(shape: &[usize]) -> Tensor {
     Tensor::from_slice(shape, &values).unwrap()
 }
 
-/// Reads a line such as `y = ReduceMean(x, axes=[-1])`. A list holds integers, with no spaces between them.
+/// Reads a line such as `y = ReduceMean(x, axes=[-1])`. A list holds integers.
 fn operator(line: &str) -> OperatorDef {
     let (outputs, call) = line.split_once(" = ").unwrap();
     let (kind, operands) = call.trim_end_matches(')').split_once('(').unwrap();
-    let (arguments, inputs): (Vec<_>, Vec<_>) = operands.split(", ").partition(|operand| operand.contains('='));
+    let mut is_in_list = false;
+    let ends_operand = |character: char| {
+        is_in_list = character == '[' || is_in_list && character != ']';
+        character == ',' && !is_in_list
+    };
+    let operands = operands.split(ends_operand).map(str::trim);
+    let (arguments, inputs): (Vec<_>, Vec<_>) = operands.partition(|operand| operand.contains('='));
     let mut definition = OperatorDef::new(kind, inputs, outputs.split(", "));
     for (name, value) in arguments.iter().filter_map(|argument| argument.split_once('=')) {
         definition = if let Some(list) = value.strip_prefix('[') {
-            let integers = list.trim_end_matches(']').split(',').map(|item| item.parse::<i64>().unwrap());
+            let integers = list.trim_end_matches(']').split(',').map(|item| item.trim().parse::<i64>().unwrap());
             definition.with(name, integers.collect::<Vec<_>>())
         } else if let Ok(integer) = value.parse::<i64>() {
             definition.with(name, integer)

@@ -76,5 +76,6 @@ pub(super) fn register(ops: &Registry) {
     .outputs("dState")
     .updates(&[(2, 0)])
     .run(AccumulateGradientInput::run)
-    .shape_like(&[2]);
+    .shape_like(&[2])
+    .example(|e| e.values(&[1], &[1]).floats(&[3, 2]).floats(&[4, 2]).with("offset", 1).not_differentiable());
 }
