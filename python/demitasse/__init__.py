@@ -45,6 +45,7 @@ from demitasse._native import (
     uint64,
 )
 from demitasse._native import __version__ as __version__
+from demitasse._quantize import quantize
 from demitasse._recording import no_grad
 
 # These stay out of `__all__`, where some would hide Python's own types.
@@ -67,6 +68,6 @@ __all__ = [
     "Model", "Port", "Tensor", "arange", "as_tensor", "asarray", "astensor", "bfloat16", "cat", "collate_to_array",
     "device", "dtype", "empty", "empty_like", "float16", "float32", "float64", "from_dlpack", "from_numpy",
     "from_torch", "full", "full_like", "int8", "int16", "int32", "int64", "is_tensor", "load", "manual_seed",
-    "no_grad", "ones", "ones_like", "placement", "rand", "randn", "stack", "string", "tensor", "uint8", "uint16",
-    "uint32", "uint64", "zeros", "zeros_like",
+    "no_grad", "ones", "ones_like", "placement", "quantize", "rand", "randn", "stack", "string", "tensor", "uint8",
+    "uint16", "uint32", "uint64", "zeros", "zeros_like",
 ]  # fmt: skip

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from demitasse import _native
@@ -19,6 +19,7 @@ class Port:
     """An input or an output of a model. What the net does not tell, and a size that is free, is `None`.
 
     For an ONNX sequence, the type and the shape are those of each of its tensors.
+    An output that is a quantised blob gives its integers, and `quantization` is their scale and zero point.
     """
 
     name: str
@@ -26,6 +27,7 @@ class Port:
     shape: tuple[int | None, ...] | None
     is_sequence: bool = field(default=False, repr=False)
     is_optional: bool = field(default=False, repr=False)
+    quantization: tuple[float, int] | None = field(default=None, repr=False)
 
 
 def _ports(
@@ -43,7 +45,9 @@ class Model:
         self._compiled = compiled
         containers = dict(compiled.containers())
         self._inputs = _ports(compiled.inputs(), containers)
-        self._outputs = _ports(compiled.outputs(), containers)
+        quantizations = dict(compiled.quantizations())
+        outputs = _ports(compiled.outputs(), containers)
+        self._outputs = tuple(replace(port, quantization=quantizations.get(port.name)) for port in outputs)
 
     @property
     def inputs(self) -> tuple[Port, ...]:

@@ -51,7 +51,8 @@ def check_forms(name, folder, run, left_out=()):
             blobs.create_blob(blob).feed(array)
         blobs.run(operator)
         # The first input varies, and so do other floats. Integers after it are sizes or axes, as a net would hold.
-        inputs = {blob: array for blob, array in arrays.items() if blob == "x0" or array.dtype.kind not in "ib"}
+        held = ("int32", "int64", "bool")
+        inputs = {blob: array for blob, array in arrays.items() if blob == "x0" or array.dtype.name not in held}
         fills = [fill(blob, array) for blob, array in arrays.items() if blob not in inputs]
         model = write_model(folder / str(number), [operator], init=fills)
         # An operator without inputs is folded, so its form is never used.

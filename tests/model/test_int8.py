@@ -53,6 +53,10 @@ def check(folder, kind, inputs, arguments, wanted, fills=()):
     [
         ("Add", 2, OUTPUT, lambda x: x + x),
         ("SumRelu", 2, OUTPUT, lambda x: np.maximum(x + x, 0)),
+        ("Sum", 3, OUTPUT, lambda x: 3 * x),
+        ("Mul", 2, OUTPUT, lambda x: x * x),
+        ("Tanh", 1, {"Y_scale": 1 / 127, "Y_zero_point": 128}, np.tanh),
+        ("BatchMatMul", 2, {**OUTPUT, "trans_b": 1}, lambda x: x @ x.swapaxes(2, 3)),
         ("Relu", 1, INPUT, lambda x: np.maximum(x, 0)),
         ("LeakyRelu", 1, {**OUTPUT, "alpha": 0.3}, lambda x: np.maximum(x, 0.3 * x)),
         ("Sigmoid", 1, {"Y_scale": 1 / 256, "Y_zero_point": 0}, lambda x: 1 / (1 + np.exp(-x))),
@@ -100,6 +104,44 @@ def test_operators_with_weights(kind, shape, arguments, rule, tmp_path):
     weights = (values.astype(float) - WEIGHTS["Y_zero_point"]) * WEIGHTS["Y_scale"]
     wanted = rule(rounded(X, **INPUT), weights) + BIAS * unit
     check(tmp_path, f"Int8{kind}", ["q", "w", "b"], {**arguments, **NHWC, **OUTPUT}, wanted, fills)
+
+
+def standardized(x, axes):
+    return (x - x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "inputs", "arguments", "rule"),
+    [
+        ("SpatialBNRelu", "vvvv", NHWC, lambda x, v: np.maximum((x - v) / np.sqrt(v + 1e-5) * v + v, 0)),
+        ("GroupNorm", "vv", {**NHWC, "group": 6}, lambda x, v: standardized(x, (1, 2)) * v + v),
+        ("ElementwiseLinear", "vv", {"axis": 3}, lambda x, v: x * v + v),
+        ("FCRelu", "mv", {"axis": 3}, lambda x, v: np.maximum(x * v + v, 0)),
+        ("Gather", "i", INPUT, lambda x, _: x[[1, 1, 0]]),
+    ],
+)
+def test_operators_with_plain_operands(kind, inputs, arguments, rule, tmp_path):
+    vector = np.linspace(0.5, 2, 6, dtype=np.float32)
+    fills = [fill("v", vector), fill("m", np.diag(vector)), fill("i", np.int32([1, 1, 0]))]
+    check(tmp_path, f"Int8{kind}", ["q", *inputs], OUTPUT | arguments, rule(rounded(X, **INPUT), vector), fills)
+
+
+def test_a_server_operator_gives_floats_or_needs_a_scale():
+    workspace.FeedBlob("x", X)
+    workspace.RunOperatorOnce(op("Int8Quantize", "x", "q", **INPUT))
+    workspace.RunOperatorOnce(op("Int8Mul", ["q", "q"], "y", dequantize_output=1))
+    np.testing.assert_allclose(workspace.FetchBlob("y"), rounded(X, **INPUT) ** 2, rtol=1e-5)
+    with pytest.raises(RuntimeError, match="Y_scale"):
+        workspace.RunOperatorOnce(op("Int8Mul", ["q", "q"], "y"))
+
+
+def test_a_model_returns_the_integers_of_a_quantised_blob(tmp_path):
+    net = [op("Int8Quantize", "x", "q", Y_scale=0.5, Y_zero_point=3), op("Int8Relu", "q", "y")]
+    model = demitasse.load(write_model(tmp_path, net))
+    (port,) = model.outputs
+    assert (port.dtype, port.quantization) == ("uint8", (0.5, 3))
+    found = np.asarray(model(np.float32([-9, 0.25, 0.75, 200])))
+    assert (found.tolist(), found.dtype) == ([3, 3, 5, 255], np.uint8)
 
 
 def test_roi_align_blends_bytes(tmp_path):

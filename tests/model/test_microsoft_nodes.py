@@ -260,7 +260,7 @@ def test_rotary_embedding(positions, shape, pairs, attributes, tmp_path):
         ("MultiHeadAttention", [None] * 5 + [int32([1])], {}, "past_sequence_length"),
         ("GroupQueryAttention", [], {"k_quant_type": "PER_TENSOR"}, "quantised cache"),
         ("GroupQueryAttention", [None] * 11 + [normal(4)], {}, "q_norm_weight"),
-        ("MatMulNBits", [], {}, "com.microsoft.MatMulNBits"),
+        ("MatMulBnb4", [], {}, "com.microsoft.MatMulBnb4"),
     ],
 )
 def test_what_cannot_be_imported_is_named(kind, extra, attributes, named, tmp_path):

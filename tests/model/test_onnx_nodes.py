@@ -18,6 +18,8 @@ from demitasse import _native
 
 TYPES = {TensorProto.BOOL, TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16}
 TYPES |= {getattr(TensorProto, f"{sign}INT{bits}") for sign in ("", "U") for bits in (8, 16, 32, 64)}
+# Quantisation also takes these, and holds each integer in a byte.
+SMALL_INTEGERS = {getattr(TensorProto, f"{sign}INT{bits}") for sign in ("", "U") for bits in (2, 4)}
 
 # The operators of the preview domains that can be imported.
 PREVIEWS = {"Adagrad", "Adam", "FlexAttention", "Momentum"}
@@ -53,7 +55,8 @@ def cases_by_operator():
     found, importable = defaultdict(list), {*_native.importable_operators(), *PREVIEWS}
     for case in cases:
         graph = case.model.graph
-        is_plain = all(element_type(port.type) in TYPES for port in [*graph.input, *graph.output])
+        types = TYPES | SMALL_INTEGERS if graph.node[0].op_type.endswith("uantizeLinear") else TYPES
+        is_plain = all(element_type(port.type) in types for port in [*graph.input, *graph.output])
         is_left_out = re.fullmatch("|".join(LEFT_OUT), case.name)
         if is_plain and {node.op_type for node in nodes(graph)} <= importable and not is_left_out:
             found[graph.node[0].op_type if len(graph.node) == 1 else "compositions"].append(case)
@@ -66,7 +69,8 @@ CASES = cases_by_operator()
 def as_array(value):
     if value is None or isinstance(value, list):
         return value and [as_array(each) for each in value]
-    return numpy_helper.to_array(value) if isinstance(value, TensorProto) else np.asarray(value)
+    array = numpy_helper.to_array(value) if isinstance(value, TensorProto) else np.asarray(value)
+    return array.astype(array.dtype.name[:-1] + "8") if re.fullmatch("u?int[24]", array.dtype.name) else array
 
 
 def as_tensor(array):

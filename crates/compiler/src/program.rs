@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use demitasse_ir::{Block, Graph, Loop, NodeId, Pinned, ValueId};
+use demitasse_ir::{Block, Graph, Loop, NodeId, Pinned, Unpack, ValueId};
 use demitasse_kernels::{Precision, WeightStore};
 use demitasse_ops::registry;
 use demitasse_runtime::{Fact, Result, Value, Workspace, device, fail, guarded, interrupt, truth};
@@ -74,17 +74,15 @@ pub(crate) struct Program {
 
 impl Program {
     /// Compiles a graph whose facts hold the weights. `on_packed` gets each weight that it keeps only in a packed form.
-    pub fn new(
-        mut graph: Graph,
-        target: Arc<Target>,
-        on_packed: &mut dyn FnMut(ValueId, PackedWeight),
-    ) -> Result<Self> {
+    pub fn new(mut graph: Graph, target: Arc<Target>, on_packed: &mut dyn FnMut(ValueId, Unpack)) -> Result<Self> {
         if target.device.is_gpu() {
             torch::claim_layers(&mut graph, &target.pinned);
         }
         rewrite::optimize(&mut graph, target.device)?;
+        graph.release_packed(on_packed);
         if target.device.is_cpu() {
-            guarded(|| pack_layers(&mut graph, &WeightStore::new(target.precision), on_packed))?;
+            let mut on_packed = |source, weight: PackedWeight| on_packed(source, Arc::new(move || weight.unpack()));
+            guarded(|| pack_layers(&mut graph, &WeightStore::new(target.precision), &mut on_packed))?;
         }
         let regions = Regions::new(&graph, &graph.body, &*target.backend)?;
         Ok(Self { graph, target, regions, idle: Mutex::default() })

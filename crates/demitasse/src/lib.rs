@@ -17,13 +17,15 @@ pub mod cli;
 mod loader;
 mod model;
 pub mod operator;
+#[doc(hidden)]
+pub mod quantize;
 mod source;
 pub mod training;
 mod writing;
 
 pub use demitasse_compiler::Port;
 pub use demitasse_kernels::Precision;
-pub use demitasse_runtime::{Error, ErrorKind, Result};
+pub use demitasse_runtime::{Error, ErrorKind, Quantization, Result};
 pub use demitasse_tensor::{Bool, DType, Element, Tensor, TensorError, bf16, f16};
 pub use loader::{Loader, load};
 pub use model::{Model, Outputs};

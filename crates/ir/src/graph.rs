@@ -115,6 +115,8 @@ pub struct Graph {
     pub sources: Vec<ValueId>,
     /// The nodes outside any branch or loop, and the graph's outputs.
     pub body: Block,
+    /// The constants that rules have packed, each with what makes it again.
+    pub(crate) packed: HashMap<ValueId, crate::Unpack>,
     /// Every node that was ever added. Only those that a block lists are part of the graph.
     pub(crate) nodes: Vec<Node>,
     pub(crate) writers: Vec<Option<NodeId>>,

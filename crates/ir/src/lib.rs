@@ -19,7 +19,7 @@ mod verify;
 pub use graph::{BlobNames, Block, Graph, Node, NodeId, ValueId};
 pub use loops::{Invariants, Loop};
 pub use net::{Pinned, Surroundings};
-pub use patch::Patch;
+pub use patch::{Patch, Unpack};
 pub use pattern::{Match, Pattern};
 pub use rewrite::Rule;
 pub use splice::Spliced;

@@ -1,6 +1,10 @@
 //! What a rule puts in a node's place.
 
+use std::sync::Arc;
+
 use demitasse_ops::compose::{Builder, Fragment, Val};
+use demitasse_runtime::Result;
+use demitasse_tensor::Tensor;
 
 use crate::{Graph, ValueId};
 
@@ -8,12 +12,23 @@ use crate::{Graph, ValueId};
 pub struct Patch {
     pub(crate) fragment: Fragment,
     pub(crate) inputs: Vec<ValueId>,
+    pub(crate) packed: Vec<(ValueId, Unpack)>,
 }
+
+/// Makes a constant again from the form that a rule has packed it in.
+pub type Unpack = Arc<dyn Fn() -> Result<Tensor> + Send + Sync>;
 
 impl Patch {
     /// Replaces the node with a fragment that reads `inputs`.
     pub fn new(fragment: Fragment, inputs: Vec<ValueId>) -> Self {
-        Self { fragment, inputs }
+        Self { fragment, inputs, packed: Vec::new() }
+    }
+
+    /// Notes that the patch holds a constant in another form, so that the model need not keep the constant too.
+    #[must_use]
+    pub fn packing(mut self, value: ValueId, unpack: impl Fn() -> Result<Tensor> + Send + Sync + 'static) -> Self {
+        self.packed.push((value, Arc::new(unpack)));
+        self
     }
 
     /// Replaces the node's first output with what `build` makes of `inputs`. `None` if an operator refuses them.

@@ -3,7 +3,7 @@
 use demitasse_runtime::{Result, interrupt};
 
 use crate::prune::Substitutions;
-use crate::{Block, Graph, NodeId, Patch};
+use crate::{Block, Graph, NodeId, Patch, Unpack, ValueId};
 
 /// Returns what should stand in a node's place, or `None` to leave it. A rule must not match what it puts there.
 pub type Rule = fn(&Graph, NodeId) -> Option<Patch>;
@@ -21,6 +21,17 @@ impl Graph {
             self.verify()?;
         }
         Ok(())
+    }
+
+    /// Drops the constants that rules have packed and that nothing else reads. `on_released` gets each of those.
+    pub fn release_packed(&mut self, on_released: &mut dyn FnMut(ValueId, Unpack)) {
+        let counts = self.count_readers();
+        for (value, unpack) in std::mem::take(&mut self.packed) {
+            if counts[value] == 0 {
+                self.facts[value].value = None;
+                on_released(value, unpack);
+            }
+        }
     }
 
     fn rewrite_block(&mut self, mut block: Block, rules: &[Rule], substitutions: &mut Substitutions) -> Result<Block> {
@@ -58,6 +69,7 @@ impl Graph {
     /// Returns the nodes that replace this one.
     fn apply(&mut self, id: NodeId, patch: Patch, substitutions: &mut Substitutions) -> Result<Vec<NodeId>> {
         let node = self[id].clone();
+        self.packed.extend(patch.packed);
         let spliced = self.splice(patch.fragment, &patch.inputs, &node.outputs, Some(&node.operator))?;
         node.inputs.iter().for_each(|&input| self.reader_counts[input] -= 1);
         for (&old, new) in node.outputs.iter().zip(spliced.outputs) {

@@ -21,6 +21,10 @@ pub(crate) fn register(ops: &Registry) {
         "it served FBGEMM's packed formats; give FC, Int8FC or Int8Conv the plain weights, which they pack themselves",
     );
     ops.leave_out(
+        &["Int8LSTMUnit"],
+        "it chose its own scales in each step; put LSTMUnit between Int8Dequantize and Int8Quantize",
+    );
+    ops.leave_out(
         &["ConvFusion", "CopyCPUToIDEEP", "CopyIDEEPToCPU"],
         "it belonged to IDEEP; use the net from before that rewrite, which demitasse.load fuses itself",
     );

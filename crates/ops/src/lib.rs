@@ -15,7 +15,7 @@ mod linalg;
 mod loss;
 mod nn;
 mod optimizer;
-mod quantized;
+pub mod quantized;
 mod recurrent;
 mod reduce;
 mod sparse;

@@ -26,6 +26,7 @@ mod observer;
 mod operands;
 mod plan;
 mod python_operator;
+mod quantize;
 mod release;
 mod schema;
 mod tensor;
@@ -71,6 +72,7 @@ mod _native {
         observer::Observer,
         plan::BackgroundPlan,
         python_operator::set_python_operator_factory,
+        quantize::quantize,
         release::run_pending_releases,
         schema::{OpSchema, OpSchemaArgument},
         tensor::{Parameter, Tensor},

@@ -26,10 +26,10 @@ use crate::torch::Loan;
 use crate::workspace::Workspace;
 
 type PortFields = (String, Option<&'static str>, Option<Vec<Option<usize>>>);
-type Feeds<'py> = Vec<(String, Bound<'py, PyAny>)>;
+pub type Feeds<'py> = Vec<(String, Bound<'py, PyAny>)>;
 
 #[pyclass(frozen, module = "demitasse._native")]
-pub struct Model(demitasse::Model);
+pub struct Model(pub demitasse::Model);
 
 fn loader(outputs: Option<Vec<String>>, threads: usize) -> Loader {
     outputs.into_iter().fold(Loader::new().threads(threads), Loader::outputs)
@@ -41,8 +41,8 @@ fn fields(ports: &[Port]) -> Vec<PortFields> {
 
 /// The caller's memory, for one run. The views are dropped before the loans end.
 #[derive(Default)]
-struct Inputs<'a> {
-    views: Vec<(&'a str, Values)>,
+pub struct Inputs<'a> {
+    pub views: Vec<(&'a str, Values)>,
     /// ONNX's sequences, and its optionals that hold nothing.
     containers: Vec<(&'a str, Value)>,
     loans: Vec<Loan>,
@@ -94,7 +94,7 @@ fn result<'py>(py: Python<'py>, value: Value, port: &Port) -> PyResult<Bound<'py
     }
 }
 
-fn converted<'a>(feeds: &'a Feeds<'_>, ports: &[Port]) -> PyResult<DroppedUnlocked<Inputs<'a>>> {
+pub fn converted<'a>(feeds: &'a Feeds<'_>, ports: &[Port]) -> PyResult<DroppedUnlocked<Inputs<'a>>> {
     let mut inputs = Inputs::default();
     for (name, value) in feeds {
         inputs.add(name, value, ports.iter().find(|port| port.name == *name))?;
@@ -166,6 +166,12 @@ impl Model {
     fn containers(&self) -> Vec<(&str, (bool, bool))> {
         let ports = self.0.inputs().iter().chain(self.0.outputs());
         ports.map(|port| (port.name.as_str(), (port.is_sequence, port.is_optional))).collect()
+    }
+
+    /// The scale and the zero point of each output that is a quantised blob.
+    fn quantizations(&self) -> Vec<(&str, (f32, i32))> {
+        let quantized = self.0.outputs().iter().filter_map(|port| Some((port.name.as_str(), port.quantization?)));
+        quantized.map(|(name, quantization)| (name, (quantization.scale, quantization.zero_point))).collect()
     }
 
     /// The blobs that can be fed, weights included.

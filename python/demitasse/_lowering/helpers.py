@@ -33,6 +33,23 @@ def quantize(x: Tensor, scale: float, zero: Tensor | None) -> Tensor:
     return steps.clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max).to(dtype)
 
 
+def dequantize(x: Tensor, scale: Tensor, zero: Tensor | None, axis: int) -> Tensor:
+    shape = [-1 if each == axis % max(x.dim(), 1) else 1 for each in range(x.dim())]
+    return (x.float() - (0 if zero is None else zero.reshape(shape))) * scale.reshape(shape)
+
+
+def quantize_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    low, high = x.min().clamp(max=0), x.max().clamp(min=0)
+    scale = torch.where(low == high, 1, (high - low) / 255)
+    zero = (-low / scale).round()
+    return ((x / scale).round() + zero).clamp(0, 255).to(torch.uint8), scale, zero.to(torch.uint8)
+
+
+def centered(x: Tensor, zero: Tensor, later_axes: int) -> Tensor:
+    """Integers less their zero point, as floats whose sums are exact. A vector of those precedes `later_axes`."""
+    return x.double() - (zero.reshape(-1, *[1] * min(later_axes, x.dim() - 1)) if zero.dim() == 1 else zero)
+
+
 def count_up(start: float, end: float, step: float, device: torch.device | None) -> Tensor:
     """A step that leads away from the end gives nothing."""
     return torch.arange(start, end if (end - start) * step > 0 else start, step, device=device)

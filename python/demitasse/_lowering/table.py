@@ -63,6 +63,20 @@ def _conv(c: Call) -> str:
     return invoke(f"F.conv{len(c.get('kernel_shape'))}d", x, *c.all()[1:], padding=padding, **conv_options(c))
 
 
+def _conv_integer(c: Call) -> str:
+    pads, padding = _own_padding(c, is_pooling=False)
+    rank = len(c.get("kernel_shape"))
+    x, weights = (f"centered({c[position]}, {c[position + 2]}, {rank + 1})" for position in (0, 1))
+    sums = invoke(f"F.conv{rank}d", f"F.pad({x}, {pads})" if pads else x, weights, padding=padding, **conv_options(c))
+    return f"{sums}.round().long().int()"
+
+
+def _dequantize(c: Call) -> str:
+    if c.get("axis") is not None:
+        return invoke("dequantize", c[0], c[1], c[2], axis=c.get("axis"))
+    return f"({c[0]}.float() - {c.operand(2) if c.has(2) else 0}) * {c.operand(1)}"
+
+
 def _conv_transpose(c: Call) -> str:
     (before, after), extra = _pads(c), _unusual(c.get("output_padding"), 0)
     padding = _unusual(before, 0) if before == after else None
@@ -257,6 +271,7 @@ RULES: dict[str, Rule] = {
     "Concat": lambda c: f"torch.cat([{', '.join(c.all())}], {c.get('axis')})",
     "ConstantOfShape": _filled,
     "Conv": _conv,
+    "ConvInteger": _conv_integer,
     "GridSample": lambda c: invoke(
         "F.grid_sample",
         *c.all(),
@@ -271,7 +286,8 @@ RULES: dict[str, Rule] = {
     "DepthToSpace": lambda c: invoke(
         "F.pixel_shuffle" if c.get("mode") == "CRD" else "depth_to_space", c[0], str(c.get("blocksize"))
     ),
-    "DequantizeLinear": lambda c: f"({c[0]}.float() - {c.operand(2) if c.has(2) else 0}) * {c.operand(1)}",
+    "DequantizeLinear": _dequantize,
+    "DynamicQuantizeLinear": lambda c: c.first(invoke("quantize_dynamically", c[0])),
     "Det": lambda c: f"torch.linalg.det({c[0]})",
     "Div": lambda c: f"{c[0]} / {c.operand(1)}" if isinstance(c.value(1), float) else f"divide({c[0]}, {c.operand(1)})",
     "Elu": lambda c: invoke("F.elu", c[0], literal(c.get("alpha", 1.0))),
@@ -315,6 +331,7 @@ RULES: dict[str, Rule] = {
     "Not": lambda c: f"~{c[0]}",
     "PRelu": lambda c: f"torch.where({c[0]} > 0, {c[0]}, {c[0]} * {c[1]})",
     "Pad": lambda c: invoke("padded", c[0], c.plain(1), c.number(2) if c.has(2) else "0", mode=c.get("mode")),
+    "MatMulInteger": lambda c: f"(centered({c[0]}, {c[2]}, 1) @ centered({c[1]}, {c[3]}, 0)).long().int()",
     "QuantizeLinear": lambda c: invoke("quantize", c[0], c.operand(1), c[2]),
     "RandomNormalLike": _random,
     "RandomUniformLike": _random,

@@ -178,8 +178,10 @@ class Writer:
         """Makes floats of quantised weights once, so that they can be trained."""
         parts = [self.lowered.constants.get(wire) for wire in node.inputs if wire is not None]
         arrays = [np.asarray(part) for part in parts if part is not None] if node.kind == "DequantizeLinear" else []
-        if not arrays or len(arrays) < len(parts) or arrays[1].size > 1 or node.inputs[0] is None:
+        if not arrays or len(arrays) < len(parts) or node.inputs[0] is None:
             return False
+        later_axes = arrays[0].ndim - 1 - node.attributes.get("axis", 0)
+        arrays[1:] = [array.reshape(-1, *[1] * later_axes) if array.ndim else array for array in arrays[1:]]
         values = (arrays[0].astype(np.int64) - sum(arrays[2:])).astype(np.float32) * arrays[1]
         self.lowered.constants[node.outputs[0]] = tensor(np.asarray(values))
         self.lowered.blobs[node.outputs[0]] = self.lowered.blobs[node.inputs[0]]

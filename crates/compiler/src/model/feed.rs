@@ -22,7 +22,7 @@ impl Weight {
     fn to_value(&self) -> Result<Value> {
         match self {
             Self::Plain(value) => Ok(value.clone()),
-            Self::Packed(packed) => Ok(packed.unpack()?.into()),
+            Self::Packed(unpack) => Ok(unpack()?.into()),
         }
     }
 }

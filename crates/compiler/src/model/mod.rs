@@ -11,7 +11,7 @@ mod signature;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use demitasse_ir::{Graph, ValueId};
+use demitasse_ir::{Graph, Unpack, ValueId};
 use demitasse_kernels::Precision;
 use demitasse_runtime::{Value, Workspace};
 use demitasse_tensor::Device;
@@ -20,7 +20,6 @@ use parking_lot::Mutex;
 pub use self::export::Layer;
 pub use self::port::Port;
 pub(crate) use self::signature::Uses;
-use crate::cpu::PackedWeight;
 use crate::program::{Program, Target};
 
 /// How to open a model.
@@ -72,7 +71,7 @@ struct Compiled {
 #[derive(Clone)]
 enum Weight {
     Plain(Value),
-    Packed(PackedWeight),
+    Packed(Unpack),
 }
 
 /// A net with frozen weights and declared outputs. Any number of threads may run it at once.
@@ -104,6 +103,11 @@ impl Model {
     /// The blobs whose values the outputs depend on: inputs, state and weights.
     pub fn feedable_blobs(&self) -> impl Iterator<Item = &str> {
         self.roles.iter().filter(|(_, role)| !matches!(role, Role::Unused)).map(|(name, _)| name.as_str())
+    }
+
+    /// The threads of one run, or zero for the process's default.
+    pub fn threads(&self) -> usize {
+        self.threads
     }
 
     /// The blobs that a run returns.

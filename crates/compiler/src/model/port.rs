@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use demitasse_runtime::{Fact, Sequence, Value};
+use demitasse_runtime::{Fact, Quantization, Sequence, Value};
 use demitasse_tensor::{DType, Dim, Tensor};
 
 /// An input or an output of a model.
@@ -19,6 +19,8 @@ pub struct Port {
     pub is_sequence: bool,
     /// Whether it is an ONNX optional, which may hold nothing.
     pub is_optional: bool,
+    /// What the integers of an output stand for, if it is a quantised blob.
+    pub quantization: Option<Quantization>,
 }
 
 impl Port {
@@ -28,7 +30,22 @@ impl Port {
         let is_sequence = content.container.is_some();
         let tensor = if is_sequence { content.element() } else { content.clone() };
         let shape = tensor.dims.map(|dims| dims.iter().map(|size| size.known()).collect());
-        Self { name: name.into(), dtype: tensor.dtype, shape, is_sequence, is_optional }
+        Self {
+            name: name.into(),
+            dtype: tensor.dtype,
+            shape,
+            is_sequence,
+            is_optional,
+            quantization: tensor.quantization,
+        }
+    }
+
+    /// A run's result for this output. A quantised blob gives its integers, if the port tells what they stand for.
+    pub(crate) fn present(&self, result: Value) -> Value {
+        match result.parts() {
+            Some((integers, Some(quantization))) if self.quantization == Some(quantization) => integers.clone().into(),
+            _ => result,
+        }
     }
 
     pub(crate) fn admits(&self, value: &Value) -> bool {
@@ -55,6 +72,11 @@ impl fmt::Display for Port {
             self.shape.as_ref().map(|shape| shape.iter().map(|size| size.map_or(Dim::UNKNOWN, Dim::from)).collect());
         let optional = if self.is_optional { "optional " } else { "" };
         let sequence = if self.is_sequence { "sequence of " } else { "" };
-        write!(f, "{:?} {optional}{sequence}{}", self.name, Fact { dtype: self.dtype, dims, ..Fact::default() })
+        write!(
+            f,
+            "{:?} {optional}{sequence}{}",
+            self.name,
+            Fact { dtype: self.dtype, dims, quantization: self.quantization, ..Fact::default() }
+        )
     }
 }

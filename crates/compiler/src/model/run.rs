@@ -89,7 +89,7 @@ impl Model {
             let mut remembered = turn.unwrap_or_else(|| self.remembered.lock());
             remembered.extend(self.state.iter().copied().zip(next_state));
         }
-        Ok(results)
+        Ok(results.into_iter().zip(&self.outputs).map(|(result, output)| output.present(result)).collect())
     }
 
     /// Adds to an error that an input was left at its placeholder, which is the likely cause.

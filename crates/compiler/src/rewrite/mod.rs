@@ -12,6 +12,7 @@ mod identity;
 mod layer_norm;
 mod log_softmax;
 mod narrow;
+mod quantized;
 mod rms_norm;
 mod scaled_weights;
 mod swish;
@@ -47,12 +48,21 @@ const FOR_GPUS: &[Rule] = &[scaled_weights::rule];
 /// Folds the constants, applies every rule, and frees the folded values that nothing reads any more.
 pub(crate) fn optimize(graph: &mut Graph, device: Device) -> Result<()> {
     graph.simplify()?;
+    let is_quantized = quantized::is_needed(graph);
+    if is_quantized {
+        let passes: &[&[Rule]] = if device.is_gpu() { &[&[quantized::widen_weights]] } else { quantized::PASSES };
+        passes.iter().try_for_each(|rules| graph.rewrite(rules))?;
+        graph.simplify()?;
+    }
     if device.is_gpu() {
         // The other rules do not look through casts.
         graph.rewrite(&[narrow::rule])?;
         graph.simplify()?;
     }
     graph.rewrite(&[FOR_RUNNING, LAYERS, if device.is_gpu() { FOR_GPUS } else { FOR_THE_CPU }].concat())?;
+    if is_quantized {
+        graph.rewrite(quantized::LAST)?;
+    }
     graph.simplify()?;
     for (value, count) in graph.count_readers().into_iter().enumerate() {
         if count == 0 && graph.writer(value).is_some() {

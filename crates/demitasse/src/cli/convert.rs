@@ -11,6 +11,7 @@ use demitasse_runtime::{Error, Result, ensure};
 use demitasse_tensor::Tensor;
 use serde_json::json;
 
+use super::quantize::Quantizing;
 use super::report::{Report, table};
 use super::second_shape::{self, FreeSize};
 use super::{Python, Subject};
@@ -51,6 +52,8 @@ pub(super) struct Convert {
     tolerance: f64,
     #[command(flatten)]
     subject: Subject,
+    #[command(flatten)]
+    quantizing: Quantizing,
 }
 
 /// The largest difference, as a share of the largest value that is wanted. Other shapes are infinitely far.
@@ -195,6 +198,7 @@ impl Convert {
     pub fn execute(&self, python: Option<&dyn Python>) -> Result<Report> {
         let format = self.format()?;
         ensure!(self.opset.is_none() || format == Format::Onnx, "--opset applies only to an ONNX file");
+        ensure!(self.quantizing.scheme.is_none() || format == Format::Onnx, "--quantize writes only an ONNX file");
         let (source, data) = self.subject.find()?;
         let read: Vec<_> = source
             .paths()
@@ -207,6 +211,10 @@ impl Convert {
             ensure!(!overwrites, "{}: it is an input, so it cannot be the output too", path.display());
         }
         let model = self.subject.load(source)?;
+        if let Some(scheme) = self.quantizing.scheme {
+            let opset = self.opset.unwrap_or(OPSET);
+            return self.quantizing.execute(scheme, &model, &self.subject.inputs, &data, opset, &self.output);
+        }
         let mut feeds = self.subject.inputs.feeds(&model, &data)?;
         if self.check || matches!(format, Format::Onnx | Format::Torch) {
             feeds.invent_the_rest(&model)?;

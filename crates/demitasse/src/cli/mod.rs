@@ -7,6 +7,7 @@ mod inputs;
 mod inspect;
 mod pictures;
 mod plan;
+mod quantize;
 mod report;
 mod run;
 mod second_shape;
@@ -22,6 +23,7 @@ use demitasse_onnx::Lowered;
 use demitasse_runtime::{Result, guarded};
 use demitasse_tensor::{Device, Tensor};
 
+pub use self::quantize::invented_inputs;
 use self::report::{Report, printable, progress_bar};
 use crate::source::ModelSource;
 use crate::{Loader, Model};

@@ -1,284 +1,367 @@
-//! Convolution as a product of gathered pixels and packed weights.
+//! Convolution by register tiles, which read the image where it lies, or from a padded copy of a few lines.
 //!
-//! The instructions multiply unsigned inputs `x` by signed weights, so the weights are packed as `w - 128`, and
+//! The instructions multiply unsigned inputs `x` by signed weights `w`, and
 //!
 //! ```text
-//! Σ (x - x₀)(w - w₀) = Σ x (w - 128) + (128 - w₀) Σ x - x₀ Σ (w - w₀)
+//! Σ (x - x₀)(w - w₀) = Σ x w - x₀ Σ w - w₀ Σ (x - x₀)
 //! ```
 //!
-//! The second term is found once for each pixel, and the third is folded into the bias. Terms may wrap, since the
-//! whole is known to fit.
+//! A sum starts from the second term. The third is found for each pixel, if any `w₀` is not zero. Terms may wrap.
+//!
+//! Where the quickest instruction saturates, each panel is first split as [`SplitPanel`] tells.
 
 use std::ops::Range;
 
-use super::Rounding;
-use super::conv::{Job, Plan};
-use super::lanes::Lanes;
-use crate::Scratch;
-use crate::scratch::Aligned;
+use super::epilogue::Channels;
+use super::lanes::{Choice, LANES, Lanes, ODD_BYTES, array, with_lanes};
+use super::layer::Job;
+use super::split::{Split, SplitPanel, are_small};
+use crate::parallel::share;
+use crate::{Scratch, parallel_for, task_count, threads};
 
-const TILE_ROWS: usize = 6;
-/// The number of pixels that are gathered at once, and multiplied by each panel of weights while it is in the cache.
-const BLOCK_ROWS: usize = 8 * TILE_ROWS;
+/// The most output channels of any tile. Tasks get whole *slices* of so many.
+const SLICE: usize = 4 * LANES;
+/// A multiple of the rows of every tile.
+const GRAIN: usize = 12;
+/// A *block* of pixels is multiplied by each slice of weights in turn, so its input should stay in the second cache.
+const MAX_BLOCK_BYTES: usize = 256 << 10;
+const MAX_BLOCK: usize = 32 * GRAIN;
+/// Weights of this size stay in the first cache, and a small block's results then stay there until they are whole.
+const SMALL_WEIGHTS: usize = 24 << 10;
+const SMALL_BLOCK: usize = 8 * GRAIN;
+/// With fewer pixels in a block, splitting a panel costs more than it saves.
+const MIN_SPLIT_PIXELS: usize = 12;
+/// The number of multiply-adds that take about as long as one simple operation on a value.
+const PRODUCTS_PER_OPERATION: usize = 64;
 
-/// The output pixels that use the same taps. A convolution has one phase, and its transpose one for each remainder of
-/// the position by the stride, so that it multiplies no inserted zeros.
-struct Phase {
-    taps: Vec<[usize; 2]>,
-    /// The number of words in a gathered row.
-    words: usize,
-    /// `[group][panel][word][column]`. A word holds as many successive weights as one lane multiplies.
-    weights: Aligned,
-    /// The sum of each output channel's weights, less their zero point.
-    sums: Vec<i32>,
+pub(super) fn run(job: &Job<'_>) {
+    let layout = job.layout;
+    let pixels = job.batch * job.axes[0].output * job.axes[1].output;
+    let slices = layout.groups * layout.span().div_ceil(SLICE);
+    let grains = pixels.div_ceil(GRAIN);
+    let weights = layout.outputs * layout.depth();
+    let cost = (weights / PRODUCTS_PER_OPERATION + layout.outputs / 4).saturating_mul(pixels.max(GRAIN));
+    let tasks = task_count(cost);
+
+    // Threads that share the pixels each read all the weights, and the other way round.
+    let shares_weights = weights > 2 * job.input.values.len() || grains < tasks;
+    let tasks = if shares_weights { tasks.min(2 * threads()) } else { tasks };
+    let mut across = if shares_weights { tasks.min(slices) } else { 1 };
+    if slices < 4 * across && grains >= tasks {
+        across = (1..=across).rfind(|&count| slices.is_multiple_of(count) && tasks.is_multiple_of(count)).unwrap_or(1);
+    }
+    let down = tasks.div_ceil(across).min(grains);
+
+    let choice = Choice::current();
+    parallel_for(across * down, |task| {
+        let grains = share(grains, down, task % down);
+        let own = grains.start * GRAIN..pixels.min(grains.end * GRAIN);
+        run_task(choice, job, own, share(slices, across, task / down));
+    });
 }
 
-pub(super) struct Dense {
-    phases: Vec<Phase>,
-    /// The number of phases along the width.
-    across: usize,
-    /// The output channels of a group, rounded up to whole vectors.
-    padded: usize,
+/// The bytes that a block of pixels reads.
+struct Block<'a> {
+    pixels: Range<usize>,
+    source: &'a [u8],
+    /// Where in `source` each pixel's window starts.
+    starts: &'a [usize],
+    /// Where each run of bytes starts in a window.
+    runs: &'a [usize],
 }
 
-/// An output pixel that waits for its block to fill.
-#[derive(Clone, Copy)]
-struct Pending {
-    /// The pixel's offset in the task's target.
-    offset: usize,
-    image: usize,
-    /// The input pixel that tap zero reads.
-    origin: [isize; 2],
+fn run_task(choice: Choice, job: &Job<'_>, pixels: Range<usize>, slices: Range<usize>) {
+    let layout = job.layout;
+    let [rows, columns] = job.axes;
+    let [down, across] = job.axes.map(|axis| axis.span(0..axis.output));
+    let (run_count, run_length) = layout.runs();
+    // A tile reads whole words, so it would read past the end of an image whose runs are not.
+    let is_staged = down.needs_padding() || across.needs_padding() || !run_length.is_multiple_of(4);
+    let [height, width] = if is_staged { [down.reach(), across.reach()] } else { [rows.input, columns.input] };
+    let pitch = width * layout.inputs;
+    let origin = if is_staged { 0 } else { down.origin as usize * pitch + across.origin as usize * layout.inputs };
+
+    let runs_per_row = run_count / rows.kernel;
+    let mut runs = Scratch::<usize>::new(run_count);
+    for (index, run) in runs.iter_mut().enumerate() {
+        *run = index / runs_per_row * rows.dilation * pitch + index % runs_per_row * columns.dilation * layout.inputs;
+    }
+    let most = if !is_staged && 4 * job.weights.panels.len() <= SMALL_WEIGHTS {
+        SMALL_BLOCK
+    } else {
+        (MAX_BLOCK_BYTES / layout.inputs / GRAIN * GRAIN).clamp(4 * GRAIN, MAX_BLOCK)
+    };
+    let step = pixels.len().div_ceil(pixels.len().div_ceil(most)).next_multiple_of(GRAIN);
+
+    // The images lie one below the other, and lines are counted through all of them.
+    let first_line = |output_line: usize| output_line / rows.output * height + output_line % rows.output * rows.stride;
+    let mut starts = [0; MAX_BLOCK];
+    for first in pixels.clone().step_by(step) {
+        let pixels = first..pixels.end.min(first + step);
+        let output_lines = first / columns.output..(pixels.end - 1) / columns.output + 1;
+        let top = if is_staged { first_line(output_lines.start) } else { 0 };
+        let bottom = first_line(output_lines.end - 1) + (rows.kernel - 1) * rows.dilation;
+        for line in output_lines {
+            let start = origin + (first_line(line) - top) * pitch;
+            let left = line * columns.output;
+            for pixel in left.max(first)..pixels.end.min(left + columns.output) {
+                starts[pixel - first] = start + (pixel - left) * columns.stride * layout.inputs;
+            }
+        }
+        let staged = is_staged.then(|| stage(job, top..bottom + 1, height, pitch));
+        let source = staged.as_deref().unwrap_or(job.input.values);
+        let block = Block { starts: &starts[..pixels.len()], pixels, source, runs: &runs };
+        with_lanes!(choice, |lanes| multiply(lanes, job, &block, slices.clone()));
+    }
 }
 
-impl Phase {
-    fn new<L: Lanes>(plan: &Plan, values: &[u8], taps: Vec<[usize; 2]>, padded: usize) -> Self {
-        let inputs = plan.inputs / plan.groups;
-        let outputs = plan.outputs / plan.groups;
-        let words = (taps.len() * inputs).div_ceil(L::DEPTH);
-        let widest = L::TILE_VECTORS * L::LANES;
-        let bits = 32 / L::DEPTH;
-        let mut weights = Aligned::new::<u32>(plan.groups * words * padded);
-        let mut sums = vec![0_i32; plan.outputs];
-        let packed = weights.values_mut::<u32>(plan.groups * words * padded);
-        for (output, sum) in sums.iter_mut().enumerate() {
-            let group = output / outputs;
-            let column = output % outputs;
-            let first = column - column % widest;
-            let start = (group * padded + first) * words + column - first;
-            let width = widest.min(padded - first);
-            for (index, tap) in taps.iter().enumerate() {
-                for input in 0..inputs {
-                    let weight = i32::from(plan.weight(values, output, tap[0] * plan.kernel[1] + tap[1], input));
-                    let depth = index * inputs + input;
-                    let part = (weight - 128) as u32 & ((1 << bits) - 1);
-                    packed[start + depth / L::DEPTH * width] |= part << (depth % L::DEPTH * bits);
-                    *sum = sum.wrapping_add(weight - i32::from(plan.zero_point));
+/// Copies lines of the padded images, which are `height` lines of `pitch` bytes each, with a spare word at the end.
+fn stage(job: &Job<'_>, lines: Range<usize>, height: usize, pitch: usize) -> Scratch<u8> {
+    let [rows, columns] = job.axes;
+    let channels = job.layout.inputs;
+    let zero_point = job.input.zero_point;
+    let mut staged = Scratch::new(lines.len().saturating_mul(pitch).saturating_add(4));
+    for (line, target) in lines.zip(staged.chunks_exact_mut(pitch)) {
+        let source = job.line(line / height, (line % height) as isize - rows.pad).unwrap_or_default();
+        let source = source.get((-columns.pad).max(0) as usize * channels..).unwrap_or_default();
+        let (before, rest) = target.split_at_mut(pitch.min(columns.pad.max(0) as usize * channels));
+        let (inside, after) = rest.split_at_mut(source.len().min(rest.len()));
+        before.fill(zero_point);
+        inside.copy_from_slice(&source[..inside.len()]);
+        after.fill(zero_point);
+    }
+    staged
+}
+
+/// Multiplies a block by some slices of the weights.
+#[inline(always)]
+fn multiply<L: Lanes>(lanes: L, job: &Job<'_>, block: &Block<'_>, slices: Range<usize>) {
+    let layout = job.layout;
+    let span = layout.span();
+    let slices_per_group = span.div_ceil(SLICE);
+    let run_length = layout.runs().1;
+    let reach = block.runs[block.runs.len() - 1] + (layout.groups - 1) * run_length + run_length.next_multiple_of(4);
+    assert!(block.starts[block.starts.len() - 1] + reach <= block.source.len());
+
+    let span_of_inputs = block.starts[0]..block.starts[block.starts.len() - 1] + reach;
+    let has_small_inputs = L::SATURATES
+        && run_length.is_multiple_of(2)
+        && layout.inputs.is_multiple_of(2)
+        && are_small(&block.source[span_of_inputs]);
+    let splits = L::SATURATES && !has_small_inputs && block.starts.len() >= MIN_SPLIT_PIXELS;
+    let mut panel = splits.then(|| SplitPanel::new(layout.panel_length()));
+    let mut centered = job.weights.zero_points.map(|_| Scratch::<i32>::new(block.starts.len()));
+    for slice in slices.clone() {
+        let group = slice / slices_per_group;
+        let first = slice % slices_per_group * SLICE;
+        let source = &block.source[group * run_length..];
+        if let Some(centered) = centered.as_mut().filter(|_| first == 0 || slice == slices.start) {
+            let zeros = (layout.depth() as i32).wrapping_mul(job.input.zero_point.into());
+            for (sum, start) in centered.iter_mut().zip(block.starts) {
+                *sum = zeros.wrapping_neg();
+                for run in block.runs {
+                    *sum = source[start + run..][..run_length].iter().fold(*sum, |sum, &x| sum.wrapping_add(x.into()));
                 }
             }
         }
-        Self { taps, words, weights, sums }
+        for first in (first..span.min(first + SLICE)).step_by(L::TILE[1] * LANES) {
+            let weights = &job.weights.panels[(group * span.next_multiple_of(LANES) + first) * layout.panel_length()..];
+            let split = match &mut panel {
+                Some(panel) => panel.fill(lanes, weights, block.runs),
+                None => has_small_inputs.then_some(Split { small: weights, rest: [&[]; 2] }),
+            };
+            let column = Column {
+                job,
+                block: Block { source, pixels: block.pixels.clone(), ..*block },
+                centered: centered.as_deref(),
+                weights,
+                split: split.unwrap_or_default(),
+                channels: group * span + first..group * span + span.min(first + L::TILE[1] * LANES),
+            };
+            // SAFETY: the assertion covers the last window, which starts furthest. Tasks have their own pixels or slices.
+            unsafe {
+                match (L::TILE, column.channels.len().div_ceil(LANES)) {
+                    _ if L::SATURATES && split.is_some() => column.run::<L, 4, 1, true>(lanes),
+                    ([6, 4], 4) => column.run::<L, 6, 4, false>(lanes),
+                    ([6, 4], 3) => column.run::<L, 6, 3, false>(lanes),
+                    ([6, 4], 2) => column.run::<L, 6, 2, false>(lanes),
+                    ([6, _], _) => column.run::<L, 6, 1, false>(lanes),
+                    ([4, _], _) => column.run::<L, 4, 1, false>(lanes),
+                    _ => column.run::<L, 2, 1, false>(lanes),
+                }
+            }
+        }
     }
 }
 
-impl Dense {
-    pub(super) fn new<L: Lanes>(_: L, plan: &Plan, values: &[u8]) -> Self {
-        // The remainders that no tap reaches share one empty phase.
-        let [rows, columns] = [0, 1].map(|axis| {
-            let kernel = plan.kernel[axis];
-            let step = if plan.transposed { plan.stride[axis] } else { 1 };
-            (0..step.min(kernel + 1)).map(|first| (first..kernel).step_by(step)).collect::<Vec<_>>()
-        });
-        let padded = (plan.outputs / plan.groups).next_multiple_of(L::LANES);
-        let mut phases = Vec::new();
-        for (rows, columns) in rows.iter().flat_map(|rows| columns.iter().map(move |columns| (rows, columns))) {
-            let taps = rows.clone().flat_map(|row| columns.clone().map(move |column| [row, column]));
-            phases.push(Phase::new::<L>(plan, values, taps.collect(), padded));
-        }
-        Self { phases, across: columns.len(), padded }
-    }
+/// The tiles of a block that share their output channels.
+struct Column<'a> {
+    job: &'a Job<'a>,
+    block: Block<'a>,
+    /// `Σ (x - x₀)` for each pixel, if the weights have zero points.
+    centered: Option<&'a [i32]>,
+    /// The panels from this column's first on.
+    weights: &'a [i32],
+    /// The first of those, for the tiles that are `SPLIT`.
+    split: Split<'a>,
+    channels: Range<usize>,
+}
 
-    /// The biases as `[phase][group][padded]`, corrected for the input's zero point.
-    pub(super) fn fold(&self, plan: &Plan, biases: &[i32], zero_point: u8) -> Vec<i32> {
-        let outputs = (plan.outputs / plan.groups).max(1);
-        let mut folded = Vec::new();
-        for (biases, sums) in
-            self.phases.iter().flat_map(|phase| biases.chunks(outputs).zip(phase.sums.chunks(outputs)))
-        {
-            folded.extend(
-                biases.iter().zip(sums).map(|(bias, sum)| bias.wrapping_sub(sum.wrapping_mul(zero_point.into()))),
-            );
-            folded.resize(folded.len() + self.padded - outputs, 0);
-        }
-        folded
-    }
-
-    pub(super) fn run<L: Lanes>(&self, lanes: L, job: &Job<'_>, pixels: Range<usize>, target: &mut [u8]) {
-        let mut rows = Scratch::<i32>::new(BLOCK_ROWS * self.phases[0].words);
-        let mut blocks = vec![Vec::new(); self.phases.len()];
-        let mut flush = |phase: usize, block: &mut Vec<Pending>| {
-            lanes.enter(
-                #[inline(always)]
-                || self.block(lanes, job, phase, block, &mut rows, target),
-            );
-            block.clear();
-        };
-        let locate = |axis: usize, position: usize| match (&job.axes[axis], job.plan.transposed) {
-            (axis, false) => (0, (position * axis.stride) as isize - axis.pad),
-            (axis, true) => {
-                let shifted = position as isize + axis.pad;
-                let stride = axis.stride as isize;
-                (axis.kernel.min(shifted.rem_euclid(stride) as usize), shifted.div_euclid(stride))
-            }
-        };
-        for (index, [image, row, column]) in job.positions(pixels).enumerate() {
-            let (down, top) = locate(0, row);
-            let (across, left) = locate(1, column);
-            let phase = down * self.across + across;
-            blocks[phase].push(Pending { offset: index * job.plan.outputs, image, origin: [top, left] });
-            if blocks[phase].len() == BLOCK_ROWS {
-                flush(phase, &mut blocks[phase]);
-            }
-        }
-        blocks
-            .iter_mut()
-            .enumerate()
-            .filter(|(_, block)| !block.is_empty())
-            .for_each(|(phase, block)| flush(phase, block));
-    }
-
+impl Column<'_> {
+    /// # Safety
+    /// Every run of every window must be readable in whole words, the channels must fill `N` panels,
+    /// a column that is `SPLIT` must have its split panel, and no other thread
+    /// may use these results.
     #[inline(always)]
-    fn block<L: Lanes>(
+    unsafe fn run<L: Lanes, const R: usize, const N: usize, const SPLIT: bool>(&self, lanes: L) {
+        lanes.enter(
+            #[inline(always)]
+            || {
+                let epilogue = &self.job.epilogue;
+                let channels = array!(|vector in N| epilogue.channels(lanes, self.channels.start + vector * LANES));
+                let pixels = self.block.starts.len();
+                let panel_length = self.job.layout.panel_length();
+                let words = panel_length / self.block.runs.len();
+                // The tiles fetch the next column's weights between them, at most a line for each vector that they read.
+                let mut ahead = Prefetch {
+                    next: self.weights.as_ptr().wrapping_add(N * panel_length * LANES).cast(),
+                    step: (4 * LANES * N).div_ceil(pixels.div_ceil(R)).min(4 * LANES),
+                };
+                let whole = if pixels % R > R - 2 { pixels } else { pixels - pixels % R };
+                // SAFETY: the caller vouches for all of it.
+                unsafe {
+                    for first in (0..whole).step_by(R) {
+                        self.tile::<L, R, N, SPLIT>(lanes, first, words, &channels, &mut ahead);
+                    }
+                    for first in (whole..pixels).step_by(2) {
+                        self.tile::<L, 2, N, SPLIT>(lanes, first, words, &channels, &mut ahead);
+                    }
+                    epilogue.finish(self.block.pixels.clone(), self.channels.clone());
+                }
+            },
+        );
+    }
+
+    /// Computes `R` pixels from `first` on, in runs of `words` words. Rows past the block's end repeat its last pixel.
+    ///
+    /// # Safety
+    /// As for [`Self::run`].
+    #[inline(always)]
+    unsafe fn tile<L: Lanes, const R: usize, const N: usize, const SPLIT: bool>(
         &self,
         lanes: L,
-        job: &Job<'_>,
-        index: usize,
-        block: &[Pending],
-        rows: &mut [i32],
-        target: &mut [u8],
+        first: usize,
+        words: usize,
+        channels: &[Channels<L>; N],
+        ahead: &mut Prefetch,
     ) {
-        let plan = job.plan;
-        let phase = &self.phases[index];
-        let padded = self.padded;
-        let widest = L::TILE_VECTORS * L::LANES;
-        let outputs = plan.outputs / plan.groups;
-        let words = phase.words;
-        let mut corrections = [0; BLOCK_ROWS];
-        let weights = phase.weights.values::<i32>(plan.groups * words * padded);
-        for group in 0..plan.groups {
-            let sums = gather::<L>(job, phase, group, block, rows);
-            for (correction, sum) in corrections.iter_mut().zip(sums) {
-                *correction = sum.wrapping_mul(128 - i32::from(plan.zero_point));
-            }
-            for first in (0..padded).step_by(widest) {
-                let width = widest.min(padded - first);
-                for (number, pixels) in block.chunks(TILE_ROWS).enumerate() {
-                    let tile = Tile {
-                        rows: &rows[number * TILE_ROWS * words..][..TILE_ROWS * words],
-                        corrections: &corrections[number * TILE_ROWS..][..TILE_ROWS],
-                        weights: &weights[(group * padded + first) * words..][..width * words],
-                        biases: &job.biases[(index * plan.groups + group) * padded + first..][..width],
-                        pixels,
-                        channels: group * outputs + first..group * outputs + outputs.min(first + width),
-                        rounding: job.rounding,
-                    };
-                    match width / L::LANES {
-                        4 if L::TILE_VECTORS >= 4 => tile.run::<L, 4>(lanes, target),
-                        3 if L::TILE_VECTORS >= 3 => tile.run::<L, 3>(lanes, target),
-                        2 if L::TILE_VECTORS >= 2 => tile.run::<L, 2>(lanes, target),
-                        _ => tile.run::<L, 1>(lanes, target),
-                    }
+        let Block { starts, ref pixels, .. } = self.block;
+        let rows = array!(|row in R| (first + row).min(starts.len() - 1));
+        let mut sums = [array!(|vector in N| channels[vector].start); R];
+        if let Some(centered) = self.centered {
+            for (sums, row) in sums.iter_mut().zip(rows) {
+                for (sum, channels) in sums.iter_mut().zip(channels) {
+                    *sum = lanes.sub(*sum, lanes.mul(channels.zero_points, lanes.splat(centered[row])));
                 }
             }
         }
-    }
-}
-
-/// Writes what each pixel reads of one group as a row, and returns the rows' sums.
-///
-/// The end of a row's last word keeps whatever it held, and meets weights of zero.
-#[inline(always)]
-fn gather<L: Lanes>(
-    job: &Job<'_>,
-    phase: &Phase,
-    group: usize,
-    block: &[Pending],
-    rows: &mut [i32],
-) -> [i32; BLOCK_ROWS] {
-    let inputs = job.plan.inputs / job.plan.groups;
-    let mut sums = [0_i32; BLOCK_ROWS];
-    for (index, tap) in phase.taps.iter().enumerate() {
-        let [down, across] = [0, 1].map(|axis| {
-            if job.plan.transposed {
-                -((tap[axis] / job.axes[axis].stride) as isize)
-            } else {
-                (tap[axis] * job.axes[axis].dilation) as isize
-            }
-        });
-        for (pixel, row) in block.iter().zip(rows.chunks_exact_mut(phase.words.max(1))) {
-            let source = job.pixel(pixel.image, pixel.origin[0] + down, pixel.origin[1] + across);
-            let source = &source[group * inputs..][..inputs];
-            if L::DEPTH == 4 {
-                bytemuck::cast_slice_mut(row)[index * inputs..][..inputs].copy_from_slice(source);
-            } else {
-                let halves = &mut bytemuck::cast_slice_mut::<_, i16>(row)[index * inputs..];
-                halves.iter_mut().zip(source).for_each(|(half, &byte)| *half = byte.into());
-            }
-        }
-    }
-    let depth = phase.taps.len() * inputs;
-    for (row, sum) in rows.chunks_exact(phase.words.max(1)).zip(&mut sums).take(block.len()) {
-        *sum = match L::DEPTH {
-            4 => bytemuck::cast_slice::<_, u8>(row)[..depth].iter().fold(0, |sum, &x| sum.wrapping_add(x.into())),
-            _ => bytemuck::cast_slice::<_, i16>(row)[..depth].iter().fold(0, |sum, &x| sum.wrapping_add(x.into())),
-        };
-    }
-    sums
-}
-
-/// The product of six rows and one panel. Rows beyond `pixels` are multiplied too, and dropped.
-struct Tile<'a> {
-    rows: &'a [i32],
-    corrections: &'a [i32],
-    weights: &'a [i32],
-    biases: &'a [i32],
-    pixels: &'a [Pending],
-    channels: Range<usize>,
-    rounding: Rounding,
-}
-
-impl Tile<'_> {
-    #[inline(always)]
-    fn run<L: Lanes, const VECTORS: usize>(&self, lanes: L, target: &mut [u8]) {
-        let words = self.rows.len() / TILE_ROWS;
-        let width = VECTORS * L::LANES;
-        assert!(self.weights.len() == words * width && self.biases.len() == width);
-        let mut sums = [[lanes.splat(0); VECTORS]; TILE_ROWS];
-        let mut weights = [lanes.splat(0); VECTORS];
-        // SAFETY: the assertion covers the weights and the biases, and each of the rows has `words` words.
+        // SAFETY: the caller vouches for the windows, the panels and the results.
         unsafe {
-            for (sums, &correction) in sums.iter_mut().zip(&self.corrections[..TILE_ROWS]) {
-                for (vector, sum) in sums.iter_mut().enumerate() {
-                    *sum = lanes.add(lanes.load(self.biases.as_ptr().add(vector * L::LANES)), lanes.splat(correction));
-                }
+            let windows = array!(|row in R| *starts.get_unchecked(rows[row]));
+            if SPLIT {
+                self.add_split_products(lanes, windows, words, &mut sums, ahead);
+            } else {
+                self.add_products(lanes, windows, words, &mut sums, ahead);
             }
-            for word in 0..words {
-                for (vector, weights) in weights.iter_mut().enumerate() {
-                    *weights = lanes.load(self.weights.as_ptr().add(word * width + vector * L::LANES));
-                }
-                for (row, sums) in sums.iter_mut().enumerate() {
-                    let inputs = lanes.splat(*self.rows.get_unchecked(row * words + word));
-                    for (sum, &weights) in sums.iter_mut().zip(&weights) {
-                        *sum = lanes.dot(*sum, inputs, weights);
+            let positions =
+                array!(|row in R| (pixels.start + rows[row]) * self.job.layout.outputs + self.channels.start);
+            self.job.epilogue.store(lanes, sums, channels, positions, self.channels.len());
+        }
+    }
+
+    /// # Safety
+    /// `starts` must be some of the block's, and the column must have `N` panels.
+    #[inline(always)]
+    unsafe fn add_products<L: Lanes, const R: usize, const N: usize>(
+        &self,
+        lanes: L,
+        starts: [usize; R],
+        words: usize,
+        sums: &mut [[L::Ints; N]; R],
+        ahead: &mut Prefetch,
+    ) {
+        let Block { source, runs, .. } = self.block;
+        let panel = runs.len() * words * LANES;
+        let mut weights = self.weights.as_ptr();
+        // SAFETY: the caller vouches for the windows and the panels.
+        unsafe {
+            let windows = array!(|row in R| source.as_ptr().add(starts[row]));
+            for &run in runs {
+                for word in 0..words {
+                    let quads = array!(|vector in N| lanes.signed(lanes.load(weights.add(vector * panel))));
+                    weights = weights.add(LANES);
+                    lanes.prefetch(ahead.next);
+                    ahead.next = ahead.next.wrapping_add(ahead.step);
+                    for (sums, window) in sums.iter_mut().zip(windows) {
+                        let inputs = window.add(run + 4 * word).cast::<i32>().read_unaligned();
+                        let inputs = lanes.unsigned(lanes.splat(inputs));
+                        for (sum, &quads) in sums.iter_mut().zip(&quads) {
+                            *sum = lanes.dot(*sum, inputs, quads);
+                        }
                     }
                 }
             }
         }
-        for (pixel, sums) in self.pixels.iter().zip(sums) {
-            let target = &mut target[pixel.offset..][self.channels.clone()];
-            for (vector, sum) in sums.into_iter().enumerate() {
-                lanes.round(sum, self.rounding, &mut target[vector * L::LANES..]);
+    }
+
+    /// [`Self::add_products`] for the first panel, from its split form.
+    ///
+    /// # Safety
+    /// `starts` must be some of the block's, and the column must have its split panel.
+    #[inline(always)]
+    unsafe fn add_split_products<L: Lanes, const R: usize, const N: usize>(
+        &self,
+        lanes: L,
+        starts: [usize; R],
+        words: usize,
+        sums: &mut [[L::Ints; N]; R],
+        ahead: &mut Prefetch,
+    ) {
+        let Block { source, runs, .. } = self.block;
+        let mut weights = self.split.small.as_ptr();
+        // SAFETY: the caller vouches for the windows and the panel.
+        unsafe {
+            let windows = array!(|row in R| source.as_ptr().add(starts[row]));
+            for &run in runs {
+                for offset in (0..words).map(|word| run + 4 * word) {
+                    let quads = lanes.load(weights);
+                    weights = weights.add(LANES);
+                    lanes.prefetch(ahead.next);
+                    ahead.next = ahead.next.wrapping_add(ahead.step);
+                    for (sums, window) in sums.iter_mut().zip(windows) {
+                        let inputs = lanes.splat(window.add(offset).cast::<i32>().read_unaligned());
+                        sums[0] = lanes.dot_small(sums[0], inputs, quads);
+                    }
+                }
             }
+            macro_rules! add_rest {
+                ($half:literal) => {
+                    for &[offset, position] in self.split.rest[$half] {
+                        let quads = lanes.and(lanes.load(self.weights.as_ptr().add(position)), lanes.splat(ODD_BYTES));
+                        for (sums, window) in sums.iter_mut().zip(windows) {
+                            let inputs = lanes.splat(window.add(offset).cast::<i32>().read_unaligned());
+                            sums[0] = lanes.dot_half($half, sums[0], inputs, quads);
+                        }
+                    }
+                };
+            }
+            add_rest!(0);
+            add_rest!(1);
         }
     }
+}
+
+struct Prefetch {
+    next: *const u8,
+    step: usize,
 }

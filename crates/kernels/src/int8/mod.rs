@@ -1,89 +1,86 @@
 //! Kernels on quantised bytes, in which `q` stands for `(q - zero_point) * scale`.
 //!
-//! Products are summed exactly in 32 bits. Only the last step, to a byte, rounds (ties to even) and clamps.
+//! Products are summed exactly in 32 bits. Only the last step, to a byte, rounds (ties to even) and clamps. Packed
+//! weights have one layout for every instruction set, so they are plain words that a tensor can hold.
 
-mod conv;
+mod blocks;
 mod dense;
 mod depthwise;
+mod elementwise;
+mod epilogue;
 mod lanes;
+mod layer;
+#[cfg(target_arch = "aarch64")]
+mod neon;
+mod pooling;
+mod split;
+mod strips;
 #[cfg(test)]
 mod tests;
+mod transposed;
+mod weights;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
-pub use self::conv::{Overflow, PackedConv, Weights};
-use crate::{parallel_chunks_mut, vectorized};
+pub use self::blocks::{BlockLayout, BlockWeights, Codes};
+pub use self::elementwise::{add, dequantize, flip_signs, look_up, quantize, range, transpose};
+pub use self::epilogue::{Residual, Target};
+pub use self::layer::Layer;
+pub use self::pooling::{average_pool, max_pool};
+pub use self::strips::{Link, run_strips};
+pub use self::transposed::Transposed;
+pub use self::weights::{Layout, Order, Weights};
 
-/// The scale, zero point and lower bound with which real numbers are rounded to bytes.
-#[derive(Clone, Copy, Debug)]
+/// Quantised values.
+#[derive(Clone, Copy)]
+pub struct Bytes<'a> {
+    pub values: &'a [u8],
+    pub scale: f32,
+    pub zero_point: u8,
+}
+
+/// The scale, zero point and bounds with which real numbers are rounded to bytes.
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Rounding {
-    /// The factor that turns a number into steps of the output's scale.
-    pub multiplier: f32,
+    pub scale: f32,
     pub zero_point: u8,
     /// The smallest result. Setting it to the zero point is a ReLU.
-    pub least: u8,
+    pub min: u8,
+    pub max: u8,
 }
 
 impl Rounding {
+    pub fn new(scale: f32, zero_point: u8) -> Self {
+        Self { scale, zero_point, min: 0, max: u8::MAX }
+    }
+
+    /// The rounding of numbers that are first clamped to `min..=max`.
+    #[must_use]
+    pub fn clamped(self, min: f32, max: f32) -> Self {
+        Self { min: self.round_steps(min / self.scale), max: self.round_steps(max / self.scale), ..self }
+    }
+
+    /// The bytes that this rounding gave.
+    pub fn bytes(self, values: &[u8]) -> Bytes<'_> {
+        Bytes { values, scale: self.scale, zero_point: self.zero_point }
+    }
+
     /// The range that a count of steps is clamped to, before the zero point is added.
     #[inline(always)]
-    fn limits(self) -> (f32, f32) {
-        (f32::from(self.least) - f32::from(self.zero_point), f32::from(u8::MAX - self.zero_point))
+    fn limits(self) -> [f32; 2] {
+        let zero_point = f32::from(self.zero_point);
+        [f32::from(self.min) - zero_point, f32::from(self.max) - zero_point]
     }
 
+    /// The byte for a number that counts in steps of the scale. NaN becomes the smallest result.
     #[inline(always)]
-    fn apply(self, value: f32) -> u8 {
-        // Adding 1.5 * 2^23 leaves the rounded integer in the lowest bits. Unlike `as`, that vectorises.
-        const SHIFTER: f32 = 12_582_912.0;
-        let (low, high) = self.limits();
-        let steps = value * self.multiplier;
+    fn round_steps(self, steps: f32) -> u8 {
+        let [low, high] = self.limits();
         let raised = if steps > low { steps } else { low };
         let clamped = if raised < high { raised } else { high };
-        ((clamped + SHIFTER).to_bits() as u8).wrapping_add(self.zero_point)
+        ((clamped + ROUNDER).to_bits() as u8).wrapping_add(self.zero_point)
     }
 }
 
-/// Sets each `y` from the elements of `a` and `b` at its position.
-#[inline(always)]
-fn zip<A: Copy + Sync, Y: Send>(a: &[A], b: &[A], y: &mut [Y], rule: impl Fn(A, A) -> Y + Copy + Sync) {
-    assert!(a.len() == y.len() && b.len() == y.len());
-    parallel_chunks_mut(y, 1, 1, |range, y| {
-        let a = &a[range.clone()];
-        let b = &b[range];
-        vectorized(
-            #[inline(always)]
-            move || {
-                // A local copy cannot alias `y`, so what it captures stays in registers.
-                let rule = std::convert::identity(rule);
-                y.iter_mut().zip(a.iter().zip(b)).for_each(|(y, (&a, &b))| *y = rule(a, b));
-            },
-        );
-    });
-}
-
-#[inline(always)]
-fn centered(byte: u8, zero_point: u8) -> f32 {
-    (i32::from(byte) - i32::from(zero_point)) as f32
-}
-
-/// Rounds numbers to bytes. NaN becomes the smallest result.
-pub fn quantize(x: &[f32], y: &mut [u8], rounding: Rounding) {
-    zip(x, x, y, move |x, _| rounding.apply(x));
-}
-
-/// Writes the real numbers that the bytes stand for.
-pub fn dequantize(x: &[u8], y: &mut [f32], scale: f32, zero_point: u8) {
-    zip(x, x, y, move |x, _| centered(x, zero_point) * scale);
-}
-
-/// Raises bytes to at least `least`.
-pub fn at_least(x: &[u8], y: &mut [u8], least: u8) {
-    zip(x, x, y, move |x, _| x.max(least));
-}
-
-/// Adds two operands, each given as its bytes, its scale and its zero point.
-pub fn add(a: (&[u8], f32, u8), b: (&[u8], f32, u8), y: &mut [u8], rounding: Rounding) {
-    let (a, a_scale, a_zero) = a;
-    let (b, b_scale, b_zero) = b;
-    zip(a, b, y, move |a, b| rounding.apply(centered(a, a_zero) * a_scale + centered(b, b_zero) * b_scale));
-}
+/// Adding 1.5 * 2^23 rounds a small number, and leaves the integer in the lowest bits. Unlike `as`, that vectorises.
+const ROUNDER: f32 = 12_582_912.0;

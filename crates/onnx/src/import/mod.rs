@@ -7,10 +7,11 @@ mod loops;
 mod node;
 mod rules;
 mod scope;
+mod small_integers;
 mod tensors;
 mod unrounded;
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use demitasse_ir::{Block, Graph, ValueId};
 use demitasse_proto::NetDef;
@@ -88,6 +89,7 @@ fn unknown_kinds(graph: &GraphProto, found: &mut BTreeSet<String>) {
 pub fn import_onnx(model: ModelProto, external: &ExternalData<'_>) -> Result<Imported> {
     let Some(mut graph) = model.graph else { fail!("the ONNX model has no graph") };
     functions::inline(&mut graph, &model.functions)?;
+    small_integers::resolve(&mut graph, &HashMap::new())?;
     let mut unknown = BTreeSet::new();
     unknown_kinds(&graph, &mut unknown);
     if !unknown.is_empty() {

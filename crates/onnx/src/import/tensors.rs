@@ -4,6 +4,8 @@ use demitasse_proto::onnx::{Dimension, SparseTensorProto, TensorProto, TypeProto
 use demitasse_runtime::{Container, Error, Fact, Result, data_type, ensure, fail};
 use demitasse_tensor::{DType, Dim, Tensor, element_count};
 
+use super::small_integers::SmallInteger;
+
 /// Reads a tensor of a type and shape from the file of that name beside the model, starting at an offset.
 pub type ExternalData<'a> = dyn Fn(&str, u64, DType, &[usize]) -> Result<Tensor> + 'a;
 
@@ -31,7 +33,8 @@ pub(super) fn element_type(code: i64) -> Result<DType> {
 }
 
 fn dtype(code: Option<i32>) -> Result<DType> {
-    element_type(code.unwrap_or(0).into())
+    let code = code.unwrap_or(0).into();
+    SmallInteger::of(code).map_or_else(|| element_type(code), |small| Ok(small.dtype()))
 }
 
 fn shape(dims: &[i64]) -> Result<Vec<usize>> {
@@ -68,6 +71,11 @@ pub(super) fn read(proto: TensorProto, external: &ExternalData<'_>) -> Result<Te
     let dtype = dtype(proto.data_type)?;
     let shape = shape(&proto.dims)?;
     let count = element_count(dtype, &shape)?;
+    if let Some(small) = SmallInteger::of(proto.data_type.unwrap_or(0).into()) {
+        let dims = vec![count.div_ceil(8 / small.bits) as i64];
+        let bytes = read(TensorProto { data_type: Some(data_type::to_onnx(DType::U8)), dims, ..proto }, external)?;
+        return small.widen(bytes.as_slice()?, &shape);
+    }
     if proto.data_location == Some(data_location::EXTERNAL) {
         let entry = |key| proto.external_data.iter().find(|entry| entry.key.as_deref() == Some(key))?.value.as_deref();
         let (Some(location), Ok(offset)) = (entry("location"), entry("offset").unwrap_or("0").parse()) else {

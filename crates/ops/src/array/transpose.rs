@@ -67,6 +67,11 @@ fn permute(input: &Tensor, shape: &[usize], axes: &[usize], output: &mut Tensor)
         demitasse_kernels::transpose(input.as_slice()?, output.as_mut_slice()?, rows, columns);
         return Ok(());
     }
+    if input.dtype() == DType::U8 && axes[kept..].iter().copied().eq((split..axes.len()).chain(kept..split)) {
+        let [rows, columns] = [&shape[kept..split], &shape[split..]].map(|sizes| sizes.iter().product());
+        demitasse_kernels::int8::transpose(input.as_slice()?, output.as_mut_slice()?, rows, columns);
+        return Ok(());
+    }
     let strides = contiguous_strides(shape);
     let (shape, strides): (Shape, demitasse_tensor::Strides) =
         axes.iter().map(|&axis| (shape[axis], strides[axis])).unzip();

@@ -1,15 +1,29 @@
-//! Operators on quantised tensors: those that make and unmake them here, and the rest as twins of float operators.
+//! Quantised operators.
+//!
+//! Caffe2's work on quantised tensors: those that make and unmake them are here, and the rest are twins of float
+//! operators. ONNX's work on plain bytes. A model rewrites those to the private operators of `layer`, `bytes` and `blocks`.
 
+mod blocks;
+mod bytes;
 mod decode;
+mod integer;
+mod layer;
+mod linear;
 mod product;
 mod table;
 mod twin;
 
-use demitasse_kernels::int8::{self as kernels, Rounding};
+use demitasse_kernels::int8::{self as kernels, Bytes, Rounding};
 use demitasse_proto::Argument;
 use demitasse_runtime::onnx::{Form, Wire};
 use demitasse_runtime::{Arguments, Call, Error, Fact, Quantization, Registry, Result, Value, ensure, fail};
 use demitasse_tensor::{DType, Element, Extents, Tensor, sharing};
+
+pub use self::blocks::{BlockProduct, MatMulNBits, unpacked};
+pub use self::bytes::{AddBytes, FlipSigns, LookUpBytes, Step};
+pub use self::integer::{ConvInteger, MatMulInteger};
+pub use self::layer::{QuantizedLayer, QuantizedStrips};
+pub use self::linear::{DequantizeLinear, DequantizeWeights, QuantizeLinear, saturated};
 
 /// The quantisation that an operator's result is to have.
 #[derive(Arguments, Clone, Copy)]
@@ -44,10 +58,10 @@ fn zero_point(quantization: Quantization) -> Result<u8> {
     }
 }
 
-/// The rounding that turns multiples of `unit` into bytes of this quantisation.
-fn rounding(unit: f32, quantization: Quantization, relu: bool) -> Result<Rounding> {
+/// The rounding to bytes of this quantisation.
+fn rounding(quantization: Quantization, relu: bool) -> Result<Rounding> {
     let zero_point = zero_point(quantization)?;
-    Ok(Rounding { multiplier: unit / quantization.scale, zero_point, least: if relu { zero_point } else { 0 } })
+    Ok(Rounding { min: if relu { zero_point } else { 0 }, ..Rounding::new(quantization.scale, zero_point) })
 }
 
 /// A quantised input whose integers are `T`.
@@ -59,9 +73,9 @@ fn quantized<'a, T: Element>(call: &Call<'a>, input: usize) -> Result<(&'a Tenso
 }
 
 /// The bytes, scale and zero point of an input.
-fn bytes<'a>(call: &Call<'a>, input: usize) -> Result<(&'a [u8], f32, u8)> {
+fn bytes<'a>(call: &Call<'a>, input: usize) -> Result<Bytes<'a>> {
     let (integers, quantization) = quantized::<u8>(call, input)?;
-    Ok((integers.as_slice()?, quantization.scale, zero_point(quantization)?))
+    Ok(rounding(quantization, false)?.bytes(integers.as_slice()?))
 }
 
 /// Lets `fill` write the integers of the first output, in the memory that it had.
@@ -85,15 +99,15 @@ fn write<T: Element>(
 
 fn quantize(call: &Call<'_>, numbers: &Tensor, quantization: Quantization, relu: bool) -> Result<()> {
     write(call, numbers.shape(), quantization, |y| {
-        kernels::quantize(numbers.as_slice()?, y, rounding(1.0, quantization, relu)?);
+        kernels::quantize(numbers.as_slice()?, y, rounding(quantization, relu)?);
         Ok(())
     })
 }
 
 fn dequantize(call: &Call<'_>, input: usize, numbers: &mut Tensor) -> Result<()> {
-    let (x, scale, zero_point) = bytes(call, input)?;
+    let x = bytes(call, input)?;
     numbers.reset(DType::F32, quantized::<u8>(call, input)?.0.shape())?;
-    kernels::dequantize(x, numbers.as_mut_slice()?, scale, zero_point);
+    kernels::dequantize(x, numbers.as_mut_slice()?);
     Ok(())
 }
 
@@ -136,9 +150,17 @@ impl Given {
 }
 
 pub(crate) fn register(ops: &Registry) {
+    blocks::register(ops);
+    bytes::register(ops);
     decode::register(ops);
+    integer::register(ops);
+    layer::register(ops);
+    linear::register(ops);
     ops.declare_as::<Output>("Int8Quantize", "Rounds floats to bytes with the scale and zero point given.")
-        .shape(|op, facts| facts.set_fact(0, quantized_fact(DType::U8, facts.dims(0)?, op.stated())))
+        .shape(|op, facts| {
+            let dims = facts.input(0)?.dims.clone();
+            facts.set_fact(0, Fact { dtype: Some(DType::U8), dims, quantization: Some(op.stated()), ..Fact::default() })
+        })
         .run(|op, call| call.input::<f32>(0).and_then(|_| quantize(call, call.tensor(0)?, op.stated(), false)))
         .onnx(|op, form| form.set(0, linear(form, "QuantizeLinear", form.input(0), op.stated())?))
         .example(|example| example.floats(&[3, 7]).with("Y_scale", 0.01).with("Y_zero_point", 100));

@@ -63,6 +63,25 @@ fn one_axis_as_lists(definition: OperatorDef) -> Result<OperatorDef> {
     Ok(without(without(definition, "starts"), "ends").with("starts", starts).with("ends", ends))
 }
 
+/// Caffe2's server operators would take the range of each result, where a model must know it beforehand.
+fn with_stated_result(definition: OperatorDef) -> Result<OperatorDef> {
+    if definition.argument("Y_scale").is_none() && !read_argument(&definition, "dequantize_output", Some(false))? {
+        return Err(
+            Error::unsupported("its result has no scale").help("give Y_scale and Y_zero_point, or dequantize_output=1")
+        );
+    }
+    Ok(definition)
+}
+
+fn without_result(definition: OperatorDef) -> OperatorDef {
+    ["Y_scale", "Y_zero_point", "dequantize_output"].into_iter().fold(definition, without)
+}
+
+fn in_test_mode(definition: OperatorDef) -> Result<OperatorDef> {
+    ensure!(read_argument(&definition, "is_test", Some(true))?, "is_test is 0, but a quantised operator cannot train");
+    with_stated_result(without(definition, "is_test").with("is_test", true))
+}
+
 fn image(example: Example) -> Example {
     example.quantized(&[2, 3, 4, 4], DType::U8, 0.02, 120).with("Y_scale", 0.02).with("Y_zero_point", 120)
 }
@@ -97,8 +116,16 @@ const SUM: Entry = Entry {
 };
 const POOL: Entry =
     Entry { has_relu: true, example: |example| image(example).with("kernel", 2).with("pad", 1), ..ON_FLOATS };
+const SERVER: Entry = Entry { adapt: with_stated_result, ..ON_FLOATS };
+const SERVER_PAIR: Entry = Entry {
+    inputs: "A, B",
+    quantized_inputs: 2,
+    example: |example| image(example).quantized(&[2, 3, 4, 4], DType::U8, 0.01, 7),
+    ..SERVER
+};
+const SERVER_AFFINE: Entry = Entry { inputs: "X, scale, bias", quantized_inputs: 3, ..SERVER };
 
-pub(super) static TABLE: [Entry; 19] = [
+pub(super) static TABLE: [Entry; 26] = [
     Entry {
         name: "Conv",
         doc: "`Conv` on quantised NHWC images. The bias counts in the product of the other two scales.",
@@ -115,12 +142,19 @@ pub(super) static TABLE: [Entry; 19] = [
     Entry {
         name: "FC",
         doc: "`FC` on quantised tensors.",
+        has_relu: true,
         adapt: Ok,
         example: |example| weighted(example, &[5, 48], 5),
         ..PRODUCT
     },
     Entry { name: "Add", ..SUM },
-    Entry { name: "Sum", ..SUM },
+    Entry {
+        name: "Sum",
+        doc: "Adds quantised tensors of one shape.",
+        inputs: "X...",
+        quantized_inputs: usize::MAX,
+        ..SUM
+    },
     Entry { name: "Relu", doc: "Raises bytes to their zero point.", kernel: Kernel::Relu, ..ON_BYTES },
     Entry { name: "LeakyRelu", doc: "`LeakyRelu` on a quantised tensor.", ..ON_FLOATS },
     Entry { name: "Sigmoid", doc: "`Sigmoid` on a quantised tensor.", ..ON_FLOATS },
@@ -197,4 +231,42 @@ pub(super) static TABLE: [Entry; 19] = [
         ..ON_BYTES
     },
     Entry { name: "Transpose", doc: "`Transpose` on a quantised tensor.", ..ON_BYTES },
+    Entry {
+        name: "Gather",
+        doc: "`Gather` from a quantised tensor.",
+        inputs: "X, indices",
+        adapt: |definition| Ok(without_result(definition)),
+        example: |example| image(example).values(&[3], &[1, 0, 1]),
+        ..ON_BYTES
+    },
+    Entry {
+        name: "Tanh",
+        doc: "`Tanh` on a quantised tensor. The result always has the scale 1/127 and the zero point 128.",
+        adapt: |definition| Ok(without_result(definition).with("Y_scale", 1.0 / 127.0).with("Y_zero_point", 128)),
+        ..ON_FLOATS
+    },
+    Entry { name: "Mul", doc: "`Mul` on quantised tensors.", ..SERVER_PAIR },
+    Entry { name: "BatchMatMul", doc: "`BatchMatMul` on quantised tensors.", ..SERVER_PAIR },
+    Entry {
+        name: "SpatialBN",
+        doc: "`SpatialBN` on quantised images, with frozen statistics.",
+        inputs: "X, scale, bias, mean, variance",
+        quantized_inputs: 5,
+        has_relu: true,
+        adapt: in_test_mode,
+        example: |example| image(example).floats(&[3]).floats(&[3]).floats(&[3]).values(&[3], &[0.5f32, 1.0, 2.0]),
+        ..SERVER
+    },
+    Entry {
+        name: "GroupNorm",
+        doc: "`GroupNorm` on quantised images.",
+        example: |example| image(example).floats(&[3]).floats(&[3]).with("group", 3),
+        ..SERVER_AFFINE
+    },
+    Entry {
+        name: "ElementwiseLinear",
+        doc: "`ElementwiseLinear` on a quantised tensor.",
+        example: |example| image(example).floats(&[4]).floats(&[4]).with("axis", 3),
+        ..SERVER_AFFINE
+    },
 ];

@@ -1,15 +1,18 @@
 //! A quantised operator as the twin of a float operator, which lends it arguments, shapes and an ONNX form.
 
-use demitasse_kernels::int8::{self as kernels, PackedConv};
+use demitasse_kernels::int8::{self as kernels, Bytes};
 use demitasse_proto::OperatorDef;
 use demitasse_runtime::onnx::Form;
 use demitasse_runtime::{
     ArgumentInfo, Arguments, Call, Error, Fact, Inference, Operator, Quantization, Registry, Result, Value, ensure,
+    read_argument,
 };
 use demitasse_tensor::{DType, Dim, Tensor};
 
+use super::bytes::{average_pool, max_pool, pools_bytes};
 use super::table::{Entry, Kernel, TABLE};
 use super::{Output, bytes, dequantize, fixed, linear, product, quantize, quantized, rounding, write};
+use crate::nn::pool::Pool;
 use crate::support::packed::Packed;
 
 pub(super) struct Twin {
@@ -17,7 +20,9 @@ pub(super) struct Twin {
     pub float: Operator,
     pub output: Output,
     pub relu: bool,
-    pub packed: Packed<PackedConv>,
+    /// Whether the result is left as floats.
+    gives_floats: bool,
+    pub packed: Packed<product::PackedWeights>,
 }
 
 impl Entry {
@@ -34,12 +39,15 @@ impl Arguments for Twin {
         let find = |entry: &'static Entry| Some((entry, entry.names().position(|name| name == definition.kind())? > 0));
         let (entry, relu) = TABLE.iter().find_map(find).ok_or_else(|| Error::new("it has no float twin"))?;
         let float = (entry.adapt)(OperatorDef { r#type: Some(entry.name.into()), ..definition.clone() })?;
+        let output = Output::parse(&float)?;
+        let gives_floats = read_argument(&float, "dequantize_output", Some(false))?;
         let float = Operator::new(crate::registry(), float, None)?;
-        Ok(Self { entry, float, output: Output::parse(definition)?, relu, packed: Packed::default() })
+        Ok(Self { entry, float, output, relu, gives_floats, packed: Packed::default() })
     }
 
     fn describe(list: &mut Vec<ArgumentInfo>) {
         Output::describe(list);
+        list.push(ArgumentInfo::of::<bool>("dequantize_output", Some("false")));
     }
 }
 
@@ -72,28 +80,44 @@ impl Twin {
     }
 
     fn shape(&self, facts: &mut Inference<'_>) -> Result<()> {
-        let mut outputs = self.infer(facts, Operator::infer)?;
-        let quantization = facts.input(0)?.quantization.map(|input| self.quantization(input)).transpose()?;
+        let inherited = facts.input(0)?.quantization.map(|input| self.quantization(input)).transpose()?;
         let stated = (!self.entry.keeps_quantization).then(|| self.output.stated());
-        outputs[0].dtype = Some(DType::U8);
-        outputs[0].quantization = quantization.or(stated);
+        let quantization = inherited.or(stated).filter(|_| !self.gives_floats);
+        let dtype = Some(if self.gives_floats { DType::F32 } else { DType::U8 });
+        // This much holds even if the shapes are not known yet.
+        facts.set_fact(0, Fact { dtype, quantization, ..Fact::default() })?;
+        let mut outputs = self.infer(facts, Operator::infer)?;
+        outputs[0].dtype = dtype;
+        outputs[0].quantization = quantization;
         outputs.into_iter().enumerate().try_for_each(|(output, fact)| facts.set_fact(output, fact))
     }
 
     fn run(&self, call: &Call<'_>) -> Result<()> {
         let (x, input) = quantized::<u8>(call, 0)?;
         let output = self.quantization(input)?;
+        let is_float = |input: usize| call.dtype(input).is_ok_and(|dtype| dtype == DType::F32);
         match self.entry.kernel {
+            Kernel::OnUncentered => {
+                let mut results = self.evaluate(call, |_| Ok(x.cast(DType::F32)?))?;
+                let numbers = results[0].make_tensor();
+                let Bytes { scale, zero_point, .. } = bytes(call, 0)?;
+                numbers.as_mut_slice::<f32>()?.iter_mut().for_each(|y| *y = (*y - f32::from(zero_point)) * scale);
+                self.deliver(call, results, output)
+            }
+            _ if self.gives_floats => self.run_on_floats(call, output),
+            Kernel::Product if is_float(1) || is_float(2) => self.run_on_floats(call, output),
+            Kernel::Sum if call.input_count() != 2 => self.run_on_floats(call, output),
             Kernel::Product => product::run(self, call),
             Kernel::Relu => write(call, x.shape(), output, |y| {
-                kernels::at_least(x.as_slice()?, y, super::zero_point(input)?);
+                let zero_point = super::zero_point(input)?;
+                kernels::look_up(x.as_slice()?, y, &std::array::from_fn(|byte| zero_point.max(byte as u8)));
                 Ok(())
             }),
             Kernel::Sum => write(call, x.shape(), output, |y| {
                 let shape = x.shape();
                 let other = quantized::<u8>(call, 1)?.0.shape();
                 ensure!(shape == other, "the shapes {shape:?} and {other:?} differ");
-                kernels::add(bytes(call, 0)?, bytes(call, 1)?, y, rounding(1.0, output, self.relu)?);
+                kernels::add(bytes(call, 0)?, bytes(call, 1)?, y, rounding(output, self.relu)?);
                 Ok(())
             }),
             Kernel::OnBytes => {
@@ -108,21 +132,66 @@ impl Twin {
                 }
                 Ok(())
             }
-            Kernel::OnUncentered => {
-                let mut results = self.evaluate(call, |_| Ok(x.cast(DType::F32)?))?;
-                let numbers = results[0].make_tensor();
-                let (_, scale, zero_point) = bytes(call, 0)?;
-                numbers.as_mut_slice::<f32>()?.iter_mut().for_each(|y| *y = (*y - f32::from(zero_point)) * scale);
-                quantize(call, numbers, output, self.relu)
-            }
-            Kernel::OnFloats => {
-                let mut results = self.evaluate(call, |position| {
-                    let mut numbers = Tensor::default();
-                    dequantize(call, position, &mut numbers).map(|()| numbers)
-                })?;
-                quantize(call, results[0].make_tensor(), output, self.relu)
-            }
+            Kernel::OnFloats if self.pool(call, x, output)? => Ok(()),
+            Kernel::OnFloats => self.run_on_floats(call, output),
         }
+    }
+
+    /// Runs the float operator on the numbers that the inputs stand for. Those after the first may be floats already.
+    fn run_on_floats(&self, call: &Call<'_>, output: Quantization) -> Result<()> {
+        let results = self.evaluate(call, |position| match call.value(position)?.parts() {
+            Some((numbers, None)) if numbers.dtype() == DType::F32 => Ok(numbers.clone()),
+            Some((integers, Some(stated))) if integers.dtype() == DType::I32 => {
+                let scale = Self::bias_scale(stated, |input| Ok(call.value(input)?.parts().and_then(|parts| parts.1)))?;
+                let mut numbers = integers.cast(DType::F32)?;
+                numbers.as_mut_slice::<f32>()?.iter_mut().for_each(|number| *number *= scale);
+                Ok(numbers)
+            }
+            _ => {
+                let mut numbers = Tensor::default();
+                dequantize(call, position, &mut numbers).map(|()| numbers)
+            }
+        })?;
+        self.deliver(call, results, output)
+    }
+
+    /// What an int32 bias counts in: the product of the first two inputs' scales if both have one, or else its own.
+    fn bias_scale(stated: Quantization, of: impl Fn(usize) -> Result<Option<Quantization>>) -> Result<f32> {
+        Ok(of(0)?.zip(of(1)?).map_or(stated.scale, |(input, weights)| input.scale * weights.scale))
+    }
+
+    /// Makes the float operator's first result the output.
+    fn deliver(&self, call: &Call<'_>, mut results: Vec<Value>, output: Quantization) -> Result<()> {
+        let numbers = results[0].make_tensor();
+        if !self.gives_floats {
+            return quantize(call, numbers, output, self.relu);
+        }
+        if self.relu {
+            numbers.as_mut_slice::<f32>()?.iter_mut().for_each(|number| *number = number.max(0.0));
+        }
+        for (position, result) in results.into_iter().enumerate() {
+            *call.output_value(position)? = result;
+        }
+        Ok(())
+    }
+
+    /// Pools the bytes themselves. Returns false if the operator is no pooling, or one that needs floats.
+    fn pool(&self, call: &Call<'_>, x: &Tensor, output: Quantization) -> Result<bool> {
+        let Some(pool) = self.float.arguments::<Pool>() else { return Ok(false) };
+        let geometry = pool.geometry(x.shape())?;
+        if !pools_bytes(pool, &geometry) {
+            return Ok(false);
+        }
+        let x = bytes(call, 0)?;
+        let rounding = rounding(output, self.relu)?;
+        write(call, &geometry.output, output, |y| {
+            if self.entry.keeps_quantization {
+                max_pool(pool, &geometry, x.values, y, rounding.min)
+            } else {
+                average_pool(pool, &geometry, x, y, rounding)
+            }
+        })?;
+        Ok(true)
     }
 
     /// Runs the float operator on what `convert` makes of each quantised input.
@@ -136,9 +205,10 @@ impl Twin {
         let mut inputs = form.inputs();
         let output = self.quantization(fixed(form, 0)?)?;
         for (position, input) in inputs.iter_mut().enumerate().take(self.entry.quantized_inputs) {
-            *input = match (self.entry.kernel, position) {
-                (Kernel::Product, 2) => {
-                    let scale = fixed(form, 0)?.scale * fixed(form, 1)?.scale;
+            *input = match (self.entry.kernel, form.fact(position).dtype) {
+                (_, Some(DType::F32)) => *input,
+                (_, Some(DType::I32)) => {
+                    let scale = Self::bias_scale(fixed(form, position)?, |input| Ok(form.fact(input).quantization))?;
                     input.combine("DequantizeLinear", form.constant(Tensor::scalar(scale)))
                 }
                 (Kernel::OnUncentered, _) => input.cast(DType::F32),
@@ -156,7 +226,7 @@ impl Twin {
             _ if self.relu => results[0].apply("Relu"),
             _ => results[0],
         };
-        results[0] = linear(form, "QuantizeLinear", result, output)?;
+        results[0] = if self.gives_floats { result } else { linear(form, "QuantizeLinear", result, output)? };
         results.into_iter().enumerate().try_for_each(|(output, result)| form.set(output, result))
     }
 }

@@ -252,7 +252,8 @@ impl Slides {
 
         let mut pads = vec![0; 2 * sizes.len()];
         for (index, (slide, &size)) in self.0.iter().zip(sizes).enumerate() {
-            let may_miss_image = kind != "Conv" && slide.pads.is_some_and(|[_, after]| after >= slide.kernel);
+            let may_miss_image =
+                !kind.starts_with("Conv") && slide.pads.is_some_and(|[_, after]| after >= slide.kernel);
             (pads[index], pads[sizes.len() + index]) = match slide.pads {
                 Some([before, after]) if !may_miss_image => (before, after),
                 None if slide.stride == 1 => ((slide.kernel - 1) / 2, slide.kernel / 2),

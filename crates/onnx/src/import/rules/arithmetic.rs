@@ -2,7 +2,7 @@
 
 use demitasse_ops::compose::{Val, op};
 use demitasse_runtime::{Error, Result, data_type, fail};
-use demitasse_tensor::{DType, Tensor};
+use demitasse_tensor::DType;
 
 use super::reductions::in_floats;
 use super::{Node, Rules};
@@ -73,31 +73,6 @@ pub(super) const CONVERSIONS: Rules = &[
         let Some(dtype) = node.dtype("to")? else { fail!("it has no attribute \"to\"") };
         Ok(node.input(0)?.through(op("onnx::BitCast").with("to", data_type::to_onnx(dtype))))
     }),
-    ("DynamicQuantizeLinear", |node| {
-        let x = node.input(0)?;
-        let zero = x.like(0);
-        let [lowest, highest] = ["Min", "Max"].map(|kind| x.reshape(&[-1]).reduce(kind, &[0]).reshape(&[]));
-        let range = highest.max(zero) - lowest.min(zero);
-        let scale = range.equals(zero).select(x.like(1), range / x.like(u8::MAX));
-        let zero_point = saturated((zero - lowest.min(zero) / scale).apply("onnx::Round"), DType::U8)?;
-        let y = saturated((x / scale).apply("onnx::Round") + zero_point.cast(DType::F32), DType::U8)?;
-        Ok(node.set_all(&[y, scale, zero_point]))
-    }),
-    ("QuantizeLinear", |node| {
-        node.ignore(&["saturate"]);
-        let dtype = node.dtype("output_dtype")?.or(node.optional(2).map(Val::dtype)).unwrap_or(DType::U8);
-        let x = node.input(0)?;
-        let [scale, zero] = quantization(node)?;
-        let precision = node.dtype("precision")?.unwrap_or(node.input(1)?.dtype());
-        let precision = if precision.is_float() { precision } else { DType::F32 };
-        let steps = (x.cast(precision).cast(DType::F32) / scale).cast(precision).cast(DType::F32);
-        saturated(steps.apply("onnx::Round") + zero, dtype)
-    }),
-    ("DequantizeLinear", |node| {
-        let x = node.input(0)?;
-        let [scale, zero] = quantization(node)?;
-        Ok(((x.cast(DType::F32) - zero) * scale).cast(node.dtype("output_dtype")?.unwrap_or(node.input(1)?.dtype())))
-    }),
 ];
 
 pub(super) fn power<'b>(base: Val<'b>, exponent: Val<'b>) -> Val<'b> {
@@ -124,35 +99,4 @@ fn clip<'b>(node: &Node<'b>) -> Result<Val<'b>> {
         }
         _ => high.into_iter().fold(low.into_iter().fold(x, Val::max), Val::min),
     })
-}
-
-/// The scale and the zero point as floats that broadcast to the first input.
-fn quantization<'b>(node: &Node<'b>) -> Result<[Val<'b>; 2]> {
-    let x = node.input(0)?;
-    let axis = node.int("axis").unwrap_or(1);
-    let block = node.int("block_size").unwrap_or(0);
-    let spread = |value: Val<'b>| -> Result<Val<'b>> {
-        Ok(match value.cast(DType::F32) {
-            value if value.rank()? == 0 || (value.rank()? == 1 && value.declared_size(0) == Some(1)) => {
-                value.reshape(&[])
-            }
-            value if block > 0 => value.gather(x.axis(axis)?, x.size(axis).count_up() / node.builder.integer(block)),
-            value => value.unsqueeze(&Vec::from_iter(1..x.rank()? - x.axis(axis)?)),
-        })
-    };
-    Ok([
-        spread(node.input(1)?)?,
-        spread(node.optional(2).unwrap_or_else(|| node.builder.constant(Tensor::scalar(0f32))))?,
-    ])
-}
-
-fn saturated(x: Val<'_>, dtype: DType) -> Result<Val<'_>> {
-    let (low, high): (f32, f32) = match dtype {
-        DType::U8 => (0.0, u8::MAX.into()),
-        DType::I8 => (i8::MIN.into(), i8::MAX.into()),
-        DType::U16 => (0.0, u16::MAX.into()),
-        DType::I16 => (i16::MIN.into(), i16::MAX.into()),
-        other => fail!("the result is {other}, but an integer of 8 or 16 bits is wanted"),
-    };
-    Ok(x.through(op("Clip").with("min", low).with("max", high)).cast(dtype))
 }

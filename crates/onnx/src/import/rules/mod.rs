@@ -14,6 +14,7 @@ mod movement;
 mod norms;
 mod optimizers;
 mod packing;
+mod quantized;
 mod random;
 mod recurrent;
 mod reductions;
@@ -50,6 +51,7 @@ const COMPUTING: &[Rules] = &[
     layers::RULES,
     losses::RULES,
     norms::RULES,
+    quantized::PRODUCTS,
     recurrent::RULES,
     reductions::RULES,
     sampling::RULES,
@@ -62,6 +64,7 @@ const MOVING: &[Rules] = &[
     containers::RULES,
     movement::RULES,
     packing::RULES,
+    quantized::CONVERSIONS,
     random::RULES,
     recurrent::MOVES,
     signal::TABLES,

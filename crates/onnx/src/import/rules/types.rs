@@ -11,6 +11,7 @@ type Class = (&'static str, fn(DType) -> bool);
 const FLOATS: Class = ("a float", |dtype| dtype.is_float());
 const NARROW_FLOATS: Class = ("a float of 16 or 32 bits", |dtype| dtype.is_float() && dtype != DType::F64);
 const INTEGERS: Class = ("an integer", |dtype| dtype.is_integer());
+const BYTES: Class = ("uint8 or int8", |dtype| matches!(dtype, DType::U8 | DType::I8));
 const INDICES: Class = ("int32 or int64", |dtype| matches!(dtype, DType::I32 | DType::I64));
 const TRUTHS: Class = ("bool", |dtype| dtype == DType::Bool);
 
@@ -25,6 +26,8 @@ const CLASSES: &[(&str, &[usize], Class)] = &[
     ("Attention Conv ConvTranspose GroupedMatMul MaxRoiPool RoiAlign RotaryEmbedding", &[0, 1], FLOATS),
     ("CausalConvWithState DynamicQuantizeLinear LinearAttention", &[0, 1, 2, 3, 4, 5], NARROW_FLOATS),
     ("BitShift", &[0, 1], INTEGERS),
+    ("ConvInteger MatMulInteger", &[0, 1, 2, 3], BYTES),
+    ("QLinearConv QLinearMatMul", &[0, 2, 3, 5, 7], BYTES),
     ("And Not Or Xor", &[0, 1], TRUTHS),
     ("Where", &[0], TRUTHS),
     ("ConstantOfShape TfIdfVectorizer", &[0], INDICES),
@@ -42,6 +45,9 @@ const ALIKE: &[(&str, &[usize])] = &[
     ("Clip Conv ConvTranspose Gemm Range", &[0, 1, 2]),
     ("Scatter ScatterElements ScatterND", &[0, 2]),
     ("Where", &[1, 2]),
+    ("ConvInteger DequantizeLinear MatMulInteger QLinearConv QLinearMatMul", &[0, 2]),
+    ("ConvInteger MatMulInteger", &[1, 3]),
+    ("QLinearConv QLinearMatMul", &[3, 5]),
 ];
 
 /// Checks the inputs of a standard node, as far as their types are known.

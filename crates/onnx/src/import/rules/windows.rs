@@ -7,6 +7,7 @@ use demitasse_tensor::{DType, Tensor};
 
 use super::activations::swish;
 use super::arithmetic::power;
+use super::quantized;
 use super::wide_convolution::{Geometry, with_gaps};
 use super::{Node, Rules};
 
@@ -17,7 +18,13 @@ pub(super) const RULES: Rules = &[
     ("Conv", conv),
     ("ConvTranspose", conv_transpose),
     ("CausalConvWithState", causal_conv),
-    ("MaxPool AveragePool LpPool", pool),
+    ("MaxPool AveragePool LpPool", |node| {
+        let x = node.input(0)?;
+        if node.output_count == 1 && quantized::is_byte(x) {
+            return quantized::as_numbers(x, |x| pool(node, &node.kind, x));
+        }
+        pool(node, &node.kind, x)
+    }),
     ("GlobalAveragePool GlobalMaxPool", |node| {
         let x = node.input(0)?;
         let kind = &node.kind["Global".len()..];
@@ -47,9 +54,8 @@ struct Window {
 }
 
 impl Window {
-    fn of(node: &Node<'_>) -> Result<Self> {
-        let of_weights =
-            || node.optional(1)?.fact().dims?.iter().skip(2).map(|size| Some(size.known()? as i64)).collect();
+    fn of(node: &Node<'_>, weights: Option<Val<'_>>) -> Result<Self> {
+        let of_weights = || weights?.fact().dims?.iter().skip(2).map(|size| Some(size.known()? as i64)).collect();
         let Some(kernels) = node.ints("kernel_shape").or_else(of_weights) else {
             return Err(Error::of_kind(ErrorKind::Undetermined, "the kernel's shape is not known"));
         };
@@ -121,8 +127,40 @@ fn spatial_sizes(x: Val<'_>) -> Val<'_> {
 }
 
 pub(super) fn conv<'b>(node: &Node<'b>) -> Result<Val<'b>> {
-    let mut window = Window::of(node)?;
-    let mut inputs = vec![node.input(0)?, node.input(1)?];
+    convolve(node, node.input(0)?, node.input(1)?, node.optional(2))
+}
+
+/// `ConvInteger`, given both zero points.
+pub(super) fn convolve_integers<'b>(node: &Node<'b>, zero_points: [Val<'b>; 2]) -> Result<Val<'b>> {
+    let (x, weights) = (node.input(0)?, node.input(1)?);
+    let window = Window::of(node, Some(weights))?;
+    match window.operator("onnx::ConvInteger").filter(|_| window.kernels.len() < 3) {
+        Some(conv) => {
+            let conv = conv.with("group", node.int("group").unwrap_or(1));
+            Ok(node.builder.emit(conv, &[x, weights, zero_points[0], zero_points[1]]))
+        }
+        None => {
+            let by_channel = zero_points[1].reshape(&[-1]).unsqueeze(&Vec::from_iter(1..weights.rank()?));
+            let centered = |x: Val<'b>, zero_point: Val<'b>| x.cast(DType::F64) - zero_point.cast(DType::F64);
+            let sums = convolve_in(window, node, centered(x, zero_points[0]), centered(weights, by_channel), None);
+            Ok(sums.cast(DType::I64).cast(DType::I32))
+        }
+    }
+}
+
+/// The convolution that a node's attributes describe.
+pub(super) fn convolve<'b>(node: &Node<'b>, x: Val<'b>, weights: Val<'b>, bias: Option<Val<'b>>) -> Result<Val<'b>> {
+    Ok(convolve_in(Window::of(node, Some(weights))?, node, x, weights, bias))
+}
+
+fn convolve_in<'b>(
+    mut window: Window,
+    node: &Node<'b>,
+    x: Val<'b>,
+    weights: Val<'b>,
+    bias: Option<Val<'b>>,
+) -> Val<'b> {
+    let mut inputs = vec![x, weights];
     let is_wide = inputs[0].is(DType::F64);
     if window.operator("Conv").is_none() || (is_wide && window.is_same()) {
         let [strides, reaches] = [&window.strides, &window.reaches()].map(|list| node.builder.integers(list));
@@ -134,10 +172,10 @@ pub(super) fn conv<'b>(node: &Node<'b>) -> Result<Val<'b>> {
     }
     let groups = node.int("group").unwrap_or(1);
     if is_wide {
-        return Ok(with_bias(window.geometry(groups).convolve(inputs[0], inputs[1]), node.optional(2), &window));
+        return with_bias(window.geometry(groups).convolve(inputs[0], inputs[1]), bias, &window);
     }
-    inputs.extend(node.optional(2));
-    Ok(node.builder.emit(window.operator("Conv").unwrap_or_default().with("group", groups), &inputs))
+    inputs.extend(bias);
+    node.builder.emit(window.operator("Conv").unwrap_or_default().with("group", groups), &inputs)
 }
 
 fn with_bias<'b>(images: Val<'b>, bias: Option<Val<'b>>, window: &Window) -> Val<'b> {
@@ -175,7 +213,7 @@ fn causal_conv<'b>(node: &Node<'b>) -> Result<Val<'b>> {
 }
 
 fn conv_transpose<'b>(node: &Node<'b>) -> Result<Val<'b>> {
-    let window = Window::of(node)?;
+    let window = Window::of(node, node.optional(1))?;
     let builder = node.builder;
     let x = node.input(0)?;
     let mut weights = node.input(1)?;
@@ -211,13 +249,13 @@ fn conv_transpose<'b>(node: &Node<'b>) -> Result<Val<'b>> {
     Ok(with_bias(result, node.optional(2), &window))
 }
 
-fn pool<'b>(node: &Node<'b>) -> Result<Val<'b>> {
-    let x = node.input(0)?;
-    let mut window = Window::of(node)?;
+/// The pooling of this kind that a node's attributes describe.
+pub(super) fn pool<'b>(node: &Node<'b>, kind: &str, x: Val<'b>) -> Result<Val<'b>> {
+    let mut window = Window::of(node, None)?;
     let [rounds_up, counts_pads, by_columns] =
         ["ceil_mode", "count_include_pad", "storage_order"].map(|name| node.flag(name));
     let general = node
-        .passing(&format!("onnx::{}", node.kind), &["p"])
+        .passing(&format!("onnx::{kind}"), &["p"])
         .with("kernel_shape", &window.kernels)
         .with("strides", &window.strides)
         .with("dilations", &window.dilations)
@@ -229,7 +267,7 @@ fn pool<'b>(node: &Node<'b>) -> Result<Val<'b>> {
     let rank = window.kernels.len();
     let counts_pads = counts_pads && (window.is_same() || window.pads.iter().any(|&pad| pad > 0));
     let is_plain = x.is(DType::F32)
-        && node.kind != "LpPool"
+        && kind != "LpPool"
         && node.output_count == 1
         && rank <= 3
         && !window.is_dilated()
@@ -239,7 +277,7 @@ fn pool<'b>(node: &Node<'b>) -> Result<Val<'b>> {
     for axis in (0..rank).filter(|_| rounds_up && window.auto_pad == "NOTSET") {
         window.pads[rank + axis] = (window.pads[rank + axis] + window.strides[axis] - 1).min(window.kernels[axis] - 1);
     }
-    Ok(match window.operator(&node.kind).filter(|_| is_plain) {
+    Ok(match window.operator(kind).filter(|_| is_plain) {
         Some(pooling) => x.through(pooling.with("count_include_pad", counts_pads)),
         None => node.set_all(&node.builder.emit_all(general, &[x], node.output_count)),
     })

@@ -70,7 +70,7 @@ impl Pool {
         Ok(Some(slides))
     }
 
-    fn output_dims(&self, input: &[Dim]) -> Result<Dims> {
+    pub(crate) fn output_dims(&self, input: &[Dim]) -> Result<Dims> {
         let (batch, channels, spatial) = self.window.order.split(input)?;
         let sizes = match self.slides(spatial.len())? {
             Some(slides) => slides.output(spatial)?,

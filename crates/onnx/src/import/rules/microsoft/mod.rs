@@ -6,12 +6,14 @@ mod attention;
 mod fused;
 mod grouped_attention;
 mod norms;
+mod quantized;
 
 use super::Rules;
 
 pub(super) const DOMAIN: &str = "com.microsoft";
 
-pub(super) const RULES: &[Rules] = &[attention::RULES, fused::RULES, grouped_attention::RULES, norms::RULES];
+pub(super) const RULES: &[Rules] =
+    &[attention::RULES, fused::RULES, grouped_attention::RULES, norms::RULES, quantized::RULES];
 
 /// The nodes that ONNX Runtime has in the standard domain, although ONNX does not have them or has dropped them.
 pub(super) const IN_STANDARD_DOMAIN: &[&str] = &["Affine", "ImageScaler", "SimplifiedLayerNormalization"];

@@ -1,0 +1,71 @@
+//! Keeps AVX2's product of bytes exact. It saturates only if two neighbouring weights sum to more than 128 either way,
+//! and their inputs to more than 256.
+
+use super::lanes::{LANES, Lanes};
+use crate::Scratch;
+
+/// Whether no two neighbouring inputs sum to more than 256, as is common after a ReLU. Any weights are then safe.
+#[inline(always)]
+pub(super) fn are_small(inputs: &[u8]) -> bool {
+    for chunk in inputs.chunks(1 << 10) {
+        let mut largest = 0;
+        for &pair in chunk.as_chunks::<2>().0 {
+            let pair = u16::from_ne_bytes(pair);
+            largest = largest.max((pair & 0xFF) + (pair >> 8));
+        }
+        if largest > 256 {
+            return false;
+        }
+    }
+    true
+}
+
+/// A panel as the sum of two that cannot saturate: one that is full, and a list of the few halves of vectors that remain.
+///
+/// A half with a large pair keeps its even bytes in the first, and its odd ones go to the second.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Split<'a> {
+    pub small: &'a [i32],
+    /// Each half's list. An entry has the offset of its inputs in a window, and its position in the panel.
+    pub rest: [&'a [[usize; 2]]; 2],
+}
+
+/// The memory of a [`Split`].
+pub(super) struct SplitPanel {
+    small: Scratch<i32>,
+    rest: Scratch<[usize; 2]>,
+}
+
+impl SplitPanel {
+    /// For panels of this many vectors.
+    pub(super) fn new(length: usize) -> Self {
+        Self { small: Scratch::new(length * LANES), rest: Scratch::new(2 * length) }
+    }
+
+    /// Splits the panel that `weights` starts with, whose runs start at these offsets in a window.
+    ///
+    /// `None` if so much remains that widening every weight is quicker.
+    #[inline(always)]
+    pub(super) fn fill<L: Lanes>(&mut self, lanes: L, weights: &[i32], runs: &[usize]) -> Option<Split<'_>> {
+        let length = self.rest.len() / 2;
+        let words = length / runs.len();
+        let (first, second) = self.rest.split_at_mut(length);
+        let vectors = weights.as_chunks::<LANES>().0.chunks(words);
+        let targets = self.small.as_chunks_mut::<LANES>().0.chunks_mut(words);
+        let mut counts = [0; 2];
+        let mut position = 0;
+        for ((run, vectors), targets) in runs.iter().zip(vectors).zip(targets) {
+            for (word, (vector, target)) in vectors.iter().zip(targets).enumerate() {
+                let (small, is_large) = lanes.make_small(lanes.read(vector));
+                lanes.write(target, small);
+                // An entry is always written and then perhaps kept, since a branch here could not be predicted.
+                first[counts[0]] = [run + 4 * word, position];
+                second[counts[1]] = [run + 4 * word, position];
+                counts = [counts[0] + usize::from(is_large[0]), counts[1] + usize::from(is_large[1])];
+                position += LANES;
+            }
+        }
+        let rest = [&first[..counts[0]], &second[..counts[1]]];
+        (4 * (counts[0] + counts[1]) <= 5 * length).then_some(Split { small: &self.small, rest })
+    }
+}
