@@ -3,6 +3,7 @@
 python tools/operator_reference.py
 """
 
+import re
 from collections import defaultdict
 from pathlib import Path
 
@@ -16,14 +17,33 @@ INTRODUCTION = """\
 
 `python tools/operator_reference.py` writes this page from the declarations in `crates/ops`.
 
-A port that ends in `?` is optional, and one that ends in `...` may repeat. Arguments in bold are required. Those that
-an operator does not list are accepted and ignored, because real files carry many that only tuned Caffe2's engines.
-`demitasse.ops` and the Rust training API warn of them.
-"Gradient" says that `AddGradientOperators` can pass through the operator, and "ONNX" that it can be exported.
-"GPU" says that it has a lowering for [the CUDA device](devices.md), which may not cover every argument.
+The ports are an operator's inputs and outputs. A port that ends in `?` is optional, and one that ends in `...` may
+repeat. Arguments in bold are required. An argument that is not listed is accepted and ignored, because real files carry
+many that only tuned Caffe2's engines. `demitasse.ops` and the Rust training API warn about such arguments.
+
+In the last column, "Gradient" says that the operator has one, and "ONNX" that it can be exported.
+"GPU" says that it runs on [a GPU](devices.md), though perhaps not with every argument.
 """
 
 _MARKS = {"required": "", "optional": "?", "one or more": "...", "any number": "?..."}
+# The declarations give each default as Rust source.
+_PYTHON_SPELLINGS = {
+    "true": "True",
+    "false": "False",
+    "DType::F32": "core.DataType.FLOAT",
+    "DType::I32": "core.DataType.INT32",
+    "LegacyPad::Explicit": "0",
+    "Mode::Constant": '"constant"',
+    "Order::Nchw": '"NCHW"',
+    "String::new()": '""',
+    "f32::MAX": "3.4028235e38",
+    "f32::MIN": "-3.4028235e38",
+    "f32::NEG_INFINITY": "-math.inf",
+    "i32::MAXasusize": "2**31-1",
+    "i64::MAX": "2**63-1",
+    "vec![0]": "[0]",
+    "vec![1.0;4]": "[1.0]*4",
+}
 
 
 def ports(listed: list[tuple[str, str]]) -> str:
@@ -31,7 +51,9 @@ def ports(listed: list[tuple[str, str]]) -> str:
 
 
 def argument(declared: _native.OpSchemaArgument) -> str:
-    default = declared.description.partition(", by default ")[2].removeprefix("DType::")
+    default = declared.description.partition(", by default ")[2]
+    default = _PYTHON_SPELLINGS.get(default, default)
+    assert not re.search(r"::|!|[a-z]asusize", default), f"add Python's spelling of {default}"
     text = f"`{declared.name}={default}`" if default else f"`{declared.name}`"
     return f"**{text}**" if declared.required else text
 

@@ -18,3 +18,10 @@ jobs:
         with:
           python-version: "3.11"
       - run: .ci/run
+
+  other-systems:
+    runs-on: ubuntu-latest
+    timeout-minutes: 15
+    steps:
+      - uses: actions/checkout@v4
+      - run: scripts/check-targets

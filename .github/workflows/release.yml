@@ -9,26 +9,33 @@ on:
 permissions:
   contents: read
 
+defaults:
+  run:
+    shell: bash
+
 jobs:
   wheel:
     strategy:
       matrix:
-        runner: [ubuntu-24.04, ubuntu-24.04-arm, macos-15, macos-15-intel]
+        runner: [ubuntu-24.04, ubuntu-24.04-arm, macos-15, macos-15-intel, windows-2025]
     runs-on: ${{ matrix.runner }}
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
+        id: newest
         with:
-          python-version: |
-            3.11
-            3.13
+          python-version: "3.13"
+      - uses: actions/setup-python@v5
+        id: oldest
+        with:
+          python-version: "3.11"
       - uses: PyO3/maturin-action@v1
         with:
           args: --release --locked --out dist
           manylinux: "2_28"
-      - run: scripts/check-install python3.11 dist/*.whl
-      - run: scripts/check-install python3.13 dist/*.whl
+      - run: scripts/check-install '${{ steps.oldest.outputs.python-path }}' dist/*.whl
+      - run: scripts/check-install '${{ steps.newest.outputs.python-path }}' dist/*.whl
       - uses: actions/upload-artifact@v4
         with:
           name: wheel-${{ matrix.runner }}

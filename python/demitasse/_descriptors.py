@@ -109,6 +109,7 @@ def _forget_parent() -> None:
     _counter, _opening = None, threading.Lock()
 
 
-os.register_at_fork(after_in_child=_forget_parent)
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_forget_parent)
 util.register_after_fork(_linger, _linger_at_exit)
 _linger_at_exit()

@@ -123,6 +123,8 @@ def asarray(tensor: Any) -> Any:
                 raise
             return _torch().to_cupy(tensor)
     if _is_torch(tensor):
+        # The import fails, with the reason, if this PyTorch cannot make arrays.
+        _torch()
         _torch_classes.add(type(tensor))
         return asarray(tensor)
     if isinstance(tensor, Tensor):

@@ -1,6 +1,7 @@
 """Pickling: by value as a rule, and by descriptor where `multiprocessing` does it."""
 
 import os
+import sys
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -54,5 +55,7 @@ def _receive(
         os.close(descriptor)
 
 
-ForkingPickler.register(Tensor, _by_descriptor)
-ForkingPickler.register(Parameter, _by_descriptor)
+# Windows has no descriptors to pass, so there a tensor is sent by value.
+if sys.platform != "win32":
+    ForkingPickler.register(Tensor, _by_descriptor)
+    ForkingPickler.register(Parameter, _by_descriptor)

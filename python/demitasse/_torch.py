@@ -6,6 +6,7 @@
 
 import importlib
 import os
+import sys
 import threading
 from collections.abc import Sequence
 from functools import partial
@@ -17,6 +18,23 @@ from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from demitasse import _gpus, _native
 from demitasse._native import Tensor
+
+
+def _require_numpy_support() -> None:
+    """PyTorch before 2.3 was built for NumPy 1, and beside NumPy 2 it can neither make nor pin an array."""
+    try:
+        torch.empty(0, device="cpu").numpy()
+    except RuntimeError as error:
+        if "numpy" not in str(error).lower():
+            return
+        numpy = importlib.import_module("numpy")
+        raise ImportError(
+            f"PyTorch {torch.__version__} cannot use NumPy {numpy.__version__}, and Demitasse needs it to\n"
+            "help: install PyTorch 2.3 or later, or `numpy<2`"
+        ) from error
+
+
+_require_numpy_support()
 
 _NAMES = {
     value: str(value).removeprefix("demitasse.") for value in vars(_native).values() if type(value) is _native.dtype
@@ -222,7 +240,8 @@ class Loan:
 
 _loans: dict[int, Loan] = {}
 _lock = threading.RLock()
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
+if sys.platform != "win32":
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
 # A running net may need that lock to reach a point where it can pause, so runs must be paused before it is taken.
 _native.pause_runs_at_fork()
 

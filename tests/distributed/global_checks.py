@@ -118,6 +118,24 @@ def unary_operators():
         against_torch(ops.Tanh, [whole(5, 2)], [layout], placement, lambda x: x.tanh())
 
 
+def indexing_and_reshaping():
+    functions = [
+        lambda x: x[1:4, None],
+        lambda x: x[..., -1],
+        lambda x: x[[3, 0, 3]],
+        lambda x: x.reshape(5, 2, 2).flatten(1),
+        lambda x: x.reshape(-1).unsqueeze(0).squeeze(),
+        lambda x: x.relu().exp() % 2,
+    ]
+    for layout, placement in zip(LAYOUTS, itertools.cycle(placements()[1::-1]), strict=False):
+        for function in functions:
+            against_torch(function, [whole(5, 4)], [layout], placement)
+    rows = spread(whole(5, 4), sbp.split(0))
+    assert [each.sbp[0] for each in (rows[:, 1], rows[None], rows.reshape(1, 5, 2, 2), rows[1])] == [
+        sbp.split(0), sbp.split(1), sbp.split(1), sbp.broadcast
+    ]  # fmt: skip
+
+
 def layouts_that_need_no_traffic():
     rows, columns = spread(whole(6, 6), sbp.split(0)), spread(whole(6, 6), sbp.split(1))
     copies, terms = spread(whole(6, 6), sbp.broadcast), spread(whole(6, 6), sbp.partial_sum)
@@ -148,5 +166,13 @@ def disagreement():
         spread(whole(4, 4), sbp.split(0)).to_global(sbp=sbp.split(1) if env.get_rank() else sbp.broadcast)
 
 
-ALONE = [conversions, local_tensors, binary_operators, unary_operators, layouts_that_need_no_traffic, descent]
+ALONE = [
+    conversions,
+    local_tensors,
+    binary_operators,
+    unary_operators,
+    indexing_and_reshaping,
+    layouts_that_need_no_traffic,
+    descent,
+]
 CHECKS = [*ALONE, disagreement]

@@ -29,3 +29,5 @@ pub use demitasse_runtime::{Error, ErrorKind, Quantization, Result};
 pub use demitasse_tensor::{Bool, DType, Element, Tensor, TensorError, bf16, f16};
 pub use loader::{Loader, load};
 pub use model::{Model, Outputs};
+#[doc(hidden)]
+pub use source::OnnxFile;

@@ -12,7 +12,7 @@ use demitasse_runtime::{Error, ErrorKind, Result};
 use demitasse_tensor::Tensor;
 
 use crate::Model;
-use crate::source::ModelSource;
+use crate::source::{ModelSource, OnnxFile};
 
 /// Opens the model in a folder, an archive, an ONNX file, or a predict net that needs no weights. [`Loader`] has the options.
 pub fn load(path: impl AsRef<Path>) -> Result<Model> {
@@ -90,6 +90,15 @@ impl Loader {
         self.open_source(ModelSource::find(&Vec::from_iter(paths))?, |_, _| {})
     }
 
+    /// [`Self::load`] for files that may be in memory. It also tells which ONNX file the model came from, if any.
+    #[doc(hidden)]
+    pub fn load_files(&self, named: Vec<ModelFile>, nearby: Vec<ModelFile>) -> Result<(Model, Option<OnnxFile>)> {
+        match ModelSource::among(named, nearby)? {
+            ModelSource::Onnx(source) => Ok((self.open_imported(source.imported?)?, Some(source.file))),
+            source => Ok((self.open_source(source, |_, _| {})?, None)),
+        }
+    }
+
     /// Reads the two nets from memory, each in the binary or the text format.
     pub fn load_bytes(&self, init_net: &[u8], predict_net: &[u8]) -> Result<Model> {
         let predict = NetFile { path: "the predict net".into(), bytes: predict_net }.decode().map_err(file_error)?;
@@ -100,7 +109,7 @@ impl Loader {
     pub(crate) fn open_source(&self, source: ModelSource, progress: impl Fn(usize, usize)) -> Result<Model> {
         match source {
             ModelSource::Nets(files) => self.open_files(files, progress),
-            ModelSource::Onnx(_, imported) => self.open_imported(*imported),
+            ModelSource::Onnx(source) => self.open_imported(source.imported?),
             ModelSource::Caffe(.., translated) => {
                 let mut init = translated.placeholder().into_iter().map(Ok);
                 let Translated { net, weights, .. } = *translated;

@@ -1,7 +1,6 @@
 //! Reading zip, tar and gzip files into memory. Nothing is written to disk, and links are never followed.
 
-use std::fs::File;
-use std::io::{self, BufReader, Read, Seek};
+use std::io::{self, BufRead, Read, Seek};
 use std::path::{Component, Path};
 
 use flate2::bufread::MultiGzDecoder;
@@ -52,12 +51,9 @@ pub(crate) fn is_npz(file: impl Read + Seek) -> bool {
     ZipArchive::new(file).is_ok_and(|zip| !zip.is_empty() && zip.file_names().all(|name| name.ends_with(".npy")))
 }
 
-/// Reads a file whose `content` is zip, tar or gzip.
-pub(crate) fn unpack(path: &Path, content: Content) -> Result<Unpacked> {
-    let file = File::open(path).map_err(Error::io(path))?;
-    let allowance = Allowance::new(file.metadata().map_err(Error::io(path))?.len());
-    let archive = Archive { path, allowance, files: Vec::new() };
-    let file = BufReader::new(file);
+/// Reads a file of `size` bytes whose `content` is zip, tar or gzip.
+pub(crate) fn unpack(path: &Path, file: impl BufRead + Seek, size: u64, content: Content) -> Result<Unpacked> {
+    let archive = Archive { path, allowance: Allowance::new(size), files: Vec::new() };
     let unpacked = match content {
         Content::Zip => archive.zip(file),
         Content::Tar => archive.tar(file),
@@ -109,7 +105,7 @@ impl Archive<'_> {
         Ok(Unpacked::Folder(self.files))
     }
 
-    fn gzip(mut self, file: BufReader<File>) -> io::Result<Unpacked> {
+    fn gzip(mut self, file: impl BufRead) -> io::Result<Unpacked> {
         let mut stream = MultiGzDecoder::new(file).take(self.allowance.0.saturating_add(1));
         let mut bytes = Vec::new();
         stream.by_ref().take(TAR_HEADER).read_to_end(&mut bytes)?;

@@ -63,6 +63,10 @@ impl Content {
             [_, _, _, _, 0, 0, 0, 0, b'{', ..] => Self::Safetensors,
             // A small bitmap's header would pass for a minidb's.
             [b'B', b'M', _, _, _, _, 0, 0, 0, 0, ..] => Self::Picture,
+            // So would a TIFF's. A PPM can be all text.
+            [b'I', b'I', 42, 0, ..] | [b'M', b'M', 0, 42, ..] | [b'P', b'1'..=b'6', b' ' | b'\n' | b'\r', ..] => {
+                Self::Picture
+            }
             // So would the byte order mark of UTF-32, for which the decoder has a clear error.
             [0xFF, 0xFE, 0, 0, ..] => Self::Text,
             _ if database::is_database(head) => Self::Database,

@@ -1,14 +1,13 @@
 //! Replacing files so that a kill or a full disk never leaves half of one.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use tempfile::TempPath;
 
 use crate::error::Outcome;
-use crate::{Error, Result};
+use crate::{Error, Result, os};
 
 const PREFIX: &str = ".demitasse-";
 const SUFFIX: &str = ".partial";
@@ -29,10 +28,11 @@ impl Draft {
         if old.as_ref().is_some_and(|old| !old.is_file()) {
             return Err(Error::new(&destination, "it is not an ordinary file, so it is not replaced"));
         }
-        let (file, temporary) = tempfile::Builder::new()
+        let mut builder = tempfile::Builder::new();
+        os::use_default_permissions(&mut builder);
+        let (file, temporary) = builder
             .prefix(PREFIX)
             .suffix(SUFFIX)
-            .permissions(Permissions::from_mode(0o666))
             .tempfile_in(folder_of(&destination))
             .map_err(Error::io(&destination))?
             .into_parts();

@@ -1,6 +1,7 @@
 //! The files that may make up a model, wherever they lie.
 
 use std::fs::File;
+use std::io::{BufReader, Cursor};
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -40,7 +41,8 @@ impl ModelFile {
         Self { path: path.into(), unpacked: None }
     }
 
-    pub(crate) fn unpacked(path: PathBuf, bytes: Vec<u8>) -> Self {
+    /// A file that is held in memory. Errors call it by `path`.
+    pub fn unpacked(path: PathBuf, bytes: Vec<u8>) -> Self {
         Self { path, unpacked: Some(bytes.into()) }
     }
 
@@ -84,10 +86,16 @@ pub struct Listing {
 impl Listing {
     /// Lists files, the files directly in folders, and all files in archives.
     pub fn new(paths: &[impl AsRef<Path>]) -> Result<Self> {
-        let first = paths.first().ok_or_else(|| Error::new(Path::new("the model"), "no file or folder is given"))?;
-        let mut candidates = Vec::new();
-        for path in paths {
-            match expand(path.as_ref())? {
+        Self::of_files(paths.iter().map(|path| ModelFile::on_disk(path.as_ref())).collect(), Vec::new())
+    }
+
+    /// [`Self::new`] for files that may be in memory. The `nearby` ones count as lying in the same folder.
+    pub fn of_files(named: Vec<ModelFile>, nearby: Vec<ModelFile>) -> Result<Self> {
+        let first = named.first().ok_or_else(|| Error::new(Path::new("the model"), "no file or folder is given"))?;
+        let first_path = first.path.clone();
+        let mut candidates: Vec<_> = nearby.into_iter().map(|file| Candidate { file, is_named: false }).collect();
+        for file in named {
+            match expand(file)? {
                 Unpacked::File(file) => candidates.push(Candidate { file, is_named: true }),
                 Unpacked::Folder(files) => {
                     let files = files.into_iter().filter(|file| !is_scratch(&file.path));
@@ -97,7 +105,7 @@ impl Listing {
         }
         candidates.sort_by_cached_key(|each| (each.file.size(), each.file.path.clone(), !each.is_named));
         candidates.dedup_by(|a, b| a.file.path == b.file.path);
-        Ok(Self { first_path: first.as_ref().into(), candidates })
+        Ok(Self { first_path, candidates })
     }
 
     pub(crate) fn files(&self) -> impl Iterator<Item = &ModelFile> {
@@ -112,14 +120,19 @@ fn is_scratch(path: &Path) -> bool {
     draft::is_draft(path) || path.ends_with(database::LMDB_LOCK_FILE)
 }
 
-fn expand(path: &Path) -> Result<Unpacked> {
-    if path.is_dir() {
+fn expand(file: ModelFile) -> Result<Unpacked> {
+    let path = &file.path;
+    if file.unpacked.is_none() && path.is_dir() {
         let entries = path.read_dir().and_then(Iterator::collect::<std::io::Result<Vec<_>>>);
         let paths = entries.map_err(Error::io(path))?.into_iter().map(|entry| entry.path());
         return Ok(Unpacked::Folder(paths.filter(|path| path.is_file()).map(ModelFile::on_disk).collect()));
     }
-    match Content::of_file(path)? {
-        content @ (Content::Zip | Content::Tar | Content::Gzip) => unpack(path, content),
-        _ => Ok(Unpacked::File(ModelFile::on_disk(path))),
+    let content = file.content()?;
+    if !matches!(content, Content::Zip | Content::Tar | Content::Gzip) {
+        return Ok(Unpacked::File(file));
+    }
+    match &file.unpacked {
+        Some(bytes) => unpack(path, Cursor::new(&**bytes), file.size(), content),
+        None => unpack(path, BufReader::new(open_ordinary(path)?), file.size(), content),
     }
 }

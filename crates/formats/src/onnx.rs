@@ -41,7 +41,7 @@ pub fn read_external_data(
     if is_unpacked {
         let bytes = listing.files().find(|file| file.path == path).and_then(|file| file.unpacked.as_deref());
         let bytes =
-            bytes.ok_or_else(|| Error::new(model, format!("it needs {location:?}, which its archive lacks")))?;
+            bytes.ok_or_else(|| Error::new(model, format!("it needs {location:?}, which did not come with it")))?;
         return read_tensor(Cursor::new(bytes), &path, offset, dtype, shape);
     }
     // Caches keep both files as links into one store, so the folder that the model really lies in counts too.

@@ -26,21 +26,25 @@ const TYPES: [(DType, Dtype); 13] = [
     (DType::Bool, Dtype::BOOL),
 ];
 
-/// Reads a pickled dictionary of arrays, as Detectron saves, an `.npz` or a safetensors file.
-///
-/// Arrays of float64 become float32: NumPy makes them unless told otherwise, and no layer takes them.
+/// [`read_arrays`], with float64 made float32: NumPy makes such arrays unless told otherwise, and no layer takes them.
 pub fn read_weights(file: &ModelFile) -> Result<Vec<(String, Tensor)>> {
+    let mut weights = read_arrays(file)?;
+    for (_, tensor) in weights.iter_mut().filter(|(_, tensor)| tensor.dtype() == DType::F64) {
+        *tensor = tensor.cast(DType::F32).map_err(|problem| Error::new(&file.path, problem))?;
+    }
+    Ok(weights)
+}
+
+/// Reads a pickled dictionary of arrays, as Detectron saves, an `.npz` or a safetensors file.
+pub fn read_arrays(file: &ModelFile) -> Result<Vec<(String, Tensor)>> {
     let path = &file.path;
     let decode = |decode: fn(&[u8]) -> Outcome<_>| decode(&file.bytes()?).map_err(|problem| Error::new(path, problem));
-    let mut weights: Vec<(String, Tensor)> = match file.content()? {
+    let weights: Vec<(String, Tensor)> = match file.content()? {
         Content::Npz => decode(numbers_of_npz)?,
         Content::Pickle => decode(pickle::arrays)?,
         Content::Safetensors => decode(safetensors)?,
         other => return Err(other.instead_of("a file of weights", path)),
     };
-    for (_, tensor) in weights.iter_mut().filter(|(_, tensor)| tensor.dtype() == DType::F64) {
-        *tensor = tensor.cast(DType::F32).map_err(|problem| Error::new(path, problem))?;
-    }
     if weights.is_empty() { Err(Error::new(path, "it holds no arrays")) } else { Ok(weights) }
 }
 

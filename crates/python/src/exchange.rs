@@ -1,18 +1,13 @@
-//! The ways into a tensor from arrays, other frameworks and other processes.
-
-#![allow(unsafe_code)]
+//! The ways into a tensor from arrays and other frameworks.
 
 use std::ffi::CString;
-use std::fs::File;
-use std::os::fd::{BorrowedFd, RawFd};
 
-use demitasse_tensor::{Tensor as Values, shared_memory, sharing};
+use demitasse_tensor::{Tensor as Values, sharing};
 use numpy::{PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::exceptions::{PyTypeError, PyUserWarning, PyValueError};
 use pyo3::prelude::*;
 
 use crate::array::{array_for_reading, number_type, tensor_from_array, tensor_on_array};
-use crate::dtype::ElementType;
 use crate::error::OrRaise;
 use crate::tensor::Tensor;
 use crate::torch::{self, Loan};
@@ -85,28 +80,4 @@ pub fn inspect_memory(tensor: &Tensor) -> (usize, u64) {
     let values = tensor.values();
     // The tensor itself and `values` do not count.
     (sharing::view_count(&values) - 2, sharing::write_count(&values))
-}
-
-/// The descriptor, first byte and size of a storage in shared memory.
-#[pyfunction]
-pub fn shared_location(tensor: &Tensor) -> PyResult<(RawFd, usize, usize)> {
-    let location = shared_memory::location(&tensor.values());
-    let location = location.ok_or_else(|| PyValueError::new_err("the tensor is not in shared memory"))?;
-    Ok((location.descriptor, location.start, location.bytes))
-}
-
-/// A view, with its shape, strides and offset, of the storage at a location. The descriptor stays the caller's.
-#[pyfunction]
-pub fn open_shared(
-    location: (RawFd, usize, usize),
-    dtype: &ElementType,
-    layout: (Vec<usize>, Vec<isize>, usize),
-) -> PyResult<Tensor> {
-    let (descriptor, start, bytes) = location;
-    let (shape, strides, offset) = layout;
-    // SAFETY: the caller keeps the descriptor open during this call.
-    let file = File::from(unsafe { BorrowedFd::borrow_raw(descriptor) }.try_clone_to_owned()?);
-    // SAFETY: the tensor becomes a variable, and processes that share it take turns, as the manual says.
-    let storage = unsafe { shared_memory::open(file, start, bytes, dtype.0) }.or_raise()?;
-    Tensor::holding(storage.as_strided(&shape, &strides, offset).or_raise()?)
 }

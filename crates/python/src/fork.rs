@@ -10,11 +10,14 @@ use pyo3::types::PyDict;
 /// A run that has not reached a safe point by then may be waiting for the thread that forks.
 const MAX_WAIT: Duration = Duration::from_secs(60);
 
-/// Registers the hooks with `os.register_at_fork`.
+/// Registers the hooks with `os.register_at_fork`. Windows has no `fork`.
 ///
 /// Python calls the newest hook first. So a module whose own hook takes a lock that operators need calls this again.
 #[pyfunction]
 pub fn pause_runs_at_fork(py: Python<'_>) -> PyResult<()> {
+    if cfg!(windows) {
+        return Ok(());
+    }
     let hooks = PyDict::new(py);
     hooks.set_item("before", wrap_pyfunction!(prepare, py)?)?;
     hooks.set_item("after_in_parent", wrap_pyfunction!(resume_in_parent, py)?)?;

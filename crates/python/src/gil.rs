@@ -7,7 +7,6 @@ use std::time::Duration;
 use demitasse_runtime::interrupt::{self, Interrupt};
 use demitasse_runtime::{Error, ErrorKind, Result, fork, guarded};
 use pyo3::prelude::*;
-use rustix::time::{ClockId, clock_gettime};
 
 use crate::error::OrRaise;
 
@@ -21,12 +20,16 @@ thread_local! {
 static SIGNALS: LazyLock<Interrupt> = LazyLock::new(|| Interrupt::new(check_signals));
 
 /// A cheap clock. It is read before each operator, and an exact one would add a tenth to the smallest operator's time.
+#[cfg(target_os = "linux")]
 fn coarse_clock() -> Duration {
-    #[cfg(target_os = "linux")]
-    let clock = ClockId::MonotonicCoarse;
-    #[cfg(not(target_os = "linux"))]
-    let clock = ClockId::Monotonic;
-    clock_gettime(clock).try_into().unwrap_or_default()
+    use rustix::time::{ClockId, clock_gettime};
+    clock_gettime(ClockId::MonotonicCoarse).try_into().unwrap_or_default()
+}
+
+#[cfg(not(target_os = "linux"))]
+fn coarse_clock() -> Duration {
+    static START: LazyLock<std::time::Instant> = LazyLock::new(std::time::Instant::now);
+    START.elapsed()
 }
 
 fn check_signals() -> Result<()> {

@@ -23,12 +23,14 @@ mod memory;
 mod model;
 mod net;
 mod observer;
+mod onnx_file;
 mod operands;
 mod plan;
 mod python_operator;
 mod quantize;
 mod release;
 mod schema;
+mod shared_memory;
 mod tensor;
 mod tensor_view;
 mod torch;
@@ -58,7 +60,7 @@ mod _native {
         dtype::{ElementType, PyDevice},
         error::set_operator_error_hook,
         examples::{call_on_smallest_tasks, enlarged_examples, operator_examples, operator_traits, operators_left_out},
-        exchange::{from_numpy, inspect_memory, open_shared, peek, shared_location, strings},
+        exchange::{from_numpy, inspect_memory, peek, strings},
         fork::pause_runs_at_fork,
         functions::{call_operator, concatenate, is_elementwise, set_recording, zeros},
         gil::check_interrupt,
@@ -75,6 +77,7 @@ mod _native {
         quantize::quantize,
         release::run_pending_releases,
         schema::{OpSchema, OpSchemaArgument},
+        shared_memory::{open_shared, shared_location},
         tensor::{Parameter, Tensor},
         tensor_view::TensorView,
         torch::array_on_torch,

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use demitasse::{Loader, Port};
+use demitasse_formats::ModelFile;
 use demitasse_kernels::Precision;
 use demitasse_onnx::{Dialect, import_onnx};
 use demitasse_proto::onnx::ModelProto;
@@ -13,26 +14,36 @@ use demitasse_tensor::Tensor as Values;
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::{PyRuntimeWarning, PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::{PyList, PyTuple};
+use pyo3::pybacked::PyBackedBytes;
+use pyo3::types::{PyDict, PyList, PyTuple};
 
 use crate::dtype::PyDevice;
 use crate::error::OrRaise;
 use crate::exchange::values_of;
 use crate::gil::released;
-use crate::lowered;
 use crate::release::DroppedUnlocked;
 use crate::tensor::Tensor;
 use crate::torch::Loan;
 use crate::workspace::Workspace;
+use crate::{lowered, onnx_file};
 
 type PortFields = (String, Option<&'static str>, Option<Vec<Option<usize>>>);
 pub type Feeds<'py> = Vec<(String, Bound<'py, PyAny>)>;
+/// A path, with the file's content if that is in memory.
+type File = (PathBuf, Option<PyBackedBytes>);
 
 #[pyclass(frozen, module = "demitasse._native")]
 pub struct Model(pub demitasse::Model);
 
 fn loader(outputs: Option<Vec<String>>, threads: usize) -> Loader {
     outputs.into_iter().fold(Loader::new().threads(threads), Loader::outputs)
+}
+
+fn model_file((path, content): File) -> ModelFile {
+    match content {
+        Some(bytes) => ModelFile::unpacked(path, bytes.to_vec()),
+        None => ModelFile::on_disk(path),
+    }
 }
 
 fn fields(ports: &[Port]) -> Vec<PortFields> {
@@ -114,19 +125,22 @@ fn parse_precision(py: Python<'_>, name: &str) -> PyResult<Precision> {
 
 #[pymethods]
 impl Model {
+    /// Returns the model, and what its file says of itself if that is an ONNX file.
     #[staticmethod]
-    fn load(
-        py: Python<'_>,
-        paths: Vec<PathBuf>,
+    fn load<'py>(
+        files: (Vec<File>, Vec<File>),
         outputs: Option<Vec<String>>,
         threads: usize,
         trusted: bool,
-        device: &Bound<'_, PyAny>,
+        device: &Bound<'py, PyAny>,
         precision: &str,
-    ) -> PyResult<Self> {
+    ) -> PyResult<(Self, Option<Bound<'py, PyDict>>)> {
+        let py = device.py();
         let loader = loader(outputs, threads).device(PyDevice::resolve(device)?).trusted(trusted);
         let loader = loader.precision(parse_precision(py, precision)?);
-        released(py, move || loader.load(paths)).map(Self).or_raise()
+        let [named, nearby] = [files.0, files.1].map(|files| files.into_iter().map(model_file).collect());
+        let (model, onnx) = released(py, move || loader.load_files(named, nearby)).or_raise()?;
+        Ok((Self(model), onnx.map(|file| onnx_file::fields(py, &file)).transpose()?))
     }
 
     #[staticmethod]
@@ -211,6 +225,23 @@ impl Model {
     fn nets(&self, py: Python<'_>) -> PyResult<(Vec<u8>, Vec<u8>)> {
         let model = self.0.compiled();
         released(py, || Ok((model.init_net()?.encode(), model.predict_net()?.encode()))).or_raise()
+    }
+
+    /// [`Self::nets`] for a copy of the model, in which an input that is not fed has the same value as here, or none.
+    fn nets_for_copy(&self, py: Python<'_>) -> PyResult<(Vec<u8>, Vec<u8>)> {
+        let model = self.0.compiled();
+        released(py, || Ok((model.init_net_for_copy()?.encode(), model.predict_net()?.encode()))).or_raise()
+    }
+
+    /// A copy of the weight of that name as it is now, or `None` if the blob is no weight that can be fed.
+    fn weight(&self, py: Python<'_>, name: &str) -> PyResult<Option<Tensor>> {
+        released(py, || self.0.compiled().weight(name)).or_raise()?.map(Tensor::holding).transpose()
+    }
+
+    /// Gives weights new values, as feeding them to a run does.
+    fn set_weights(&self, py: Python<'_>, feeds: Feeds<'_>) -> PyResult<()> {
+        let weights = converted(&feeds, &[])?;
+        released(py, || self.0.compiled().set_weights(&weights.views)).or_raise()
     }
 }
 

@@ -5,6 +5,8 @@ A pretend GPU is the same code on PyTorch's CPU. Its storages carry its index, a
 
 from torch.utils.dlpack import from_dlpack
 
+from demitasse import _torch as _torch  # Its import refuses a PyTorch that cannot use this NumPy.
+
 from .exchange import array_interface, dlpack_device, export, from_interface
 from .function import compiled, warn
 from .memory import allocate, copy, exposed, gpu_of, share, view

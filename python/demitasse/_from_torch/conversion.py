@@ -11,6 +11,7 @@ from typing import Any
 import onnx
 import torch
 
+from demitasse import _torch as _torch  # Its import refuses a PyTorch that cannot use this NumPy.
 from demitasse._model import Model, load
 
 from . import exporters, failures
@@ -151,7 +152,10 @@ class _Conversion:
         if not fixed:
             return best.model
         _fix_sizes(best.path, fixed, self._example)
-        return load(best.path, threads=self._threads)
+        model = load(best.path, threads=self._threads)
+        assert model._onnx_source is not None
+        model._onnx_source.keep_in_memory()
+        return model
 
 
 def convert(module: torch.nn.Module, example: Any, threads: int | None) -> Model:

@@ -6,11 +6,11 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias
 
-from demitasse import _native, _ranks
+from demitasse import _functions, _native, _ranks
 from demitasse._creation import empty, ones
-from demitasse._global import choice, layout
+from demitasse._global import choice, layout, views
 from demitasse._global.layout import Distribution, Layout, Shape, broadcast, partial_sum, split
 from demitasse._global.moving import move, move_recorded, stand_in, world
 from demitasse._native import Tensor
@@ -185,6 +185,9 @@ class GlobalTensor:
         everywhere = Distribution(self.shape, layout.all_device_placement("cpu"), broadcast)
         return move(self._piece, self._distribution, everywhere).numpy()
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
+        raise TypeError("a global tensor becomes an array only by numpy(), which every rank must call")
+
     def tolist(self) -> Any:
         return self.numpy().tolist()
 
@@ -273,6 +276,8 @@ class GlobalTensor:
     __and__, __rand__, __iand__ = _arithmetic(operator.and_)
     __or__, __ror__, __ior__ = _arithmetic(operator.or_)
     __xor__, __rxor__, __ixor__ = _arithmetic(operator.xor)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _arithmetic(operator.floordiv)
+    __mod__, __rmod__, __imod__ = _arithmetic(operator.mod)
     __matmul__, __rmatmul__, __imatmul__ = _arithmetic(operator.matmul)
     __lt__, __le__, __gt__, __ge__ = map(_binary, [operator.lt, operator.le, operator.gt, operator.ge])
     __eq__, __ne__ = map(_binary, [operator.eq, operator.ne])  # type: ignore[assignment]
@@ -291,6 +296,18 @@ class GlobalTensor:
 
     def to(self, dtype: _native.dtype) -> "GlobalTensor":
         return apply(lambda piece: piece.to(dtype=dtype), self)
+
+    def __getattr__(self, name: str) -> Callable[..., "GlobalTensor"]:
+        """The element-wise methods of a local tensor, such as `exp` and `clamp`."""
+        if name not in _functions.ELEMENTWISE:
+            raise AttributeError(f"a global tensor has no attribute {name!r}; use to_local() for other operations")
+
+        def method(*arguments: _Operand, **options: Any) -> "GlobalTensor":
+            if any(isinstance(option, GlobalTensor | Tensor) for option in options.values()):
+                raise TypeError(f"a tensor is given to {name} by name, but a global tensor takes them by position")
+            return apply(lambda piece, *others: getattr(piece, name)(*others, **options), self, *arguments)
+
+        return method
 
     def _axes(self, dim: _Dims) -> list[int]:
         dims = [dim] if isinstance(dim, int) else dim or range(self.ndim)
@@ -311,6 +328,55 @@ class GlobalTensor:
         if self.ndim > 2:
             raise RuntimeError(f"T is for a matrix, but the shape is {list(self.shape)}; use transpose")
         return self.transpose(0, 1) if self.ndim == 2 else self
+
+    def _rearranged(
+        self, shape: Shape, new_axis: int | None, change: Callable[[Tensor, Shape], Tensor]
+    ) -> "GlobalTensor":
+        """The result of `change`, which gets a piece and the shape that it is to have.
+
+        A split stays, along `new_axis`. Without one, every rank gets the whole tensor first.
+        """
+        source, own = self, self._distribution.layout
+        if own.axis is not None:
+            own = broadcast if new_axis is None else split(new_axis)
+            source = self.to_global(sbp=broadcast) if new_axis is None else self
+        result = Distribution(shape, self.placement, own)
+        if not result.is_here:
+            return GlobalTensor(source._piece.reshape(result.local_shape()), result)
+        return GlobalTensor(change(source._piece, result.local_shape()), result)
+
+    def __getitem__(self, key: Any) -> "GlobalTensor":
+        """A copy of the elements that a local tensor would give. A split stays if the key takes its whole axis."""
+        items = key if isinstance(key, tuple) else (key,)
+        items = tuple(item.numpy() if isinstance(item, GlobalTensor) else item for item in items)
+        shape = empty(()).expand(self.shape)[items].shape
+        axis = self._distribution.layout.axis
+        new_axis = None if axis is None else views.axis_after_indexing(self.shape, items, axis)
+        return self._rearranged(shape, new_axis, lambda piece, _: piece[items].clone())
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("the tensor has no dimensions")
+        return self.shape[0]
+
+    def _reshaped_like(self, method: str, *arguments: Any) -> "GlobalTensor":
+        shape = getattr(empty(()).expand(self.shape), method)(*arguments).shape
+        axis = self._distribution.layout.axis
+        new_axis = None if axis is None else views.axis_after_reshaping(self.shape, shape, axis)
+        return self._rearranged(shape, new_axis, lambda piece, local_shape: piece.reshape(local_shape).clone())
+
+    def reshape(self, *shape: Any) -> "GlobalTensor":
+        """A copy in another shape. A split stays if its axis is neither divided nor merged with another."""
+        return self._reshaped_like("reshape", *shape)
+
+    def flatten(self, start_dim: int = 0, end_dim: int = -1) -> "GlobalTensor":
+        return self._reshaped_like("flatten", start_dim, end_dim)
+
+    def squeeze(self, dim: int | None = None) -> "GlobalTensor":
+        return self._reshaped_like("squeeze", dim)
+
+    def unsqueeze(self, dim: int) -> "GlobalTensor":
+        return self._reshaped_like("unsqueeze", dim)
 
     def _reduced(self, axes: list[int], keepdim: bool) -> Distribution:
         kept, own = [axis for axis in range(self.ndim) if keepdim or axis not in axes], self._distribution.layout

@@ -4,6 +4,7 @@ import re
 
 import torch
 
+from demitasse import _torch as _torch  # Its import refuses a PyTorch that cannot use this NumPy.
 from demitasse._native import Tensor
 
 from .graph import Lowered

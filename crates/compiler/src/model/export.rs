@@ -7,7 +7,7 @@ use demitasse_ir::{Graph, NodeId, ValueId};
 use demitasse_onnx::{Dialect, Lowered, lower_graph};
 use demitasse_proto::{NetDef, OperatorDef};
 use demitasse_runtime::{Error, Fact, Result, Value, guarded};
-use demitasse_tensor::Tensor;
+use demitasse_tensor::{Dim, Tensor};
 
 use super::feed::inlined_error;
 use super::{Format, Model, Role};
@@ -105,6 +105,35 @@ impl Model {
         self.format == Format::Onnx
     }
 
+    /// The sizes that the file declares for an input. Inputs that share a symbol share that size.
+    pub fn declared_dims(&self, name: &str) -> Option<&[Dim]> {
+        let source = self.graph.sources.iter().find(|&&source| self.graph.names[source] == name)?;
+        self.graph.facts[*source].dims.as_deref()
+    }
+
+    /// The name and the facts of each weight and input, and then of each value in the order of the file's nodes.
+    ///
+    /// A node whose inputs do not suit it is no error here: its outputs stay unknown.
+    pub fn value_facts(&self, examples: &[(&str, Tensor)]) -> Result<Vec<(String, Fact)>> {
+        let graph = &self.graph;
+        let mut facts = graph.facts.clone();
+        let compiled = self.compiled.lock().clone();
+        for (source, value) in compiled.plain_weights()? {
+            facts[source] = Fact::from(&value);
+        }
+        for &source in &graph.sources {
+            if let Some((_, example)) = examples.iter().find(|(name, _)| *name == graph.names[source]) {
+                facts[source] = Fact::like(example);
+            }
+        }
+        let mut values = graph.sources.clone();
+        for node in graph.body.nodes.iter().map(|&id| &graph[id]) {
+            _ = guarded(|| graph.infer_node(node, &mut facts));
+            values.extend(&node.outputs);
+        }
+        Ok(values.into_iter().map(|value| (graph.names[value].clone(), facts[value].clone())).collect())
+    }
+
     fn output_names(&self) -> Vec<String> {
         self.outputs.iter().map(|output| output.name.clone()).collect()
     }
@@ -161,12 +190,30 @@ impl Model {
 
     /// The init net. As Caffe2's exporter does, it fills each input with a zero, so that the predict net can be created.
     pub fn init_net(&self) -> Result<NetDef> {
+        let mut net = self.weight_fills()?;
+        net.op.extend(self.inputs.iter().map(|input| placeholder(&input.name)));
+        Ok(net)
+    }
+
+    /// The init net for a copy of this model, in which an input that is not fed has the same value as here, or none.
+    pub fn init_net_for_copy(&self) -> Result<NetDef> {
+        let mut net = self.weight_fills()?;
+        for (&source, value) in self.remembered.lock().iter() {
+            let name = &self.graph.names[source];
+            if self.inputs.iter().any(|input| input.name == *name) {
+                // The placeholder is what marks a filled blob as an input.
+                net.op.push(placeholder(name));
+                net.op.extend(fill_operators(name, value)?);
+            }
+        }
+        Ok(net)
+    }
+
+    fn weight_fills(&self) -> Result<NetDef> {
         let mut op = Vec::new();
         for (name, value) in self.weights()? {
             op.extend(fill_operators(&name, &value)?);
         }
-        let placeholder = |name: &str| OperatorDef::new("ConstantFill", [""; 0], [name]).with("shape", [1]);
-        op.extend(self.inputs.iter().map(|input| placeholder(&input.name)));
         Ok(NetDef { name: self.name.as_ref().map(|name| format!("{name}_init")), op, ..NetDef::default() })
     }
 
@@ -180,6 +227,10 @@ impl Model {
         }
         Err(Error::unsupported(format!("Caffe2 has nothing for the model's uses of ONNX's {kinds:?}")))
     }
+}
+
+fn placeholder(name: &str) -> OperatorDef {
+    OperatorDef::new("ConstantFill", [""; 0], [name]).with("shape", [1])
 }
 
 /// The first result of each node outside a branch that depends on the examples.

@@ -119,6 +119,21 @@ impl Model {
         Ok(sorted)
     }
 
+    /// A copy of the weight of that name as it is now, or `None` if the blob is no weight that can be fed.
+    pub fn weight(&self, name: &str) -> Result<Option<Tensor>> {
+        let Some(Role::Weight(source)) = self.roles.get(name) else { return Ok(None) };
+        let value = self.compiled.lock().weights[source].to_value()?;
+        Ok(Some(value.tensor(name)?.deep_copy()?))
+    }
+
+    /// Gives weights new values, as feeding them to a run does.
+    pub fn set_weights(&self, weights: &[(&str, Tensor)]) -> Result<()> {
+        let feeds = self.sort_feeds(weights)?;
+        let mut compiled = self.compiled.lock();
+        *compiled = self.with_weights(&compiled, &feeds.weights)?;
+        Ok(())
+    }
+
     /// What `current` becomes with these weights. It is compiled again only if one of them differs.
     pub(super) fn with_weights(
         &self,

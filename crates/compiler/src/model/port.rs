@@ -24,7 +24,8 @@ pub struct Port {
 }
 
 impl Port {
-    pub(crate) fn new(name: &str, fact: &Fact) -> Self {
+    #[doc(hidden)]
+    pub fn new(name: &str, fact: &Fact) -> Self {
         let is_optional = fact.is_optional();
         let content = fact.content();
         let is_sequence = content.container.is_some();

@@ -10,7 +10,7 @@ use demitasse_kernels::{InstructionSet, peak_flops, with_threads};
 use demitasse_runtime::{Result, ensure};
 use serde_json::{Value, json};
 
-use super::report::{Report, progress_bar, table};
+use super::report::{Report, folded, progress_bar, spinner, table};
 use super::{Placement, Subject};
 use crate::loader::file_error;
 use demitasse_tensor::Device;
@@ -78,7 +78,9 @@ impl Bench {
         );
         // Downloading the results is what waits for a GPU.
         let run = || model.0.run(&feeds, None)?.iter().try_for_each(|output| Ok(output.to(Device::Cpu).map(drop)?));
+        let compiling = spinner("compiling");
         let (_, first) = milliseconds(run)?;
+        drop(compiling);
 
         let bar = progress_bar("timing", 100);
         let start = Instant::now();
@@ -96,8 +98,8 @@ impl Bench {
         }
 
         let [least, median, slow] = [0.0, 0.5, 0.9].map(|fraction| quantile(&mut times, fraction));
-        let inputs: Vec<_> = feeds.iter().map(|(name, tensor)| format!("{name:?} {tensor}")).collect();
-        let inputs = inputs.join(", ");
+        let inputs: Vec<_> = feeds.iter().map(|(name, tensor)| (*name, tensor.to_string())).collect();
+        let inputs = folded(&inputs).join(", ");
         let runs = times.len();
         let latency = format!("median {median:.3} ms over {runs} runs (fastest {least:.3}, 90% within {slow:.3})");
         let start_up = format!("loading took {load:.0} ms, and the first run {first:.0} ms");

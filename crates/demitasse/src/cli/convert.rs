@@ -12,8 +12,9 @@ use demitasse_tensor::Tensor;
 use serde_json::json;
 
 use super::quantize::Quantizing;
-use super::report::{Report, table};
+use super::report::{Report, spinner, table};
 use super::second_shape::{self, FreeSize};
+use super::weights::LoneWeights;
 use super::{Python, Subject};
 use crate::loader::file_error;
 use crate::{Loader, Model, writing};
@@ -199,7 +200,10 @@ impl Convert {
         let format = self.format()?;
         ensure!(self.opset.is_none() || format == Format::Onnx, "--opset applies only to an ONNX file");
         ensure!(self.quantizing.scheme.is_none() || format == Format::Onnx, "--quantize writes only an ONNX file");
-        let (source, data) = self.subject.find()?;
+        let (source, data) = match self.subject.find() {
+            Ok(found) => found,
+            Err(error) => return self.weights_alone(LoneWeights::instead_of(error, &self.subject)?, format),
+        };
         let read: Vec<_> = source
             .paths()
             .into_iter()
@@ -223,6 +227,7 @@ impl Convert {
         examples
             .sort_by_key(|(name, _)| model.inputs().iter().position(|input| input.name == *name).unwrap_or(usize::MAX));
         let job = Job { format, opset: self.opset.unwrap_or(OPSET), model: &model, examples: &examples, python };
+        let spinner = spinner("converting");
         let (paths, free) = job.write(&self.output)?;
         let written: Vec<_> = paths.iter().map(|path| path.display().to_string()).collect();
         let text = written.iter().map(|path| format!("wrote {path}\n")).collect();
@@ -233,9 +238,18 @@ impl Convert {
             report.json["warning"] = loss.into();
         }
         if self.check {
+            spinner.set_message("checking");
             self.check(&job, &free, &mut report)?;
         }
         Ok(report)
+    }
+
+    fn weights_alone(&self, weights: LoneWeights, format: Format) -> Result<Report> {
+        if format != Format::Safetensors {
+            let error = Error::new(format!("{}: it holds weights, but no net", weights.path.display()));
+            return Err(error.help("give the predict net too, or write a .safetensors file"));
+        }
+        weights.convert(&self.output, self.check)
     }
 
     /// How far each output of the conversion is from the one that is wanted, and what ran it. Too far is an error.

@@ -1,11 +1,12 @@
 //! Turns the command line's files and shapes into a model's inputs.
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
 use demitasse_formats::{Content, Picture, read_npy, read_npz};
 use demitasse_runtime::{Error, Result, ensure};
-use demitasse_tensor::{DType, Tensor};
+use demitasse_tensor::{DType, Dim, Tensor};
 
 use super::pictures::Preprocessing;
 use crate::loader::file_error;
@@ -19,7 +20,8 @@ pub(super) struct InputOptions {
     /// Feed a file to the blob of that name; may be repeated
     #[arg(long = "input", value_name = "NAME=FILE", value_parser = parse_named_file)]
     named: Vec<(String, PathBuf)>,
-    /// Feed made-up values of this shape, such as 1x3x224x224; may be repeated
+    /// Feed made-up values of this shape, such as 1x128, to the next input and to all that share its named sizes.
+    /// NAME is one input, or one named size, as in batch=4; may be repeated
     #[arg(long = "shape", value_name = "[NAME=]SHAPE", value_parser = parse_shape)]
     shapes: Vec<(Option<String>, Vec<usize>)>,
     #[command(flatten)]
@@ -42,6 +44,8 @@ pub(super) struct Feeds {
     tensors: Vec<(String, Tensor)>,
     /// The last image among them, as the model sees it.
     pub picture: Option<Picture>,
+    /// The values of the sizes that an ONNX file names, such as `batch`, as far as the inputs and options tell them.
+    sizes: HashMap<Dim, usize>,
 }
 
 impl Feeds {
@@ -81,10 +85,35 @@ impl Feeds {
             .or(open)
             .ok_or_else(|| Error::new(format!("more inputs are given than the model's {}", model.inputs().len())))?;
         let tensor = make(self, name)?;
+        let declared = model.0.declared_dims(name).unwrap_or_default();
+        for (&dim, &size) in declared.iter().zip(tensor.shape()).filter(|(dim, _)| dim.is_symbolic()) {
+            self.sizes.entry(dim).or_insert(size);
+        }
         // NumPy makes float64 unless told otherwise, and hardly any net takes it.
         let narrows =
             tensor.dtype() == DType::F64 && port(model, name).is_none_or(|port| port.dtype != Some(DType::F64));
         self.tensors.push((name.into(), if narrows { tensor.cast(DType::F32)? } else { tensor }));
+        Ok(())
+    }
+
+    /// The sizes of an input, with those filled in whose names have values by now.
+    fn known_sizes(&self, model: &Model, port: &Port) -> Option<Vec<Option<usize>>> {
+        let mut sizes = port.shape.clone()?;
+        for (size, dim) in sizes.iter_mut().zip(model.0.declared_dims(&port.name).unwrap_or_default()) {
+            *size = size.or(self.sizes.get(dim).copied());
+        }
+        Some(sizes)
+    }
+
+    /// Gives made-up values to each open input that has named sizes, if all its sizes are known by now.
+    fn share_sizes(&mut self, model: &Model) -> Result<()> {
+        for port in self.open(model) {
+            let has_names = port.shape.iter().flatten().any(Option::is_none);
+            let shape = self.known_sizes(model, port).and_then(|sizes| sizes.into_iter().collect::<Option<Vec<_>>>());
+            if has_names && let Some(shape) = shape {
+                self.add(model, Some(&port.name), |_, name| invented(model, name, &shape))?;
+            }
+        }
         Ok(())
     }
 
@@ -110,7 +139,7 @@ impl Feeds {
     pub fn invent_the_rest(&mut self, model: &Model) -> Result<()> {
         for port in self.open(model) {
             let image = image_info(model).map(|_| vec![None, Some(3), None, None]);
-            let sizes = port.shape.as_ref().or(image.as_ref()).ok_or_else(|| {
+            let sizes = self.known_sizes(model, port).or(image).ok_or_else(|| {
                 Error::new(format!("the net does not tell the shape of {:?}", port.name))
                     .help("give it with --shape, or give a file")
             })?;
@@ -134,6 +163,15 @@ pub(super) fn port<'m>(model: &'m Model, name: &str) -> Option<&'m Port> {
     model.inputs().iter().find(|port| port.name == name)
 }
 
+/// The size of that name among the model's inputs, unless an input has the name too.
+fn named_size(model: &Model, name: &str) -> Option<Dim> {
+    if port(model, name).is_some() {
+        return None;
+    }
+    let mut dims = model.inputs().iter().filter_map(|input| model.0.declared_dims(&input.name)).flatten().copied();
+    dims.find(|dim| dim.is_symbolic() && dim.to_string() == name)
+}
+
 /// Values from zero to one that differ from their neighbours.
 fn invented(model: &Model, name: &str, shape: &[usize]) -> Result<Tensor> {
     let mut tensor = Tensor::zeros(DType::F32, shape)?;
@@ -154,13 +192,24 @@ impl InputOptions {
     /// The inputs that the options give, and then those in `files`, which fill the open inputs in order.
     pub fn feeds(&self, model: &Model, files: &[PathBuf]) -> Result<Feeds> {
         let mut feeds = Feeds::default();
+        let mut shares_sizes = false;
         for (name, shape) in &self.shapes {
-            feeds.add(model, name.as_deref(), |_, name| invented(model, name, shape))?;
+            if let Some(dim) = name.as_deref().and_then(|name| named_size(model, name)) {
+                ensure!(shape.len() == 1, "{dim} is one size, but it is given the shape {shape:?}");
+                feeds.sizes.insert(dim, shape[0]);
+                shares_sizes = true;
+            } else {
+                feeds.add(model, name.as_deref(), |_, name| invented(model, name, shape))?;
+                shares_sizes |= name.is_none();
+            }
         }
         let named = self.named.iter().map(|(name, path)| (Some(name.as_str()), path));
         named
             .chain(files.iter().map(|path| (None, path)))
             .try_for_each(|(name, path)| self.read(&mut feeds, model, name, path))?;
+        if shares_sizes {
+            feeds.share_sizes(model)?;
+        }
         feeds.describe_images(model)?;
         Ok(feeds)
     }

@@ -1,20 +1,23 @@
 //! `demitasse inspect`.
 
-use std::collections::{BTreeMap, HashSet};
-use std::path::PathBuf;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 
 use clap::Args;
 use demitasse_compiler::RegionOutline;
-use demitasse_formats::NetFiles;
-use demitasse_graph::ssa::free_inputs;
-use demitasse_proto::{NetDef, OperatorDef};
-use demitasse_runtime::{Result, nearest};
+use demitasse_formats::Draft;
+use demitasse_runtime::{Error, ErrorKind, Fact, Result, ensure, nearest};
 use serde_json::{Value, json};
 
-use super::report::{Report, metric, port_json, printable, table};
-use super::{Subject, plan};
-use crate::loader::{file_error, read_weights};
-use crate::source::ModelSource;
+use super::census::{Census, volume};
+use super::report::{Report, folded, metric, port_json, printable, spinner, table};
+use super::weights::LoneWeights;
+use super::{Subject, drawing, plan};
+use crate::loader::file_error;
+use crate::{Model, Port};
+
+/// A value of the metadata can be a whole alphabet, so the text shows only its start.
+const MAX_METADATA_LETTERS: usize = 60;
 
 #[derive(Args)]
 pub(super) struct Inspect {
@@ -23,187 +26,190 @@ pub(super) struct Inspect {
     /// Also show how it will run: the regions, and the steps of each
     #[arg(long)]
     plan: bool,
+    /// Draw the net, with its shapes, into this SVG file
+    #[arg(long, value_name = "FILE")]
+    graph: Option<PathBuf>,
 }
 
-/// What the files say by themselves, even where the model cannot be loaded.
+/// What loading the model adds to its [`Census`].
 #[derive(Default)]
-struct Census {
-    /// How often the predict net uses each type.
-    operators: BTreeMap<String, usize>,
-    /// The types in either net that Demitasse lacks.
-    unsupported: BTreeMap<String, usize>,
-    /// The elements of each blob that the init net fills.
-    filled: BTreeMap<String, usize>,
-}
-
-impl Census {
-    fn of(source: &ModelSource, predict: &NetDef) -> Result<Self> {
-        let mut census = Self::default();
-        predict.op.iter().for_each(|operator| census.count(operator, true));
-        let files = match source {
-            ModelSource::Nets(files) => files,
-            ModelSource::Onnx(_, imported) => {
-                census.filled.extend(imported.weights().map(|(name, tensor)| (name.into(), tensor.len())));
-                return Ok(census);
-            }
-            ModelSource::Caffe(.., translated) => {
-                census.filled.extend(translated.weights.iter().map(|(name, tensor)| (name.clone(), tensor.len())));
-                return Ok(census);
-            }
-        };
-        let init = files.init.as_ref().map(|init| init.open()).transpose().map_err(file_error)?;
-        for operator in init.into_iter().flat_map(|(_, operators)| operators) {
-            let operator = operator.map_err(file_error)?;
-            census.count(&operator, false);
-            let sizes = operator.argument("shape").map(|shape| {
-                shape.ints.iter().fold(1, |count: usize, &size| count.saturating_mul(size.max(0) as usize))
-            });
-            census.filled.extend(operator.output.into_iter().map(|name| (name, sizes.unwrap_or(1))));
-        }
-        let weights = files.weights.as_ref().map(read_weights).transpose()?;
-        census.filled.extend(weights.into_iter().flatten().map(|(name, tensor)| (name, tensor.len())));
-        Ok(census)
-    }
-
-    fn count(&mut self, operator: &OperatorDef, in_predict_net: bool) {
-        if in_predict_net {
-            *self.operators.entry(operator.kind().into()).or_default() += 1;
-        }
-        if demitasse_ops::registry().find(operator.kind()).is_none() {
-            *self.unsupported.entry(operator.kind().into()).or_default() += 1;
-        }
-        let nets = operator.arg.iter().flat_map(|argument| argument.n.as_deref().into_iter().chain(&argument.nets));
-        nets.flat_map(|net| &net.op).for_each(|inner| self.count(inner, in_predict_net));
-    }
-}
-
-/// The inputs or the outputs, as lines and as JSON.
-type Listing = (Vec<String>, Vec<Value>);
-
-struct Signature {
-    input_names: HashSet<String>,
-    inputs: Listing,
-    outputs: Listing,
-    /// With the inputs that they are for.
-    flops: Result<(usize, Vec<String>), String>,
+struct Analysis {
+    inputs: Vec<Port>,
+    outputs: Vec<Port>,
+    /// The count, and the inputs that it is for.
+    flops: Option<(usize, String)>,
     /// The regions, if they were asked for.
     plan: Option<Vec<RegionOutline>>,
+    /// The facts of every value, if a drawing was asked for.
+    facts: Vec<(String, Fact)>,
+    /// Why the model cannot be loaded, if it cannot.
+    failure: Option<String>,
 }
 
 impl Inspect {
     pub fn execute(&self) -> Result<Report> {
-        let (files, data) = self.subject.find()?;
-        let (predict, paths) = match &files {
-            ModelSource::Nets(NetFiles { init, predict, .. }) => {
-                (predict.decode().map_err(file_error)?, [init.as_ref().map(|init| &init.path), Some(&predict.path)])
+        if let Some(path) = &self.graph {
+            let is_svg = path.extension().is_some_and(|end| end.eq_ignore_ascii_case("svg"));
+            ensure!(is_svg, "{}: the name must end in .svg", path.display());
+        }
+        let (source, data) = match self.subject.find() {
+            Ok(found) => found,
+            Err(error) if self.plan || self.graph.is_some() => return Err(error),
+            Err(error) => return Ok(LoneWeights::instead_of(error, &self.subject)?.report()),
+        };
+        let census = Census::of(&source)?;
+        let analysis = match self.subject.load(source) {
+            Ok(model) => self.analyze(&model, &data)?,
+            Err(error) if self.needs_model(&error) => return Err(error),
+            Err(error) => {
+                let [inputs, outputs] = census.declared_ports();
+                Analysis { inputs, outputs, failure: Some(error.to_string()), ..Analysis::default() }
             }
-            ModelSource::Onnx(path, imported) => (imported.to_net(), [None, Some(path)]),
-            ModelSource::Caffe(path, weights, translated) => (translated.net.clone(), [weights.as_ref(), Some(path)]),
         };
-        let census = Census::of(&files, &predict)?;
-        let paths = paths.map(|path| Some(path?.display().to_string()));
-        let signature = if census.unsupported.is_empty() || self.plan {
-            self.loaded(files, &data)?
-        } else {
-            declared(&predict, &census)
-        };
-        let weights = census.filled.iter().filter(|(name, _)| !signature.input_names.contains(*name));
-        let parameters = weights.fold(0, |total: usize, (_, &count)| total.saturating_add(count));
-
-        let flops = match &signature.flops {
-            Ok((flops, inputs)) => format!("{} for {}", metric(*flops), inputs.join(", ")),
-            Err(reason) => format!("not known: {reason}"),
-        };
-        let mut rows = vec![
-            vec!["predict net".into(), paths[1].clone().unwrap_or_default()],
-            vec!["init net".into(), paths[0].clone().unwrap_or("none".into())],
-        ];
-        for (title, (lines, _)) in [("input", &signature.inputs), ("output", &signature.outputs)] {
-            rows.extend(lines.iter().map(|line| vec![title.into(), line.clone()]));
+        let mut report = Report { text: text(&census, &analysis), json: json(&census, &analysis) };
+        if let Some(regions) = &analysis.plan {
+            report.text += &format!("\nplan\n{}", plan::text(regions));
+            report.json["plan"] = plan::json(regions);
         }
-        rows.extend([vec!["parameters".into(), metric(parameters)], vec!["FLOPs".into(), flops]]);
-        let mut counts: Vec<_> = census.operators.iter().collect();
-        counts.sort_by_key(|(_, count)| std::cmp::Reverse(**count));
-        let counts: Vec<_> = counts.into_iter().map(|(kind, count)| vec![count.to_string(), kind.clone()]).collect();
-        let mut text = format!(
-            "{}\n{}\noperators\n{}",
-            printable(predict.name.as_deref().unwrap_or("model")),
-            table("<<", &rows),
-            table("><", &counts)
-        );
-        if !census.unsupported.is_empty() {
-            let hint = |kind: &str| {
-                nearest(kind, demitasse_ops::registry().names()).map(|name| format!("(the nearest is {name})"))
-            };
-            let rows = census
-                .unsupported
-                .iter()
-                .map(|(kind, count)| vec![count.to_string(), kind.clone(), hint(kind).unwrap_or_default()]);
-            text += &format!("\nnot supported\n{}", table("><<", &rows.collect::<Vec<_>>()));
+        if let Some(path) = &self.graph {
+            draw(&census, &analysis, path)?;
+            report.text += &format!("\nwrote {}\n", path.display());
+            report.json["graph"] = path.display().to_string().into();
         }
-        let mut json = json!({
-            "name": predict.name,
-            "init_net": paths[0],
-            "predict_net": paths[1],
-            "inputs": signature.inputs.1,
-            "outputs": signature.outputs.1,
-            "parameters": parameters,
-            "flops": signature.flops.ok().map(|(flops, _)| flops),
-            "operators": census.operators,
-            "unsupported": census.unsupported,
-        });
-        if let Some(regions) = &signature.plan {
-            text += &format!("\nplan\n{}", plan::text(regions));
-            json["plan"] = plan::json(regions);
-        }
-        Ok(Report { text, json })
+        Ok(report)
     }
 
-    fn loaded(&self, files: ModelSource, data: &[PathBuf]) -> Result<Signature> {
-        let model = self.subject.load(files)?;
-        let mut feeds = self.subject.inputs.feeds(&model, data)?;
-        let all_given = feeds.open(&model).is_empty();
-        let analysis = match feeds.invent_the_rest(&model).and_then(|()| model.0.analyze(&feeds.borrowed())) {
+    /// Whether the command must fail when loading fails with this error.
+    fn needs_model(&self, error: &Error) -> bool {
+        self.plan || !self.subject.blobs.is_empty() || error.kind() == ErrorKind::Interrupted
+    }
+
+    fn analyze(&self, model: &Model, data: &[PathBuf]) -> Result<Analysis> {
+        let mut feeds = self.subject.inputs.feeds(model, data)?;
+        let all_given = feeds.open(model).is_empty();
+        let found = match feeds.invent_the_rest(model).and_then(|()| model.0.analyze(&feeds.borrowed())) {
             Err(error) if all_given => return Err(error),
-            analysis => analysis,
+            found => found.ok(),
         };
-        let outline = || {
-            let outline = model.0.outline(&feeds.borrowed());
-            outline.map_err(|error| if all_given { error } else { error.help("give the inputs' shapes with --shape") })
-        };
-        let plan = self.plan.then(outline).transpose()?;
-        let outputs = analysis.as_ref().ok().filter(|_| all_given).map_or(model.outputs(), |(outputs, _)| outputs);
-        let list = |ports: &[crate::Port]| ports.iter().map(|port| (port.to_string(), port_json(port))).unzip();
-        let examples =
-            feeds.borrowed().into_iter().map(|(name, tensor)| format!("{name:?} {:?}", tensor.shape())).collect();
-        Ok(Signature {
-            input_names: model.inputs().iter().map(|port| port.name.clone()).collect(),
-            inputs: list(model.inputs()),
-            outputs: list(outputs),
-            flops: analysis
-                .map(|(_, flops)| (flops, examples))
-                .map_err(|_| "give the inputs' shapes with --shape".into()),
-            plan,
-        })
+        let feeds = feeds.borrowed();
+        let mut analysis =
+            Analysis { inputs: model.inputs().to_vec(), outputs: model.outputs().to_vec(), ..Analysis::default() };
+        if let Some((outputs, flops)) = found {
+            let shapes: Vec<_> = feeds.iter().map(|(name, tensor)| (*name, format!("{:?}", tensor.shape()))).collect();
+            analysis.flops = Some((flops, folded(&shapes).join(", ")));
+            if all_given {
+                analysis.outputs = outputs;
+            }
+        }
+        if self.plan {
+            let advise =
+                |error: Error| if all_given { error } else { error.help("give the inputs' shapes with --shape") };
+            analysis.plan = Some(model.0.outline(&feeds).map_err(advise)?);
+        }
+        if self.graph.is_some() {
+            analysis.facts = model.0.value_facts(&feeds)?;
+        }
+        Ok(analysis)
     }
 }
 
-/// The signature of a model that cannot be loaded, as far as names alone tell it.
-fn declared(predict: &NetDef, census: &Census) -> Signature {
-    let inputs: Vec<_> = free_inputs(&predict.op)
-        .into_iter()
-        .filter(|name| census.filled.get(*name).is_none_or(|&count| count <= 1))
-        .collect();
-    let last = predict.op.last().map(|operator| &operator.output).filter(|_| predict.external_output.is_empty());
-    let outputs: Vec<_> = last.unwrap_or(&predict.external_output).iter().map(String::as_str).collect();
-    let list = |names: &[&str]| {
-        names.iter().map(|name| (format!("{name:?}"), json!({ "name": name, "dtype": null, "shape": null }))).unzip()
-    };
-    Signature {
-        input_names: inputs.iter().map(|&name| name.into()).collect(),
-        inputs: list(&inputs),
-        outputs: list(&outputs),
-        flops: Err("some operators are not supported".into()),
-        plan: None,
+fn draw(census: &Census, analysis: &Analysis, path: &Path) -> Result<()> {
+    let _spinner = spinner("drawing");
+    let svg = drawing::svg(census, &analysis.inputs, &analysis.outputs, &analysis.facts);
+    Draft::with_content(path, &[svg.as_bytes()]).and_then(Draft::publish).map_err(file_error)
+}
+
+fn parameter_count(census: &Census, analysis: &Analysis) -> usize {
+    let weights = census.filled.iter().filter(|(name, _)| analysis.inputs.iter().all(|input| input.name != **name));
+    weights.fold(0, |total, (_, shape)| total.saturating_add(volume(shape)))
+}
+
+fn metadata(census: &Census) -> Vec<(&str, &str)> {
+    let entries = census.onnx.iter().flat_map(|description| &description.header.metadata_props);
+    entries
+        .map(|entry| (entry.key.as_deref().unwrap_or_default(), entry.value.as_deref().unwrap_or_default()))
+        .collect()
+}
+
+fn port_lines(ports: &[Port]) -> Vec<String> {
+    fn item(port: &Port) -> (&str, String) {
+        let after_name = format!("{:?} ", port.name).len();
+        (&port.name, port.to_string().split_off(after_name))
     }
+    folded(&Vec::from_iter(ports.iter().map(item)))
+}
+
+/// The rows that name the files.
+fn file_rows(census: &Census) -> Vec<[String; 2]> {
+    let net_path = census.net_path.display().to_string();
+    let Some(description) = &census.onnx else {
+        let init_path = census.weights_path.as_ref().map_or("none".into(), |path| path.display().to_string());
+        return vec![["predict net".into(), net_path], ["init net".into(), init_path]];
+    };
+    let mut rows = vec![["ONNX file".into(), net_path]];
+    if let Some(producer) = description.header.producer_name.as_deref().filter(|name| !name.is_empty()) {
+        let version = description.header.producer_version.as_deref().unwrap_or_default();
+        rows.push(["producer".into(), format!("{producer} {version}")]);
+    }
+    for (key, value) in metadata(census) {
+        let start: String = value.chars().take(MAX_METADATA_LETTERS).collect();
+        let more = if start.len() < value.len() { "..." } else { "" };
+        rows.push(["metadata".into(), format!("{key}: {start}{more}")]);
+    }
+    rows
+}
+
+fn text(census: &Census, analysis: &Analysis) -> String {
+    let mut rows = file_rows(census);
+    for (title, ports) in [("input", &analysis.inputs), ("output", &analysis.outputs)] {
+        rows.extend(port_lines(ports).into_iter().map(|line| [title.into(), line]));
+    }
+    let flops = match (&analysis.flops, &analysis.failure) {
+        (Some((flops, inputs)), _) => format!("{} for {inputs}", metric(*flops)),
+        (None, Some(_)) => "not known: the model cannot run".into(),
+        (None, None) => "not known: give the inputs' shapes with --shape".into(),
+    };
+    rows.extend([["parameters".into(), metric(parameter_count(census, analysis))], ["FLOPs".into(), flops]]);
+    let mut text = format!(
+        "{}\n{}\noperators\n{}",
+        printable(census.net.name.as_deref().unwrap_or("model")),
+        table("<<", &Vec::from_iter(rows.into_iter().map(Vec::from))),
+        count_table(&census.operators, |_| None)
+    );
+    if !census.unsupported.is_empty() {
+        let hint = |kind: &str| match census.onnx {
+            Some(_) => None,
+            None => nearest(kind, demitasse_ops::registry().names()).map(|name| format!("(the nearest is {name})")),
+        };
+        text += &format!("\nnot supported\n{}", count_table(&census.unsupported, hint));
+    } else if let Some(failure) = &analysis.failure {
+        let lines: Vec<_> = failure.lines().map(|line| vec![line.to_owned()]).collect();
+        text += &format!("\nit cannot run\n{}", table("<", &lines));
+    }
+    text
+}
+
+/// The types of operator, the commonest first.
+fn count_table(counts: &BTreeMap<String, usize>, remark: impl Fn(&str) -> Option<String>) -> String {
+    let mut counts = Vec::from_iter(counts);
+    counts.sort_by_key(|(_, count)| std::cmp::Reverse(**count));
+    let row =
+        |(kind, count): (&String, &usize)| vec![count.to_string(), kind.clone(), remark(kind).unwrap_or_default()];
+    table("><<", &Vec::from_iter(counts.into_iter().map(row)))
+}
+
+fn json(census: &Census, analysis: &Analysis) -> Value {
+    json!({
+        "name": census.net.name,
+        "init_net": census.weights_path.as_ref().map(|path| path.display().to_string()),
+        "predict_net": census.net_path.display().to_string(),
+        "metadata": Value::from_iter(metadata(census)),
+        "inputs": Value::from_iter(analysis.inputs.iter().map(port_json)),
+        "outputs": Value::from_iter(analysis.outputs.iter().map(port_json)),
+        "parameters": parameter_count(census, analysis),
+        "flops": analysis.flops.as_ref().map(|(flops, _)| flops),
+        "operators": census.operators,
+        "unsupported": census.unsupported,
+        "cannot_run": analysis.failure,
+    })
 }

@@ -1,8 +1,11 @@
 //! The `demitasse` command. The Python wheel starts it through [`main`] too.
 
 mod bench;
+mod census;
 mod convert;
 mod detections;
+mod diagram;
+mod drawing;
 mod inputs;
 mod inspect;
 mod pictures;
@@ -11,6 +14,7 @@ mod quantize;
 mod report;
 mod run;
 mod second_shape;
+mod weights;
 
 use std::ffi::OsString;
 use std::io::Write;
@@ -24,7 +28,7 @@ use demitasse_runtime::{Result, guarded};
 use demitasse_tensor::{Device, Tensor};
 
 pub use self::quantize::invented_inputs;
-use self::report::{Report, printable, progress_bar};
+use self::report::{Report, printable, spinner};
 use crate::source::ModelSource;
 use crate::{Loader, Model};
 
@@ -43,7 +47,7 @@ struct Cli {
 enum Command {
     /// Run a model on images or arrays, and print the top classes or save the outputs
     Run(run::Run),
-    /// Show a model's inputs, outputs, operators, parameters and FLOPs
+    /// Show a model's inputs, outputs, operators, parameters and FLOPs, or the tensors in a file of weights
     Inspect(inspect::Inspect),
     /// Time a model, and each of its operators
     Bench(bench::Bench),
@@ -110,6 +114,7 @@ impl Subject {
             nets.append(&mut data);
         }
         nets.extend(self.weights.clone());
+        let _spinner = spinner("reading");
         Ok((ModelSource::find(&nets)?, data))
     }
 
@@ -126,11 +131,8 @@ impl Subject {
         if !self.blobs.is_empty() {
             loader = loader.outputs(&self.blobs);
         }
-        let bar = progress_bar("loading", 0);
-        loader.open_source(source, |done, total| {
-            bar.set_length(total as u64);
-            bar.set_position(done as u64);
-        })
+        let spinner = spinner("loading");
+        loader.open_source(source, |done, total| spinner.set_message(format!("loading {}/{total}", done + 1)))
     }
 }
 

@@ -10,7 +10,7 @@ use demitasse_tensor::{Device, Tensor};
 use serde_json::{Value, json};
 
 use super::detections::Detections;
-use super::report::{Report, printable, progress_bar, table};
+use super::report::{Report, printable, progress_bar, spinner, table};
 use super::{Placement, Subject};
 use crate::loader::file_error;
 
@@ -50,7 +50,8 @@ impl Run {
         let mut report = String::new();
         let mut results = Vec::new();
         let mut saved = Vec::new();
-        for (index, files) in progress_bar("running", runs.len()).wrap_iter(runs.iter().enumerate()) {
+        let progress = if runs.len() > 1 { progress_bar("running", runs.len()) } else { spinner("running") };
+        for (index, files) in progress.wrap_iter(runs.iter().enumerate()) {
             let feeds = options.feeds(&model, files)?;
             if let (Some(port), true) = (feeds.open(&model).first(), feeds.borrowed().is_empty()) {
                 return Err(Error::new(format!("nothing is given for the input {port}"))

@@ -2,13 +2,12 @@
 
 use std::fs::File;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use demitasse_tensor::filled_vec;
 
 use crate::listing::open_ordinary;
-use crate::{Bytes, Error, ModelFile, Result};
+use crate::{Bytes, Error, ModelFile, Result, os};
 
 enum Medium {
     Disk(File),
@@ -24,14 +23,17 @@ pub(super) struct BoundedFile {
 
 impl BoundedFile {
     pub fn open(ModelFile { path, unpacked }: &ModelFile) -> Result<Self> {
-        let (length, medium) = match unpacked {
-            Some(bytes) => (bytes.len() as u64, Medium::Memory(bytes.clone())),
-            None => {
-                let file = open_ordinary(path)?;
-                (file.metadata().map_err(Error::io(path))?.len(), Medium::Disk(file))
+        match unpacked {
+            Some(bytes) => {
+                Ok(Self { path: path.clone(), length: bytes.len() as u64, medium: Medium::Memory(bytes.clone()) })
             }
-        };
-        Ok(Self { path: path.clone(), length, medium })
+            None => Self::on_disk(path, open_ordinary(path)?),
+        }
+    }
+
+    pub fn on_disk(path: &Path, file: File) -> Result<Self> {
+        let length = file.metadata().map_err(Error::io(path))?.len();
+        Ok(Self { path: path.into(), length, medium: Medium::Disk(file) })
     }
 
     /// The range of `size` bytes from `start`, if the file has them.
@@ -47,7 +49,7 @@ impl BoundedFile {
         let mut bytes =
             filled_vec((span.end - span.start) as usize, 0).map_err(|error| Error::new(&self.path, error))?;
         match &self.medium {
-            Medium::Disk(file) => file.read_exact_at(&mut bytes, span.start).map_err(Error::io(&self.path))?,
+            Medium::Disk(file) => os::read_exact_at(file, &mut bytes, span.start).map_err(Error::io(&self.path))?,
             Medium::Memory(all) => bytes.copy_from_slice(&all[span.start as usize..span.end as usize]),
         }
         Ok(bytes)

@@ -3,14 +3,13 @@
 use std::fs::File;
 use std::io::{self, BufWriter, Seek, SeekFrom, Write};
 use std::ops::Range;
-use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use super::Record;
 use super::bounded_file::BoundedFile;
 use super::cursor::Reader;
 use crate::draft::sync_folder_of;
-use crate::{Error, ModelFile, Result};
+use crate::{Error, Result, os};
 
 /// The most bytes that a key or a value can have.
 pub(super) const MAX_LENGTH: usize = i32::MAX as usize;
@@ -115,10 +114,12 @@ impl Committer {
     }
 
     fn end_of_records(&self, file: &File) -> Result<u64> {
-        let inode = |file: &File| file.metadata().map(|metadata| metadata.ino()).ok();
-        let mut reader = RecordReader::new(BoundedFile::open(&ModelFile::on_disk(&self.path))?);
+        let inode = |file: &File| os::inode(&file.metadata().ok()?);
+        // On Windows the lock keeps out every handle that is opened anew.
+        let same_file = file.try_clone().map_err(Error::io(&self.path))?;
+        let mut reader = RecordReader::new(BoundedFile::on_disk(&self.path, same_file)?);
         if let Some((old, end)) = &self.checked
-            && inode(old) == inode(file)
+            && inode(old).is_some_and(|old| Some(old) == inode(file))
             && *end <= reader.file.length
         {
             reader.value = *end..*end;
@@ -149,7 +150,10 @@ fn append(file: &File, start: u64, records: &[Record]) -> io::Result<u64> {
     }
     writer.flush()?;
     file.sync_data()?;
-    file.write_all_at(&(first_key.len() as i32).to_le_bytes(), start)?;
+    let end = writer.stream_position()?;
+    writer.seek(SeekFrom::Start(start))?;
+    writer.write_all(&(first_key.len() as i32).to_le_bytes())?;
+    writer.flush()?;
     file.sync_data()?;
-    writer.stream_position()
+    Ok(end)
 }

@@ -15,7 +15,7 @@ const JPEG_START: [u8; 2] = [0xFF, 0xD8];
 const JPEG_END: [u8; 2] = [0xFF, 0xD9];
 
 impl Picture {
-    /// Reads a PNG, JPEG, WebP, GIF or BMP file, and turns it as its EXIF orientation says.
+    /// Reads a PNG, JPEG, WebP, GIF, BMP, TIFF or PPM file, and turns it as its EXIF orientation says.
     pub fn read(path: &Path) -> Result<Self> {
         Self::decode(&std::fs::read(path).map_err(Error::io(path))?, path)
     }

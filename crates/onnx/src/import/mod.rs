@@ -1,6 +1,7 @@
 //! ONNX import: each node becomes a few operators of the graph, by the rule for its type.
 
 mod deferred;
+mod description;
 mod flex_attention;
 mod functions;
 mod loops;
@@ -14,11 +15,10 @@ mod unrounded;
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use demitasse_ir::{Block, Graph, ValueId};
-use demitasse_proto::NetDef;
 use demitasse_proto::onnx::{GraphProto, ModelProto};
 use demitasse_runtime::{Error, Fact, Result, fail};
-use demitasse_tensor::Tensor;
 
+pub use self::description::Description;
 pub use self::rules::importable_operators;
 use self::scope::{Importer, Scope};
 pub use self::tensors::ExternalData;
@@ -40,36 +40,6 @@ pub struct Imported {
     pub inlined: HashSet<ValueId>,
 }
 
-impl Imported {
-    /// The graph with only the nodes that its outputs need.
-    fn pruned(&self) -> Graph {
-        let mut graph = self.graph.clone();
-        graph.forget_computed_facts();
-        graph.prune();
-        graph
-    }
-
-    /// Its operators as a net, which a listing can count.
-    pub fn to_net(&self) -> NetDef {
-        let graph = self.pruned();
-        let external_output = graph.names_of(&graph.body.outputs);
-        NetDef {
-            name: Some("onnx".into()),
-            op: graph.to_operators(&external_output),
-            external_input: self.graph.names_of(&self.inputs),
-            external_output,
-            ..NetDef::default()
-        }
-    }
-
-    /// The weights that its operators read, by name.
-    pub fn weights(&self) -> impl Iterator<Item = (&str, &Tensor)> {
-        let counts = self.pruned().count_readers();
-        let read = self.graph.sources.iter().filter(move |&&source| counts[source] > 0);
-        read.filter_map(|&source| Some((self.graph.names[source].as_str(), self.graph.facts[source].value.as_ref()?)))
-    }
-}
-
 fn is_standard(domain: Option<&str>) -> bool {
     matches!(domain, None | Some("" | "ai.onnx"))
 }
@@ -79,7 +49,7 @@ fn unknown_kinds(graph: &GraphProto, found: &mut BTreeSet<String>) {
         let domain = node.domain.as_deref().unwrap_or_default();
         let kind = node.op_type.as_deref().unwrap_or_default();
         if !rules::is_importable(domain, kind) {
-            found.insert(if is_standard(Some(domain)) { kind.into() } else { format!("{domain}.{kind}") });
+            found.insert(description::qualified_kind(node));
         }
         node.attribute.iter().flat_map(|attribute| &attribute.g).for_each(|inner| unknown_kinds(inner, found));
     }

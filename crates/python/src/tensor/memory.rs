@@ -5,7 +5,7 @@
 use std::ffi::c_int;
 use std::sync::Arc;
 
-use demitasse_tensor::{Device, shared_memory, sharing};
+use demitasse_tensor::{Device, sharing};
 use numpy::PyUntypedArray;
 use pyo3::exceptions::{PyAttributeError, PyBufferError, PyTypeError, PyValueError};
 use pyo3::ffi;
@@ -18,6 +18,7 @@ use crate::cuda;
 use crate::dlpack::{self, Producer};
 use crate::error::OrRaise;
 use crate::release::{Deferred, DeleteHook};
+use crate::shared_memory;
 
 impl Tensor {
     /// Tells the framework that owns the memory that it has been written, so that its own tape notices.
@@ -131,13 +132,12 @@ impl Tensor {
 
     /// Moves the memory to where other processes can map it. Its views follow; other frameworks keep the old memory.
     fn share_memory_(this: Bound<'_, Self>) -> PyResult<Bound<'_, Self>> {
-        // The GIL is kept, so that no thread can fork while the list of mapped files is locked.
-        this.get().0.share_memory().or_raise().map(|()| this)
+        shared_memory::share(this.get()).map(|()| this)
     }
 
     /// Whether the tensor lies in shared memory.
     fn is_shared(&self) -> bool {
-        shared_memory::location(&self.values()).is_some()
+        shared_memory::is_shared(self)
     }
 
     /// Calls `hook` once, after the last view and the last export of this tensor's memory have gone.

@@ -71,6 +71,14 @@ impl Tensor {
 
 #[pymethods]
 impl Tensor {
+    /// A float32 copy of `data`, or a tensor of zeros if the arguments are sizes.
+    #[new]
+    #[pyo3(signature = (*data))]
+    fn new(data: &Bound<'_, PyTuple>) -> PyResult<Self> {
+        let made = data.py().import("demitasse._creation")?.call_method1("construct", data)?;
+        Ok(made.cast::<Self>()?.get().variable().clone().into())
+    }
+
     /// The type of the elements.
     #[getter]
     fn dtype(&self, py: Python<'_>) -> PyResult<Py<ElementType>> {

@@ -5,7 +5,6 @@
 
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
@@ -58,12 +57,12 @@ struct Table {
 impl Table {
     /// Reads the footer, a block with its trailer, or a block of filters, which is asked for without its trailer.
     fn read_checked(&self, offset: u64, bytes: &mut [u8]) -> io::Result<usize> {
-        self.file.read_exact_at(bytes, offset)?;
+        crate::os::read_exact_at(&self.file, bytes, offset)?;
         if has_right_checksum(bytes) || bytes.ends_with(&TABLE_MAGIC) {
             return Ok(bytes.len());
         }
         let mut trailer = [0; TRAILER_BYTES];
-        let has_trailer = self.file.read_exact_at(&mut trailer, offset + bytes.len() as u64).is_ok();
+        let has_trailer = crate::os::read_exact_at(&self.file, &mut trailer, offset + bytes.len() as u64).is_ok();
         if has_trailer && has_right_checksum(&[bytes, &trailer[..]].concat()) {
             return Ok(bytes.len());
         }

@@ -92,7 +92,7 @@ struct Mirror {
 
 impl Mirror {
     fn of(original: &Path) -> io::Result<Self> {
-        let turn = File::open(original)?;
+        let turn = crate::os::open_folder(original)?;
         turn.lock_shared()?;
         let folder = tempfile::Builder::new().prefix("demitasse-leveldb-").tempdir()?;
         for entry in original.canonicalize()?.read_dir()? {
@@ -102,7 +102,7 @@ impl Mirror {
             if name.ends_with(".ldb") || name.ends_with(".sst") {
                 // A hard link outlasts a compaction of the original, but cannot leave its file system.
                 let link = mirrored.with_extension("ldb");
-                fs::hard_link(&file, &link).or_else(|_| std::os::unix::fs::symlink(&file, &link))?;
+                fs::hard_link(&file, &link).or_else(|_| crate::os::symlink(&file, &link))?;
             } else if name == CURRENT_FILE || name.starts_with("MANIFEST-") || name.ends_with(".log") {
                 io::copy(&mut File::open(&file)?, &mut File::create(mirrored)?)?;
             }
@@ -171,7 +171,7 @@ impl Committer {
 
     fn commit(&self, records: &[Record], keeps_old: bool) -> Result<()> {
         let folder = &self.folder;
-        let turn = File::open(folder).map_err(Error::io(folder))?;
+        let turn = crate::os::open_folder(folder).map_err(Error::io(folder))?;
         turn.lock().map_err(Error::io(folder))?;
         let result = self.write(records, keeps_old);
         // Closing the file would not release the lock while a forked child has it open too.

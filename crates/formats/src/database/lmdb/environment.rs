@@ -7,7 +7,6 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
@@ -53,7 +52,7 @@ pub(super) enum Access {
 pub(super) struct Environment {
     data_file: PathBuf,
     /// The inode of the data file, which tells whether another file has taken its name.
-    inode: u64,
+    inode: Option<u64>,
     /// The process that opened the database.
     process: u32,
     table: Table,
@@ -71,7 +70,7 @@ impl Environment {
         let data_file = canonical(data_file).map_err(Error::io(data_file))?;
         let metadata = data_file.metadata().map_err(Error::io(&data_file))?;
         if let Some(known) = open.get(&data_file).and_then(Weak::upgrade) {
-            if !known.is_inherited() && known.inode == metadata.ino() {
+            if !known.is_inherited() && known.inode == crate::os::inode(&metadata) {
                 return Ok(known);
             }
             known.close();
@@ -83,7 +82,7 @@ impl Environment {
         let env = map(&data_file).map_err(|error| explain(&data_file, error))?;
         let environment = Arc::new(Self {
             data_file: data_file.clone(),
-            inode: metadata.ino(),
+            inode: crate::os::inode(&metadata),
             process: std::process::id(),
             table: open_table(&env).map_err(|error| explain(&data_file, error))?,
             mapping: Mutex::new(Some(Mapping::new(env, |_| Transactions::new()))),
@@ -246,7 +245,7 @@ fn map(data_file: &Path) -> heed::Result<Env<WithoutTls>> {
 fn explain(data_file: &Path, error: heed::Error) -> Error {
     match error {
         // The library reports a write that was cut short as this error.
-        heed::Error::Io(error) if error.raw_os_error() == Some(libc::EIO) => {
+        heed::Error::Io(error) if cfg!(unix) && error.raw_os_error() == Some(libc::EIO) => {
             Error::io(data_file)(error).help("the disk may be full")
         }
         heed::Error::Io(error) => Error::io(data_file)(error),
