@@ -24,7 +24,10 @@ for folder in map(Path, ["my_model", "squeezenet"]):
     (folder / "predict_net.pb").write_bytes(model.net.Proto().SerializeToString())
 batch = np.ones((1, 3, 8, 8), np.float32)
 """
+AS_ONNX = "demitasse.load('my_model').to_onnx('model.onnx', {'data': batch})"
 ALSO_GIVEN = {
+    "README.md": AS_ONNX,
+    "onnxruntime.md": AS_ONNX,
     "converting.md": "import torch",
     "int8.md": "workspace.FeedBlob('x', batch)",
     "data.md": """
