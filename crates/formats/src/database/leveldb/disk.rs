@@ -110,6 +110,10 @@ impl Env for Disk {
     }
 
     fn open_writable_file(&self, path: &Path) -> Result<Box<dyn Write>> {
+        // In a reader's folder, a table that a writer never finished is a link to the original, and its number is free.
+        if path.extension().is_some_and(|end| end == "ldb") {
+            _ = std::fs::remove_file(path);
+        }
         self.synced(File::create(path))
     }
 
