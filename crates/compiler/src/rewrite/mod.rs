@@ -36,8 +36,10 @@ const FOR_RUNNING: &[Rule] = &[
     constant_product::rule,
     log_softmax::rule,
     attention::rule,
-    rms_norm::rule,
 ];
+
+/// Rules whose patterns are parts of those above, so they wait for a second pass.
+const PARTS_OF_LAYERS: &[Rule] = &[rms_norm::rule];
 
 /// Rules for what only the CPU's kernels can do.
 const FOR_THE_CPU: &[Rule] = &[attention_result::rule];
@@ -60,6 +62,7 @@ pub(crate) fn optimize(graph: &mut Graph, device: Device) -> Result<()> {
         graph.simplify()?;
     }
     graph.rewrite(&[FOR_RUNNING, LAYERS, if device.is_gpu() { FOR_GPUS } else { FOR_THE_CPU }].concat())?;
+    graph.rewrite(PARTS_OF_LAYERS)?;
     if is_quantized {
         graph.rewrite(quantized::LAST)?;
     }
