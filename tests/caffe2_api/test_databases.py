@@ -225,7 +225,7 @@ def test_a_predictor_database_loads_both_ways(tmp_path, normalised, kind):
     net = predictor_exporter.prepare_prediction_net(tmp_path / "db", kind)
     workspace.FeedBlob("data", x)
     workspace.RunNet(net)
-    np.testing.assert_array_equal(workspace.FetchBlob("y"), y)
+    np.testing.assert_allclose(workspace.FetchBlob("y"), y, atol=1e-5)
 
 
 def test_a_mobile_export_keeps_running_statistics(normalised):

@@ -53,8 +53,9 @@ def retyped(case):
                 port.type.tensor_type.elem_type = code
             for port in model.graph.output:
                 port.ClearField("type")
-            # ONNX allows the type for a scatter, but has no mean of it.
-            if code != TensorProto.BOOL or "mean" not in case.name:
+            # ONNX has no mean of bools for a scatter, and these cases' negative terms overflow a sum of uint64.
+            has_no_mean = dtype.kind == "b" or code == TensorProto.UINT64
+            if not (has_no_mean and "mean" in case.name):
                 yield code, model, feeds
 
 

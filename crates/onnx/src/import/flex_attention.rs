@@ -19,6 +19,11 @@ fn for_each_head<'b>(x: Val<'b>, queries: Val<'b>) -> Val<'b> {
     x.gather(1, queries.size(1).count_up() / (queries.size(1) / x.size(1)))
 }
 
+/// A tensor that must have four axes, even if the file does not declare that.
+fn with_four_axes(x: Val<'_>) -> Val<'_> {
+    if x.rank().is_ok() { x } else { x.reshape(&[0; 4]) }
+}
+
 /// The type that a value is computed in.
 fn widened(x: Val<'_>) -> Val<'_> {
     if x.is(DType::F64) { x } else { x.cast(DType::F32) }
@@ -48,7 +53,7 @@ impl Importer<'_> {
         };
 
         let scores = self.compute(scope, &[queries, keys], |_, operands| {
-            let [queries, keys] = [operands[0], operands[1]].map(widened);
+            let [queries, keys] = [operands[0], operands[1]].map(with_four_axes).map(widened);
             let usual_scale = || queries.like(1) / queries.size(3).cast(queries.dtype()).math("Sqrt");
             let products = queries.matmul(for_each_head(keys, queries).transpose(&[0, 1, 3, 2]));
             let scores = products * scale.map_or_else(usual_scale, |scale| queries.like(scale));
@@ -56,11 +61,11 @@ impl Importer<'_> {
         })?;
         let scores = modify(self, scope, 0, scores)?;
         let weights = self.compute(scope, &[scores], |_, scores| {
-            Ok(rules::softmax_along(widened(scores[0]), &[3])?.cast(scores[0].dtype()))
+            Ok(rules::softmax_along(widened(with_four_axes(scores[0])), &[3])?.cast(scores[0].dtype()))
         })?;
         let weights = modify(self, scope, 1, weights)?;
         self.compute(scope, &[weights, values], |_, operands| {
-            let values = widened(for_each_head(operands[1], operands[0]));
+            let values = widened(for_each_head(with_four_axes(operands[1]), with_four_axes(operands[0])));
             Ok(operands[0].cast(values.dtype()).matmul(values).cast(operands[1].dtype()))
         })
     }

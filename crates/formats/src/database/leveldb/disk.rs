@@ -3,7 +3,7 @@
 //! The library passes over a table that it cannot read, and never syncs a file. So each read of a table is checked here,
 //! the first failure is kept for the caller to report, and a flush reaches the disk.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
@@ -110,11 +110,12 @@ impl Env for Disk {
     }
 
     fn open_writable_file(&self, path: &Path) -> Result<Box<dyn Write>> {
-        // In a reader's folder, a table that a writer never finished is a link to the original, and its number is free.
-        if path.extension().is_some_and(|end| end == "ldb") {
-            _ = std::fs::remove_file(path);
+        // A compaction that is running, or was cut short, leaves a table whose number the manifest has as free. In a
+        // reader's mirror that is a link to the original, which must not be written through.
+        match fs::remove_file(path) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error.into()),
+            _ => self.synced(File::create_new(path)),
         }
-        self.synced(File::create(path))
     }
 
     fn open_appendable_file(&self, path: &Path) -> Result<Box<dyn Write>> {
