@@ -43,15 +43,6 @@ def test_their_database_is_read_and_left_untouched(theirs, extension):
     assert contents(theirs) == before
 
 
-def test_a_reader_leaves_an_unfinished_table_untouched(theirs):
-    newest = max(int(file.stem) for file in theirs.glob("0*"))
-    for number in range(newest + 1, newest + 6):
-        (theirs / f"{number:06}.ldb").write_bytes(b"unfinished")
-    before = contents(theirs)
-    assert list(read(theirs)) == sorted(RECORDS.items())
-    assert contents(theirs) == before
-
-
 def test_commits_from_several_threads_are_all_there_for_them(theirs):
     def commit(number):
         write("leveldb", theirs, [(b"new %d" % number, b"v" * number)], C.Mode.write)

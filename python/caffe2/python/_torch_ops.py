@@ -12,6 +12,7 @@ import torch
 from caffe2.proto import caffe2_pb2
 from caffe2.python._workspace_object import Workspace
 from caffe2.python.utils import MakeArgument
+from demitasse import asarray
 
 _ROI_ALIGN = (
     "Tensor features, Tensor rois, str order, float spatial_scale, int pooled_h, int pooled_w, int sampling_ratio, "
@@ -69,7 +70,7 @@ def _run(kind: str, inputs: list[torch.Tensor], arguments: dict[str, Any], outpu
     names = [f"input_{position}" for position in range(len(inputs))]
     outputs = [f"output_{position}" for position in range(output_count)]
     for name, tensor in zip(names, inputs, strict=True):
-        scratch.feed_blob(name, tensor.detach().cpu().numpy())
+        scratch.feed_blob(name, asarray(tensor.detach().cpu()))
     operator = caffe2_pb2.OperatorDef(type=kind, input=names, output=outputs)
     operator.arg.extend(MakeArgument(name, value) for name, value in arguments.items())
     scratch.run(operator)

@@ -130,12 +130,14 @@ impl Converter<'_> {
         let (needs_14, needs_16) = (needs(14), needs(16));
         match kind.as_str() {
             "RoiAlign" if self.opset < 16 => {
-                if take_text(node, "coordinate_transformation_mode").as_deref() != Some("output_half_pixel") {
+                let mode = take_text(node, "coordinate_transformation_mode");
+                if mode.as_deref() != Some("output_half_pixel") {
                     return Err(needs_16);
                 }
             }
             "ScatterElements" | "ScatterND" if self.opset < 16 => {
-                if take_text(node, "reduction").is_some_and(|reduction| reduction != "none") {
+                let reduction = take_text(node, "reduction");
+                if reduction.is_some_and(|reduction| reduction != "none") {
                     return Err(needs_16);
                 }
             }
@@ -150,7 +152,8 @@ impl Converter<'_> {
             // Without this flag a size of zero is read as the input's size, which matters only for an empty tensor.
             "Reshape" if self.opset < 14 => _ = take(node, "allowzero"),
             "GRU" | "LSTM" | "RNN" if self.opset < 14 => {
-                if take_int(node, "layout").is_some_and(|layout| layout != 0) {
+                let layout = take_int(node, "layout");
+                if layout.is_some_and(|layout| layout != 0) {
                     return Err(needs_14);
                 }
             }
