@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx.parser
 import pytest
 import torch
 import torchvision
@@ -145,3 +146,11 @@ def test_the_command_takes_a_device(tmp_path):
     assert command("run", "--device=cuda") == command("run")
     assert command("bench", "--device=cuda:0", "--seconds=0")["device"] == "cuda:0"
     assert "cuda:99 is asked for" in command("run", "--device=cuda:99")["error"]
+
+
+def test_onnx_runtime_s_provider_chooses_the_gpu(calls):
+    text = '<ir_version: 9, opset_import: ["": 17]> g (float[2] x) => (float[2] y) { y = Relu(x) }'
+    providers = [("CUDAExecutionProvider", {"device_id": 0}), "CPUExecutionProvider"]
+    session = demitasse.onnxruntime.InferenceSession(onnx.parser.parse_model(text).SerializeToString(), None, providers)
+    assert session.run(None, {"x": np.float32([-1, 2])})[0].tolist() == [0, 2]
+    assert calls and session.get_providers()[0] == "CUDAExecutionProvider"
