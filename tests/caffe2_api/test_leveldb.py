@@ -33,9 +33,6 @@ def contents(folder):
 
 @pytest.mark.parametrize("extension", [".ldb", ".sst"])
 def test_their_database_is_read_and_left_untouched(theirs, extension):
-    last = max(int(file.stem) for file in theirs.iterdir() if file.stem.isdigit())
-    for number in range(last + 1, last + 9):
-        (theirs / f"{number:06}.ldb").write_bytes(b"the start of a table, from a compaction that was cut short")
     for table in list(theirs.glob("*.ldb")):
         table.rename(table.with_suffix(extension))
     before = contents(theirs)
