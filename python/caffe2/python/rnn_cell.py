@@ -27,7 +27,7 @@ from caffe2.python._rnn.composites import (
     MultiRNNCellInitializer,
     UnrolledCell,
 )
-from caffe2.python._rnn.cudnn import GetLSTMParamNames, cudnn_LSTM
+from caffe2.python._rnn.cudnn import GetLSTMParamNames, build_cudnn_lstm
 from caffe2.python.attention import AttentionType
 
 __all__ = [
@@ -159,6 +159,15 @@ def LSTMWithAttention(
     firsts = [initial_decoder_hidden_state, initial_decoder_cell_state, initial_attention_weighted_encoder_context]
     firsts += [cell.build_initial_coverage(model)] if attention_type == AttentionType.SoftCoverage else []
     return cell.apply_over_sequence(model, decoder_inputs, decoder_input_lengths, firsts, outputs_with_grads)[1]
+
+
+def cudnn_LSTM(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    """LSTM layers for a GPU. It keeps the open signature that it was released with.
+
+    The arguments are `model, input_blob, initial_states, dim_in, dim_out, scope`, and optionally
+    `recurrent_params, input_params, num_layers, return_params`.
+    """
+    return build_cudnn_lstm(*args, **kwargs)
 
 
 def InitFromLSTMParams(lstm_pblobs: Mapping[str, Any], param_values: Mapping[str, Any]) -> None:

@@ -24,7 +24,7 @@ def _parts(dim_in: int, dim_out: int, num_layers: int) -> Iterator[tuple[str, st
         yield side, name, layer, dim_out * depth if name in names["weights"] else dim_out
 
 
-def cudnn_LSTM(
+def build_cudnn_lstm(
     model: Any,
     input_blob: Any,
     initial_states: Sequence[Any],
