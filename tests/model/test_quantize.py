@@ -89,6 +89,25 @@ def test_layers_can_stay_in_float(residual, tmp_path):
     assert distance(run_in_onnx_runtime(path, {"data": IMAGES[0]})[0], np.asarray(model(IMAGES[0]))) < 1e-5
 
 
+def test_one_huge_channel_between_convolutions(tmp_path):
+    proto = parse("""g (float[N, 3, H, W] x) => (float[N, 32, P, Q] y) {
+        a = Conv(x, w1, b1)
+        b = Relu(a)
+        c = Conv<pads=[1, 1, 1, 1]>(b, w2)
+        d = Add(c, b)
+        y = Conv(d, w3)
+    }""")
+    gain = np.float32([300] + [1] * 31)[:, None, None]
+    weights = {"w1": WEIGHTS["w1"] * gain[:, None], "b1": WEIGHTS["shift"] * gain.ravel()}
+    weights |= {"w2": WEIGHTS["w2"] * gain[:, None] / gain, "w3": WEIGHTS["w3"] / gain}
+    proto.graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in weights.items())
+    feeds, path = {"x": random(2, 3, 9, 9)}, tmp_path / "int8.onnx"
+    (wanted,) = run_in_onnx_runtime(proto, feeds)
+    for keep_worst, tolerance in ((0, 0.04), (3, 1e-5)):
+        demitasse.quantize(load(proto, tmp_path), path, IMAGES, keep_worst=keep_worst)
+        assert distance(run_in_onnx_runtime(path, feeds)[0], wanted) < tolerance
+
+
 @pytest.mark.parametrize(("dtype", "share", "tolerance"), [("int8", 0.3, 0.03), ("float16", 0.51, 1e-3)])
 def test_a_table_and_a_product_with_one_huge_channel(dtype, share, tolerance, tmp_path):
     proto = parse("""g (int64[N, L] ids) => (float[N, L, 48] y) {

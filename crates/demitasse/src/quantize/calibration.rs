@@ -27,12 +27,23 @@ pub(super) enum Channels {
 pub(super) struct Statistics {
     pub low: f32,
     pub high: f32,
+    /// The largest magnitude in every second example. The others can then show whether that holds for new inputs.
+    pub magnitude: f32,
     sum: f64,
     sum_of_squares: f64,
     count: usize,
 }
 
 impl Statistics {
+    pub fn merge(&mut self, other: &Self) {
+        self.low = self.low.min(other.low);
+        self.high = self.high.max(other.high);
+        self.magnitude = self.magnitude.max(other.magnitude);
+        self.sum += other.sum;
+        self.sum_of_squares += other.sum_of_squares;
+        self.count += other.count;
+    }
+
     pub fn mean(&self) -> f32 {
         (self.sum / self.count.max(1) as f64) as f32
     }
@@ -40,10 +51,6 @@ impl Statistics {
     /// The mean of the squares.
     pub fn power(&self) -> f64 {
         self.sum_of_squares / self.count.max(1) as f64
-    }
-
-    pub fn magnitude(&self) -> f32 {
-        self.high.max(-self.low)
     }
 }
 
@@ -54,13 +61,13 @@ pub(super) struct Grid {
     pub zero_point: u8,
 }
 
-/// Runs the net on each example, and gives `see` each of the wires with its value.
+/// Runs the net on each example, and gives `see` its number and each of the wires with its value.
 fn watch(
     net: &Net,
     mut wires: Vec<WireId>,
     examples: &[Example<'_>],
     progress: impl Fn(usize),
-    mut see: impl FnMut(WireId, &Tensor) -> Result<()>,
+    mut see: impl FnMut(usize, WireId, &Tensor) -> Result<()>,
 ) -> Result<()> {
     wires.dedup();
     if wires.is_empty() {
@@ -71,7 +78,7 @@ fn watch(
         progress(number);
         let mut visit = || {
             let values = model.0.run(example, None)?;
-            wires.iter().zip(values).try_for_each(|(&wire, value)| see(wire, &value.contiguous()?))
+            wires.iter().zip(values).try_for_each(|(&wire, value)| see(number, wire, &value.contiguous()?))
         };
         visit().map_err(|error| error.note(format!("it is in example {} of {}", number + 1, examples.len())))?;
     }
@@ -83,40 +90,37 @@ pub(super) fn measure(
     net: &Net,
     probes: impl Iterator<Item = (WireId, Channels)>,
     examples: &[Example<'_>],
-    progress: Progress<'_>,
+    progress: impl Fn(usize),
 ) -> Result<BTreeMap<(WireId, Channels), Vec<Statistics>>> {
     let mut found: BTreeMap<_, _> = probes.map(|probe| (probe, Vec::new())).collect();
     let wires = found.keys().map(|probe| probe.0).collect();
-    watch(
-        net,
-        wires,
-        examples,
-        |done| progress("calibrating", done, 2 * examples.len()),
-        |wire, tensor| {
-            let values = tensor.as_slice::<f32>()?;
-            let name = net.blobs[wire].as_deref().unwrap_or("a layer's input");
-            ensure!(values.iter().all(|value| value.is_finite()), "{name:?} is not finite, so it has no range");
-            for ((_, channels), statistics) in found.range_mut((wire, Channels::None)..=(wire, Channels::Last)) {
-                let (count, run) = match channels {
-                    Channels::None => (1, values.len()),
-                    Channels::Second => (tensor.shape()[1], tensor.shape()[2..].iter().product()),
-                    Channels::Last => (tensor.shape()[tensor.rank() - 1], 1),
-                };
-                statistics.resize(count, Statistics::default());
-                for (index, run) in values.chunks(run.max(1)).enumerate() {
-                    let channel = &mut statistics[index % count];
-                    channel.count += run.len();
-                    for &value in run {
-                        channel.low = channel.low.min(value);
-                        channel.high = channel.high.max(value);
-                        channel.sum += f64::from(value);
-                        channel.sum_of_squares += f64::from(value) * f64::from(value);
+    watch(net, wires, examples, progress, |number, wire, tensor| {
+        let values = tensor.as_slice::<f32>()?;
+        let name = net.blobs[wire].as_deref().unwrap_or("a layer's input");
+        ensure!(values.iter().all(|value| value.is_finite()), "{name:?} is not finite, so it has no range");
+        for ((_, channels), statistics) in found.range_mut((wire, Channels::None)..=(wire, Channels::Last)) {
+            let (count, run) = match channels {
+                Channels::None => (1, values.len()),
+                Channels::Second => (tensor.shape()[1], tensor.shape()[2..].iter().product()),
+                Channels::Last => (tensor.shape()[tensor.rank() - 1], 1),
+            };
+            statistics.resize(count, Statistics::default());
+            for (index, run) in values.chunks(run.max(1)).enumerate() {
+                let channel = &mut statistics[index % count];
+                channel.count += run.len();
+                for &value in run {
+                    channel.low = channel.low.min(value);
+                    channel.high = channel.high.max(value);
+                    if number % 2 == 1 {
+                        channel.magnitude = channel.magnitude.max(value.abs());
                     }
+                    channel.sum += f64::from(value);
+                    channel.sum_of_squares += f64::from(value) * f64::from(value);
                 }
             }
-            Ok(())
-        },
-    )?;
+        }
+        Ok(())
+    })?;
     Ok(found)
 }
 
@@ -184,7 +188,7 @@ pub(super) fn choose_grids(
 ) -> Result<BTreeMap<WireId, Grid>> {
     let wires = histograms.keys().copied().collect();
     let progress = |done| progress("calibrating", examples.len() + done, 2 * examples.len());
-    watch(net, wires, examples, progress, |wire, tensor| {
+    watch(net, wires, examples, progress, |_, wire, tensor| {
         let values = tensor.as_slice()?;
         histograms.entry(wire).and_modify(|histogram| histogram.add(values));
         Ok(())

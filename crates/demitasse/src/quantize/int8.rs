@@ -48,7 +48,8 @@ impl<'a> Int8<'a> {
         let owner = |wire: WireId| stored.get(&wire).copied().unwrap_or(wire);
         let wires: Vec<_> = stored.keys().copied().chain(layers.iter().filter_map(|layer| layer.input)).collect();
         let probes = wires.iter().map(|&wire| (owner(wire), Channels::None)).chain(layers.iter().filter_map(probe));
-        let statistics = calibration::measure(net, probes, examples, progress)?;
+        let first_pass = |done| progress("calibrating", done, 2 * examples.len());
+        let statistics = calibration::measure(net, probes, examples, first_pass)?;
 
         let mut factors = HashMap::new();
         let mut histograms = BTreeMap::new();

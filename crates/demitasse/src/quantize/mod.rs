@@ -2,6 +2,7 @@
 
 mod balance;
 mod calibration;
+mod equalize;
 mod float16;
 mod folding;
 mod int8;
@@ -115,6 +116,7 @@ pub fn quantize(
     folding::fold_constants(&mut net, shapes)?;
     if options.scheme == Scheme::Int8 {
         folding::fold_norms(&mut net)?;
+        equalize::equalize(&mut net, examples, progress)?;
     }
     let narrower: Box<dyn Narrower> = match options.scheme {
         Scheme::Int8 => Box::new(Int8::new(&net, examples, progress)?),

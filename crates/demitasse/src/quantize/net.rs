@@ -15,7 +15,7 @@ pub(super) struct Net {
     pub constants: HashMap<WireId, Tensor>,
     /// The name of each wire, if it has one.
     pub blobs: Vec<Option<String>>,
-    inputs: Vec<Terminal>,
+    pub inputs: Vec<Terminal>,
     pub outputs: Vec<Terminal>,
     opset: i64,
     threads: usize,
