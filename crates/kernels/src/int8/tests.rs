@@ -343,7 +343,9 @@ fn block_products_equal_a_plain_loop() {
         let scales = random.values(blocks * columns);
         let bias = random.values(columns);
         // Whole numbers, with 127 in each block, are rounded to bytes without loss.
-        let input = |index: usize| if index % depth % block == 0 { 127.0 } else { random.size(0..=254) as f32 - 127.0 };
+        let input = |index: usize| {
+            if (index % depth).is_multiple_of(block) { 127.0 } else { random.size(0..=254) as f32 - 127.0 }
+        };
         let x: Vec<_> = (0..rows * depth).map(input).collect();
 
         let mut wanted = bias.repeat(rows);
