@@ -1,13 +1,15 @@
 //! Scaled dot-product attention in tiles.
 //!
-//! A task takes as many queries of one head as a tile is wide, and passes over the keys a few at a time. It carries the
-//! softmax along: each query has its largest score and its sum so far, and its result is rescaled when the largest
-//! grows. So the scores never leave the first-level cache.
+//! A *block* is as many queries of one head as a tile is wide. A task passes a few blocks over the keys, which it takes a
+//! few at a time. Each block carries the softmax along: each query has its largest score and its sum so far, and its
+//! result is rescaled when the largest grows. So the scores never leave the first-level cache.
 //!
-//! The task works on transposes, with a query in each lane. The keys and the values are then the left sides of both
-//! products, which are read where they lie, and the softmax needs no sums across lanes.
+//! A block works on transposes, with a query in each lane. The keys and the values are then the left sides of both
+//! products, which need no packing, and the softmax needs no sums across lanes.
 
 use std::ops::Range;
+
+use smallvec::SmallVec;
 
 use crate::epilogue::Epilogue;
 use crate::math::{self, vanishing_exp_lanes};
@@ -21,6 +23,8 @@ use crate::tile::{Grid, TILE_ROWS, Target, each};
 
 /// The keys whose scores are held at once.
 const KEYS_AT_ONCE: usize = 16 * TILE_ROWS;
+/// The most queries in a task. They share the cost of fetching the keys and the values.
+const QUERIES_AT_ONCE: usize = 128;
 /// With no more queries than this, most lanes would be empty, so each query is computed by itself.
 const FEW_QUERIES: usize = 3;
 
@@ -83,31 +87,73 @@ impl Attention<'_> {
         let packing = Packing::current();
         let vectors = tokens.div_ceil(packing.lanes);
         let blocks = packing.panels(tokens);
-        let items = all_heads * blocks;
         let cost = (all_heads * tokens).saturating_mul(key_count).saturating_mul(4 + (depth + width) / 4);
-        // Causal blocks differ in cost, so each is a task of its own.
+        let groups = tokens.div_ceil(QUERIES_AT_ONCE).max(task_count(cost).div_ceil(all_heads)).min(blocks);
+        let items = all_heads * groups;
+        // Causal groups differ in cost, so each is a task of its own.
         let tasks = if task_count(cost) > 1 { items } else { 1 };
         let output = SharedSlice::new(output);
         let run_item = |item: usize| {
-            let head = item / blocks;
-            let own = share(vectors, blocks, item % blocks);
-            let own = own.start * packing.lanes..tokens.min(own.end * packing.lanes);
+            let head = item / groups;
             let (first, stride) = if tokens_first {
                 ((head - head % self.heads) * tokens + head % self.heads, self.heads * width)
             } else {
                 (head * tokens, width)
             };
-            let target = output.at(first * width + own.start * stride);
-            if own.len() > FEW_QUERIES && depth > 0 {
-                // SAFETY: the output was checked, and these rows of this head belong to this item alone.
-                return unsafe { Block::new(self, packing, head, own).run(target, stride) };
+            let row = |token: usize| output.at(first * width + token * stride);
+            let mut group = SmallVec::<[Block; 8]>::new();
+            for own in share(blocks, groups, item % groups).map(|block| share(vectors, blocks, block)) {
+                let own = own.start * packing.lanes..tokens.min(own.end * packing.lanes);
+                if own.len() > FEW_QUERIES && depth > 0 {
+                    group.push(Block::new(self, packing, head, own));
+                    continue;
+                }
+                for token in own {
+                    // SAFETY: the output was checked, and these rows of this head belong to this item alone.
+                    self.run_one(head, token, unsafe { std::slice::from_raw_parts_mut(row(token), width) });
+                }
             }
-            for (row, token) in own.enumerate() {
+            self.pass_over_keys(head, &mut group);
+            // Scratch memory goes back in the order in which the next item will ask for it.
+            while let Some(mut block) = group.pop() {
                 // SAFETY: as above.
-                self.run_one(head, token, unsafe { std::slice::from_raw_parts_mut(target.add(row * stride), width) });
+                unsafe { block.finish(row(block.tokens.start), stride) };
             }
         };
         parallel_for(tasks, |task| share(items, tasks, task).for_each(run_item));
+    }
+
+    /// Shows consecutive blocks of one head all the keys that they may see.
+    fn pass_over_keys(&self, head: usize, blocks: &mut [Block]) {
+        let (Some(first), Some(last)) = (blocks.first(), blocks.last()) else { return };
+        let visible = first.seen_by_any.start..last.seen_by_any.end;
+        let depth = self.keys.width;
+        let width = self.values.width;
+        let mut memory = Scratch::new(KEYS_AT_ONCE * (depth + width + first.packing.width));
+        let (own_keys, rest) = memory.split_at_mut(KEYS_AT_ONCE * depth);
+        let (own_values, scores) = rest.split_at_mut(KEYS_AT_ONCE * width);
+        let parts = visible.len().div_ceil(KEYS_AT_ONCE);
+        for part in 0..parts {
+            let strips = share(visible.len().div_ceil(TILE_ROWS), parts, part);
+            let start = visible.start + strips.start * TILE_ROWS;
+            let tokens = start..visible.end.min(visible.start + strips.end * TILE_ROWS);
+            let mut keys = self.keys.matrix(head, tokens.clone());
+            let mut values = self.values.matrix(head, tokens.clone()).transposed();
+            // Tokens often lie so far apart that they fall into the same few sets of the cache.
+            if blocks.len() > 1 {
+                keys.copy_to(own_keys, depth);
+                values.copy_to(own_values, tokens.len());
+                keys = Matrix::new(own_keys, tokens.len(), depth);
+                values = Matrix::new(own_values, width, tokens.len());
+            }
+            for block in &mut *blocks {
+                let own = start.max(block.seen_by_any.start)..tokens.end.min(block.seen_by_any.end);
+                if !own.is_empty() {
+                    let within = own.start - start..own.end - start;
+                    block.add(own, keys.part(within.clone(), 0..depth), values.part(0..width, within), scores);
+                }
+            }
+        }
     }
 
     fn visible_keys(&self, head: usize, token: usize) -> Range<usize> {
@@ -151,69 +197,81 @@ struct Block<'a> {
     tokens: Range<usize>,
     /// The number of queries, with those that fill the last vector.
     lanes: usize,
+    /// The keys that some of the queries may see, and those that all may, leaving the mask aside.
+    seen_by_any: Range<usize>,
+    seen_by_all: Range<usize>,
+    /// The mask, and whether it is the same for all the queries.
+    mask: Option<(&'a Heads<'a>, bool)>,
+    /// The queries, their results, their largest scores and their sums.
+    memory: Scratch,
 }
 
 impl<'a> Block<'a> {
     fn new(attention: &'a Attention<'a>, packing: Packing, head: usize, tokens: Range<usize>) -> Self {
-        Self { attention, packing, head, lanes: packing.padded(tokens.len()), tokens }
-    }
-
-    /// # Safety
-    /// Row `r` of the block's results must be writable at `target + r * stride`.
-    unsafe fn run(&self, target: *mut f32, stride: usize) {
-        let Self { attention, packing, head, lanes, .. } = *self;
-        let depth = attention.queries.width;
-        let width = attention.values.width;
-        let mut memory = Scratch::new((depth + KEYS_AT_ONCE + width + 2) * lanes);
-        let (queries, rest) = memory.split_at_mut(depth * lanes);
-        let (scores, rest) = rest.split_at_mut(KEYS_AT_ONCE * lanes);
-        let (results, rest) = rest.split_at_mut(width * lanes);
-        let (largest, sums) = rest.split_at_mut(lanes);
-        packing.pack(attention.queries.matrix(head, self.tokens.clone()).transposed(), queries);
+        let lanes = packing.padded(tokens.len());
+        let first = attention.visible_keys(head, tokens.start);
+        let last = attention.visible_keys(head, tokens.end - 1);
+        let mut memory = Scratch::new((attention.queries.width + attention.values.width + 2) * lanes);
+        let [queries, results, largest, sums] = Self::parts(attention, lanes, &mut memory);
+        packing.pack(attention.queries.matrix(head, tokens.clone()).transposed(), queries);
         dispatch!(packing.set, |_simd| queries.iter_mut().for_each(|query| *query *= attention.scale));
         results.fill(0.0);
         largest.fill(f32::MIN);
         sums.fill(0.0);
+        let mask = attention.mask.as_ref().map(|mask| (mask, mask.repeats(head, tokens.clone())));
+        let seen_by_any = first.start..last.end;
+        let seen_by_all = last.start..first.end;
+        Self { attention, packing, head, tokens, lanes, seen_by_any, seen_by_all, mask, memory }
+    }
 
-        let first = attention.visible_keys(head, self.tokens.start);
-        let last = attention.visible_keys(head, self.tokens.end - 1);
-        let mask = attention.mask.as_ref().map(|mask| (mask, mask.repeats(head, self.tokens.clone())));
-        let count = last.end.saturating_sub(first.start);
-        let parts = count.div_ceil(KEYS_AT_ONCE);
-        for part in 0..parts {
-            let strips = share(count.div_ceil(TILE_ROWS), parts, part);
-            let keys = first.start + strips.start * TILE_ROWS..last.end.min(first.start + strips.end * TILE_ROWS);
-            if mask.is_some_and(|(mask, repeats)| self.hides_all(mask, repeats, keys.clone())) {
-                continue;
-            }
-            let scores = &mut scores[..keys.len() * lanes];
-            self.multiply(attention.keys.matrix(head, keys.clone()), queries, scores, false);
-            attention.cap(scores);
-            if let Some((mask, repeats)) = mask {
-                self.add_mask(mask, repeats, keys.clone(), scores);
-            }
-            if keys.start < last.start || keys.end > first.end {
-                self.hide_invisible(keys.clone(), scores);
-            }
-            dispatch!(packing.set, |simd| advance_softmax(simd, scores, largest, sums, results));
-            self.multiply(attention.values.matrix(head, keys).transposed(), scores, results, true);
+    fn parts<'m>(attention: &Attention, lanes: usize, memory: &'m mut [f32]) -> [&'m mut [f32]; 4] {
+        let (queries, rest) = memory.split_at_mut(attention.queries.width * lanes);
+        let (results, rest) = rest.split_at_mut(attention.values.width * lanes);
+        let (largest, sums) = rest.split_at_mut(lanes);
+        [queries, results, largest, sums]
+    }
+
+    /// Takes in the keys of some tokens, and their values, which are transposed.
+    fn add(&mut self, tokens: Range<usize>, keys: Matrix, values: Matrix, scores: &mut [f32]) {
+        let Self { attention, packing, lanes, .. } = *self;
+        if self.mask.is_some_and(|(mask, repeats)| self.hides_all(mask, repeats, tokens.clone())) {
+            return;
         }
+        let scores = &mut scores[..tokens.len() * lanes];
+        Self::multiply(packing, keys, &self.memory, scores, false);
+        attention.cap(scores);
+        if let Some((mask, repeats)) = self.mask {
+            self.add_mask(mask, repeats, tokens.clone(), scores);
+        }
+        if tokens.start < self.seen_by_all.start || tokens.end > self.seen_by_all.end {
+            self.hide_invisible(tokens, scores);
+        }
+        let [_, results, largest, sums] = Self::parts(attention, lanes, &mut self.memory);
+        dispatch!(packing.set, |simd| advance_softmax(simd, scores, largest, sums, results));
+        Self::multiply(packing, values, scores, results, true);
+    }
 
-        dispatch!(packing.set, |simd| normalize(simd, results, sums));
+    /// # Safety
+    /// Row `r` of the block's results must be writable at `target + r * stride`.
+    unsafe fn finish(&mut self, target: *mut f32, stride: usize) {
+        let [_, results, _, sums] = Self::parts(self.attention, self.lanes, &mut self.memory);
+        dispatch!(self.packing.set, |simd| normalize(simd, results, sums));
+        let results = Matrix::strided(results, self.attention.values.width, self.tokens.len(), self.lanes);
         // SAFETY: this is the caller's promise.
-        unsafe { Matrix::strided(results, width, self.tokens.len(), lanes).transposed().write(target, stride) };
+        unsafe { results.transposed().write(target, stride) };
     }
 
     /// Writes `left * panel` to `output`, or adds it.
-    fn multiply(&self, left: Matrix, panel: &[f32], output: &mut [f32], adds: bool) {
-        assert!(output.len() == left.rows * self.lanes);
+    fn multiply(packing: Packing, left: Matrix, panel: &[f32], output: &mut [f32], adds: bool) {
+        let lanes = output.len() / left.rows;
+        let panel = &panel[..left.columns * lanes];
         let (row_step, step) = if left.column_major { (1, left.stride) } else { (left.stride, 1) };
-        let rows = Grid::rows(output.as_mut_ptr(), self.lanes);
-        let mut target = Target::new(rows, 0..left.rows, 0..self.lanes, &Epilogue::default());
+        let rows = Grid::rows(output.as_mut_ptr(), lanes);
+        let mut target = Target::new(rows, 0..left.rows, 0..lanes, &Epilogue::default());
         target.addend = adds.then_some((rows, 1.0));
         let runs = Runs { step, ..Runs::contiguous(left.columns) };
-        // SAFETY: a matrix lies within its slice, and the output was checked.
-        unsafe { self.packing.multiply(Grid::rows(left.data.as_ptr(), row_step), runs, panel, &target) };
+        // SAFETY: a matrix lies within its slice, and the output has its rows.
+        unsafe { packing.multiply(Grid::rows(left.data.as_ptr(), row_step), runs, panel, &target) };
     }
 
     fn hides_all(&self, mask: &Heads, repeats: bool, keys: Range<usize>) -> bool {
@@ -265,6 +323,7 @@ fn advance_softmax_of<S: Simd, const VECTORS: usize>(
     sums: &mut [f32],
     results: &mut [f32],
 ) {
+    const FOUR: usize = 4;
     let lanes = VECTORS * S::LANES;
     let mut most = [simd.zero(); VECTORS];
     each!(v in VECTORS, most[v] = simd.read(&largest[v * S::LANES..]));
@@ -276,7 +335,7 @@ fn advance_softmax_of<S: Simd, const VECTORS: usize>(
     let mut factors = most;
     let mut totals = most;
     each!(v in VECTORS, {
-        factors[v] = vanishing_exp_lanes(simd, simd.sub(before[v], most[v]));
+        [factors[v]] = vanishing_exp_lanes(simd, [simd.sub(before[v], most[v])]);
         totals[v] = simd.mul(simd.read(&sums[v * S::LANES..]), factors[v]);
     });
     for row in results.chunks_exact_mut(lanes) {
@@ -285,13 +344,28 @@ fn advance_softmax_of<S: Simd, const VECTORS: usize>(
             simd.write(result, simd.mul(simd.read(result), factors[v]));
         });
     }
-    for row in scores.chunks_exact_mut(lanes) {
-        each!(v in VECTORS, {
-            let score = &mut row[v * S::LANES..];
-            let weight = vanishing_exp_lanes(simd, simd.sub(simd.read(score), most[v]));
-            simd.write(score, weight);
-            totals[v] = simd.add(totals[v], weight);
-        });
+    // Two rows at a time give the exponentials enough independent work.
+    let mut pairs = scores.chunks_exact_mut(2 * lanes);
+    for rows in &mut pairs {
+        for v in 0..VECTORS.div_ceil(2) {
+            let columns = [2 * v, (2 * v + 1).min(VECTORS - 1)];
+            let mut weights = [simd.zero(); 4];
+            each!(i in FOUR, {
+                let column = columns[i % 2];
+                weights[i] = simd.sub(simd.read(&rows[i / 2 * lanes + column * S::LANES..]), most[column]);
+            });
+            let weights = vanishing_exp_lanes(simd, weights);
+            each!(i in FOUR, if 2 * v + i % 2 < VECTORS {
+                let column = columns[i % 2];
+                simd.write(&mut rows[i / 2 * lanes + column * S::LANES..], weights[i]);
+                totals[column] = simd.add(totals[column], weights[i]);
+            });
+        }
+    }
+    for (v, score) in pairs.into_remainder().chunks_exact_mut(S::LANES).enumerate().take(VECTORS) {
+        let [weight] = vanishing_exp_lanes(simd, [simd.sub(simd.read(score), most[v])]);
+        simd.write(score, weight);
+        totals[v] = simd.add(totals[v], weight);
     }
     each!(v in VECTORS, {
         simd.write(&mut largest[v * S::LANES..], most[v]);

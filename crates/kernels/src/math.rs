@@ -6,6 +6,7 @@
 use std::ops::Range;
 
 use crate::simd::{InstructionSet, Simd, dispatch, enter};
+use crate::tile::each;
 
 /// `(exp(r) - 1 - r) / r²` for `|r| <= ln(2) / 2`.
 const EXP: [f32; 5] = [1.3940346e-3, 8.366577e-3, 4.1666366e-2, 1.6666543e-1, 0.5];
@@ -32,13 +33,32 @@ const NORMAL_TAIL: [f32; 9] = [
 /// `2^r` for `|r| <= 1/2`.
 const EXP2: [f32; 6] = [1.3390867e-3, 9.666374e-3, 5.550357e-2, 0.24022348, std::f32::consts::LN_2, 1.0];
 
+/// One step for each of `N` vectors. A function that takes its steps side by side keeps the CPU busy, where one long
+/// chain of dependent steps would not.
+macro_rules! across {
+    (|$index:ident| $value:expr, $simd:ident) => {{
+        let mut values = [$simd.zero(); N];
+        each!($index in N, values[$index] = $value);
+        values
+    }};
+}
+
 #[inline(always)]
-fn polynomial<S: Simd, const N: usize>(simd: S, coefficients: [f32; N], x: S::Vector) -> S::Vector {
-    let mut sum = simd.splat(coefficients[0]);
+fn polynomials<S: Simd, const TERMS: usize, const N: usize>(
+    simd: S,
+    coefficients: [f32; TERMS],
+    x: [S::Vector; N],
+) -> [S::Vector; N] {
+    let mut sums = [simd.splat(coefficients[0]); N];
     for &coefficient in &coefficients[1..] {
-        sum = simd.mul_add(sum, x, simd.splat(coefficient));
+        sums = across!(|i| simd.mul_add(sums[i], x[i], simd.splat(coefficient)), simd);
     }
-    sum
+    sums
+}
+
+#[inline(always)]
+fn polynomial<S: Simd, const TERMS: usize>(simd: S, coefficients: [f32; TERMS], x: S::Vector) -> S::Vector {
+    polynomials(simd, coefficients, [x])[0]
 }
 
 /// Adding this leaves a small number's nearest integer in the lowest bits of the sum.
@@ -74,17 +94,19 @@ fn exp_lanes<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
 
 /// `2^x` for `-126 <= x <= 128`, in half the work of [`exp_lanes`]. Above 127.5 it is infinite.
 #[inline(always)]
-fn exp2_lanes<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+fn exp2_lanes<S: Simd, const N: usize>(simd: S, x: [S::Vector; N]) -> [S::Vector; N] {
     let rounder = simd.splat(ROUNDER + 127.0);
-    let biased = simd.add(x, rounder);
-    simd.mul(polynomial(simd, EXP2, simd.sub(x, simd.sub(biased, rounder))), simd.shift_to_exponent(biased))
+    let biased = across!(|i| simd.add(x[i], rounder), simd);
+    let mantissas = polynomials(simd, EXP2, across!(|i| simd.sub(x[i], simd.sub(biased[i], rounder)), simd));
+    across!(|i| simd.mul(mantissas[i], simd.shift_to_exponent(biased[i])), simd)
 }
 
 /// The exponential of a value that is not positive, for a softmax. Below -88 it is exactly zero.
 #[inline(always)]
-pub(crate) fn vanishing_exp_lanes<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+pub(crate) fn vanishing_exp_lanes<S: Simd, const N: usize>(simd: S, x: [S::Vector; N]) -> [S::Vector; N] {
+    let powers = across!(|i| simd.mul(x[i], simd.splat(std::f32::consts::LOG2_E)), simd);
     // At -127 the exponent field of the power of two is empty.
-    exp2_lanes(simd, simd.max(simd.splat(-127.0), simd.mul(x, simd.splat(std::f32::consts::LOG2_E))))
+    exp2_lanes(simd, across!(|i| simd.max(simd.splat(-127.0), powers[i]), simd))
 }
 
 #[inline(always)]
@@ -115,17 +137,28 @@ fn erf_lanes<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
 
 /// `x` less `|x|` times the tail beyond `|x|`, which takes a third of the work of going through `erf`.
 #[inline(always)]
+fn gelu_vectors<S: Simd, const N: usize>(simd: S, x: [S::Vector; N]) -> [S::Vector; N] {
+    let sizes = across!(|i| simd.min(simd.splat(6.0), simd.abs(x[i])), simd);
+    let tails = exp2_lanes(simd, polynomials(simd, NORMAL_TAIL, sizes));
+    across!(|i| simd.sub(simd.max(simd.zero(), x[i]), simd.mul(sizes[i], tails[i])), simd)
+}
+
+#[inline(always)]
 fn gelu_lanes<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
-    let size = simd.min(simd.splat(6.0), simd.abs(x));
-    let tail = exp2_lanes(simd, polynomial(simd, NORMAL_TAIL, size));
-    simd.sub(simd.max(simd.zero(), x), simd.mul(size, tail))
+    gelu_vectors(simd, [x])[0]
+}
+
+#[inline(always)]
+fn swish_vectors<S: Simd, const N: usize>(simd: S, x: [S::Vector; N]) -> [S::Vector; N] {
+    let powers = across!(|i| simd.mul(x[i], simd.splat(-std::f32::consts::LOG2_E)), simd);
+    let powers = across!(|i| simd.min(simd.splat(128.0), simd.max(simd.splat(-64.0), powers[i])), simd);
+    let exponentials = exp2_lanes(simd, powers);
+    across!(|i| simd.div(x[i], simd.add(exponentials[i], simd.splat(1.0))), simd)
 }
 
 #[inline(always)]
 fn swish_lanes<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
-    let power = simd.mul(x, simd.splat(-std::f32::consts::LOG2_E));
-    let power = simd.min(simd.splat(128.0), simd.max(simd.splat(-64.0), power));
-    simd.div(x, simd.add(exp2_lanes(simd, power), simd.splat(1.0)))
+    swish_vectors(simd, [x])[0]
 }
 
 /// An activation with too much code to be repeated in every shape of tile. It is applied to a tile that was just stored.
@@ -150,30 +183,73 @@ impl Curve {
     /// These columns of each row must be readable and writable.
     #[inline(never)]
     pub(crate) unsafe fn apply_to_rows<S: Simd>(self, simd: S, rows: &[*const f32], columns: Range<usize>) {
-        macro_rules! map {
-            (|$x:ident| $result:expr) => {
-                for row in rows {
-                    for column in columns.clone().step_by(S::LANES) {
-                        // SAFETY: the caller vouches for these values.
-                        unsafe {
-                            let $x = simd.load_up_to(row.add(column), columns.end - column);
-                            simd.store_up_to(row.add(column).cast_mut(), $result, columns.end - column);
-                        }
-                    }
-                }
-            };
-        }
-        enter!(
-            simd,
+        // SAFETY: the caller vouches for these values.
+        enter!(simd, unsafe {
             match self {
-                Self::Gelu => map!(|x| gelu_lanes(simd, x)),
-                Self::Swish => map!(|x| swish_lanes(simd, x)),
-                Self::HardSwish { slope, offset } => map!(|x| {
-                    let gate = simd.mul_add(x, simd.splat(slope), simd.splat(offset));
-                    simd.mul(x, simd.min(simd.splat(1.0), simd.max(simd.zero(), gate)))
-                }),
+                Self::Gelu => Self::Gelu.map_rows(simd, rows, columns),
+                Self::Swish => Self::Swish.map_rows(simd, rows, columns),
+                Self::HardSwish { slope, offset } => Self::HardSwish { slope, offset }.map_rows(simd, rows, columns),
             }
-        )
+        })
+    }
+
+    /// Takes four vectors at a time: from four rows, from two, or else from one.
+    ///
+    /// # Safety
+    /// As for [`Self::apply_to_rows`].
+    #[inline(always)]
+    unsafe fn map_rows<S: Simd>(self, simd: S, rows: &[*const f32], columns: Range<usize>) {
+        let lanes = S::LANES;
+        let mut column = columns.start;
+        // SAFETY: each address has a whole vector, or `count` values, before the end of its row.
+        unsafe {
+            while columns.end - column >= 4 * lanes {
+                for row in rows.iter().map(|row| row.add(column)) {
+                    self.map(simd, [row, row.add(lanes), row.add(2 * lanes), row.add(3 * lanes)], lanes);
+                }
+                column += 4 * lanes;
+            }
+            if columns.end - column >= 2 * lanes {
+                let (pairs, rest) = rows.as_chunks::<2>();
+                for pair in pairs {
+                    let [first, second] = [pair[0].add(column), pair[1].add(column)];
+                    self.map(simd, [first, first.add(lanes), second, second.add(lanes)], lanes);
+                }
+                for row in rest {
+                    self.map(simd, [row.add(column), row.add(column + lanes)], lanes);
+                }
+                column += 2 * lanes;
+            }
+            while column < columns.end {
+                let count = columns.end - column;
+                let (fours, rest) = rows.as_chunks::<4>();
+                for [a, b, c, d] in fours {
+                    self.map(simd, [a.add(column), b.add(column), c.add(column), d.add(column)], count);
+                }
+                for row in rest {
+                    self.map(simd, [row.add(column)], count);
+                }
+                column += lanes;
+            }
+        }
+    }
+
+    /// # Safety
+    /// Up to a vector of `count` values must be readable and writable at each address.
+    #[inline(always)]
+    unsafe fn map<S: Simd, const N: usize>(self, simd: S, addresses: [*const f32; N], count: usize) {
+        // SAFETY: the caller vouches for these values.
+        let x = across!(|i| unsafe { simd.load_up_to(addresses[i], count) }, simd);
+        let results = match self {
+            Self::Gelu => gelu_vectors(simd, x),
+            Self::Swish => swish_vectors(simd, x),
+            Self::HardSwish { slope, offset } => {
+                let gates = across!(|i| simd.mul_add(x[i], simd.splat(slope), simd.splat(offset)), simd);
+                across!(|i| simd.mul(x[i], simd.min(simd.splat(1.0), simd.max(simd.zero(), gates[i]))), simd)
+            }
+        };
+        // SAFETY: as above.
+        each!(i in N, unsafe { simd.store_up_to(addresses[i].cast_mut(), results[i], count) });
     }
 }
 

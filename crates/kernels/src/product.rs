@@ -271,9 +271,9 @@ impl<S: Simd, F: Factor<S>> Reduction<S> for Product<'_, F> {
         let turns = offsets.len() * (length / UNROLL);
         stream.upcoming.start = stream.upcoming.start.wrapping_add(turns * lines * LINE_BYTES);
 
-        // A tile one vector wide has too few sums to hide the FMA's latency, so odd steps go to a second one.
+        // A small tile has too few sums to hide the FMA's latency, so odd steps go to a second one.
         let mut tiles = [[[simd.zero(); VECTORS]; ROWS]; 2];
-        let odd = usize::from(VECTORS == 1);
+        let odd = usize::from(VECTORS == 1 || ROWS * VECTORS <= 4);
         let factor = self.factor;
         // Adds the outer products of some values from each row and as many rows of the panel.
         macro_rules! accumulate {
@@ -318,8 +318,8 @@ impl<S: Simd, F: Factor<S>> Reduction<S> for Product<'_, F> {
                 }
             }
         }
-        if VECTORS == 1 {
-            each!(r in ROWS, tiles[0][r][0] = simd.add(tiles[0][r][0], tiles[1][r][0]));
+        if odd == 1 {
+            each!(r in ROWS, v in VECTORS, tiles[0][r][v] = simd.add(tiles[0][r][v], tiles[1][r][v]));
         }
         tiles[0]
     }

@@ -8,14 +8,14 @@
 //!
 //! A sum starts from the second term. The third is found for each pixel, if any `w₀` is not zero. Terms may wrap.
 //!
-//! Where the quickest instruction saturates, each panel is first split as [`SplitPanel`] tells.
+//! Where the quickest instruction saturates, each panel is first split or widened, as an [`ExactPanel`].
 
 use std::ops::Range;
 
 use super::epilogue::Channels;
 use super::lanes::{Choice, LANES, Lanes, ODD_BYTES, array, with_lanes};
 use super::layer::Job;
-use super::split::{Split, SplitPanel, are_small};
+use super::split::{ExactPanel, Split, are_small, widen_inputs};
 use crate::parallel::share;
 use crate::{Scratch, parallel_for, task_count, threads};
 
@@ -33,6 +33,11 @@ const SMALL_BLOCK: usize = 8 * GRAIN;
 const MIN_SPLIT_PIXELS: usize = 12;
 /// The number of multiply-adds that take about as long as one simple operation on a value.
 const PRODUCTS_PER_OPERATION: usize = 64;
+
+/// The forms of a tile's operands.
+const PLAIN: u8 = 0;
+const SPLIT: u8 = 1;
+const WIDE: u8 = 2;
 
 pub(super) fn run(job: &Job<'_>) {
     let layout = job.layout;
@@ -147,9 +152,10 @@ fn multiply<L: Lanes>(lanes: L, job: &Job<'_>, block: &Block<'_>, slices: Range<
     let has_small_inputs = L::SATURATES
         && run_length.is_multiple_of(2)
         && layout.inputs.is_multiple_of(2)
-        && are_small(&block.source[span_of_inputs]);
+        && are_small(&block.source[span_of_inputs.clone()]);
     let splits = L::SATURATES && !has_small_inputs && block.starts.len() >= MIN_SPLIT_PIXELS;
-    let mut panel = splits.then(|| SplitPanel::new(layout.panel_length()));
+    let mut panel = splits.then(|| ExactPanel::new(layout.panel_length()));
+    let mut wide_inputs = None;
     let mut centered = job.weights.zero_points.map(|_| Scratch::<i32>::new(block.starts.len()));
     for slice in slices.clone() {
         let group = slice / slices_per_group;
@@ -166,28 +172,42 @@ fn multiply<L: Lanes>(lanes: L, job: &Job<'_>, block: &Block<'_>, slices: Range<
         }
         for first in (first..span.min(first + SLICE)).step_by(L::TILE[1] * LANES) {
             let weights = &job.weights.panels[(group * span.next_multiple_of(LANES) + first) * layout.panel_length()..];
-            let split = match &mut panel {
-                Some(panel) => panel.fill(lanes, weights, block.runs),
-                None => has_small_inputs.then_some(Split { small: weights, rest: [&[]; 2] }),
-            };
+            let mut form = if has_small_inputs { SPLIT } else { PLAIN };
+            let mut split = Split { small: weights, rest: [&[]; 2] };
+            let mut wide = (std::ptr::null(), &[][..]);
+            if let Some(panel) = &mut panel {
+                if wide_inputs.is_none() && !panel.split(lanes, weights, block.runs) {
+                    wide_inputs = Some(widen_inputs(&block.source[span_of_inputs.clone()]));
+                }
+                if let Some(inputs) = &wide_inputs {
+                    let source = inputs[group * run_length..].as_ptr().wrapping_sub(span_of_inputs.start);
+                    wide = (source, panel.widen(lanes, weights));
+                    form = WIDE;
+                } else {
+                    split = panel.parts();
+                    form = SPLIT;
+                }
+            }
             let column = Column {
                 job,
                 block: Block { source, pixels: block.pixels.clone(), ..*block },
                 centered: centered.as_deref(),
                 weights,
-                split: split.unwrap_or_default(),
+                split,
+                wide,
                 channels: group * span + first..group * span + span.min(first + L::TILE[1] * LANES),
             };
             // SAFETY: the assertion covers the last window, which starts furthest. Tasks have their own pixels or slices.
             unsafe {
                 match (L::TILE, column.channels.len().div_ceil(LANES)) {
-                    _ if L::SATURATES && split.is_some() => column.run::<L, 4, 1, true>(lanes),
-                    ([6, 4], 4) => column.run::<L, 6, 4, false>(lanes),
-                    ([6, 4], 3) => column.run::<L, 6, 3, false>(lanes),
-                    ([6, 4], 2) => column.run::<L, 6, 2, false>(lanes),
-                    ([6, _], _) => column.run::<L, 6, 1, false>(lanes),
-                    ([4, _], _) => column.run::<L, 4, 1, false>(lanes),
-                    _ => column.run::<L, 2, 1, false>(lanes),
+                    _ if L::SATURATES && form == SPLIT => column.run::<L, 4, 1, SPLIT>(lanes),
+                    _ if L::SATURATES && form == WIDE => column.run::<L, 4, 1, WIDE>(lanes),
+                    ([6, 4], 4) => column.run::<L, 6, 4, PLAIN>(lanes),
+                    ([6, 4], 3) => column.run::<L, 6, 3, PLAIN>(lanes),
+                    ([6, 4], 2) => column.run::<L, 6, 2, PLAIN>(lanes),
+                    ([6, _], _) => column.run::<L, 6, 1, PLAIN>(lanes),
+                    ([4, _], _) => column.run::<L, 4, 1, PLAIN>(lanes),
+                    _ => column.run::<L, 2, 1, PLAIN>(lanes),
                 }
             }
         }
@@ -204,16 +224,17 @@ struct Column<'a> {
     weights: &'a [i32],
     /// The first of those, for the tiles that are `SPLIT`.
     split: Split<'a>,
+    /// The block's source and that panel in 16 bits, for the tiles that are `WIDE`.
+    wide: (*const u16, &'a [i32]),
     channels: Range<usize>,
 }
 
 impl Column<'_> {
     /// # Safety
     /// Every run of every window must be readable in whole words, the channels must fill `N` panels,
-    /// a column that is `SPLIT` must have its split panel, and no other thread
-    /// may use these results.
+    /// the column must have the operands of this `FORM`, and no other thread may use these results.
     #[inline(always)]
-    unsafe fn run<L: Lanes, const R: usize, const N: usize, const SPLIT: bool>(&self, lanes: L) {
+    unsafe fn run<L: Lanes, const R: usize, const N: usize, const FORM: u8>(&self, lanes: L) {
         lanes.enter(
             #[inline(always)]
             || {
@@ -231,10 +252,10 @@ impl Column<'_> {
                 // SAFETY: the caller vouches for all of it.
                 unsafe {
                     for first in (0..whole).step_by(R) {
-                        self.tile::<L, R, N, SPLIT>(lanes, first, words, &channels, &mut ahead);
+                        self.tile::<L, R, N, FORM>(lanes, first, words, &channels, &mut ahead);
                     }
                     for first in (whole..pixels).step_by(2) {
-                        self.tile::<L, 2, N, SPLIT>(lanes, first, words, &channels, &mut ahead);
+                        self.tile::<L, 2, N, FORM>(lanes, first, words, &channels, &mut ahead);
                     }
                     epilogue.finish(self.block.pixels.clone(), self.channels.clone());
                 }
@@ -247,7 +268,7 @@ impl Column<'_> {
     /// # Safety
     /// As for [`Self::run`].
     #[inline(always)]
-    unsafe fn tile<L: Lanes, const R: usize, const N: usize, const SPLIT: bool>(
+    unsafe fn tile<L: Lanes, const R: usize, const N: usize, const FORM: u8>(
         &self,
         lanes: L,
         first: usize,
@@ -268,10 +289,10 @@ impl Column<'_> {
         // SAFETY: the caller vouches for the windows, the panels and the results.
         unsafe {
             let windows = array!(|row in R| *starts.get_unchecked(rows[row]));
-            if SPLIT {
-                self.add_split_products(lanes, windows, words, &mut sums, ahead);
-            } else {
-                self.add_products(lanes, windows, words, &mut sums, ahead);
+            match FORM {
+                SPLIT => self.add_split_products(lanes, windows, words, &mut sums, ahead),
+                WIDE => self.add_wide_products(lanes, windows, words, &mut sums, ahead),
+                _ => self.add_products(lanes, windows, words, &mut sums, ahead),
             }
             let positions =
                 array!(|row in R| (pixels.start + rows[row]) * self.job.layout.outputs + self.channels.start);
@@ -307,6 +328,40 @@ impl Column<'_> {
                         let inputs = lanes.unsigned(lanes.splat(inputs));
                         for (sum, &quads) in sums.iter_mut().zip(&quads) {
                             *sum = lanes.dot(*sum, inputs, quads);
+                        }
+                    }
+                }
+            }
+        }
+    }
+
+    /// [`Self::add_products`] for the first panel, in 16 bits.
+    ///
+    /// # Safety
+    /// `starts` must be some of the block's, and the column must have its wide operands.
+    #[inline(always)]
+    unsafe fn add_wide_products<L: Lanes, const R: usize, const N: usize>(
+        &self,
+        lanes: L,
+        starts: [usize; R],
+        words: usize,
+        sums: &mut [[L::Ints; N]; R],
+        ahead: &mut Prefetch,
+    ) {
+        let windows = array!(|row in R| self.wide.0.wrapping_add(starts[row]));
+        let mut weights = self.wide.1.as_ptr();
+        for &run in self.block.runs {
+            for word in 0..words {
+                lanes.prefetch(ahead.next);
+                ahead.next = ahead.next.wrapping_add(ahead.step);
+                for offset in [run + 4 * word, run + 4 * word + 2] {
+                    // SAFETY: the caller vouches for the windows and the panel.
+                    unsafe {
+                        let pairs = lanes.load(weights);
+                        weights = weights.add(LANES);
+                        for (sums, window) in sums.iter_mut().zip(windows) {
+                            let inputs = lanes.splat(window.add(offset).cast::<i32>().read_unaligned());
+                            sums[0] = lanes.dot_pairs(sums[0], inputs, pairs);
                         }
                     }
                 }

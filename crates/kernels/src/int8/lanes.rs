@@ -65,6 +65,27 @@ pub(super) trait Lanes: Copy + Send + Sync {
         (signed, [false; 2])
     }
 
+    /// The first two signed bytes of each lane, and the last two, as 16-bit numbers.
+    #[inline(always)]
+    fn to_pairs(self, signed: Self::Ints) -> [Self::Ints; 2] {
+        let mut words = [0; LANES];
+        self.write(&mut words, signed);
+        let pair = |word: i32, first: usize| from_fn(|byte| i16::from(word.to_ne_bytes()[first + byte] as i8));
+        [0, 2].map(|first| self.read(&words.map(|word| bytemuck::cast::<[i16; 2], i32>(pair(word, first)))))
+    }
+
+    /// Adds the two products of each lane's 16-bit numbers.
+    #[inline(always)]
+    fn dot_pairs(self, sums: Self::Ints, a: Self::Ints, b: Self::Ints) -> Self::Ints {
+        let [a, b] = [a, b].map(|vector| {
+            let mut words = [0; LANES];
+            self.write(&mut words, vector);
+            bytemuck::cast::<_, [[i16; 2]; LANES]>(words).map(|pair| pair.map(i32::from))
+        });
+        let products: [i32; LANES] = from_fn(|lane| a[lane][0] * b[lane][0] + a[lane][1] * b[lane][1]);
+        self.add(sums, self.read(&products))
+    }
+
     /// [`Lanes::dot`] of codes below 16 and signed bytes, into partial sums that start at zero and take eight of these.
     #[inline(always)]
     fn dot_nibbles(self, partial: Self::Ints, codes: Self::Ints, bytes: Self::Ints) -> Self::Ints {

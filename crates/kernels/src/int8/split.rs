@@ -1,5 +1,6 @@
 //! Keeps AVX2's product of bytes exact. It saturates only if two neighbouring weights sum to more than 128 either way,
-//! and their inputs to more than 256.
+//! and their inputs to more than 256. A panel with few such weights is split in two. With many, both the panel and the
+//! inputs are widened to 16 bits first.
 
 use super::lanes::{LANES, Lanes};
 use crate::Scratch;
@@ -20,38 +21,61 @@ pub(super) fn are_small(inputs: &[u8]) -> bool {
     true
 }
 
+#[inline(always)]
+pub(super) fn widen_inputs(inputs: &[u8]) -> Scratch<u16> {
+    let mut wide = Scratch::new(inputs.len());
+    for (wide, &byte) in wide.iter_mut().zip(inputs) {
+        *wide = u16::from(byte);
+    }
+    wide
+}
+
 /// A panel as the sum of two that cannot saturate: one that is full, and a list of the few halves of vectors that remain.
 ///
 /// A half with a large pair keeps its even bytes in the first, and its odd ones go to the second.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub(super) struct Split<'a> {
     pub small: &'a [i32],
     /// Each half's list. An entry has the offset of its inputs in a window, and its position in the panel.
     pub rest: [&'a [[usize; 2]]; 2],
 }
 
-/// The memory of a [`Split`].
-pub(super) struct SplitPanel {
-    small: Scratch<i32>,
+/// The memory of a panel that is split or widened.
+pub(super) struct ExactPanel {
+    words: Scratch<i32>,
     rest: Scratch<[usize; 2]>,
+    /// The lengths of the two lists in `rest`.
+    counts: [usize; 2],
 }
 
-impl SplitPanel {
+impl ExactPanel {
     /// For panels of this many vectors.
     pub(super) fn new(length: usize) -> Self {
-        Self { small: Scratch::new(length * LANES), rest: Scratch::new(2 * length) }
+        Self { words: Scratch::new(2 * length * LANES), rest: Scratch::new(2 * length), counts: [0; 2] }
+    }
+
+    /// Widens the panel that `weights` starts with. Each vector becomes two, as [`Lanes::to_pairs`] gives them.
+    #[inline(always)]
+    pub(super) fn widen<L: Lanes>(&mut self, lanes: L, weights: &[i32]) -> &[i32] {
+        let targets = self.words.as_chunks_mut::<LANES>().0.as_chunks_mut::<2>().0;
+        for (vector, [first, second]) in weights.as_chunks::<LANES>().0.iter().zip(targets) {
+            let pairs = lanes.to_pairs(lanes.read(vector));
+            lanes.write(first, pairs[0]);
+            lanes.write(second, pairs[1]);
+        }
+        &self.words
     }
 
     /// Splits the panel that `weights` starts with, whose runs start at these offsets in a window.
     ///
-    /// `None` if so much remains that widening every weight is quicker.
+    /// Returns false if so much remains that widening is quicker.
     #[inline(always)]
-    pub(super) fn fill<L: Lanes>(&mut self, lanes: L, weights: &[i32], runs: &[usize]) -> Option<Split<'_>> {
+    pub(super) fn split<L: Lanes>(&mut self, lanes: L, weights: &[i32], runs: &[usize]) -> bool {
         let length = self.rest.len() / 2;
         let words = length / runs.len();
         let (first, second) = self.rest.split_at_mut(length);
         let vectors = weights.as_chunks::<LANES>().0.chunks(words);
-        let targets = self.small.as_chunks_mut::<LANES>().0.chunks_mut(words);
+        let targets = self.words.as_chunks_mut::<LANES>().0.chunks_mut(words);
         let mut counts = [0; 2];
         let mut position = 0;
         for ((run, vectors), targets) in runs.iter().zip(vectors).zip(targets) {
@@ -65,7 +89,14 @@ impl SplitPanel {
                 position += LANES;
             }
         }
-        let rest = [&first[..counts[0]], &second[..counts[1]]];
-        (4 * (counts[0] + counts[1]) <= 5 * length).then_some(Split { small: &self.small, rest })
+        self.counts = counts;
+        2 * (counts[0] + counts[1]) <= length
+    }
+
+    /// What [`Self::split`] made.
+    #[inline(always)]
+    pub(super) fn parts(&self) -> Split<'_> {
+        let (first, second) = self.rest.split_at(self.rest.len() / 2);
+        Split { small: &self.words, rest: [&first[..self.counts[0]], &second[..self.counts[1]]] }
     }
 }

@@ -96,6 +96,15 @@ impl<const VNNI: bool> Lanes for Avx2<VNNI> {
             let lost = array!(|i in 2| _mm256_set1_epi32(-i32::from(is_large[i]) & ODD_BYTES));
             (array!(|i in 2| _mm256_andnot_si256(lost[i], words[i])), is_large)
         };
+        fn to_pairs(words: Ints) -> [Ints; 2] = {
+            // Each byte goes to the upper half of a 16-bit number, and a shift then extends its sign.
+            let first = _mm_setr_epi8(0, 0, 1, 1, 4, 4, 5, 5, 8, 8, 9, 9, 12, 12, 13, 13);
+            let first = _mm256_broadcastsi128_si256(first);
+            let orders = [first, _mm256_add_epi8(first, _mm256_set1_epi8(2))];
+            array!(|pair in 2| array!(|i in 2| _mm256_srai_epi16::<8>(_mm256_shuffle_epi8(words[i], orders[pair]))))
+        };
+        fn dot_pairs(sums: Ints, a: Ints, b: Ints) -> Ints =
+            array!(|i in 2| _mm256_add_epi32(sums[i], _mm256_madd_epi16(a[i], b[i])));
         fn dot_nibbles(partial: Ints, codes: Ints, bytes: Ints) -> Ints = if VNNI {
             array!(|i in 2| _mm256_dpbusd_avx_epi32(partial[i], codes[i], bytes[i]))
         } else {
