@@ -24,7 +24,7 @@ use crate::tile::{Grid, TILE_ROWS, Target, each};
 /// The keys whose scores are held at once.
 const KEYS_AT_ONCE: usize = 16 * TILE_ROWS;
 /// The most queries in a task. They share the cost of fetching the keys and the values.
-const QUERIES_AT_ONCE: usize = 128;
+const QUERIES_AT_ONCE: usize = 256;
 /// With no more queries than this, most lanes would be empty, so each query is computed by itself.
 const FEW_QUERIES: usize = 3;
 
@@ -101,7 +101,7 @@ impl Attention<'_> {
                 (head * tokens, width)
             };
             let row = |token: usize| output.at(first * width + token * stride);
-            let mut group = SmallVec::<[Block; 8]>::new();
+            let mut group = SmallVec::<[Block; 4]>::new();
             for own in share(blocks, groups, item % groups).map(|block| share(vectors, blocks, block)) {
                 let own = own.start * packing.lanes..tokens.min(own.end * packing.lanes);
                 if own.len() > FEW_QUERIES && depth > 0 {

@@ -34,6 +34,8 @@ const MIN_SPLIT_PIXELS: usize = 12;
 /// The number of multiply-adds that take about as long as one simple operation on a value.
 const PRODUCTS_PER_OPERATION: usize = 64;
 
+/// The rows of a tile on a CPU that saturates.
+const EXACT_ROWS: usize = 4;
 /// The forms of a tile's operands.
 const PLAIN: u8 = 0;
 const SPLIT: u8 = 1;
@@ -149,10 +151,10 @@ fn multiply<L: Lanes>(lanes: L, job: &Job<'_>, block: &Block<'_>, slices: Range<
     assert!(block.starts[block.starts.len() - 1] + reach <= block.source.len());
 
     let span_of_inputs = block.starts[0]..block.starts[block.starts.len() - 1] + reach;
-    let has_small_inputs = L::SATURATES
-        && run_length.is_multiple_of(2)
-        && layout.inputs.is_multiple_of(2)
-        && are_small(&block.source[span_of_inputs.clone()]);
+    let has_pairs = L::SATURATES && run_length.is_multiple_of(2) && layout.inputs.is_multiple_of(2);
+    let mut is_large = [false; MAX_BLOCK / EXACT_ROWS];
+    let has_small_inputs = has_pairs
+        && (are_small(&block.source[span_of_inputs.clone()]) || find_few_large_tiles(job, block, &mut is_large));
     let splits = L::SATURATES && !has_small_inputs && block.starts.len() >= MIN_SPLIT_PIXELS;
     let mut panel = splits.then(|| ExactPanel::new(layout.panel_length()));
     let mut wide_inputs = None;
@@ -195,13 +197,14 @@ fn multiply<L: Lanes>(lanes: L, job: &Job<'_>, block: &Block<'_>, slices: Range<
                 weights,
                 split,
                 wide,
+                is_large: if has_small_inputs { &is_large } else { &[] },
                 channels: group * span + first..group * span + span.min(first + L::TILE[1] * LANES),
             };
             // SAFETY: the assertion covers the last window, which starts furthest. Tasks have their own pixels or slices.
             unsafe {
                 match (L::TILE, column.channels.len().div_ceil(LANES)) {
-                    _ if L::SATURATES && form == SPLIT => column.run::<L, 4, 1, SPLIT>(lanes),
-                    _ if L::SATURATES && form == WIDE => column.run::<L, 4, 1, WIDE>(lanes),
+                    _ if L::SATURATES && form == SPLIT => column.run::<L, EXACT_ROWS, 1, SPLIT>(lanes),
+                    _ if L::SATURATES && form == WIDE => column.run::<L, EXACT_ROWS, 1, WIDE>(lanes),
                     ([6, 4], 4) => column.run::<L, 6, 4, PLAIN>(lanes),
                     ([6, 4], 3) => column.run::<L, 6, 3, PLAIN>(lanes),
                     ([6, 4], 2) => column.run::<L, 6, 2, PLAIN>(lanes),
@@ -212,6 +215,28 @@ fn multiply<L: Lanes>(lanes: L, job: &Job<'_>, block: &Block<'_>, slices: Range<
             }
         }
     }
+}
+
+/// Marks the tiles with inputs that could saturate. Returns false if they are too many to be worth treating apart.
+#[inline(always)]
+fn find_few_large_tiles(job: &Job<'_>, block: &Block<'_>, is_large: &mut [bool]) -> bool {
+    let run_length = job.layout.runs().1;
+    if job.layout.groups > 1 || job.layout.outputs < SLICE || run_length < 2 * LANES {
+        return false;
+    }
+    let mut allowed = block.starts.len() / EXACT_ROWS / 4;
+    for (starts, is_large) in block.starts.chunks(EXACT_ROWS).zip(is_large) {
+        for start in starts {
+            for run in block.runs {
+                *is_large |= !are_small(&block.source[start + run..][..run_length]);
+            }
+        }
+        if *is_large && allowed == 0 {
+            return false;
+        }
+        allowed -= usize::from(*is_large);
+    }
+    true
 }
 
 /// The tiles of a block that share their output channels.
@@ -226,6 +251,8 @@ struct Column<'a> {
     split: Split<'a>,
     /// The block's source and that panel in 16 bits, for the tiles that are `WIDE`.
     wide: (*const u16, &'a [i32]),
+    /// The tiles of a `SPLIT` column that must be `PLAIN` instead, if there can be any.
+    is_large: &'a [bool],
     channels: Range<usize>,
 }
 
@@ -290,6 +317,9 @@ impl Column<'_> {
         unsafe {
             let windows = array!(|row in R| *starts.get_unchecked(rows[row]));
             match FORM {
+                SPLIT if self.is_large.get(first / EXACT_ROWS) == Some(&true) => {
+                    self.add_products(lanes, windows, words, &mut sums, ahead)
+                }
                 SPLIT => self.add_split_products(lanes, windows, words, &mut sums, ahead),
                 WIDE => self.add_wide_products(lanes, windows, words, &mut sums, ahead),
                 _ => self.add_products(lanes, windows, words, &mut sums, ahead),

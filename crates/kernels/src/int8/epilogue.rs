@@ -56,12 +56,25 @@ struct Sum<'a> {
     factors: [f32; 2],
 }
 
+/// A [`Rounding`] as a tile applies it.
+#[derive(Clone, Copy)]
+struct Steps {
+    limits: [f32; 2],
+    zero_point: u8,
+}
+
+impl From<Rounding> for Steps {
+    fn from(rounding: Rounding) -> Self {
+        Self { limits: rounding.limits(), zero_point: rounding.zero_point }
+    }
+}
+
 #[derive(Clone, Copy)]
 enum Store<'a> {
     Sums(*mut i32),
     Floats(*mut f32, Option<&'a [f32]>, [f32; 2], Option<Curve>),
-    Bytes(*mut u8, Rounding),
-    SumOfBytes(*mut u8, Rounding, Sum<'a>),
+    Bytes(*mut u8, Steps),
+    SumOfBytes(*mut u8, Steps, Sum<'a>),
 }
 
 #[derive(Clone, Copy)]
@@ -101,7 +114,7 @@ impl<'a> Epilogue<'a> {
                 (1.0, Store::Floats(values.as_mut_ptr(), addend, bounds, curve))
             }
             Target::Bytes { values, rounding, residual: None } => {
-                (rounding.scale, Store::Bytes(values.as_mut_ptr(), rounding))
+                (rounding.scale, Store::Bytes(values.as_mut_ptr(), rounding.into()))
             }
             Target::Bytes { values, rounding, residual: Some(Residual { addend, rounding: first }) } => {
                 assert_eq!(addend.values.len(), values.len());
@@ -112,7 +125,7 @@ impl<'a> Epilogue<'a> {
                     rounder: first.map_or(0.0, |_| ROUNDER),
                     factors: [unit / rounding.scale, addend.scale / rounding.scale],
                 };
-                (unit, Store::SumOfBytes(values.as_mut_ptr(), rounding, sum))
+                (unit, Store::SumOfBytes(values.as_mut_ptr(), rounding.into(), sum))
             }
         };
         Self { layer: *layer, weights, input, unit, store, target: PhantomData }
@@ -193,7 +206,7 @@ impl<'a> Epilogue<'a> {
                     }
                 }),
                 Store::Bytes(target, rounding) => each_row!(|row| {
-                    let steps = array!(|vector in N| lanes.round_steps(scaled!(row, vector), rounding));
+                    let steps = array!(|vector in N| lanes.round(lanes.clamp(scaled!(row, vector), rounding.limits)));
                     lanes.write_bytes(
                         from_raw_parts_mut(target.add(positions[row]), count),
                         steps,
@@ -209,7 +222,8 @@ impl<'a> Epilogue<'a> {
                         let bytes = addend.values.get_unchecked(start..start + width(vector));
                         let other = lanes.read_centered(bytes, addend.zero_point);
                         let other = lanes.mul_floats(other, lanes.splat_float(factors[1]));
-                        lanes.round_steps(lanes.mul_add(result, lanes.splat_float(factors[0]), other), rounding)
+                        let sum = lanes.mul_add(result, lanes.splat_float(factors[0]), other);
+                        lanes.round(lanes.clamp(sum, rounding.limits))
                     });
                     lanes.write_bytes(
                         from_raw_parts_mut(target.add(positions[row]), count),

@@ -211,7 +211,7 @@ fn padded<T: Copy + Default>(source: &[T]) -> [T; LANES] {
 }
 
 #[inline(always)]
-fn write_start<T: Copy>(target: &mut [T], values: [T; LANES]) {
+pub(super) fn write_start<T: Copy>(target: &mut [T], values: [T; LANES]) {
     match target.first_chunk_mut() {
         Some(whole) => *whole = values,
         None => target.copy_from_slice(&values[..target.len()]),

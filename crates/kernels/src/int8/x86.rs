@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::lanes::{Choice, LANES, Lanes, ODD_BYTES, array, methods};
+use super::lanes::{Choice, LANES, Lanes, ODD_BYTES, array, methods, write_start};
 use crate::InstructionSet;
 use crate::simd::Token;
 
@@ -131,6 +131,21 @@ impl<const VNNI: bool> Lanes for Avx2<VNNI> {
             transmute::<__m128i, [u8; LANES]>(bytes)
         };
         fn prefetch(address: *const u8) -> () = _mm_prefetch::<_MM_HINT_T1>(address.cast());
+    }
+
+    #[inline(always)]
+    fn write_bytes<const N: usize>(self, target: &mut [u8], values: [Ints; N], zero_point: u8) {
+        for (target, [first, second]) in target.chunks_mut(LANES).zip(values) {
+            // SAFETY: the token proves that the CPU has AVX2.
+            let bytes = unsafe {
+                let pairs = _mm256_add_epi16(_mm256_packs_epi32(first, second), _mm256_set1_epi16(zero_point.into()));
+                // Packing works within each half of the register.
+                let order = _mm256_setr_epi32(0, 4, 1, 5, 0, 0, 0, 0);
+                let bytes = _mm256_permutevar8x32_epi32(_mm256_packus_epi16(pairs, pairs), order);
+                transmute::<__m128i, [u8; LANES]>(_mm256_castsi256_si128(bytes))
+            };
+            write_start(target, bytes);
+        }
     }
 }
 
