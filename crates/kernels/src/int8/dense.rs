@@ -8,14 +8,17 @@
 //!
 //! A sum starts from the second term. The third is found for each pixel, if any `w₀` is not zero. Terms may wrap.
 //!
-//! Where the quickest instruction saturates, each panel is first split or widened, as an [`ExactPanel`].
+//! Where the quickest instruction saturates, it serves the tiles with [`Headroom`]. For the others, each panel is first
+//! split or widened, as an [`ExactPanel`].
 
 use std::ops::Range;
 
 use super::epilogue::Channels;
-use super::lanes::{Choice, LANES, Lanes, ODD_BYTES, array, with_lanes};
+use super::headroom::{Headroom, Survey};
+use super::lanes::{Choice, LANES, Lanes, array, with_lanes};
 use super::layer::Job;
-use super::split::{ExactPanel, Split, are_small, widen_inputs};
+use super::products::{Operands, Plain, Prefetch, Product, Quads, Wide};
+use super::split::{ExactPanel, Split, widen_inputs};
 use crate::parallel::share;
 use crate::{Scratch, parallel_for, task_count, threads};
 
@@ -29,17 +32,13 @@ const MAX_BLOCK: usize = 32 * GRAIN;
 /// Weights of this size stay in the first cache, and a small block's results then stay there until they are whole.
 const SMALL_WEIGHTS: usize = 24 << 10;
 const SMALL_BLOCK: usize = 8 * GRAIN;
-/// With fewer pixels in a block, splitting a panel costs more than it saves.
-const MIN_SPLIT_PIXELS: usize = 12;
+/// With fewer tiles that need it, splitting or widening a panel costs more than it saves.
+const MIN_PREPARED_TILES: usize = 4;
 /// The number of multiply-adds that take about as long as one simple operation on a value.
 const PRODUCTS_PER_OPERATION: usize = 64;
 
 /// The rows of a tile on a CPU that saturates.
 const EXACT_ROWS: usize = 4;
-/// The forms of a tile's operands.
-const PLAIN: u8 = 0;
-const SPLIT: u8 = 1;
-const WIDE: u8 = 2;
 
 pub(super) fn run(job: &Job<'_>) {
     let layout = job.layout;
@@ -151,12 +150,14 @@ fn multiply<L: Lanes>(lanes: L, job: &Job<'_>, block: &Block<'_>, slices: Range<
     assert!(block.starts[block.starts.len() - 1] + reach <= block.source.len());
 
     let span_of_inputs = block.starts[0]..block.starts[block.starts.len() - 1] + reach;
-    let has_pairs = L::SATURATES && run_length.is_multiple_of(2) && layout.inputs.is_multiple_of(2);
-    let mut is_large = [false; MAX_BLOCK / EXACT_ROWS];
-    let has_small_inputs = has_pairs
-        && (are_small(&block.source[span_of_inputs.clone()]) || find_few_large_tiles(job, block, &mut is_large));
-    let splits = L::SATURATES && !has_small_inputs && block.starts.len() >= MIN_SPLIT_PIXELS;
-    let mut panel = splits.then(|| ExactPanel::new(layout.panel_length()));
+    let mut headroom = [Headroom::None; MAX_BLOCK / EXACT_ROWS];
+    let headroom = &mut headroom[..block.starts.len().div_ceil(EXACT_ROWS)];
+    if L::SATURATES {
+        find_headroom(job, block, span_of_inputs.clone(), headroom);
+    }
+    let large_tiles = headroom.iter().filter(|&&tile| tile == Headroom::None).count();
+    let prepares = L::SATURATES && large_tiles >= MIN_PREPARED_TILES;
+    let mut panel = prepares.then(|| ExactPanel::new(layout.panel_length()));
     let mut wide_inputs = None;
     let mut centered = job.weights.zero_points.map(|_| Scratch::<i32>::new(block.starts.len()));
     for slice in slices.clone() {
@@ -174,69 +175,72 @@ fn multiply<L: Lanes>(lanes: L, job: &Job<'_>, block: &Block<'_>, slices: Range<
         }
         for first in (first..span.min(first + SLICE)).step_by(L::TILE[1] * LANES) {
             let weights = &job.weights.panels[(group * span.next_multiple_of(LANES) + first) * layout.panel_length()..];
-            let mut form = if has_small_inputs { SPLIT } else { PLAIN };
-            let mut split = Split { small: weights, rest: [&[]; 2] };
-            let mut wide = (std::ptr::null(), &[][..]);
+            let mut exact = Exact::Plain;
             if let Some(panel) = &mut panel {
                 if wide_inputs.is_none() && !panel.split(lanes, weights, block.runs) {
                     wide_inputs = Some(widen_inputs(&block.source[span_of_inputs.clone()]));
                 }
-                if let Some(inputs) = &wide_inputs {
-                    let source = inputs[group * run_length..].as_ptr().wrapping_sub(span_of_inputs.start);
-                    wide = (source, panel.widen(lanes, weights));
-                    form = WIDE;
-                } else {
-                    split = panel.parts();
-                    form = SPLIT;
-                }
+                exact = match &wide_inputs {
+                    Some(inputs) => {
+                        let source = inputs[group * run_length..].as_ptr().wrapping_sub(span_of_inputs.start);
+                        Exact::Wide(Wide { source, weights: panel.widen(lanes, weights) })
+                    }
+                    None => Exact::Split(panel.parts()),
+                };
             }
             let column = Column {
                 job,
                 block: Block { source, pixels: block.pixels.clone(), ..*block },
                 centered: centered.as_deref(),
                 weights,
-                split,
-                wide,
-                is_large: if has_small_inputs { &is_large } else { &[] },
                 channels: group * span + first..group * span + span.min(first + L::TILE[1] * LANES),
             };
             // SAFETY: the assertion covers the last window, which starts furthest. Tasks have their own pixels or slices.
             unsafe {
                 match (L::TILE, column.channels.len().div_ceil(LANES)) {
-                    _ if L::SATURATES && form == SPLIT => column.run::<L, EXACT_ROWS, 1, SPLIT>(lanes),
-                    _ if L::SATURATES && form == WIDE => column.run::<L, EXACT_ROWS, 1, WIDE>(lanes),
-                    ([6, 4], 4) => column.run::<L, 6, 4, PLAIN>(lanes),
-                    ([6, 4], 3) => column.run::<L, 6, 3, PLAIN>(lanes),
-                    ([6, 4], 2) => column.run::<L, 6, 2, PLAIN>(lanes),
-                    ([6, _], _) => column.run::<L, 6, 1, PLAIN>(lanes),
-                    ([4, _], _) => column.run::<L, 4, 1, PLAIN>(lanes),
-                    _ => column.run::<L, 2, 1, PLAIN>(lanes),
+                    _ if L::SATURATES => column.run_by_headroom(lanes, exact, headroom),
+                    ([6, 4], 4) => column.run::<L, 6, 4>(lanes, Plain, |_| true),
+                    ([6, 4], 3) => column.run::<L, 6, 3>(lanes, Plain, |_| true),
+                    ([6, 4], 2) => column.run::<L, 6, 2>(lanes, Plain, |_| true),
+                    ([6, _], _) => column.run::<L, 6, 1>(lanes, Plain, |_| true),
+                    ([4, _], _) => column.run::<L, 4, 1>(lanes, Plain, |_| true),
+                    _ => column.run::<L, 2, 1>(lanes, Plain, |_| true),
                 }
+                job.epilogue.finish(block.pixels.clone(), column.channels);
             }
         }
     }
 }
 
-/// Marks the tiles with inputs that could saturate. Returns false if they are too many to be worth treating apart.
+/// Finds the headroom of each tile, unless it is plain that few have any.
 #[inline(always)]
-fn find_few_large_tiles(job: &Job<'_>, block: &Block<'_>, is_large: &mut [bool]) -> bool {
-    let run_length = job.layout.runs().1;
-    if job.layout.groups > 1 || job.layout.outputs < SLICE || run_length < 2 * LANES {
-        return false;
-    }
-    let mut allowed = block.starts.len() / EXACT_ROWS / 4;
-    for (starts, is_large) in block.starts.chunks(EXACT_ROWS).zip(is_large) {
-        for start in starts {
+fn find_headroom(job: &Job<'_>, block: &Block<'_>, span: Range<usize>, tiles: &mut [Headroom]) {
+    let layout = job.layout;
+    let run_length = layout.runs().1;
+    let most = match (run_length | layout.inputs).trailing_zeros() {
+        0 => return,
+        1 | 2 => Headroom::Pairs,
+        _ => Headroom::Quads,
+    };
+    let Some(survey) = Survey::new(&block.source[span.clone()]) else { return };
+    let length = (layout.groups - 1) * run_length + run_length.next_multiple_of(4);
+    for (starts, tile) in block.starts.chunks(EXACT_ROWS).zip(tiles) {
+        *tile = most;
+        for start in starts.iter().map(|start| start - span.start) {
             for run in block.runs {
-                *is_large |= !are_small(&block.source[start + run..][..run_length]);
+                *tile = survey.of(start + run..start + run + length).min(*tile);
             }
         }
-        if *is_large && allowed == 0 {
-            return false;
-        }
-        allowed -= usize::from(*is_large);
     }
-    true
+}
+
+/// How a CPU that saturates multiplies a tile without headroom.
+#[derive(Clone, Copy)]
+enum Exact<'a> {
+    /// It widens the operands as it goes.
+    Plain,
+    Split(Split<'a>),
+    Wide(Wide<'a>),
 }
 
 /// The tiles of a block that share their output channels.
@@ -247,21 +251,47 @@ struct Column<'a> {
     centered: Option<&'a [i32]>,
     /// The panels from this column's first on.
     weights: &'a [i32],
-    /// The first of those, for the tiles that are `SPLIT`.
-    split: Split<'a>,
-    /// The block's source and that panel in 16 bits, for the tiles that are `WIDE`.
-    wide: (*const u16, &'a [i32]),
-    /// The tiles of a `SPLIT` column that must be `PLAIN` instead, if there can be any.
-    is_large: &'a [bool],
     channels: Range<usize>,
 }
 
 impl Column<'_> {
+    /// Gives each tile the quickest product that is exact for it.
+    ///
     /// # Safety
-    /// Every run of every window must be readable in whole words, the channels must fill `N` panels,
-    /// the column must have the operands of this `FORM`, and no other thread may use these results.
+    /// As for [`Self::run`], with one panel.
     #[inline(always)]
-    unsafe fn run<L: Lanes, const R: usize, const N: usize, const FORM: u8>(&self, lanes: L) {
+    unsafe fn run_by_headroom<L: Lanes>(&self, lanes: L, exact: Exact<'_>, tiles: &[Headroom]) {
+        for headroom in [Headroom::Quads, Headroom::Pairs, Headroom::None] {
+            if !tiles.contains(&headroom) {
+                continue;
+            }
+            let takes = |pixel: usize| tiles[pixel / EXACT_ROWS] == headroom;
+            let whole = Split { small: self.weights, rest: [&[]; 2] };
+            // SAFETY: this is the caller's promise.
+            unsafe {
+                match (headroom, exact) {
+                    (Headroom::Quads, _) => self.run::<L, EXACT_ROWS, 1>(lanes, Quads, takes),
+                    (Headroom::Pairs, _) => self.run::<L, EXACT_ROWS, 1>(lanes, whole, takes),
+                    (_, Exact::Split(split)) => self.run::<L, EXACT_ROWS, 1>(lanes, split, takes),
+                    (_, Exact::Wide(wide)) => self.run::<L, EXACT_ROWS, 1>(lanes, wide, takes),
+                    (_, Exact::Plain) => self.run::<L, EXACT_ROWS, 1>(lanes, Plain, takes),
+                }
+            }
+        }
+    }
+
+    /// Computes the tiles whose first pixel it `takes`. Inlined together, the products would run out of registers.
+    ///
+    /// # Safety
+    /// Every run of every window must be readable in whole words, the channels must fill `N` panels, the product's
+    /// operands must be this column's, and no other thread may use these results.
+    #[inline(never)]
+    unsafe fn run<L: Lanes, const R: usize, const N: usize>(
+        &self,
+        lanes: L,
+        product: impl Product,
+        takes: impl Fn(usize) -> bool,
+    ) {
         lanes.enter(
             #[inline(always)]
             || {
@@ -278,13 +308,12 @@ impl Column<'_> {
                 let whole = if pixels % R > R - 2 { pixels } else { pixels - pixels % R };
                 // SAFETY: the caller vouches for all of it.
                 unsafe {
-                    for first in (0..whole).step_by(R) {
-                        self.tile::<L, R, N, FORM>(lanes, first, words, &channels, &mut ahead);
+                    for first in (0..whole).step_by(R).filter(|&first| takes(first)) {
+                        self.tile::<L, R, N>(lanes, product, first, words, &channels, &mut ahead);
                     }
-                    for first in (whole..pixels).step_by(2) {
-                        self.tile::<L, 2, N, FORM>(lanes, first, words, &channels, &mut ahead);
+                    for first in (whole..pixels).step_by(2).filter(|&first| takes(first)) {
+                        self.tile::<L, 2, N>(lanes, product, first, words, &channels, &mut ahead);
                     }
-                    epilogue.finish(self.block.pixels.clone(), self.channels.clone());
                 }
             },
         );
@@ -295,15 +324,16 @@ impl Column<'_> {
     /// # Safety
     /// As for [`Self::run`].
     #[inline(always)]
-    unsafe fn tile<L: Lanes, const R: usize, const N: usize, const FORM: u8>(
+    unsafe fn tile<L: Lanes, const R: usize, const N: usize>(
         &self,
         lanes: L,
+        product: impl Product,
         first: usize,
         words: usize,
         channels: &[Channels<L>; N],
         ahead: &mut Prefetch,
     ) {
-        let Block { starts, ref pixels, .. } = self.block;
+        let Block { starts, ref pixels, source, runs } = self.block;
         let rows = array!(|row in R| (first + row).min(starts.len() - 1));
         let mut sums = [array!(|vector in N| channels[vector].start); R];
         if let Some(centered) = self.centered {
@@ -315,138 +345,12 @@ impl Column<'_> {
         }
         // SAFETY: the caller vouches for the windows, the panels and the results.
         unsafe {
-            let windows = array!(|row in R| *starts.get_unchecked(rows[row]));
-            match FORM {
-                SPLIT if self.is_large.get(first / EXACT_ROWS) == Some(&true) => {
-                    self.add_products(lanes, windows, words, &mut sums, ahead)
-                }
-                SPLIT => self.add_split_products(lanes, windows, words, &mut sums, ahead),
-                WIDE => self.add_wide_products(lanes, windows, words, &mut sums, ahead),
-                _ => self.add_products(lanes, windows, words, &mut sums, ahead),
-            }
+            let starts = array!(|row in R| *starts.get_unchecked(rows[row]));
+            let operands = Operands { source, starts, runs, words, weights: self.weights };
+            product.add(lanes, operands, &mut sums, ahead);
             let positions =
                 array!(|row in R| (pixels.start + rows[row]) * self.job.layout.outputs + self.channels.start);
             self.job.epilogue.store(lanes, sums, channels, positions, self.channels.len());
         }
     }
-
-    /// # Safety
-    /// `starts` must be some of the block's, and the column must have `N` panels.
-    #[inline(always)]
-    unsafe fn add_products<L: Lanes, const R: usize, const N: usize>(
-        &self,
-        lanes: L,
-        starts: [usize; R],
-        words: usize,
-        sums: &mut [[L::Ints; N]; R],
-        ahead: &mut Prefetch,
-    ) {
-        let Block { source, runs, .. } = self.block;
-        let panel = runs.len() * words * LANES;
-        let mut weights = self.weights.as_ptr();
-        // SAFETY: the caller vouches for the windows and the panels.
-        unsafe {
-            let windows = array!(|row in R| source.as_ptr().add(starts[row]));
-            for &run in runs {
-                for word in 0..words {
-                    let quads = array!(|vector in N| lanes.signed(lanes.load(weights.add(vector * panel))));
-                    weights = weights.add(LANES);
-                    lanes.prefetch(ahead.next);
-                    ahead.next = ahead.next.wrapping_add(ahead.step);
-                    for (sums, window) in sums.iter_mut().zip(windows) {
-                        let inputs = window.add(run + 4 * word).cast::<i32>().read_unaligned();
-                        let inputs = lanes.unsigned(lanes.splat(inputs));
-                        for (sum, &quads) in sums.iter_mut().zip(&quads) {
-                            *sum = lanes.dot(*sum, inputs, quads);
-                        }
-                    }
-                }
-            }
-        }
-    }
-
-    /// [`Self::add_products`] for the first panel, in 16 bits.
-    ///
-    /// # Safety
-    /// `starts` must be some of the block's, and the column must have its wide operands.
-    #[inline(always)]
-    unsafe fn add_wide_products<L: Lanes, const R: usize, const N: usize>(
-        &self,
-        lanes: L,
-        starts: [usize; R],
-        words: usize,
-        sums: &mut [[L::Ints; N]; R],
-        ahead: &mut Prefetch,
-    ) {
-        let windows = array!(|row in R| self.wide.0.wrapping_add(starts[row]));
-        let mut weights = self.wide.1.as_ptr();
-        for &run in self.block.runs {
-            for word in 0..words {
-                lanes.prefetch(ahead.next);
-                ahead.next = ahead.next.wrapping_add(ahead.step);
-                for offset in [run + 4 * word, run + 4 * word + 2] {
-                    // SAFETY: the caller vouches for the windows and the panel.
-                    unsafe {
-                        let pairs = lanes.load(weights);
-                        weights = weights.add(LANES);
-                        for (sums, window) in sums.iter_mut().zip(windows) {
-                            let inputs = lanes.splat(window.add(offset).cast::<i32>().read_unaligned());
-                            sums[0] = lanes.dot_pairs(sums[0], inputs, pairs);
-                        }
-                    }
-                }
-            }
-        }
-    }
-
-    /// [`Self::add_products`] for the first panel, from its split form.
-    ///
-    /// # Safety
-    /// `starts` must be some of the block's, and the column must have its split panel.
-    #[inline(always)]
-    unsafe fn add_split_products<L: Lanes, const R: usize, const N: usize>(
-        &self,
-        lanes: L,
-        starts: [usize; R],
-        words: usize,
-        sums: &mut [[L::Ints; N]; R],
-        ahead: &mut Prefetch,
-    ) {
-        let Block { source, runs, .. } = self.block;
-        let mut weights = self.split.small.as_ptr();
-        // SAFETY: the caller vouches for the windows and the panel.
-        unsafe {
-            let windows = array!(|row in R| source.as_ptr().add(starts[row]));
-            for &run in runs {
-                for offset in (0..words).map(|word| run + 4 * word) {
-                    let quads = lanes.load(weights);
-                    weights = weights.add(LANES);
-                    lanes.prefetch(ahead.next);
-                    ahead.next = ahead.next.wrapping_add(ahead.step);
-                    for (sums, window) in sums.iter_mut().zip(windows) {
-                        let inputs = lanes.splat(window.add(offset).cast::<i32>().read_unaligned());
-                        sums[0] = lanes.dot_small(sums[0], inputs, quads);
-                    }
-                }
-            }
-            macro_rules! add_rest {
-                ($half:literal) => {
-                    for &[offset, position] in self.split.rest[$half] {
-                        let quads = lanes.and(lanes.load(self.weights.as_ptr().add(position)), lanes.splat(ODD_BYTES));
-                        for (sums, window) in sums.iter_mut().zip(windows) {
-                            let inputs = lanes.splat(window.add(offset).cast::<i32>().read_unaligned());
-                            sums[0] = lanes.dot_half($half, sums[0], inputs, quads);
-                        }
-                    }
-                };
-            }
-            add_rest!(0);
-            add_rest!(1);
-        }
-    }
-}
-
-struct Prefetch {
-    next: *const u8,
-    step: usize,
 }

@@ -52,6 +52,12 @@ pub(super) trait Lanes: Copy + Send + Sync {
         self.dot(sums, self.unsigned(unsigned), self.signed(signed))
     }
 
+    /// [`Lanes::dot_small`] of two words, where a pair of inputs and the same pair of the other word sum to 256 at most.
+    #[inline(always)]
+    fn dot_two_small(self, sums: Self::Ints, unsigned: [Self::Ints; 2], signed: [Self::Ints; 2]) -> Self::Ints {
+        self.dot_small(self.dot_small(sums, unsigned[0], signed[0]), unsigned[1], signed[1])
+    }
+
     /// [`Lanes::dot_small`] in the first or the second half of the lanes.
     #[inline(always)]
     fn dot_half(self, half: usize, sums: Self::Ints, unsigned: Self::Ints, signed: Self::Ints) -> Self::Ints {

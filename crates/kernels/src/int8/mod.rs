@@ -8,11 +8,13 @@ mod dense;
 mod depthwise;
 mod elementwise;
 mod epilogue;
+mod headroom;
 mod lanes;
 mod layer;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod pooling;
+mod products;
 mod split;
 mod strips;
 #[cfg(test)]

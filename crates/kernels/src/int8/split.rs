@@ -5,22 +5,6 @@
 use super::lanes::{LANES, Lanes};
 use crate::Scratch;
 
-/// Whether no two neighbouring inputs sum to more than 256, as is common after a ReLU. Any weights are then safe.
-#[inline(always)]
-pub(super) fn are_small(inputs: &[u8]) -> bool {
-    for chunk in inputs.chunks(1 << 10) {
-        let mut largest = 0;
-        for &pair in chunk.as_chunks::<2>().0 {
-            let pair = u16::from_ne_bytes(pair);
-            largest = largest.max((pair & 0xFF) + (pair >> 8));
-        }
-        if largest > 256 {
-            return false;
-        }
-    }
-    true
-}
-
 #[inline(always)]
 pub(super) fn widen_inputs(inputs: &[u8]) -> Scratch<u16> {
     let mut wide = Scratch::new(inputs.len());

@@ -69,7 +69,7 @@ fn window(random: &mut Random, may_dilate: bool) -> Window {
 fn filter(random: &mut Random) -> Filter {
     let (groups, inputs, outputs) = match random.size(0..=2) {
         0 => (random.size(1..=40), 1, 1),
-        _ => (random.pick(&[1, 1, 3]), random.pick(&[1, 3, 4, 7, 8]), random.pick(&[1, 7, 16, 24, 40, 64, 85])),
+        _ => (random.pick(&[1, 1, 3]), random.pick(&[1, 3, 4, 6, 8, 8, 24]), random.pick(&[1, 7, 16, 24, 40, 64, 85])),
     };
     Filter { inputs: groups * inputs, outputs: groups * outputs, groups, order: crate::Order::ChannelsLast }
 }
@@ -106,8 +106,12 @@ fn convolution_equals_a_plain_loop() {
         let layout = Layout::new(filter, &window).unwrap();
         let batch = random.size(1..=2);
         let mut x = Buffer::new(random, batch * window.input_pixels() * filter.inputs);
-        let limit = random.pick(&[128, 129, 255, 255, 255]);
-        bytemuck::cast_slice_mut::<_, u8>(&mut x.0).iter_mut().for_each(|byte| *byte = limit.min(*byte));
+        // AVX2 sums small inputs in 16 bits, and treats the tiles with a few large ones apart.
+        let limit = random.pick(&[64, 64, 65, 128, 129, 255, 255]);
+        let spacing = random.pick(&[1, 900]);
+        for (index, byte) in bytemuck::cast_slice_mut::<_, u8>(&mut x.0).iter_mut().enumerate() {
+            *byte = if (800..804).contains(&(index % spacing)) { 255 } else { limit.min(*byte) };
+        }
         let x = x.bytes(random);
         let mut w = Buffer::new(random, filter.outputs * layout.depth());
         let is_signed = random.pick(&[false, true]);

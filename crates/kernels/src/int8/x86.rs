@@ -82,6 +82,10 @@ impl<const VNNI: bool> Lanes for Avx2<VNNI> {
         fn dot_small(sums: Ints, a: Ints, b: Ints) -> Ints = array!(|i in 2| {
             _mm256_add_epi32(sums[i], _mm256_madd_epi16(_mm256_maddubs_epi16(a[i], b[i]), _mm256_set1_epi16(1)))
         });
+        fn dot_two_small(sums: Ints, a: [Ints; 2], b: [Ints; 2]) -> Ints = array!(|i in 2| {
+            let both = _mm256_add_epi16(_mm256_maddubs_epi16(a[0][i], b[0][i]), _mm256_maddubs_epi16(a[1][i], b[1][i]));
+            _mm256_add_epi32(sums[i], _mm256_madd_epi16(both, _mm256_set1_epi16(1)))
+        });
         fn dot_half(half: usize, sums: Ints, a: Ints, b: Ints) -> Ints = {
             let mut sums = sums;
             let pairs = _mm256_maddubs_epi16(a[half], b[half]);
