@@ -11,6 +11,7 @@ import torch
 from graphs import assert_same, load, parse, run, run_in_onnx_runtime
 from nets import assert_close, op, random, write_model
 from onnx import numpy_helper
+from test_command import command
 
 import demitasse
 
@@ -93,3 +94,16 @@ def test_a_spelled_out_transformer_block_runs_at_every_length(tmp_path):
         mask[..., 0] = 0
         feeds = {"x": random(batch, tokens, 32), "mask": mask}
         assert_same(run(ours, feeds), run_in_onnx_runtime(model, feeds), 1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+def test_a_float16_file_keeps_its_fusions_and_has_no_casts_between_layers(tmp_path):
+    torch.manual_seed(0)
+    first, second = torch.nn.Linear(8, 24), torch.nn.Linear(12, 4)
+    module = torch.nn.Sequential(first, torch.nn.GELU(), torch.nn.Unflatten(2, (2, 12)), second).half()
+    x = torch.randn(2, 60, 8).half()
+    torch.onnx.export(module, x, tmp_path / "m.onnx", dynamo=False, opset_version=17)
+    plan = command("inspect", tmp_path / "m.onnx", "--plan").partition("\nplan\n")[2]
+    assert plan.count("Cast") == 2
+    assert "+Gelu" in plan
+    assert_close(demitasse.load(tmp_path / "m.onnx")(x).float(), module.float()(x.float()).detach(), 1e-3)

@@ -94,9 +94,13 @@ impl Pattern {
             Term::Any => vec![bindings],
             Term::Number(wanted) => {
                 let is_near = |found: f64| (found - wanted).abs() <= TOLERANCE * wanted.abs();
-                let rounded = || Tensor::scalar(*wanted).cast(graph.facts[value].dtype?).ok()?.to_f64s().ok()?.pop();
-                let is_narrow = graph.facts[value].dtype.is_some_and(DType::is_narrow_float);
-                let fits = |found: f64| if is_narrow { Some(found) == rounded() } else { is_near(found) };
+                let rounded = |dtype: DType| Tensor::scalar(*wanted).cast(dtype).ok()?.to_f64s().ok()?.pop();
+                // A model in 16 bits has its constants rounded, even those that are now float32.
+                let is_used = |dtype: DType| graph.facts.iter().any(|fact| fact.dtype == Some(dtype));
+                let is_rounded = |found: f64| {
+                    [DType::F16, DType::BF16].into_iter().any(|dtype| Some(found) == rounded(dtype) && is_used(dtype))
+                };
+                let fits = |found: f64| is_near(found) || is_rounded(found);
                 if scalar(graph, value).is_some_and(fits) { vec![bindings] } else { Vec::new() }
             }
             Term::Named(name, inner) => match bindings.iter().find(|(bound, _)| bound == name) {

@@ -11,6 +11,7 @@ use std::ops::Range;
 
 use crate::epilogue::Activation;
 use crate::matrix::Matrix;
+use crate::scratch::Scratch;
 use crate::simd::{InstructionSet, Simd, dispatch};
 use crate::tile::{Grid, Reduction, TILE_ROWS, Target, each, sweep};
 use crate::weights::{Format, Panels};
@@ -23,6 +24,8 @@ pub(crate) const ROW_BLOCK: usize = 64 * 1024;
 pub(crate) const MIN_BLOCK_ROWS: usize = 96;
 /// The steps along the depth in one turn of the inner loop, which prefetches at least one cache line.
 const UNROLL: usize = 4;
+/// With this many rows, float16 weights are widened once for each block, and not again in each tile.
+const MIN_ROWS_TO_WIDEN: usize = 48;
 const LINE_BYTES: usize = 64;
 
 /// The geometry of panels for one instruction set.
@@ -95,6 +98,18 @@ impl Packing {
         }
         match panels.format {
             Format::F32 => with_factor!(F32),
+            Format::F16 if target.lines * target.width >= MIN_ROWS_TO_WIDEN => {
+                self.for_each_block(runs, panels, target, &mut |shift, stream, chunk| {
+                    let mut wide = Scratch::new(stream.runs.depth() * self.padded(chunk.columns));
+                    // SAFETY: as in the macro. The block has that many weights.
+                    unsafe {
+                        dispatch!(self.set, |simd| widen(simd, stream.weights.cast(), &mut wide));
+                        let mut product =
+                            Product { factor: F32, stream: Stream { weights: wide.as_ptr().cast(), ..stream } };
+                        dispatch!(self.set, |simd| sweep(simd, &mut product, input.shifted(shift), chunk));
+                    }
+                });
+            }
             Format::F16 => with_factor!(F16),
             Format::Bf16 => with_factor!(Bf16),
             #[cfg(target_arch = "x86_64")]
@@ -322,6 +337,16 @@ impl<S: Simd, F: Factor<S>> Reduction<S> for Product<'_, F> {
             each!(r in ROWS, v in VECTORS, tiles[0][r][v] = simd.add(tiles[0][r][v], tiles[1][r][v]));
         }
         tiles[0]
+    }
+}
+
+/// # Safety
+/// As many float16 values must be readable as `wide` holds, which is a number of whole vectors.
+#[inline(always)]
+unsafe fn widen<S: Simd>(simd: S, narrow: *const u16, wide: &mut [f32]) {
+    for (index, vector) in wide.chunks_exact_mut(S::LANES).enumerate() {
+        // SAFETY: this is the caller's promise.
+        simd.write(vector, unsafe { simd.load_f16(narrow.add(index * S::LANES)) });
     }
 }
 

@@ -19,10 +19,11 @@ mod swish;
 #[cfg(test)]
 mod testing;
 mod unfuse;
+mod unround;
 
 use demitasse_ir::{Graph, Rule};
 use demitasse_runtime::Result;
-use demitasse_tensor::Device;
+use demitasse_tensor::{DType, Device};
 
 /// Rules that find a layer of Caffe2 which an exporter has spelled out in arithmetic. Conversions use them too.
 const LAYERS: &[Rule] = &[bias::rule, gelu::rule, layer_norm::rule, swish::rule];
@@ -56,9 +57,9 @@ pub(crate) fn optimize(graph: &mut Graph, device: Device) -> Result<()> {
         passes.iter().try_for_each(|rules| graph.rewrite(rules))?;
         graph.simplify()?;
     }
-    if device.is_gpu() {
+    if graph.facts.iter().any(|fact| fact.dtype.is_some_and(DType::is_narrow_float)) {
         // The other rules do not look through casts.
-        graph.rewrite(&[narrow::rule])?;
+        graph.rewrite(&[if device.is_gpu() { narrow::rule } else { unround::rule }])?;
         graph.simplify()?;
     }
     graph.rewrite(&[FOR_RUNNING, LAYERS, if device.is_gpu() { FOR_GPUS } else { FOR_THE_CPU }].concat())?;
@@ -91,6 +92,7 @@ pub(crate) fn restore_layers(graph: &mut Graph, large_operators: LargeOperators)
         *fact = inferred;
         fact.value.clone_from(&given.value);
     }
+    graph.rewrite(&[unround::rule])?;
     graph.rewrite(LAYERS)?;
     if large_operators == LargeOperators::Decompose {
         graph.rewrite(&[decompose::rule])?;

@@ -10,7 +10,6 @@ mod rules;
 mod scope;
 mod small_integers;
 mod tensors;
-mod unrounded;
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
@@ -22,13 +21,15 @@ pub use self::description::Description;
 pub use self::rules::importable_operators;
 use self::scope::{Importer, Scope};
 pub use self::tensors::ExternalData;
-use self::unrounded::Unrounded;
 
 /// The operator sets whose differences the rules know. What only the earliest had is refused as an attribute.
 const OPSETS: std::ops::RangeInclusive<i64> = 1..=29;
 
 /// Before this version of the file format, every weight had to be listed as an input, and none could be replaced.
 const FIRST_IR_WITH_OVERRIDES: i64 = 4;
+
+/// The engine of a cast that rounds a result only because the file's tensors are 16 bits wide. It may be left out.
+pub const IMPLICIT_ROUNDING: &str = "IMPLICIT";
 
 /// An ONNX model as a graph.
 pub struct Imported {
@@ -83,14 +84,7 @@ pub fn import_onnx(model: ModelProto, external: &ExternalData<'_>) -> Result<Imp
     if model.ir_version >= Some(FIRST_IR_WITH_OVERRIDES) {
         overridable.extend(graph.input.iter().filter_map(|input| input.name.clone()));
     }
-    let mut importer = Importer {
-        graph: Graph::default(),
-        inlined: HashSet::new(),
-        overridable,
-        unrounded: Unrounded::default(),
-        opset,
-        external,
-    };
+    let mut importer = Importer { graph: Graph::default(), inlined: HashSet::new(), overridable, opset, external };
     for name in graph.node.iter().flat_map(|node| &node.output).chain(&weights) {
         importer.graph.reserve_name(name);
     }

@@ -11,8 +11,7 @@ use demitasse_tensor::{DType, Dim, Dims, Tensor};
 
 use super::flex_attention::is_flex_attention;
 use super::node::Node;
-use super::unrounded::Unrounded;
-use super::{ExternalData, deferred, loops, rules, tensors};
+use super::{ExternalData, IMPLICIT_ROUNDING, deferred, loops, rules, tensors};
 
 /// The highest rank that is tried for an input whose rank only the run will tell.
 const MAX_ASSUMED_RANK: usize = 5;
@@ -24,7 +23,6 @@ pub(super) struct Importer<'a> {
     pub inlined: HashSet<ValueId>,
     /// The names of the weights that the file lists as inputs too, so that a caller may give them other values.
     pub overridable: HashSet<String>,
-    pub unrounded: Unrounded,
     pub opset: i64,
     pub external: &'a ExternalData<'a>,
 }
@@ -124,15 +122,12 @@ impl Importer<'_> {
         let [domain, kind] = [&proto.domain, &proto.op_type].map(|name| name.as_deref().unwrap_or_default());
         let computes = rules::computes(domain, kind);
         let mut fragment = self.translate_keeping_overrides(proto, inputs)?;
-        let mut inputs: Vec<_> = inputs.iter().copied().flatten().collect();
+        let inputs: Vec<_> = inputs.iter().copied().flatten().collect();
         self.inlined.extend(fragment.inlined_inputs.iter().map(|&input| inputs[input]));
         if computes {
-            self.unrounded.substitute(&mut fragment, &mut inputs);
+            mark_implicit_roundings(&mut fragment);
         }
         let spliced = self.graph.splice(fragment, &inputs, targets, None)?;
-        if computes {
-            self.unrounded.note(&self.graph, spliced.outputs.iter().copied().flatten(), &inputs);
-        }
         scope.nodes.extend(spliced.nodes);
         Ok(spliced.outputs)
     }
@@ -290,5 +285,19 @@ impl Importer<'_> {
         let mut scope = outer.inner();
         let outputs = self.add_graph(&mut scope, graph)?;
         Ok(Block { nodes: scope.nodes, outputs })
+    }
+}
+
+/// Marks the casts that round a computing node's float32 results to 16 bits. The file has no `Cast` there.
+fn mark_implicit_roundings(fragment: &mut Fragment) {
+    let Fragment { values, parts, outputs, .. } = fragment;
+    for part in parts.iter_mut().filter(|part| matches!(part.definition.kind(), "Cast" | "onnx::Cast")) {
+        let [from, to] = [part.inputs[0], part.outputs[0]].map(|value| values[value].1.dtype);
+        if from == Some(DType::F32)
+            && to.is_some_and(DType::is_narrow_float)
+            && outputs.contains(&Some(part.outputs[0]))
+        {
+            part.definition.engine = Some(IMPLICIT_ROUNDING.into());
+        }
     }
 }
