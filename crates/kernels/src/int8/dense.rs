@@ -33,7 +33,7 @@ const MAX_BLOCK: usize = 32 * GRAIN;
 const SMALL_WEIGHTS: usize = 24 << 10;
 const SMALL_BLOCK: usize = 8 * GRAIN;
 /// With fewer tiles that need it, splitting or widening a panel costs more than it saves.
-const MIN_PREPARED_TILES: usize = 4;
+const MIN_PREPARED_TILES: usize = 3;
 /// The number of multiply-adds that take about as long as one simple operation on a value.
 const PRODUCTS_PER_OPERATION: usize = 64;
 
@@ -153,7 +153,7 @@ fn multiply<L: Lanes>(lanes: L, job: &Job<'_>, block: &Block<'_>, slices: Range<
     let mut headroom = [Headroom::None; MAX_BLOCK / EXACT_ROWS];
     let headroom = &mut headroom[..block.starts.len().div_ceil(EXACT_ROWS)];
     if L::SATURATES {
-        find_headroom(job, block, span_of_inputs.clone(), headroom);
+        find_headroom(lanes, job, block, span_of_inputs.clone(), headroom);
     }
     let large_tiles = headroom.iter().filter(|&&tile| tile == Headroom::None).count();
     let prepares = L::SATURATES && large_tiles >= MIN_PREPARED_TILES;
@@ -214,7 +214,7 @@ fn multiply<L: Lanes>(lanes: L, job: &Job<'_>, block: &Block<'_>, slices: Range<
 
 /// Finds the headroom of each tile, unless it is plain that few have any.
 #[inline(always)]
-fn find_headroom(job: &Job<'_>, block: &Block<'_>, span: Range<usize>, tiles: &mut [Headroom]) {
+fn find_headroom<L: Lanes>(lanes: L, job: &Job<'_>, block: &Block<'_>, span: Range<usize>, tiles: &mut [Headroom]) {
     let layout = job.layout;
     let run_length = layout.runs().1;
     let most = match (run_length | layout.inputs).trailing_zeros() {
@@ -222,7 +222,7 @@ fn find_headroom(job: &Job<'_>, block: &Block<'_>, span: Range<usize>, tiles: &m
         1 | 2 => Headroom::Pairs,
         _ => Headroom::Quads,
     };
-    let Some(survey) = Survey::new(&block.source[span.clone()]) else { return };
+    let Some(survey) = Survey::new(lanes, &block.source[span.clone()]) else { return };
     let length = (layout.groups - 1) * run_length + run_length.next_multiple_of(4);
     for (starts, tile) in block.starts.chunks(EXACT_ROWS).zip(tiles) {
         *tile = most;

@@ -5,10 +5,11 @@
 
 use std::ops::Range;
 
+use super::lanes::Lanes;
 use crate::Scratch;
 
 /// The inputs that are judged together.
-const CHUNK: usize = 64;
+pub(super) const CHUNK: usize = 64;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Headroom {
@@ -17,26 +18,6 @@ pub(super) enum Headroom {
     Pairs,
     /// A pair, and the same pair of the next word.
     Quads,
-}
-
-#[inline(always)]
-fn of_chunk(inputs: &[u8; CHUNK]) -> Headroom {
-    const LANES: u64 = 0x0001_0001_0001_0001;
-    // Adding this sets the top bit of each 16-bit lane that holds more than 256.
-    const LIMIT: u64 = (0x8000 - 257) * LANES;
-    let mut pairs = 0;
-    let mut quads = 0;
-    for &words in inputs.as_chunks::<8>().0 {
-        let words = u64::from_le_bytes(words);
-        let sums = (words & (0xFF * LANES)) + ((words >> 8) & (0xFF * LANES));
-        pairs |= sums + LIMIT;
-        quads |= sums + (sums >> 32) + LIMIT;
-    }
-    match [pairs, quads].map(|sums| sums & (0x8000 * LANES) == 0) {
-        [_, true] => Headroom::Quads,
-        [true, _] => Headroom::Pairs,
-        _ => Headroom::None,
-    }
 }
 
 /// The headroom of any part of some inputs. For quads, the part must start a multiple of eight bytes into them.
@@ -48,7 +29,7 @@ pub(super) struct Survey {
 impl Survey {
     /// `None` if so many inputs are large that few tiles will be free of them.
     #[inline(always)]
-    pub(super) fn new(inputs: &[u8]) -> Option<Self> {
+    pub(super) fn new<L: Lanes>(lanes: L, inputs: &[u8]) -> Option<Self> {
         let (chunks, rest) = inputs.as_chunks::<CHUNK>();
         let mut last = [0; CHUNK];
         last[..rest.len()].copy_from_slice(rest);
@@ -56,7 +37,7 @@ impl Survey {
         let mut total = [0; 2];
         counts[0] = total;
         for (index, count) in counts[1..].iter_mut().enumerate() {
-            let headroom = of_chunk(chunks.get(index).unwrap_or(&last));
+            let headroom = lanes.headroom(chunks.get(index).unwrap_or(&last));
             total[0] += u32::from(headroom < Headroom::Pairs);
             total[1] += u32::from(headroom < Headroom::Quads);
             *count = total;

@@ -4,6 +4,7 @@
 
 use std::array::from_fn;
 
+use super::headroom::{CHUNK, Headroom};
 #[cfg(target_arch = "aarch64")]
 use super::neon::DotProduct;
 #[cfg(target_arch = "x86_64")]
@@ -50,6 +51,12 @@ pub(super) trait Lanes: Copy + Send + Sync {
     #[inline(always)]
     fn dot_small(self, sums: Self::Ints, unsigned: Self::Ints, signed: Self::Ints) -> Self::Ints {
         self.dot(sums, self.unsigned(unsigned), self.signed(signed))
+    }
+
+    /// The headroom of some inputs. Only a CPU that saturates needs to know.
+    #[inline(always)]
+    fn headroom(self, _inputs: &[u8; CHUNK]) -> Headroom {
+        Headroom::None
     }
 
     /// [`Lanes::dot_small`] of two words, where a pair of inputs and the same pair of the other word sum to 256 at most.

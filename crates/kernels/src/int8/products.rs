@@ -3,6 +3,8 @@
 use super::lanes::{LANES, Lanes, ODD_BYTES, array};
 use super::split::Split;
 
+const CACHE_LINE: usize = 64;
+
 /// What a tile of `R` pixels multiplies.
 pub(super) struct Operands<'a, const R: usize> {
     pub source: &'a [u8],
@@ -180,16 +182,15 @@ impl Product for Wide<'_> {
         let windows = array!(|row in R| self.source.wrapping_add(starts[row]));
         let mut weights = self.weights.as_ptr();
         for &run in runs {
-            for word in 0..words {
-                ahead.advance(lanes, 1);
-                for offset in [run + 4 * word, run + 4 * word + 2] {
-                    // SAFETY: the caller vouches for the windows and the panel.
-                    unsafe {
-                        let pairs = lanes.load(weights);
-                        weights = weights.add(LANES);
-                        for (sums, window) in sums.iter_mut().zip(windows) {
-                            sums[0] = lanes.dot_pairs(sums[0], broadcast(lanes, window.add(offset)), pairs);
-                        }
+            (0..words * ahead.step).step_by(CACHE_LINE).for_each(|byte| lanes.prefetch(ahead.next.wrapping_add(byte)));
+            ahead.next = ahead.next.wrapping_add(words * ahead.step);
+            for offset in (0..2 * words).map(|pair| run + 2 * pair) {
+                // SAFETY: the caller vouches for the windows and the panel.
+                unsafe {
+                    let pairs = lanes.load(weights);
+                    weights = weights.add(LANES);
+                    for (sums, window) in sums.iter_mut().zip(windows) {
+                        sums[0] = lanes.dot_pairs(sums[0], broadcast(lanes, window.add(offset)), pairs);
                     }
                 }
             }

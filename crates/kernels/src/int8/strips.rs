@@ -8,10 +8,10 @@ use crate::window::inside;
 use crate::{Axis, Scratch, Window, parallel_for, threads};
 
 /// The size of the widest image of a strip. Neighbouring strips both compute the lines that they share.
-const MAX_STRIP_BYTES: usize = 384 << 10;
+const MAX_STRIP_BYTES: usize = 256 << 10;
 
 /// Images up to this size stay in the cache as they are, and each layer then shares its own work between the threads.
-const MAX_WHOLE_BYTES: usize = 256 << 10;
+const MAX_WHOLE_BYTES: usize = 64 << 10;
 
 /// A layer of a chain, which gives bytes.
 #[derive(Clone, Copy)]

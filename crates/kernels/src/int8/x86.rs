@@ -3,6 +3,7 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
+use super::headroom::{CHUNK, Headroom};
 use super::lanes::{Choice, LANES, Lanes, ODD_BYTES, array, methods, write_start};
 use crate::InstructionSet;
 use crate::simd::Token;
@@ -82,6 +83,17 @@ impl<const VNNI: bool> Lanes for Avx2<VNNI> {
         fn dot_small(sums: Ints, a: Ints, b: Ints) -> Ints = array!(|i in 2| {
             _mm256_add_epi32(sums[i], _mm256_madd_epi16(_mm256_maddubs_epi16(a[i], b[i]), _mm256_set1_epi16(1)))
         });
+        fn headroom(inputs: &[u8; CHUNK]) -> Headroom = {
+            let bytes = transmute::<[u8; CHUNK], Ints>(*inputs);
+            let pairs = array!(|i in 2| _mm256_maddubs_epi16(bytes[i], _mm256_set1_epi8(1)));
+            let quads = array!(|i in 2| _mm256_add_epi16(pairs[i], _mm256_srli_epi64::<32>(pairs[i])));
+            let sums = [pairs, quads];
+            let fit = array!(|kind in 2| {
+                let largest = _mm256_max_epi16(sums[kind][0], sums[kind][1]);
+                _mm256_movemask_epi8(_mm256_cmpgt_epi16(largest, _mm256_set1_epi16(256))) == 0
+            });
+            [Headroom::None, Headroom::Pairs, Headroom::Quads][usize::from(fit[0]) + usize::from(fit[1])]
+        };
         fn dot_two_small(sums: Ints, a: [Ints; 2], b: [Ints; 2]) -> Ints = array!(|i in 2| {
             let both = _mm256_add_epi16(_mm256_maddubs_epi16(a[0][i], b[0][i]), _mm256_maddubs_epi16(a[1][i], b[1][i]));
             _mm256_add_epi32(sums[i], _mm256_madd_epi16(both, _mm256_set1_epi16(1)))
