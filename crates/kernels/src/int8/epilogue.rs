@@ -235,6 +235,55 @@ impl<'a> Epilogue<'a> {
         }
     }
 
+    /// Stores a vector of channels for each pixel from `first_pixel` on, given the sums of its products alone.
+    ///
+    /// # Safety
+    /// As for [`Self::store`].
+    #[inline(never)]
+    pub(super) unsafe fn store_column<L: Lanes>(
+        &self,
+        lanes: L,
+        products: &[[i32; LANES]],
+        centered: Option<&[i32]>,
+        first_pixel: usize,
+        channels: Range<usize>,
+    ) {
+        lanes.enter(
+            #[inline(always)]
+            || {
+                let constants = [self.channels(lanes, channels.start)];
+                let outputs = self.layer.layout.outputs;
+                // Each use is a loop in which the kind of store is known, and its constants stay in registers.
+                macro_rules! store_all {
+                    ($store:expr, $count:expr) => {{
+                        let own = Self { store: $store, ..*self };
+                        let mut position = first_pixel * outputs + channels.start;
+                        for (pixel, products) in products.iter().enumerate() {
+                            let mut sums = lanes.add(lanes.read(products), constants[0].start);
+                            if let Some(centered) = centered {
+                                sums =
+                                    lanes.sub(sums, lanes.mul(constants[0].zero_points, lanes.splat(centered[pixel])));
+                            }
+                            // SAFETY: this is the caller's promise.
+                            unsafe { own.store(lanes, [[sums]], &constants, [position], $count) };
+                            position += outputs;
+                        }
+                    }};
+                }
+                match (self.store, channels.len()) {
+                    (Store::Bytes(target, steps), LANES) => store_all!(Store::Bytes(target, steps), LANES),
+                    (Store::SumOfBytes(target, steps, sum), LANES) => {
+                        store_all!(Store::SumOfBytes(target, steps, sum), LANES)
+                    }
+                    (Store::Floats(target, addend, bounds, _), LANES) => {
+                        store_all!(Store::Floats(target, addend, bounds, None), LANES)
+                    }
+                    (store, count) => store_all!(store, count),
+                }
+            },
+        );
+    }
+
     /// Applies the curve, if there is one, to some channels of some pixels that have been stored.
     ///
     /// # Safety

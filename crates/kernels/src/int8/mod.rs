@@ -4,6 +4,7 @@
 //! weights have one layout for every instruction set, so they are plain words that a tensor can hold.
 
 mod blocks;
+mod column;
 mod dense;
 mod depthwise;
 mod elementwise;
@@ -15,6 +16,7 @@ mod layer;
 mod neon;
 mod pooling;
 mod products;
+mod saturating;
 mod split;
 mod strips;
 #[cfg(test)]

@@ -19,6 +19,7 @@ pub(super) struct Operands<'a, const R: usize> {
 }
 
 /// Walks over weights that will be needed soon.
+#[derive(Clone, Copy)]
 pub(super) struct Prefetch {
     pub next: *const u8,
     /// The bytes to move on for each word of a run.
@@ -168,6 +169,8 @@ impl Product for Split<'_> {
 pub(super) struct Wide<'a> {
     pub source: *const u16,
     pub weights: &'a [i32],
+    /// The pairs in a run, without one that only fills its last word.
+    pub pairs: usize,
 }
 
 impl Product for Wide<'_> {
@@ -180,11 +183,11 @@ impl Product for Wide<'_> {
         ahead: &mut Prefetch,
     ) {
         let windows = array!(|row in R| self.source.wrapping_add(starts[row]));
-        let mut weights = self.weights.as_ptr();
-        for &run in runs {
+        for (index, &run) in runs.iter().enumerate() {
+            let mut weights = self.weights.as_ptr().wrapping_add(index * 2 * words * LANES);
             (0..words * ahead.step).step_by(CACHE_LINE).for_each(|byte| lanes.prefetch(ahead.next.wrapping_add(byte)));
             ahead.next = ahead.next.wrapping_add(words * ahead.step);
-            for offset in (0..2 * words).map(|pair| run + 2 * pair) {
+            for offset in (0..self.pairs).map(|pair| run + 2 * pair) {
                 // SAFETY: the caller vouches for the windows and the panel.
                 unsafe {
                     let pairs = lanes.load(weights);
