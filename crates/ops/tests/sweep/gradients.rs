@@ -84,7 +84,8 @@ fn each_input_that_moves_the_result_has_a_gradient() {
     for_each_example(|declaration, index, example| {
         let name = &declaration.name;
         // No gradient is taken of a gradient operator, nor through an imported ONNX model.
-        if name.ends_with("Gradient") || name.ends_with("GradientApprox") || name.starts_with("onnx::") {
+        let is_gradient = ["Gradient", "GradientApprox", "_gradient_input"].iter().any(|end| name.ends_with(end));
+        if is_gradient || name.starts_with("onnx::") {
             return;
         }
         // Only an example that is not differentiable can fail here, and there the user gets an error too.
