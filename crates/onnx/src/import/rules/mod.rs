@@ -7,6 +7,7 @@ mod caffe2;
 mod containers;
 mod detection;
 mod einsum;
+mod gguf;
 mod layers;
 mod losses;
 mod microsoft;
@@ -62,6 +63,7 @@ const MOVING: &[Rules] = &[
     arithmetic::CONVERSIONS,
     attention::CACHES,
     containers::RULES,
+    gguf::RULES,
     movement::RULES,
     packing::RULES,
     quantized::CONVERSIONS,
